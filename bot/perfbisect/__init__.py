@@ -1,0 +1,1 @@
+"""Find the commit that changed a benchmark. The command line is the API; no module here is."""

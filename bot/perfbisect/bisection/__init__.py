@@ -1,0 +1,1 @@
+"""One run: reproduce, search, confirm, explain."""

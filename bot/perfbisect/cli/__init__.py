@@ -1,0 +1,1 @@
+"""Arguments, commands and the progress display."""

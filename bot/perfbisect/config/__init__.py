@@ -1,0 +1,1 @@
+"""config.toml: its tables, and how the file is found and read."""

@@ -1,0 +1,30 @@
+"""The ways in which work can fail, told apart by who has to act."""
+
+
+class PerfbisectError(Exception):
+    """Ends the command with one message, which names the cause and the fix."""
+
+    exit_code = 3
+
+
+class BadInput(PerfbisectError):
+    """The user asked for something that cannot be done."""
+
+    exit_code = 2
+
+
+class MachineFailure(PerfbisectError):
+    """The disk, memory or a GPU failed. Never recorded against a commit."""
+
+
+class Broken(Exception):
+    """One tree does not build, or one launch of it failed. The search goes around it."""
+
+    def __init__(self, reason: str, log: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.log = log
+
+
+class OutOfBudget(Exception):
+    """The time or the launches allowed are spent. The message says which."""

@@ -1,0 +1,1 @@
+"""Posting to an issue, and the steps of the bot's workflow."""

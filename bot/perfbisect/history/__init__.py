@@ -1,0 +1,1 @@
+"""Git: versions as people write them, candidates, trees and the bisect log."""

@@ -1,0 +1,1 @@
+"""The machine: processes, devices, models, the build store and the journal."""

@@ -1,0 +1,1 @@
+"""One result as terminal text, Markdown, HTML and CSV."""

@@ -1,0 +1,1 @@
+"""Launches in, decisions out. No git, process, clock, file or random number."""

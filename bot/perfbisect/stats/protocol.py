@@ -1,0 +1,135 @@
+"""What the search asks of the world, and what it answers.
+
+Every number is a *cost*: the natural log of a metric, signed so that higher is worse.
+The search is deterministic, so replaying a lab's recorded answers rebuilds its state.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+Node = str
+Costs = Mapping[str, float]
+Purpose = Literal["reproduce", "search", "confirm", "compare"]
+Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Goal:
+    find: Literal["slower", "faster"] = "slower"
+    min_effect: float = 0.02
+    false_blame: float = 0.01
+    metric: str | None = None
+    allow_huge_gap: bool = False
+
+
+@dataclass(frozen=True)
+class Shift:
+    """The change in cost from one node to another, with its 95% interval."""
+
+    before: float
+    change: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Progress: what the search is doing, and the span that it suspects."""
+
+    purpose: Purpose
+    low: Node
+    high: Node
+    commits_left: int
+    metrics: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The terms of one confirmation, fixed before its first launch."""
+
+    before: Node
+    after: Node
+    metric: str
+    scale: float
+    alpha: float
+
+
+class Lab(Protocol):
+    """Builds and measures nodes. Any method may raise `OutOfBudget`."""
+
+    def build(self, nodes: Sequence[Node]) -> Sequence[bool]:
+        """Build them, side by side where that pays, and say which ones built."""
+
+    def measure(self, nodes: Sequence[Node], purpose: Purpose) -> Mapping[Node, Costs]:
+        """Launch each built node once, afresh, in random order. Nodes that cannot run are left out."""
+
+    def identical(self, first: Node, second: Node) -> bool:
+        """Whether two built nodes are the same program."""
+
+    def pick(self, span: Sequence[Node]) -> Node:
+        """Choose the inner node of `span` that halves it best for what it costs to build."""
+
+    def sides(self, parent: Node, merge: Node) -> Sequence[Sequence[Node]]:
+        """The lines that `merge` joined to `parent`, each from its fork point. None for a plain commit."""
+
+    def persist(self) -> bool:
+        """Asked before giving up on noise. True when the user has asked again, so try for longer."""
+
+    def tell(self, event: Stage | Trial) -> None: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """A confirmed change in one metric."""
+
+    metric: str
+    before: Node
+    nodes: tuple[Node, ...]  # one commit, or broken commits and the first working one after them
+    shifts: Mapping[str, Shift]  # every metric, from `before` to the last of `nodes`
+    share: float
+    merges: tuple[Node, ...] = ()  # entered on the way to it, outermost first
+
+
+@dataclass(frozen=True)
+class Dip:
+    """A change that was seen to be undone before the bad end."""
+
+    metric: str
+    first_seen: Node
+    gone_by: Node
+    change: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    ends: Mapping[str, Shift] = field(default_factory=dict)
+    steps: Sequence[Step] = ()
+    dips: Sequence[Dip] = ()
+    remaining: Sequence[tuple[Node, Node]] = ()
+    # The largest step in the direction sought that the data still allows, as a positive cost.
+    largest_possible: Costs = field(default_factory=dict)
+    # Each measured node's cost, with the machine's drift taken out.
+    curve: Mapping[Node, Costs] = field(default_factory=dict)
+    # Nodes that ran, but too fast to be believed.
+    implausible: Sequence[Node] = ()
+    # Why the search stopped with spans remaining, and what would help.
+    stopped: str = ""
+
+
+class EndFailed(Exception):
+    """An end of the range does not build or run."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.node = node
+
+
+class HugeGap(Exception):
+    """The ends are so far apart that one of them is probably broken."""
+
+    def __init__(self, metric: str, shift: Shift) -> None:
+        super().__init__(metric)
+        self.metric = metric
+        self.shift = shift
