@@ -1,0 +1,38 @@
+"""Progress, as the terminal and the live comment both see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Started:
+    """The ends are resolved and the input is checked. Nothing is built yet."""
+
+    run: str
+    repo: str
+    good: str
+    bad: str
+    commits: int
+    targets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    target: str
+    step: str  # reproduce, search, confirm, upstream, explain, compare
+    doing: str  # "building b1422", "measuring"
+    low: str  # the suspected span, as labels or short hashes
+    high: str
+    commits_left: int
+    builds: int
+    launches: int
+    seconds_left: float | None
+
+
+Event = Started | Notice | Progress
+Listener = Callable[[Event], None]

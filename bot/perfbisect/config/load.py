@@ -1,0 +1,68 @@
+"""Find config.toml and read it."""
+
+import re
+import tomllib
+from pathlib import Path
+
+from platformdirs import user_config_path
+from pydantic import ValidationError
+
+from perfbisect.config.tables import Config
+from perfbisect.errors import BadInput
+
+MAX_BYTES = 1024 * 1024
+_OUR_TABLE = re.compile(rf"^\s*(?:\[+\s*)?({'|'.join(Config.model_fields)})\s*[].]".encode(), re.MULTILINE)
+
+
+def find_config(named: Path | None) -> Path | None:
+    """The file named, else ./config.toml if it is ours, else the user's own."""
+    if named:
+        return named.expanduser()
+    here = Path("config.toml")
+    if here.is_file():
+        with here.open("rb") as file:
+            # Without the mark and the NULs, a file of ours in UTF-16 is noticed and refused, not passed over.
+            if _OUR_TABLE.search(file.read(MAX_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")):
+                return here
+    personal = user_config_path("perfbisect") / "config.toml"
+    return personal if personal.is_file() else None
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{path} is over 1 MiB, which is too large for a config.")
+        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise BadInput(f"Cannot read the config {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put patterns and paths with backslashes in 'single quotes'." * ("'\\'" in str(error))
+        raise BadInput(f"{path} is not valid TOML: {error}.{hint}") from error
+    except ValidationError as error:
+        raise BadInput(f"{path}: {_first_problem(error)}") from error
+    return _anchored(config, path.parent)
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] not in ("value_error", "missing"):
+        message += f", not {problem['input']!r}"
+    where = ".".join(map(str, problem["loc"]))
+    return f"{where}: {message}" if where else message
+
+
+def _anchored(config: Config, folder: Path) -> Config:
+    """Read relative paths from the config's folder, so that it works from anywhere."""
+
+    def anchor(text: str) -> str:
+        path = folder / Path(text).expanduser()
+        return str(path.absolute()) if path.exists() else text
+
+    project = config.project.model_copy(update={"repo": config.project.repo and anchor(config.project.repo)})
+    models = {name: anchor(source) for name, source in config.models.items()}
+    return config.model_copy(update={"project": project, "models": models})

@@ -1,0 +1,168 @@
+"""result.json: everything a report needs. Fields may be added, never renamed or removed."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Commit(Record):
+    subject: str
+    date: str = ""
+    label: str | None = None  # b1442, v1.56
+    pull_request: int | None = None
+    files: int = 0
+    added: int = 0
+    removed: int = 0
+
+
+class Change(Record):
+    """One metric on two sides. `change` is `after / before - 1`; `interval` is its 95% interval."""
+
+    metric: str
+    unit: str
+    better: Literal["higher", "lower"]
+    before: float
+    after: float
+    change: float
+    interval: tuple[float, float]
+    before_target: str | None = None
+    setting: str | None = None  # the workload arguments of one cell of a sweep
+
+
+class Remedy(Record):
+    """The culprit measured with another value of a setting whose default moved or is new."""
+
+    setting: str
+    was: str | None
+    now: str
+    args: str  # in the project's own spelling
+    recovers: float | None  # the part of the step that comes back; None if it did not run
+
+
+class Check(Record):
+    """One question of --explain. `summary` is a whole sentence, also when there is no answer."""
+
+    status: Literal["yes", "no", "unknown"]
+    summary: str
+    commit: str | None = None
+    measured: Change | None = None
+    recovers: float | None = None
+
+
+class Hunk(Record):
+    path: str
+    start: int
+    lines: int
+    diff: str = ""
+
+
+class Explanation(Record):
+    same_output: Check | None = None
+    revert: Check | None = None  # yes: reverting the culprit on BAD undoes most of the step
+    tip: Check | None = None  # yes: the tip of the branch still has the change
+    lines: Check | None = None  # yes: `hunks` were confirmed to carry the step
+    hunks: list[Hunk] = Field(default_factory=list)
+    patch: str | None = None  # undoes `hunks`; relative to --out
+
+
+class Finding(Change):
+    kind: Literal["commit", "range"]
+    commits: list[str]
+    share: float
+    bisect_log: str
+    parent: str = ""  # the working commit that it was confirmed against
+    merges: list[str] = Field(default_factory=list)  # merges that brought it in, outermost first
+    metrics: list[Change] = Field(default_factory=list)  # every metric, parent against culprit
+    other_targets: dict[str, list[Change]] = Field(default_factory=dict)
+    remedies: list[Remedy] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    upstream: "Finding | None" = None
+    explanation: Explanation | None = None
+
+
+class Span(Record):
+    good: str
+    bad: str
+
+
+class Dip(Record):
+    metric: str
+    first_seen: str
+    gone_by: str
+    change: float
+
+
+class Probe(Record):
+    commit: str
+    position: int | None  # 0 is GOOD; None is off the line from GOOD to BAD
+    values: dict[str, float] = Field(default_factory=dict)
+    launches: int = 0
+    skipped: str | None = None  # why it could not be used
+    log: str | None = None  # relative to --out
+    patched: list[str] = Field(default_factory=list)  # the --patch files that applied
+
+
+class Model(Record):
+    name: str
+    sha256: str
+    generated: bool = False
+
+
+class TargetResult(Record):
+    name: str
+    verdict: Verdict
+    findings: list[Finding] = Field(default_factory=list)
+    remaining: list[Span] = Field(default_factory=list)
+    builds: int = 0
+    launches: int = 0
+    error: str | None = None
+    metrics: list[Change] = Field(default_factory=list)  # GOOD against BAD
+    largest_possible: dict[str, float] = Field(default_factory=dict)  # by metric, signed like `change`
+    stopped: str | None = None  # why spans remain, and what would help
+    dips: list[Dip] = Field(default_factory=list)
+    probes: list[Probe] = Field(default_factory=list)
+    notices: list[str] = Field(default_factory=list)
+    backend: str = ""
+    workload: str = ""  # the benchmark's command line, for people to run by hand
+    model: Model | None = None
+    machine: dict[str, str] = Field(default_factory=dict)
+    seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
+
+
+class Result(Record):
+    format: int = FORMAT
+    run: str
+    repo: str
+    find: Literal["slower", "faster"] = "slower"
+    good: str
+    bad: str
+    targets: list[TargetResult]
+    kind: Literal["bisect", "compare"] = "bisect"
+    project: str = "custom"
+    web_url: str | None = None  # https://github.com/OWNER/REPO
+    upstream_web_url: str | None = None  # the same for `upstream` findings
+    command: str = ""  # reproduces this run
+    min_effect: float = 0.02
+    commit_count: int = 0
+    commits: dict[str, Commit] = Field(default_factory=dict)  # every commit named anywhere above
+    notices: list[str] = Field(default_factory=list)
+
+    def exit_code(self) -> int:
+        verdicts = {target.verdict for target in self.targets}
+        upstream = any(
+            finding.upstream and finding.upstream.kind == "commit"
+            for target in self.targets
+            for finding in target.findings
+        )
+        if "error" in verdicts:
+            return 3
+        if upstream or "culprit" in verdicts or verdicts == {"compared"}:
+            return 0
+        return 4 if "inconclusive" in verdicts else 1

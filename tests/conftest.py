@@ -1,0 +1,45 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.repos import Repo
+
+TOOLS = Path(os.environ.get("PERFBISECT_TEST_TOOLS", Path(__file__).parent.parent / ".tools")) / "bin"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Give each test its own home, config folder and measuring lock, and no token."""
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setenv("PERFBISECT_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    for name in list(os.environ):
+        if name.startswith(("GITHUB_", "GH_")):
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return Repo(tmp_path / "repo")
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Find an outside program. Its tests are skipped without it, except under .ci/run."""
+
+    def find(name):
+        path = shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
+        if not path:
+            stop = pytest.fail if os.environ.get("PERFBISECT_TEST_ALL") else pytest.skip
+            stop(f"{name} is not installed")
+        return path
+
+    return find
