@@ -1,0 +1,121 @@
+"""The connection to GitHub, and the only place where requests are retried."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from github import Auth, Github, GithubException, RateLimitExceededException
+from requests import RequestException
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential_jitter
+
+from perfbisect.errors import BadInput, PerfbisectError
+
+T = TypeVar("T")
+ATTEMPTS = 6
+LONGEST_WAIT = 15 * 60
+UNNAMED_LIMIT_WAIT = 60  # GitHub's advice for a rate limit that names no time
+BACKOFF = wait_exponential_jitter(max=30, jitter=0.5)
+SECONDS_BETWEEN_WRITES = 1.0
+
+
+class ApiError(PerfbisectError):
+    """A request failed for good. `refused`: the server said no, and would again."""
+
+    def __init__(self, message: str, status: int | None = None, *, refused: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.refused = refused
+
+
+def api_url() -> str:
+    url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or "https://api.github.com"
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/\S*)?", url):
+        raise BadInput("GITHUB_API_URL must be an address such as https://HOST/api/v3.")
+    return url
+
+
+def read_token(*variables: str) -> str:
+    for name in variables:
+        if token := os.environ.get(name, "").strip():
+            if not re.fullmatch(r"[!-~]+", token):
+                raise BadInput(f"{name} holds spaces or other characters that no token has. Copy it again.")
+            return token
+    raise BadInput(f"There is no token for GitHub. Set {' or '.join(variables)}.")
+
+
+class Api:
+    def __init__(self, token: str) -> None:
+        self.host = urlsplit(api_url()).netloc
+        # PyGithub's own retry repeats a POST, which duplicates comments.
+        self.github = Github(
+            base_url=api_url(),
+            auth=Auth.Token(token),
+            retry=None,
+            lazy=True,
+            per_page=100,
+            seconds_between_requests=None,
+            seconds_between_writes=SECONDS_BETWEEN_WRITES,
+        )
+        self._quiet_until = 0.0
+
+    def quiet_for(self) -> float:
+        """Seconds until the last rate limit is over."""
+        return max(0.0, self._quiet_until - time.monotonic())
+
+    def call(self, request: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+        """Run `request`, which must be safe to repeat and return plain values: objects load lazily."""
+
+        def attempt() -> T:
+            time.sleep(self.quiet_for())
+            try:
+                return request()
+            except GithubException as error:
+                if (wait := _limit_wait(error)) is not None:
+                    self._quiet_until = time.monotonic() + wait
+                raise
+
+        def hopeless(state: RetryCallState) -> bool:
+            waited = time.monotonic() - state.start_time
+            return state.attempt_number >= attempts or waited + self.quiet_for() > LONGEST_WAIT
+
+        if self.quiet_for() > LONGEST_WAIT:
+            raise ApiError(self._limit_message())
+        retrying = Retrying(retry=retry_if_exception(_may_pass), stop=hopeless, wait=BACKOFF, reraise=True)
+        try:
+            return retrying(attempt)
+        except GithubException as error:
+            if _limit_wait(error) is not None:
+                raise ApiError(self._limit_message(), error.status) from error
+            said = error.data.get("message") if isinstance(error.data, dict) else None
+            message = f"{self.host} answered {error.status}" + (f" ({str(said)[:200]})" if said else "")
+            raise ApiError(f"{message}.", error.status, refused=not _may_pass(error)) from error
+        except RequestException as error:
+            raise ApiError(f"Cannot reach {self.host} ({type(error).__name__}).") from error
+        except (AssertionError, RuntimeError, ValueError) as error:
+            # PyGithub's ways of refusing a redirect, a foreign link or a broken reply.
+            raise ApiError(f"{self.host} gave an unusable answer: {error}. Check GITHUB_API_URL.") from error
+
+    def _limit_message(self) -> str:
+        return f"The rate limit of {self.host} is spent for another {self.quiet_for():.0f} s."
+
+
+def _limit_wait(error: GithubException) -> float | None:
+    """How long the server asks to be left alone. None if this is no rate limit."""
+    headers = error.headers or {}
+    if headers.get("retry-after", "").isdecimal():
+        return float(headers["retry-after"])
+    if error.status not in (403, 429):
+        return None
+    if headers.get("x-ratelimit-remaining") == "0" and headers.get("x-ratelimit-reset", "").isdecimal():
+        return max(0.0, int(headers["x-ratelimit-reset"]) - time.time())
+    limited = error.status == 429 or isinstance(error, RateLimitExceededException)
+    return UNNAMED_LIMIT_WAIT if limited else None
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, GithubException):
+        return error.status >= 500 or _limit_wait(error) is not None
+    return isinstance(error, RequestException)

@@ -1,0 +1,154 @@
+"""--issue: one comment for a run, edited as the run goes on."""
+
+import re
+import threading
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from perfbisect.bisection.events import Event, Progress, Started
+from perfbisect.errors import BadInput, PerfbisectError
+from perfbisect.github.api import Api, ApiError, api_url, read_token
+from perfbisect.github.thread import IssueThread
+from perfbisect.quantities import format_duration
+from perfbisect.report.escape import cell, code, fence
+from perfbisect.report.markdown import render_markdown
+from perfbisect.result import Result
+
+# 120 edits an hour, well under GitHub's 500.
+SECONDS_BETWEEN_EDITS = 30.0
+_REPOSITORY = r"(?P<repository>[\w-][\w.-]*/(?!\.+[/#])[\w.-]+)"
+_SHORT = re.compile(rf"{_REPOSITORY}#(?P<number>[1-9]\d{{0,9}})", re.ASCII)
+_URL = re.compile(
+    rf"(?:https?://)?(?P<host>[^/\s]+)(?:/[\w.-]+)*?/{_REPOSITORY}"
+    r"/(?:issues|pulls?)/(?P<number>[1-9]\d{0,9})(?:[/?#]\S*)?",
+    re.ASCII,
+)
+
+
+def connect_issue(text: str) -> IssueThread:
+    """Check --issue and the token against the server."""
+    repository, number = _parse_issue(text.strip())
+    api = Api(read_token("GITHUB_TOKEN", "GH_TOKEN"))
+    try:
+        thread = IssueThread(api, repository, number)
+        thread.check_exists(attempts=3)
+    except ApiError as error:
+        if error.status in (404, 410):
+            raise BadInput(
+                f"{api.host} has no issue {repository}#{number} that this token can see. "
+                "Check --issue, GITHUB_API_URL and the token's access to the repository."
+            ) from error
+        if error.refused:
+            raise BadInput(f"The token was refused: {error} Set GITHUB_TOKEN to a valid one.") from error
+        raise PerfbisectError(f"{error} Check GITHUB_API_URL, try later, or leave out --issue.") from error
+    return thread
+
+
+def post_result(thread: IssueThread, result: Result) -> str:
+    """Returns the comment's URL."""
+    try:
+        return thread.write(_key(result.run), render_markdown(result, chart=True)).url
+    except ApiError as error:
+        raise PerfbisectError(
+            f"The result was not posted: {error} "
+            f"It is kept; send it with: perfbisect report {result.run} --issue '{thread}'"
+        ) from error
+
+
+class LiveComment:
+    """A listener that edits from a thread of its own, so that GitHub cannot hold up the run."""
+
+    def __init__(self, thread: IssueThread) -> None:
+        self._thread = thread
+        self._started: Started | None = None
+        self._progress: dict[str, Progress] = {}
+        self._over = threading.Event()
+        self._editor = threading.Thread(target=self._keep_editing, daemon=True)
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._progress[event.target] = event
+        elif isinstance(event, Started) and not self._started:
+            self._start(event)
+
+    def finish(self, result: Result) -> str:
+        self._stop_editing()
+        return post_result(self._thread, result)
+
+    def abort(self, message: str) -> None:
+        """Say that the run has stopped. Never raises: the caller has its own error to tell."""
+        self._stop_editing()
+        if self._started and not self._thread.api.quiet_for():
+            text = f"**perfbisect stopped** on {_subject(self._started)}.\n\n{fence(message[:2000])}"
+            with suppress(ApiError):
+                self._thread.write(_key(self._started.run), text, attempts=2)
+
+    def _start(self, started: Started) -> None:
+        # Only a write shows that the token may write, so the first one is made before any build.
+        try:
+            self._thread.write(_key(started.run), self._text(started), attempts=1)
+        except ApiError as error:
+            if error.refused:
+                raise BadInput(
+                    f"Cannot comment on {self._thread}: {error} "
+                    "The token needs write access to issues, and the issue must not be locked."
+                ) from error
+        self._started = started
+        self._editor.start()
+
+    def _keep_editing(self) -> None:
+        assert self._started
+        shown = None
+        while not self._over.wait(SECONDS_BETWEEN_EDITS):
+            text = self._text(self._started)
+            if text != shown and not self._thread.api.quiet_for():
+                with suppress(ApiError):
+                    self._thread.write(_key(self._started.run), text, attempts=1)
+                    shown = text
+
+    def _stop_editing(self) -> None:
+        # An edit still on its way must not land on top of the result.
+        self._over.set()
+        if self._editor.is_alive():
+            self._editor.join()
+
+    def _text(self, started: Started) -> str:
+        rows = [_row(name, self._progress.get(name)) for name in started.targets]
+        head = [
+            f"**perfbisect is running** on {_subject(started)}, {started.commits} commits.",
+            "",
+            "| Target | Step | Range left | Builds | Launches | Time left |",
+            "|---|---|---|--:|--:|--:|",
+        ]
+        return "\n".join(head + rows)
+
+
+def _parse_issue(text: str) -> tuple[str, int]:
+    match = _SHORT.fullmatch(text) or _URL.fullmatch(text[:500])
+    if not match:
+        raise BadInput(f"--issue {text[:100]!r} is neither OWNER/REPO#NUMBER nor the URL of an issue.")
+    if host := match.groupdict().get("host"):
+        server = urlsplit(api_url()).netloc.lower()
+        if host.lower().removeprefix("www.") not in (server, server.removeprefix("api.")):
+            raise BadInput(
+                f"That issue is on {host}, but the token is for {server}. To post there, set GITHUB_API_URL "
+                "to its API (/api/v3 on GitHub Enterprise, /api/v1 on Gitea) and use a token of that server."
+            )
+    return match["repository"], int(match["number"])
+
+
+def _key(run: str) -> str:
+    return f"run {run}"
+
+
+def _subject(started: Started) -> str:
+    return f"{code(started.repo)}, {code(started.good[:9])} to {code(started.bad[:9])}"
+
+
+def _row(name: str, now: Progress | None) -> str:
+    if not now:
+        return f"| {cell(name)} | waiting | | | | |"
+    left = "" if now.seconds_left is None else f"about {format_duration(now.seconds_left)}"
+    span = f"{cell(now.low)} to {cell(now.high)}, {now.commits_left} commits"
+    cells = [cell(name), cell(f"{now.step}: {now.doing}"), span, now.builds, now.launches, left]
+    return f"| {' | '.join(map(str, cells))} |"

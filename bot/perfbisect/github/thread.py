@@ -1,0 +1,95 @@
+"""An issue or pull request, and our own comments on it."""
+
+from dataclasses import dataclass
+
+from github import GithubException
+
+from perfbisect.github.api import ATTEMPTS, Api, ApiError
+
+
+@dataclass(frozen=True)
+class Comment:
+    id: int
+    url: str
+    body: str
+
+
+def marker(key: str) -> str:
+    return f"<!-- perfbisect {key} -->"
+
+
+class IssueThread:
+    """Each of our comments starts with a marker that holds its key, so no retry can make a second."""
+
+    def __init__(self, api: Api, repository: str, number: int) -> None:
+        self.api = api
+        self.repository = repository
+        self.number = number
+        self._issue = api.github.get_repo(repository).get_issue(number)
+        self._login = _own_login(api)
+        self._known: dict[str, Comment] = {}
+
+    def __str__(self) -> str:
+        return f"{self.repository}#{self.number}"
+
+    def check_exists(self, attempts: int) -> None:
+        self.api.call(self._issue.complete, attempts)
+
+    def own_comments(self) -> list[Comment]:
+        return self.api.call(self._list_own)
+
+    def find(self, key: str) -> Comment | None:
+        return self.api.call(lambda: self._find(key))
+
+    def write(self, key: str, text: str, attempts: int = ATTEMPTS) -> Comment:
+        """Make the comment with this key say `text`, whether it exists, is new or was deleted."""
+        return self.api.call(lambda: self._write(key, f"{marker(key)}\n{text}"), attempts)
+
+    def react(self, comment_id: int, reaction: str) -> None:
+        self.api.call(lambda: self._issue.get_comment(comment_id).create_reaction(reaction), attempts=2)
+
+    def _write(self, key: str, body: str) -> Comment:
+        if known := self._known.get(key) or self._find(key):
+            try:
+                # By id, because Gitea's comments carry no address of their own.
+                self._issue.get_comment(known.id).edit(body)
+                return Comment(known.id, known.url, body)
+            except GithubException as error:
+                if error.status != 404:
+                    raise
+                del self._known[key]
+                # Another job may have replaced the deleted comment already.
+                if (other := self._find(key)) and other.id != known.id:
+                    return self._write(key, body)
+        made = self._issue.create_comment(body)
+        self._known[key] = Comment(made.id, made.html_url, body)
+        return self._known[key]
+
+    def _find(self, key: str) -> Comment | None:
+        for comment in self._list_own():
+            if comment.body.startswith(marker(key)):
+                self._known[key] = comment
+                return comment
+        return None
+
+    def _list_own(self) -> list[Comment]:
+        return [
+            Comment(comment.id, comment.html_url, comment.body)
+            for comment in self._issue.get_comments()
+            if comment.user and comment.body and self._is_own(comment.user.login)
+        ]
+
+    def _is_own(self, login: str) -> bool:
+        # No person's name can hold brackets.
+        return login == self._login if self._login else login.endswith("[bot]")
+
+
+def _own_login(api: Api) -> str | None:
+    """None for the token of a workflow or an App, which may not ask who it is."""
+    try:
+        return api.call(lambda: api.github.get_user().login, attempts=3)
+    except ApiError as error:
+        # Gitea refuses a person's token too, if it lacks the scope; its message says which.
+        if error.refused and error.status in (403, 404) and "scope" not in str(error):
+            return None
+        raise
