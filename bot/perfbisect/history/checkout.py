@@ -1,0 +1,96 @@
+"""Puts exactly one tree in a folder, touching only the files that differ from what is there."""
+
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from perfbisect.errors import BadInput
+from perfbisect.history.clones import make_git_dir
+from perfbisect.history.process import GitFailed, as_text
+from perfbisect.history.repository import SUBMODULE, Repository
+from perfbisect.history.submodules import open_submodule
+
+# What we last wrote to the folder. The build's own git commands get a copy, so they cannot spoil it.
+_OUR_INDEX = "perfbisect-index"
+
+
+def checkout(
+    repository: Repository, tree: str, commit: str, folder: Path, left_out: Sequence[str] = ()
+) -> None:
+    """`left_out` holds gitignore patterns. Raises `Broken` if a submodule cannot be had."""
+    folder = folder.absolute()
+    try:
+        submodules = _update(repository, tree, commit, folder, left_out)
+    except GitFailed:  # whatever a killed run or a build left here, an empty folder cures it
+        _remove(folder)
+        try:
+            submodules = _update(repository, tree, commit, folder, left_out)
+        except GitFailed as failure:
+            raise BadInput(
+                f"Cannot check out {commit[:9]} of {repository.name}: {failure.reason}. "
+                "If that is a partial clone, connect it to its remote, or give --repo a full clone or a URL."
+            ) from None
+    for path, sha in submodules.items():
+        submodule = open_submodule(repository, tree, as_text(path), sha)
+        checkout(submodule, submodule.tree(sha), sha, folder / os.fsdecode(path))
+
+
+def _update(
+    repository: Repository, tree: str, commit: str, folder: Path, left_out: Sequence[str]
+) -> dict[bytes, str]:
+    """Returns the commit of each submodule that is wanted."""
+    git_dir = folder / ".git"
+    for place in (folder, git_dir):
+        if place.is_symlink() or place.is_file():
+            place.unlink()
+        place.mkdir(parents=True, exist_ok=True)
+    _sweep(git_dir, b"", {_OUR_INDEX.encode()}, ())
+    make_git_dir(git_dir, repository.git_dir, commit)
+
+    def git(index: str, *args: str, stdin: bytes | None = None) -> bytes:
+        env = {"GIT_WORK_TREE": str(folder), "GIT_INDEX_FILE": str(git_dir / index)}
+        return repository.runner.run("-C", str(folder), *args, stdin=stdin, env=env)
+
+    git("index", "read-tree", tree)
+    patterns = [f"--exclude={pattern}" for pattern in left_out]
+    skipped = git("index", "ls-files", "-z", "--cached", "--ignored", *patterns) if patterns else b""
+    wanted = tree
+    if skipped:
+        git("index", "update-index", "-z", "--force-remove", "--stdin", stdin=skipped)
+        wanted = git("index", "write-tree", "--missing-ok").decode().strip()
+    rows = (row.split(b"\t", 1) for row in git("index", "ls-files", "-z", "--stage").split(b"\0")[:-1])
+    entries = {path: about.decode().split() for about, path in rows}
+    submodules = {path: sha for path, (mode, sha, _) in entries.items() if mode == SUBMODULE}
+
+    folders = {
+        b"/".join(parts[:n]) for parts in (p.split(b"/") for p in entries) for n in range(1, len(parts))
+    }
+    _sweep(folder, b"", {b".git", *entries}, folders)
+    git(_OUR_INDEX, "read-tree", "--reset", "-u", wanted)
+
+    # Builds that stamp themselves "dirty" should not take what was left out for a change.
+    shutil.copy2(git_dir / _OUR_INDEX, git_dir / "index")
+    if skipped:
+        git("index", "read-tree", "--reset", tree)
+        git("index", "update-index", "-z", "--skip-worktree", "--stdin", stdin=skipped)
+    return submodules
+
+
+def _sweep(folder: Path, prefix: bytes, kept: Collection[bytes], entered: Collection[bytes]) -> None:
+    """Delete all else. `git clean` would spare repositories that a build made in tracked folders."""
+    for child in list(folder.iterdir()):
+        path = prefix + os.fsencode(child.name)
+        if path in entered and child.is_dir() and not child.is_symlink():
+            _sweep(child, path + b"/", kept, entered)
+        elif path not in kept:
+            _remove(child)
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    path.chmod(0o700)  # some package managers leave read-only folders
+    _sweep(path, b"", (), ())
+    path.rmdir()
