@@ -1,4 +1,4 @@
-"""Put a question to a tool that may not be installed."""
+"""Put a question to a tool or a system file that may not be there."""
 
 import tempfile
 from pathlib import Path
@@ -16,3 +16,11 @@ def ask(shell: Shell, *command: str) -> str:
     except (Broken, MachineFailure):
         return ""
     return "" if finished.status else finished.stdout
+
+
+def read(path: Path) -> str:
+    """A small file of the kernel's. Empty if it is missing, or its driver declines to answer."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,4 +1,4 @@
-"""Write a Llama model with random weights: it costs the same to run as a trained one, and needs no download."""
+"""Write a Llama model with random weights: as costly to run as a trained one, with no download."""
 
 from collections.abc import Iterator
 from pathlib import Path
