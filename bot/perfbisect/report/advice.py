@@ -1,0 +1,88 @@
+"""What to do next."""
+
+import shlex
+from collections.abc import Iterator
+
+from perfbisect.report import changes
+from perfbisect.report.answer import Step, sought, steps, upstream_steps
+from perfbisect.report.document import Line, literal
+from perfbisect.report.findings import explanations
+from perfbisect.report.names import Names
+from perfbisect.result import Result, TargetResult
+
+WORTH_USING = 0.5  # the part of a step that a setting must bring back to be advised
+
+
+def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
+    found = steps(target.findings)
+    for step in found:
+        yield from _after_step(result, step)
+    parts = [part for step in found for part in (step, *upstream_steps(step))]
+    if any(part[0].kind == "commit" for part in parts) and not any(map(explanations, parts)):
+        yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
+    if target.verdict == "not_reproduced":
+        yield from _after_no_change(result, target)
+    elif target.verdict == "gradual":
+        yield "To look for smaller steps, lower `min_effect` under `[search]` in the config."
+    elif target.verdict == "error":
+        yield "Fix the cause, then run the same command again: the work done is kept."
+    elif target.verdict == "inconclusive" or target.remaining:
+        yield "Run the same command again: it goes on from here."
+    elif target.verdict == "compared":
+        yield from _after_comparison(result, target)
+
+
+def _after_step(result: Result, step: Step) -> Iterator[Line]:
+    name = Names(result).name(step[0].commits[-1])
+    if step[0].kind == "range":
+        yield [
+            "To narrow the range, give `--patch FILE` with a fix that lets the commits before ",
+            name,
+            " run.",
+        ]
+    if result.find == "faster":
+        return
+    remedies = [remedy for finding in step for remedy in finding.remedies]
+    best = max(remedies, key=lambda remedy: remedy.recovers or 0, default=None)
+    if best and (best.recovers or 0) >= WORTH_USING:
+        yield ["As a workaround, run with ", literal(best.args), "."]
+    for part in (step, *upstream_steps(step)):
+        name = Names(result).name(part[0].commits[-1])
+        for explanation in explanations(part):
+            if explanation.same_output and explanation.same_output.status == "no":
+                yield ["Before reverting ", name, ", check which output is right: it may be a fix."]
+            if explanation.tip and explanation.tip.status == "no":
+                yield ["Update: the branch tip no longer has the slowdown of ", name, "."]
+            elif explanation.patch:
+                yield [
+                    "To undo only those lines, ",
+                    literal(f"git apply {shlex.quote(explanation.patch)}"),
+                    ".",
+                ]
+
+
+def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
+    if any(changes.moved(change, result) for change in target.metrics) and not sought(target.metrics, result):
+        opposite = "faster" if result.find == "slower" else "slower"
+        yield f"The ends differ the other way. `--find {opposite}` looks for that commit."
+    if target.model and target.model.generated:
+        yield "Give the model that showed the change with `--model`, and its flags after `--`."
+    if result.project != "custom":
+        command = literal(f"perfbisect compare {_ends(result)} --sweep")
+        yield [command, ", with the same options, looks for the gap under other settings."]
+    if result.project == "llama.cpp" and "llama-bench" in target.workload:
+        yield "If it showed in the server, add `--workload server`."
+    yield "If it showed on another machine, `perfbisect doctor --against result.json` there lists what differs."
+
+
+def _after_comparison(result: Result, target: TargetResult) -> Iterator[Line]:
+    differing = [c for c in target.metrics if changes.moved(c, result) and not c.before_target]
+    if differing and result.good != result.bad:
+        largest = changes.largest_first([c for c in differing if changes.worse(c)] or differing)[0]
+        command = f"perfbisect {_ends(result)}" + " --find faster" * (not changes.worse(largest))
+        command += f" -- {largest.setting}" if largest.setting else ""
+        yield [literal(command), ", with the same options, finds the commit."]
+
+
+def _ends(result: Result) -> str:
+    return shlex.join(sha[:12] for sha in (result.good, result.bad))

@@ -1,0 +1,194 @@
+"""The one line that answers the question, for a whole run and for each target."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from perfbisect.report import changes
+from perfbisect.report.document import Line, literal, plural, series, strong
+from perfbisect.report.names import Names
+from perfbisect.result import Change, Finding, Result, TargetResult, Verdict
+
+MAX_NAMED = 3
+STATES: dict[Verdict, str] = {
+    "culprit": "culprit found",
+    "range": "a range of commits",
+    "gradual": "gradual",
+    "not_reproduced": "not reproduced",
+    "inconclusive": "inconclusive",
+    "error": "failed",
+    "compared": "compared",
+}
+
+Step = list[Finding]  # the findings of one commit or range, one a metric
+
+
+def steps(findings: Iterable[Finding]) -> list[Step]:
+    by_commits: dict[tuple[str, ...], Step] = {}
+    for finding in findings:
+        if finding.commits:
+            by_commits.setdefault(tuple(finding.commits), []).append(finding)
+    return list(by_commits.values())
+
+
+def upstream_steps(step: Step) -> list[Step]:
+    return steps(finding.upstream for finding in step if finding.upstream)
+
+
+def names_a_commit(step: Step) -> bool:
+    return any(part[0].kind == "commit" for part in (step, *upstream_steps(step)))
+
+
+def headline(result: Result, pending: Mapping[str, str]) -> Line:
+    if len(result.targets) == 1 and not pending:
+        return target_answer(result, result.targets[0], first_line=True)
+    seen: dict[tuple[str, ...], tuple[Step, list[str]]] = {}
+    for target in result.targets:
+        for step in steps(target.findings):
+            seen.setdefault(tuple(step[0].commits), (step, []))[1].append(target.name)
+    if seen:
+        return _found(result, list(seen.values()), first_line=True)
+    if not result.targets:
+        return strong("No target has reported a result.")
+    if result.kind == "compare":
+        return _compared_targets(result)
+    by_state: dict[str, list[Line]] = {}
+    for target in result.targets:
+        by_state.setdefault(STATES[target.verdict] + _on_generated(target), []).append(literal(target.name))
+    states = ([f"{state}: ", series(names, most=4)] for state, names in by_state.items())
+    return [strong("No commit is named"), " (", series(states, "; "), ")."]
+
+
+def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
+    names = Names(result)
+    good, bad = names.name(result.good), names.name(result.bad)
+    if found := steps(target.findings):
+        return _found(result, [(step, []) for step in found], first_line=first_line)
+    match target.verdict:
+        case "not_reproduced":
+            lead = strong(f"Not reproduced{_on_generated(target)}:")
+            return [
+                lead,
+                " ",
+                bad,
+                f" is not measurably {result.find} than ",
+                good,
+                " here.",
+                _possible(target),
+            ]
+        case "gradual":
+            gap = changes.phrase(sought(target.metrics, result) or target.metrics, result)
+            step = f", but no step reaches {result.min_effect * 100:g}%, so no commit is named."
+            ends = [good, " and ", bad, " differ", [" in ", gap] if gap else ""]
+            return [strong("Gradual:"), " ", ends, step, _possible(target, "step")]
+        case "error":
+            return [
+                strong("Failed:"),
+                " ",
+                (target.error or "").strip().partition("\n")[0] or "no cause given.",
+            ]
+        case "compared":
+            return _compared(result, target)
+        case _:
+            spans = ([names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining)
+            where = [" Still open: between ", series(spans, "; between ", MAX_NAMED), "."]
+            return [strong("Inconclusive:"), " no commit is named yet.", where if target.remaining else ""]
+
+
+def sought(measured: Sequence[Change], result: Result) -> list[Change]:
+    """Those that moved in the direction that the run looks for."""
+    return [c for c in measured if changes.moved(c, result) and changes.worse(c) == (result.find == "slower")]
+
+
+def identify(step: Step, names: Names, *, link: bool) -> Line:
+    """Who did it: a commit, a range, or a merge through a commit of llama.cpp."""
+    first = step[0]
+    through = [] if names.upstream else upstream_steps(step)
+    who: Line
+    if first.kind == "commit":
+        who = ["merge " if through else "", names.culprit(first.commits[0], link_pull_request=link)]
+    else:
+        ends = [names.both(first.commits[0]), " to ", names.both(first.commits[-1])]
+        who = [f"one of {plural(len(first.commits), 'commit')}, ", ends]
+    merged = Names(names.result, upstream=True)
+    inner = (["commit " * (s[0].kind == "commit"), identify(s, merged, link=link)] for s in through)
+    return [who, [", through llama.cpp ", series(inner, " and ", MAX_NAMED)] if through else ""]
+
+
+def sides(result: Result, target: TargetResult) -> tuple[Line, Line]:
+    """What `before` and `after` of the target's own metrics stand for."""
+    other = next((change.before_target for change in target.metrics if change.before_target), None)
+    if other:
+        return literal(other), literal(target.name)
+    return Names(result).name(result.good), Names(result).name(result.bad)
+
+
+def _found(result: Result, found: list[tuple[Step, list[str]]], *, first_line: bool) -> Line:
+    found = sorted(found, key=lambda entry: not names_a_commit(entry[0]))
+    named = sum(names_a_commit(step) for step, _ in found)
+    noun = "culprit" if result.find == "slower" else "speed-up"
+    lead = (
+        "No single commit" if not named else noun.capitalize() if len(found) == 1 else f"{len(found)} steps"
+    )
+    if named == len(found) > 1:
+        lead = plural(named, noun)
+    linked: set[str] = set()
+    parts = []
+    for step, targets in found:
+        # Two merges, or a merge and a range, may lead to one upstream commit.
+        commits = {part[0].commits[0] for part in (step, *upstream_steps(step))}
+        who = identify(step, Names(result), link=first_line and not commits & linked)
+        linked |= commits
+        where = [" on ", literal(targets[0])] if targets else ""
+        also = [", also found on ", series(map(literal, targets[1:]), most=4)] if targets[1:] else ""
+        parts.append([who, " changed ", changes.phrase(step, result), where, also])
+    return [strong(f"{lead}:"), " ", series(parts, "; ", MAX_NAMED), "."]
+
+
+def _on_generated(target: TargetResult) -> str:
+    generated = target.verdict == "not_reproduced" and target.model and target.model.generated
+    return " on the generated model" if generated else ""
+
+
+def _possible(target: TargetResult, what: str = "change") -> Line:
+    bounds = sorted(target.largest_possible.items(), key=lambda bound: -abs(bound[1]))
+    listed = series(([literal(metric), f" {changes.percent(bound)}"] for metric, bound in bounds), most=3)
+    return [f" The largest {what} still possible: ", listed, "."] if bounds else ""
+
+
+def _compared(result: Result, target: TargetResult) -> Line:
+    before, after = sides(result, target)
+    across = any(change.before_target for change in target.metrics) and result.good == result.bad
+    pair = [after, " against ", before, [" at ", Names(result).name(result.bad)] if across else ""]
+    differing = [change for change in target.metrics if changes.moved(change, result)]
+    if not target.metrics:
+        return [strong("Measured"), " as the baseline."]
+    if not differing:
+        return [strong("No clear difference:"), " ", pair, "."]
+    cells = {change.setting for change in target.metrics}
+    if len(cells) == 1:
+        return [strong("Compared:"), " ", pair, ", ", changes.phrase(differing, result), "."]
+    # A gap that is a loss matters more than a gain in another cell.
+    gap = [change for change in differing if changes.worse(change)] or differing
+    with_gap = {change.setting or "" for change in gap}
+    shared = changes.shared_parts(sorted(with_gap), r" (?=--?[a-z])")
+    everywhere = changes.shared_parts((cell or "" for cell in cells), r" (?=--?[a-z])")
+    telling = " ".join(part for part in shared if part not in everywhere)
+    largest = changes.largest_first(gap)[0]
+    return [
+        [strong("Compared:"), " ", pair, f" is {'worse' if changes.worse(largest) else 'better'}"],
+        f" in {len(with_gap)} of {len(cells)} settings",
+        [", all with ", literal(telling)] if telling and len(with_gap) > 1 else "",
+        [". The gap is largest ", "with " * bool(largest.setting), changes.setting_of(largest), ": "],
+        [changes.phrase([largest], result), "."],
+    ]
+
+
+def _compared_targets(result: Result) -> Line:
+    measured = [target for target in result.targets if target.metrics] or result.targets
+    if len(measured) == 1 and any(change.before_target for change in measured[0].metrics):
+        return _compared(result, measured[0])
+
+    def largest(target: TargetResult) -> float:
+        return max((changes.size(c) for c in target.metrics if changes.moved(c, result)), default=0)
+
+    target = max(measured, key=largest)
+    return ["On ", literal(target.name), ": ", target_answer(result, target, first_line=False)]

@@ -1,0 +1,139 @@
+"""Measured changes as figures, phrases and tables."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from perfbisect.report.document import Grid, Line, literal, plural, series, strong
+from perfbisect.report.escape import one_line
+from perfbisect.result import Change, Result
+
+MAX_ROWS = 12  # with more metrics than this, those that moved together share a row
+MAX_GROUPS = 4  # in each direction
+
+
+def percent(change: float) -> str:
+    return f"{change:+.1%}" if abs(change) < 1e4 else f"{change:.1e}x"
+
+
+def figure(value: float) -> str:
+    """Four significant digits, and no exponent at any size that people write out."""
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def unit_of(change: Change) -> str:
+    return f" {one_line(change.unit, 30)}" if change.unit else ""
+
+
+def moved(change: Change, result: Result) -> bool:
+    low, high = change.interval
+    return abs(change.change) >= result.min_effect and not low <= 0 <= high
+
+
+def worse(change: Change) -> bool:
+    return (change.change < 0) == (change.better == "higher")
+
+
+def size(change: Change) -> float:
+    """The same for a halving and a doubling."""
+    return abs(math.log(max(1 + change.change, 1e-9)))
+
+
+def largest_first(changes: Iterable[Change]) -> list[Change]:
+    return sorted(changes, key=size, reverse=True)
+
+
+def phrase(changes: Sequence[Change], result: Result) -> Line:
+    """`pp128` 313 → 158 t/s (-49.5%), for a few metrics, or for the largest of many."""
+    if len(changes) > 3:
+        largest = largest_first(changes)[0]
+        return [f"{len(changes)} metrics, most of all ", phrase([largest], result)]
+    return series(
+        [literal(c.metric), f" {_from_to(c, result)} (", strong(percent(c.change)), ")"] for c in changes
+    )
+
+
+def brief(changes: Sequence[Change], result: Result) -> Line:
+    """Each metric's change alone, saying which are not clear of the noise."""
+    ordered = largest_first(changes) if len(changes) > 4 else changes
+    unclear = " (no clear change)"
+    items = (
+        [literal(c.metric), f" {percent(c.change)}{'' if moved(c, result) else unclear}"] for c in ordered
+    )
+    return series(items, most=4)
+
+
+def table(title: Line, sides: tuple[Line, Line], changes: Sequence[Change], result: Result) -> Grid:
+    swept = any(change.setting is not None for change in changes)
+    if swept:  # a sweep is read cell by cell
+        shown = largest_first(changes)[: MAX_ROWS * 5]
+        groups = [[change] for change in (changes if len(shown) == len(changes) else shown)]
+        if len(shown) < len(changes):
+            title = [title, f" The {len(shown)} largest changes of {len(changes)}:"]
+    else:
+        groups = together(changes, result)
+    rows = [[setting_of(group[0])] * swept + _row(group, result) for group in groups]
+    header: list[Line] = ["Setting"] * swept
+    header += ["Test", *sides, "Change", "95% interval", "Result"]
+    return Grid(title, header, "l" * swept + "lrrrrl", rows)
+
+
+def setting_of(change: Change) -> Line:
+    return literal(change.setting) if change.setting else "as given"
+
+
+def together(changes: Sequence[Change], result: Result) -> list[list[Change]]:
+    """Groups of metrics that moved alike, each led by its largest change. A few metrics stay apart."""
+    if len(changes) <= MAX_ROWS:
+        return [[change] for change in changes]
+    groups: list[list[Change]] = []
+    for direction in (True, False):
+        side = largest_first(c for c in changes if moved(c, result) and worse(c) == direction)
+        gaps = sorted(((size(a) - size(b), i) for i, (a, b) in enumerate(pairwise(side), 1)), reverse=True)
+        cuts = sorted(index for gap, index in gaps[: MAX_GROUPS - 1] if gap > 2 * result.min_effect)
+        groups += [side[start:end] for start, end in pairwise([0, *cuts, len(side)])]
+    groups.append(largest_first(change for change in changes if not moved(change, result)))
+    return [group for group in groups if group]
+
+
+def shared_parts(names: Iterable[str], separator: str) -> list[str]:
+    """The parts that all these names have, in the first one's order."""
+    first, *others = (re.split(separator, name[:500]) for name in names)
+    common = set(first).intersection(*others)
+    return [part for part in first if part and part in common]
+
+
+def _row(group: Sequence[Change], result: Result) -> list[Line]:
+    first = group[0]
+    outcome = "no clear change" if not moved(first, result) else "worse" if worse(first) else "better"
+    emphasis = strong if moved(first, result) else str
+    if len(group) == 1:
+        sides = [_amount(value, first, result) for value in (first.before, first.after)]
+        low, high = map(percent, first.interval)
+        return [literal(first.metric), *sides, emphasis(percent(first.change)), f"{low} to {high}", outcome]
+    shared = shared_parts((change.metric for change in group), "[:,]")
+    labels = [part for part in shared if "=" in part]
+    like: Line = (
+        [", all with ", literal(",".join(labels))] if labels else [", such as ", literal(first.metric)]
+    )
+    ends = sorted(change.change for change in group)
+    spread = f"{percent(ends[0])} to {percent(ends[-1])}"
+    return [[plural(len(group), "metric"), like], "", "", emphasis(spread), "", outcome]
+
+
+def _per_token(change: Change, result: Result) -> bool:
+    """KoboldCpp's users think in milliseconds per token."""
+    return result.project == "koboldcpp" and change.unit == "t/s" and change.before > 0 and change.after > 0
+
+
+def _amount(value: float, change: Change, result: Result) -> str:
+    text = figure(value) + unit_of(change)
+    return f"{text} ({figure(1000 / value)} ms/T)" if _per_token(change, result) else text
+
+
+def _from_to(change: Change, result: Result) -> str:
+    text = f"{figure(change.before)} → {figure(change.after)}{unit_of(change)}"
+    if _per_token(change, result):
+        return f"{text}, or {figure(1000 / change.before)} → {figure(1000 / change.after)} ms/T"
+    return text

@@ -1,0 +1,129 @@
+"""A report before it has a format. No text in it is trusted: each format escapes all of it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from perfbisect.report.escape import one_line, spans
+
+MAX_NAME = 200
+
+
+@dataclass(frozen=True)
+class Run:
+    """Text in one style. `url` comes from `Names`, which checks it."""
+
+    text: str
+    code: bool = False
+    strong: bool = False
+    url: str | None = None
+
+
+# A plain string is a sentence, in which `backticks` mark code.
+Line = str | Run | Sequence["Line"]
+
+
+class Rank(IntEnum):
+    """What is cut last comes first."""
+
+    ANSWER = 0
+    CONCLUSION = 1
+    EVIDENCE = 2
+    DETAIL = 3
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    line: Line
+    rank: Rank = Rank.CONCLUSION
+
+
+@dataclass(frozen=True)
+class Heading:
+    line: Line
+    rank: Rank = Rank.CONCLUSION
+
+
+@dataclass(frozen=True)
+class Bullets:
+    title: Line
+    items: Sequence[Line]
+    rank: Rank = Rank.CONCLUSION
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: Line
+    header: Sequence[Line]
+    align: str  # "l" or "r" for each column
+    rows: Sequence[Sequence[Line]]
+    rank: Rank = Rank.EVIDENCE
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: Line
+    text: str
+    language: str = "text"
+    rank: Rank = Rank.EVIDENCE
+
+
+@dataclass(frozen=True)
+class Point:
+    position: int
+    name: str
+    value: float | None  # None: skipped
+
+
+@dataclass(frozen=True)
+class Plot:
+    metric: str
+    unit: str
+    points: Sequence[Point]  # in order of position, at least two with a value
+    culprits: Sequence[Point]
+    leading: bool  # the one to show where there is room for one
+    rank: Rank = Rank.DETAIL
+
+
+@dataclass(frozen=True)
+class Folded:
+    summary: str  # our own words and figures only
+    blocks: Sequence["Block"]
+    rank: Rank = Rank.DETAIL
+
+
+Block = Paragraph | Heading | Bullets | Grid | Listing | Plot | Folded
+
+
+def literal(text: str, url: str | None = None) -> Run:
+    """A name, a subject or a flag, shown exactly."""
+    return Run(one_line(text, MAX_NAME), code=True, url=url)
+
+
+def strong(text: str) -> Run:
+    return Run(text, strong=True)
+
+
+def runs(line: Line) -> Iterator[Run]:
+    if isinstance(line, str):
+        yield from (Run(text, code=quoted) for text, quoted in spans(line))
+    elif isinstance(line, Run):
+        yield line
+    else:
+        for part in line:
+            yield from runs(part)
+
+
+def series(items: Iterable[Line], separator: str = ", ", most: int = 12) -> list[Line]:
+    """The items with a separator between them, and a count of those past `most`."""
+    every = list(items)
+    parts = [part for item in every[:most] for part in (separator, item)][1:]
+    return [*parts, f" and {len(every) - most} more"] if len(every) > most else parts
+
+
+def capped(items: Sequence[Line], most: int = 12) -> list[Line]:
+    return [*items[:most], f"… and {len(items) - most} more."] if len(items) > most else list(items)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")

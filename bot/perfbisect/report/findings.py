@@ -1,0 +1,142 @@
+"""The evidence for one step, and what was learned about it."""
+
+from collections.abc import Iterator
+
+from perfbisect.report import changes
+from perfbisect.report.answer import Step, identify, upstream_steps
+from perfbisect.report.document import (
+    Block,
+    Bullets,
+    Folded,
+    Line,
+    Listing,
+    Paragraph,
+    Rank,
+    capped,
+    literal,
+    plural,
+    series,
+    strong,
+)
+from perfbisect.report.names import Names
+from perfbisect.result import Change, Check, Explanation, Remedy
+
+MAX_HUNKS = 10
+
+
+def step_blocks(step: Step, names: Names, *, named_above: bool) -> Iterator[Block]:
+    first, result = step[0], names.result
+    last = first.commits[-1]
+    lead = [strong("In llama.cpp:"), " "] if names.upstream else ""
+    if first.kind == "commit":
+        who = literal(last[:9]) if named_above else identify(step, names, link=False)
+        date = names.commit(last).date[:10]
+        yield Paragraph([lead, who, " ", names.subject(last), f" ({date})" if date else ""])
+    else:
+        title = [lead, "The step is in one of these. Only the last could be built and run:"]
+        yield Bullets(title, capped([[names.both(sha), " ", names.subject(sha)] for sha in first.commits]))
+
+    # The confirming launches are the better estimate, where a metric has both.
+    measured: dict[str, Change] = {change.metric: change for finding in step for change in finding.metrics}
+    measured |= {finding.metric: finding for finding in step}
+    before = [
+        "Parent " if first.kind == "commit" else "Before ",
+        names.name(first.parent) if first.parent else "",
+    ]
+    after = ["Commit " if first.kind == "commit" else "After ", names.name(last)]
+    yield changes.table("", (before, after), list(measured.values()), result)
+
+    if facts := list(_facts(step, names)):
+        yield Bullets("", capped(facts, 20))
+    for explanation in explanations(step):
+        yield from _lines(explanation, last, names)
+    for inner in [] if names.upstream else upstream_steps(step):
+        yield from step_blocks(inner, Names(result, upstream=True), named_above=True)
+
+
+def explanations(step: Step) -> list[Explanation]:
+    """The metrics of one step often share theirs."""
+    distinct = {f.explanation.model_dump_json(): f.explanation for f in step if f.explanation}
+    return list(distinct.values())[:3]
+
+
+def _facts(step: Step, names: Names) -> Iterator[Line]:
+    first, result = step[0], names.result
+    shares = ([f"{finding.share:.0%} of the gap in ", literal(finding.metric)] for finding in step)
+    if not names.upstream:
+        yield ["It explains ", series(shares, most=3), "."]
+    if first.merges:
+        yield ["It came in with merge ", series(map(names.both, first.merges), ", through ", 4), "."]
+
+    tried: dict[tuple[str, str], list[tuple[str, Remedy]]] = {}
+    for finding in step:
+        for remedy in finding.remedies:
+            tried.setdefault((remedy.setting, remedy.args), []).append((finding.metric, remedy))
+    yield from (_remedy(outcomes, len(step) > 1) for outcomes in tried.values())
+
+    others = {name: measured for finding in step for name, measured in finding.other_targets.items()}
+    for name, measured in others.items():
+        yield ["On ", literal(name), ": ", changes.brief(measured, result) or "not measured", "."]
+    yield from dict.fromkeys(note for finding in step for note in finding.notes)
+
+    checks = {
+        (question, check.summary): check
+        for found in explanations(step)
+        for question, check in (
+            ("Output", found.same_output),
+            ("Revert", found.revert),
+            ("Branch tip", found.tip),
+            ("Lines", found.lines),
+        )
+        if check
+    }
+    yield from (_check(question, check, names) for (question, _), check in checks.items())
+
+
+def _remedy(outcomes: list[tuple[str, Remedy]], name_metrics: bool) -> Line:
+    remedy = outcomes[0][1]
+    moved: Line = [" is new, at ", literal(remedy.now)]
+    if remedy.was is not None:
+        moved = [" moved from ", literal(remedy.was), " to ", literal(remedy.now)]
+    recovered = [
+        [strong(f"{max(tried.recovers, 0):.0%}"), [" of ", literal(metric)] if name_metrics else ""]
+        for metric, tried in outcomes
+        if tried.recovers is not None
+    ]
+    effect = [" recovers ", series(recovered, most=3)] if recovered else " did not run"
+    return [literal(remedy.args), effect, ": the default of ", literal(remedy.setting), moved, "."]
+
+
+def _check(question: str, check: Check, names: Names) -> Line:
+    """The summary, then the figures behind it that it does not give itself."""
+    extras: list[Line] = []
+    if check.commit and not any(
+        name in check.summary for name in (check.commit[:7], names.brief(check.commit))
+    ):
+        extras.append(["at ", names.name(check.commit)])
+    if check.measured:
+        extras.append(changes.phrase([check.measured], names.result))
+    if check.recovers is not None and "%" not in check.summary:
+        extras.append(f"{check.recovers:.0%} recovered")
+    return [
+        strong(f"{question}:"),
+        " ",
+        check.summary,
+        [" Measured: ", series(extras), "."] if extras else "",
+    ]
+
+
+def _lines(explanation: Explanation, sha: str, names: Names) -> Iterator[Block]:
+    hunks = explanation.hunks
+    if not hunks:
+        return
+    confirmed = explanation.lines and explanation.lines.status == "yes"
+    title: Line = [
+        "The lines that carry the step" if confirmed else "The smallest set of lines so far",
+        [" (", literal(explanation.patch), " undoes only these)"] if explanation.patch else "",
+        ":",
+    ]
+    yield Bullets(title, capped([names.hunk(sha, hunk) for hunk in hunks], MAX_HUNKS), Rank.EVIDENCE)
+    diffs = [Listing(literal(hunk.path), hunk.diff, "diff") for hunk in hunks[:MAX_HUNKS] if hunk.diff]
+    if diffs:
+        yield Folded(f"The diff of {plural(len(diffs), 'hunk')}", diffs)

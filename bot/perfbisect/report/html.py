@@ -1,0 +1,65 @@
+"""A result as one page that needs nothing else."""
+
+from dataclasses import dataclass
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from perfbisect.report.changes import figure
+from perfbisect.report.compose import compose
+from perfbisect.report.details import fraction
+from perfbisect.report.document import Plot, Point, runs
+from perfbisect.report.escape import lines, one_line
+from perfbisect.result import Result
+
+LEFT, RIGHT, TOP, BOTTOM = 70, 700, 25, 205  # the drawing area in a picture of 720 by 240
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A plot in the picture's coordinates."""
+
+    dots: list[tuple[float, float, Point]]
+    skips: list[tuple[float, Point]]
+    culprits: list[tuple[float, Point]]
+    ticks: list[tuple[float, str]]
+
+
+def render_html(result: Result) -> str:
+    environment = Environment(
+        loader=PackageLoader("perfbisect.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "runs": runs,
+        "lines": lines,
+        "one_line": one_line,
+        "figure": figure,
+        "draw": _draw,
+    }
+    environment.filters["kind"] = lambda block: type(block).__name__
+    area = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return environment.get_template("page.html").render(blocks=compose(result), run=result.run, **area)
+
+
+def _draw(plot: Plot) -> Drawing:
+    values = [point.value for point in plot.points if point.value is not None]
+    low, high = min(values), max(values)
+    # At least a tenth of the value, so that noise does not look like a step.
+    low = min(low, high - abs(high) / 10)
+    first, last = plot.points[0].position, plot.points[-1].position
+
+    def x(point: Point) -> float:
+        return round(LEFT + (RIGHT - LEFT) * ((point.position - first) / (last - first or 1)), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - 15 - (BOTTOM - TOP - 25) * fraction(value, low, high), 1)
+
+    return Drawing(
+        dots=[(x(point), y(point.value), point) for point in plot.points if point.value is not None],
+        skips=[(x(point), point) for point in plot.points if point.value is None],
+        culprits=[(x(point), point) for point in plot.culprits],
+        ticks=[(y(value), figure(value)) for value in (low, low / 2 + high / 2, high)],
+    )

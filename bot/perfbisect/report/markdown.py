@@ -1,0 +1,126 @@
+"""A result as a GitHub comment."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from perfbisect.report.compose import compose
+from perfbisect.report.document import (
+    Block,
+    Bullets,
+    Folded,
+    Grid,
+    Heading,
+    Line,
+    Listing,
+    Paragraph,
+    Plot,
+    Run,
+    runs,
+)
+from perfbisect.report.escape import cell, code, fence, joined, prose, safe_label
+from perfbisect.result import Result
+
+CUT = "Some detail is left out to fit; report.html has it."
+MAX_CHART_POINTS = 30
+
+
+def render_markdown(
+    result: Result, *, limit: int = 60_000, chart: bool = False, pending: Mapping[str, str] = {}
+) -> str:
+    """At most `limit` bytes, and so characters. `pending` has the state of each target with no result."""
+    blocks = [b for b in compose(result, pending) if not isinstance(b, Plot) or (chart and b.leading)]
+    texts = [_block(block) for block in blocks]
+    whole = "\n\n".join(texts) + "\n"
+    if _size(whole) <= limit:
+        return whole
+
+    room = limit - len(CUT) - 1
+    if _size(texts[0]) + 2 > room:
+        return _shortened(blocks[0], limit)
+    kept = set()
+    for index in sorted(range(len(blocks)), key=lambda index: blocks[index].rank):
+        if (cost := _size(texts[index]) + 2) <= room:
+            kept.add(index)
+            room -= cost
+    return "\n\n".join([*(texts[index] for index in sorted(kept)), CUT]) + "\n"
+
+
+def _size(text: str) -> int:
+    return len(text.encode())
+
+
+def _shortened(answer: Block, limit: int) -> str:
+    """As much of the first line as fits, cut between runs so that no span is left open."""
+    parts = list(runs(answer.line)) if isinstance(answer, Paragraph) else []
+    while _size(text := _line(parts)) > limit and parts:
+        parts.pop()
+    return text
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Paragraph():
+            return _line(block.line)
+        case Heading():
+            return f"### {_line(block.line)}"
+        case Bullets():
+            return _titled(block.title, "\n".join(f"- {_line(item)}" for item in block.items))
+        case Grid():
+            rule = "|" + "|".join("--:" if side == "r" else "---" for side in block.align) + "|"
+            return _titled(block.title, "\n".join([_row(block.header), rule, *map(_row, block.rows)]))
+        case Listing():
+            return _titled(block.title, fence(block.text, block.language))
+        case Plot():
+            return _mermaid(block)
+        case Folded():
+            inner = "\n\n".join(map(_block, block.blocks))
+            return f"<details><summary>{block.summary}</summary>\n\n{inner}\n\n</details>"
+
+
+def _titled(title: Line, body: str) -> str:
+    return f"{_line(title)}\n\n{body}".lstrip("\n")
+
+
+def _row(cells: Sequence[Line]) -> str:
+    return "| " + " | ".join(_line(line, in_table=True) for line in cells) + " |"
+
+
+def _line(line: Line, *, in_table: bool = False) -> str:
+    pieces = []
+    # Plain runs are escaped together: two harmless halves can make one link.
+    for plain, group in groupby(runs(line), key=lambda run: run == Run(run.text)):
+        if plain:
+            pieces.append(prose("".join(run.text for run in group).replace("`", "'"), in_table=in_table))
+        else:
+            pieces += [_styled(run, in_table) for run in group]
+    return joined(pieces).strip()
+
+
+def _styled(run: Run, in_table: bool) -> str:
+    text = (cell if in_table else code)(run.text) if run.code else run.text
+    if run.url:
+        return f"[{text}]({run.url})"
+    return f"**{text}**" if run.strong else text
+
+
+def _mermaid(plot: Plot) -> str:
+    """One series with quoted labels and a set range: what every version of xychart draws."""
+    measured = [(point, point.value) for point in plot.points if point.value is not None]
+    stride = -(-len(measured) // MAX_CHART_POINTS)
+    ends = (measured[0][0], measured[-1][0], *plot.culprits)
+    shown = [entry for index, entry in enumerate(measured) if index % stride == 0 or entry[0] in ends]
+    values = [value for _, value in shown]
+    labels = ", ".join(f'"{safe_label(point.name) or point.position}"' for point, _ in shown)
+    chart = [
+        "xychart-beta",
+        f'  title "{safe_label(plot.metric)} at each probed commit"',
+        f"  x-axis [{labels}]",
+        f'  y-axis "{safe_label(plot.unit) or "value"}" 0 --> {_decimal(max(values) * 1.1 or 1)}',
+        f"  line [{', '.join(map(_decimal, values))}]",
+    ]
+    return fence("\n".join(chart), "mermaid")
+
+
+def _decimal(value: float) -> str:
+    """Mermaid reads no exponents."""
+    return f"{float(f'{min(max(value, 0), 1e15):.4g}'):.12f}".rstrip("0").rstrip(".")

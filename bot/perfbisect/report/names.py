@@ -1,0 +1,58 @@
+"""Commits as a report names and links them."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from perfbisect.report.document import Line, Run, literal, plural, series
+from perfbisect.result import Commit, Hunk, Result
+
+_REPOSITORY_URL = re.compile(r"https?://[A-Za-z0-9.-]+(:[0-9]+)?(/(?!\.\.?(/|$))[A-Za-z0-9._-]{1,100}){2}")
+_SHA = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_UNKNOWN = Commit(subject="")
+
+
+@dataclass(frozen=True)
+class Names:
+    result: Result
+    upstream: bool = False  # links go to the merged project
+
+    def commit(self, sha: str) -> Commit:
+        return self.result.commits.get(sha, _UNKNOWN)
+
+    def brief(self, sha: str) -> str:
+        return self.commit(sha).label or sha[:9]
+
+    def name(self, sha: str) -> Run:
+        return literal(self.brief(sha))
+
+    def both(self, sha: str) -> Line:
+        """The hash, and the build number or tag if it has one."""
+        label = self.commit(sha).label
+        return [literal(sha[:9]), [" (", literal(label), ")"] if label else ""]
+
+    def subject(self, sha: str) -> Line:
+        return literal(self.commit(sha).subject) if self.commit(sha).subject else ""
+
+    def culprit(self, sha: str, *, link_pull_request: bool) -> Line:
+        """Hash, build number, pull request and size. A link to a pull request leaves a mark on it."""
+        commit = self.commit(sha)
+        facts: list[Line] = [literal(commit.label)] if commit.label else []
+        if number := commit.pull_request:
+            url = self._url(f"pull/{number}") if link_pull_request else None
+            facts.append(Run(f"#{number}", url=url) if url else literal(f"#{number}"))
+        if commit.files:
+            facts.append(f"{plural(commit.files, 'file')}, +{commit.added} -{commit.removed}")
+        url = self._url(f"commit/{sha}") if _SHA.fullmatch(sha) else None
+        return [literal(sha[:9], url), [" (", series(facts), ")"] if facts else ""]
+
+    def hunk(self, sha: str, hunk: Hunk) -> Run:
+        first = max(hunk.start, 1)
+        last = first + max(hunk.lines, 1) - 1
+        safe = _SHA.fullmatch(sha) and hunk.path.isprintable() and ".." not in hunk.path.split("/")
+        url = self._url(f"blob/{sha}/{quote(hunk.path[:500])}#L{first}-L{last}") if safe else None
+        return literal(f"{hunk.path}:{first}" + f"-{last}" * (last > first), url)
+
+    def _url(self, path: str) -> str | None:
+        base = self.result.upstream_web_url if self.upstream else self.result.web_url
+        return f"{base}/{path}" if base and len(base) < 300 and _REPOSITORY_URL.fullmatch(base) else None

@@ -1,0 +1,63 @@
+"""A result for a terminal or a log."""
+
+from collections.abc import Iterator
+from textwrap import indent
+
+from rich import box
+from rich.console import Console
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
+
+from perfbisect.report.compose import compose
+from perfbisect.report.document import Block, Bullets, Folded, Grid, Heading, Line, Listing, Paragraph, runs
+from perfbisect.report.escape import lines
+from perfbisect.result import Result
+
+
+def print_result(result: Result, console: Console) -> None:
+    blocks = compose(result)
+    if console.is_terminal:
+        blocks.append(blocks[0])  # the first line has scrolled away by now
+    for index, parts in enumerate(filter(None, (list(_block(block)) for block in blocks))):
+        if index:
+            console.print()
+        for part in parts:
+            # Unwrapped, a command can be copied and a line can be searched for.
+            console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _block(block: Block) -> Iterator[Text | Table]:
+    if isinstance(block, Bullets | Grid | Listing) and (title := _text(block.title)):
+        yield title
+    match block:
+        case Paragraph():
+            yield _text(block.line)
+        case Heading():
+            yield Text.assemble("── ", _text(block.line), " ──", style="bold")
+        case Bullets():
+            yield from (Text.assemble("  - ", _text(item)) for item in block.items)
+        case Grid():
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+            for title_line, side in zip(block.header, block.align, strict=True):
+                table.add_column(
+                    _text(title_line), justify="right" if side == "r" else "left", overflow="fold"
+                )
+            for row in block.rows:
+                table.add_row(*map(_text, row))
+            yield table
+        case Listing():
+            yield Text(indent(lines(block.text), "    "))
+        case Folded():
+            yield Text(block.summary, style="bold")
+            for inner in block.blocks:
+                yield from _block(inner)
+
+
+def _text(line: Line) -> Text:
+    text = Text()
+    for run in runs(line):
+        text.append(
+            run.text, Style(bold=run.strong or None, color="cyan" if run.code else None, link=run.url)
+        )
+    return text

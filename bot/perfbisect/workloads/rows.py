@@ -1,0 +1,62 @@
+"""Find one metric's numbers in a launch's text, each with the labels of its row."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from perfbisect.config.workload import MetricTable
+from perfbisect.workloads.numbers import read_number
+
+Row = tuple[dict[str, str], float]
+
+_DOCUMENT_START = re.compile(r'^[ \t]*(?=\{\s*"|\[\s*[\[{"]|\[[-+\d.eE,\s]+\]$)', re.MULTILINE)
+_WHOLE_TEXT = re.compile(r"(?P<value>.*)", re.DOTALL)
+
+
+def find_rows(metric: MetricTable, text: str) -> Iterator[Row]:
+    """Raises `ValueError` at a value that is no number."""
+    if metric.pattern:
+        for match in re.finditer(metric.pattern, text, re.MULTILINE):
+            groups = {name: found.strip() for name, found in match.groupdict().items() if found is not None}
+            if groups.pop("value", None) is not None:
+                yield groups, read_number(match, metric.numbers)
+    else:
+        for document in _documents(text):
+            yield from _walk(metric, document, metric.json_path or (), {})
+
+
+def _documents(text: str) -> Iterator[object]:
+    """Each JSON value that starts a line: benchmarks print banners around theirs, or one value a line."""
+    decoder = json.JSONDecoder(parse_int=float)
+    position = 0
+    while start := _DOCUMENT_START.search(text, position):
+        position = start.end() + 1
+        with suppress(ValueError, RecursionError):
+            document, position = decoder.raw_decode(text, start.end())
+            yield document
+
+
+def _walk(metric: MetricTable, node: object, keys: Sequence[str], labels: dict[str, str]) -> Iterator[Row]:
+    if not keys:
+        yield labels, _number(metric, node)
+        return
+    children = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
+    labels = labels | {key: _label(children[key]) for key in metric.labels if key in children}
+    for key, child in children.items():
+        if keys[0] == "*" and isinstance(node, dict):
+            yield from _walk(metric, child, keys[1:], labels | {f"key{len(labels) or ''}": str(key)})
+        elif keys[0] in ("*", str(key)):
+            yield from _walk(metric, child, keys[1:], labels)
+
+
+def _label(value: object) -> str:
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _number(metric: MetricTable, value: object) -> float:
+    if isinstance(value, float):
+        return value
+    if isinstance(value, str) and (match := _WHOLE_TEXT.match(value)):
+        return read_number(match, metric.numbers)
+    raise ValueError(f"`{json.dumps(value)[:64]}` is not a number")
