@@ -1,0 +1,171 @@
+"""Score the search, and plain bisection beside it, on made-up histories: python -m benchmarks.calibration"""
+
+import argparse
+import math
+import statistics
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from benchmarks import noise, shapes
+from benchmarks.shapes import Case, Shape
+from benchmarks.simulation import SimulatedLab
+from perfbisect.stats.protocol import Goal, Node, Outcome, Shift
+from perfbisect.stats.search import search
+
+Machine = Callable[[Generator, int], noise.Noise]
+
+
+def machine_with(sigma: float) -> Machine:
+    return lambda rng, metrics: noise.drifting(rng, np.full(metrics, sigma))
+
+
+def any_machine(rng: Generator, metrics: int) -> noise.Noise:
+    return noise.drifting(rng, rng.uniform(0.01, 0.05, metrics))
+
+
+def step_of(percent: float) -> Shape:
+    return lambda case: case.step(case.places(1)[0], math.log(1 + percent / 100))
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    shape: Shape
+    machine: Machine = any_machine
+
+    def prepare(self, seed: int) -> tuple[Case, SimulatedLab, Goal]:
+        """Odd seeds mirror the history and look for a speed-up."""
+        rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
+        metrics = 2 if self.shape is shapes.a_step_in_each_metric else 1
+        case = Case(rng, sign=-1 if seed % 2 else 1, metrics=metrics)
+        self.shape(case)
+        lab = SimulatedLab(case.history, self.machine(rng, metrics), rng)
+        return case, lab, Goal(find="faster" if seed % 2 else "slower")
+
+
+ROWS = [
+    *(
+        Row(
+            shape.__name__.replace("_", " "),
+            shape,
+            machine_with(0.01) if shape is shapes.slide else any_machine,
+        )
+        for shape in shapes.SHAPES
+    ),
+    *(
+        Row(f"{shape.__name__.replace('_', ' ')}, {name}", shape, machine)
+        for name, machine in (("H200 noise", noise.h200), ("two modes", noise.two_modes))
+        for shape in (shapes.no_change, shapes.one_step, shapes.two_steps, shapes.dip_and_step)
+    ),
+    Row("20% step, 1% noise", step_of(20), machine_with(0.01)),
+    Row("5% step, 2% noise", step_of(5), machine_with(0.02)),
+    Row("5% step, 5% noise", step_of(5), machine_with(0.05)),
+    Row("no change, 3% noise", shapes.no_change, machine_with(0.03)),
+]
+
+
+@dataclass(frozen=True)
+class Score:
+    right: bool
+    innocent: bool
+    builds: int
+    launches: int
+    ends_covered: Sequence[bool] = ()
+    steps_covered: Sequence[bool] = ()
+
+
+def score_search(row: Row, seed: int) -> Score:
+    case, lab, goal = row.prepare(seed)
+    return judge(case, lab, search(lab, case.history.line, goal))
+
+
+def judge(case: Case, lab: SimulatedLab, outcome: Outcome) -> Score:
+    """Right is the verdict with every finding and no other. A range that holds nobody guilty blames too."""
+    costs, line = case.history.costs, case.history.line
+
+    def covers(shift: Shift, metric: str, before: Node, after: Node) -> bool:
+        return bool(shift.low <= (costs[after] - costs[before])[int(metric[1:])] <= shift.high)
+
+    steps = outcome.steps
+    return Score(
+        right=outcome.verdict == case.verdict
+        and {(step.metric, step.nodes) for step in steps} == case.answer,
+        innocent=any(case.guilty.isdisjoint(step.nodes) for step in steps),
+        builds=len(lab.built),
+        launches=lab.launches,
+        ends_covered=[covers(shift, metric, line[0], line[-1]) for metric, shift in outcome.ends.items()],
+        steps_covered=[covers(s.shifts[s.metric], s.metric, s.before, s.nodes[-1]) for s in steps],
+    )
+
+
+def score_plain(row: Row, seed: int) -> Score:
+    """`git bisect run` on the first metric's median of five, against the midpoint of the ends' medians.
+
+    It gives up when the ends are under `min_effect` apart, and skips to the nearest commit that runs.
+    """
+    case, lab, goal = row.prepare(seed)
+    line = case.history.line
+
+    def median(place: int) -> float | None:
+        node = line[place]
+        if not lab.build([node])[0] or node in case.history.crashing:
+            return None
+        return statistics.median(case.sign * lab.measure([node], "search")[node]["m0"] for _ in range(5))
+
+    low, high = 0, len(line) - 1
+    good, bad = median(low) or 0.0, median(high) or 0.0
+    if bad - good < goal.min_effect:
+        return Score(case.verdict == "not_reproduced", False, len(lab.built), lab.launches)
+    untried = set(range(low + 1, high))
+    while inside := [(abs(2 * place - low - high), place) for place in untried if low < place < high]:
+        probe = min(inside)[1]
+        untried.remove(probe)
+        if (cost := median(probe)) is not None:
+            low, high = (low, probe) if cost > (good + bad) / 2 else (probe, high)
+    named = tuple(line[low + 1 : high + 1])
+    return Score({("m0", named)} == case.answer, case.guilty.isdisjoint(named), len(lab.built), lab.launches)
+
+
+def _percent(flags: Sequence[bool]) -> str:
+    return f"{100 * sum(flags) / len(flags):.1f}%" if flags else "-"
+
+
+def _table_row(name: str, ours: Sequence[Score], plain: Sequence[Score]) -> str:
+    cells = [
+        name,
+        _percent([score.right for score in ours]),
+        _percent([score.innocent for score in ours]),
+        f"{statistics.median(score.builds for score in ours):.0f}",
+        f"{statistics.median(score.launches for score in ours):.0f}",
+        _percent([covered for score in ours for covered in score.ends_covered]),
+        _percent([covered for score in ours for covered in score.steps_covered]),
+        _percent([score.right for score in plain]),
+        _percent([score.innocent for score in plain]),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=500)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="run the rows whose name holds this")
+    options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    print("| History | Right | Innocent | Builds | Launches | Ends covered | Steps covered ", end="")
+    print("| Plain: right | Plain: innocent |\n|---" + "|--:" * 8 + "|")
+    all_ours, all_plain = [], []
+    for row in (row for row in ROWS if options.only in row.name):
+        ours, plain = [score_search(row, seed) for seed in seeds], [score_plain(row, seed) for seed in seeds]
+        print(_table_row(row.name, ours, plain), flush=True)
+        all_ours += ours
+        all_plain += plain
+    print(_table_row("**all**", all_ours, all_plain))
+
+
+if __name__ == "__main__":
+    main()

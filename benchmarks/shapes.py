@@ -1,0 +1,208 @@
+"""Made-up histories of every shape, each with its right answer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.random import Generator
+
+from benchmarks.simulation import History
+from perfbisect.stats.protocol import Node, Verdict
+
+COMMITS = 100
+
+
+@dataclass
+class Case:
+    """Sizes are given as for a slowdown. `sign` is -1 to mirror the history for `find = "faster"`."""
+
+    rng: Generator
+    sign: int = 1
+    commits: int = COMMITS
+    metrics: int = 1
+    verdict: Verdict = "culprit"
+    answer: set[tuple[str, tuple[Node, ...]]] = field(default_factory=set)
+    guilty: set[Node] = field(default_factory=set)  # naming one is no false blame, though it may be wrong
+
+    def __post_init__(self) -> None:
+        line = [f"c{index}" for index in range(self.commits + 1)]
+        self.history = History(line, {node: np.zeros(self.metrics) for node in line})
+
+    def size(self) -> float:
+        return math.log(1 + self.rng.uniform(0.05, 0.2))
+
+    def places(self, count: int) -> list[int]:
+        return [int(place) + 1 for place in self.rng.choice(self.commits, count, replace=False)]
+
+    def move(self, place: int, size: float, metric: int = 0) -> None:
+        for node in self.history.line[place:]:
+            self.history.costs[node][metric] += self.sign * size
+        if size >= 0.02:
+            self.guilty.add(self.history.line[place])
+
+    def step(self, place: int, size: float | None = None, metric: int = 0) -> None:
+        self.move(place, size or self.size(), metric)
+        self.answer.add((f"m{metric}", (self.history.line[place],)))
+
+    def stretch(self, shortest: int, longest: int) -> range:
+        length = int(self.rng.integers(shortest, longest + 1))
+        start = int(self.rng.integers(1, self.commits - length))
+        return range(start, start + length)
+
+    def nodes(self, places: range) -> list[Node]:
+        return [self.history.line[place] for place in places]
+
+    def step_clear_of(self, stretch: range) -> None:
+        clear = [place for place in self.places(self.commits) if not stretch.start <= place <= stretch.stop]
+        self.step(clear[0])
+
+
+def no_change(case: Case) -> None:
+    case.verdict = "not_reproduced"
+
+
+def one_step(case: Case) -> None:
+    case.step(*case.places(1))
+
+
+def tenfold_step(case: Case) -> None:
+    case.step(case.places(1)[0], math.log(10))
+
+
+def two_steps(case: Case) -> None:
+    for place in case.places(2):
+        case.step(place)
+
+
+def three_steps(case: Case) -> None:
+    for place in case.places(3):
+        case.step(place)
+
+
+def a_step_in_each_metric(case: Case) -> None:
+    for metric, place in enumerate(case.places(case.metrics)):
+        case.step(place, metric=metric)
+
+
+def dip_and_step(case: Case) -> None:
+    """The lasting step falls before, inside or after a dip that is two to three times as deep."""
+    lasting, *dip = case.places(3)
+    size = case.size()
+    depth = size * case.rng.uniform(2, 3)
+    case.step(lasting, size)
+    case.move(min(dip), depth)
+    case.move(max(dip), -depth)
+
+
+def dip_alone(case: Case) -> None:
+    start, end = sorted(case.places(2))
+    case.move(start, math.log(2))
+    case.move(end, -math.log(2))
+    case.verdict = "not_reproduced"
+
+
+def gain_and_step(case: Case) -> None:
+    """A lasting gain, before or after a step that leaves the ends 5 to 20% apart all the same."""
+    step, gain = case.places(2)
+    size = case.size()
+    case.move(gain, -size)
+    case.step(step, size + case.size())
+
+
+def slide(case: Case) -> None:
+    each = case.size() / case.commits
+    for place in range(1, case.commits + 1):
+        case.move(place, each)
+    case.verdict = "gradual"
+
+
+def step_among_broken(case: Case) -> None:
+    stretch = case.stretch(1, 20)
+    case.history.unbuildable.update(case.nodes(stretch))
+    case.move(int(case.rng.integers(stretch.start, stretch.stop + 1)), case.size())
+    case.answer.add(("m0", tuple(case.nodes(range(stretch.start, stretch.stop + 1)))))
+    case.verdict = "range"
+
+
+def step_on_an_island(case: Case) -> None:
+    stretch = case.stretch(6, 14)
+    place = int(case.rng.integers(stretch.start + 2, stretch.stop - 1))
+    case.history.unbuildable.update(set(case.nodes(stretch)) - set(case.nodes(range(place - 1, place + 1))))
+    case.step(place)
+
+
+def long_broken_stretch(case: Case) -> None:
+    stretch = case.stretch(30, 60)
+    case.history.unbuildable.update(case.nodes(stretch))
+    case.step_clear_of(stretch)
+
+
+def silent_commits(case: Case) -> None:
+    stretch = case.stretch(1, 30)
+    case.history.crashing.update(case.nodes(stretch))
+    case.step_clear_of(stretch)
+
+
+def too_fast_commits(case: Case) -> None:
+    stretch = case.stretch(1, 30)
+    for node in case.nodes(stretch):
+        case.history.costs[node] -= math.log(8)
+    case.step_clear_of(stretch)
+
+
+def identical_builds(case: Case) -> None:
+    """Half of the commits change nothing that is built."""
+    (culprit,) = case.places(1)
+    case.step(culprit)
+    line, programs = case.history.line, case.history.programs
+    for place in range(1, len(line)):
+        if place != culprit and case.rng.random() < 0.5:
+            programs[line[place]] = programs.get(line[place - 1], line[place - 1])
+
+
+def step_in_a_merge(case: Case) -> None:
+    (place,) = case.places(1)
+    size, history = case.size(), case.history
+    case.move(place, size)
+    fork = history.line[max(0, place - 1 - int(case.rng.integers(10)))]
+    side = [f"s{index}" for index in range(int(case.rng.integers(1, 20)))]
+    culprit = int(case.rng.integers(len(side)))
+    for index, node in enumerate(side):
+        history.costs[node] = history.costs[fork] + case.sign * size * (index >= culprit)
+    history.sides[history.line[place]] = [[fork, *side]]
+    case.guilty.add(side[culprit])
+    case.answer.add(("m0", (side[culprit],)))
+
+
+def step_made_by_a_merge(case: Case) -> None:
+    """Its side does not show the step, or does not build."""
+    step_in_a_merge(case)
+    ((merge, ((fork, *side),)),) = case.history.sides.items()
+    case.history.costs.update(dict.fromkeys(side, case.history.costs[fork]))
+    if case.rng.random() < 0.5:
+        case.history.unbuildable.update(side)
+    case.guilty, case.answer = {merge}, {("m0", (merge,))}
+
+
+Shape = Callable[[Case], None]
+SHAPES: list[Shape] = [
+    no_change,
+    one_step,
+    tenfold_step,
+    two_steps,
+    three_steps,
+    a_step_in_each_metric,
+    dip_and_step,
+    dip_alone,
+    gain_and_step,
+    slide,
+    step_among_broken,
+    step_on_an_island,
+    long_broken_stretch,
+    silent_commits,
+    too_fast_commits,
+    identical_builds,
+    step_in_a_merge,
+    step_made_by_a_merge,
+]

@@ -1,0 +1,37 @@
+"""Two nodes side by side, until the change is known well enough."""
+
+from collections.abc import Mapping
+
+from perfbisect.errors import OutOfBudget
+from perfbisect.stats.protocol import Goal, Lab, Node, Shift
+from perfbisect.stats.record import Record
+
+# Fewer rounds than this cannot trim a stall, and may look precise by luck.
+MIN_ROUNDS = 6
+# A large change need only be known to this part of itself.
+RELATIVE_MARGIN = 0.15
+
+
+def compare(
+    lab: Lab, before: Node, after: Node, *, min_effect: float, max_rounds: int = 30
+) -> Mapping[str, Shift]:
+    """The shift of every metric that both nodes give."""
+    record = Record(lab, Goal(min_effect=min_effect))
+    record.open(before, after, "compare")
+    shifts: dict[str, Shift] = {}
+    for rounds in range(2, max(max_rounds, 2) + 1):
+        try:
+            record.measure([before, after], "compare")
+        except OutOfBudget:
+            if shifts:
+                break
+            raise
+        record.require(before, after)
+        shifts = record.shifts(before, after)
+        if rounds >= MIN_ROUNDS and all(_precise(shift, min_effect) for shift in shifts.values()):
+            break
+    return shifts
+
+
+def _precise(shift: Shift, min_effect: float) -> bool:
+    return shift.high - shift.change <= max(min_effect / 2, RELATIVE_MARGIN * abs(shift.change))

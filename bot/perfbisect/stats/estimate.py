@@ -1,0 +1,67 @@
+"""A trimmed mean with its error, for many metrics at once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+# A sixth is cut from each tail: enough for stalls on either side of a pair, and cheap when there are none.
+TRIM = 6
+# Noise seen elsewhere counts for at most this many degrees of freedom, as builds differ in noise too.
+BORROWED = 6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One entry per metric. A metric without samples is NaN, so every comparison with it is false."""
+
+    change: Vector
+    variance: Vector  # of one sample, such that the squared error is variance / count
+    count: Vector
+    freedom: Vector
+
+    @property
+    def error(self) -> Vector:
+        return np.sqrt(self.variance / np.maximum(self.count, 1))
+
+    def margin(self, z: float) -> Vector:
+        """Student's margin with the tail of the normal quantile `z` (Wallace's approximation)."""
+        freedom = np.maximum(self.freedom, 1)
+        t = np.sqrt(freedom * np.expm1((z * (8 * freedom + 3) / (8 * freedom + 1)) ** 2 / freedom))
+        return np.where(self.freedom > 0, t * self.error, np.inf)
+
+    def low(self, z: float) -> Vector:
+        return self.change - self.margin(z)
+
+    def high(self, z: float) -> Vector:
+        return self.change + self.margin(z)
+
+    def steadied(self, variance: Vector, freedom: Vector, floor: float) -> "Estimate":
+        """Lean on better known noise while there are too few samples to show their own."""
+        borrowed = np.clip(freedom - self.freedom, 0, BORROWED)
+        total = self.freedom + borrowed
+        pooled = (self.variance * self.freedom + variance * borrowed) / np.maximum(total, 1)
+        return Estimate(self.change, np.maximum(pooled, floor**2), self.count, total)
+
+
+def trimmed_mean(samples: Vector) -> Estimate:
+    """Tukey and McLaughlin's estimate for each column of `samples`, in which NaN marks a gap."""
+    ordered = np.sort(samples, axis=0)  # NaN sorts last
+    present = ~np.isnan(ordered)
+    count = present.sum(axis=0)
+    cut = count // TRIM
+    kept = np.maximum(count - 2 * cut, 1)
+    columns = np.arange(samples.shape[1])
+    least, most = ordered[cut, columns], ordered[count - cut - 1, columns]
+    winsorized = np.minimum(np.maximum(ordered, least), most)
+    total = winsorized.sum(axis=0, where=present)
+    squares = ((winsorized - total / np.maximum(count, 1)) ** 2).sum(axis=0, where=present)
+    return Estimate(
+        change=(total - cut * (least + most)) / kept,
+        variance=squares * count / (kept * np.maximum(kept - 1, 1)),
+        count=count.astype(float),
+        freedom=kept - 1.0,
+    )

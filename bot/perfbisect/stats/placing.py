@@ -1,0 +1,55 @@
+"""Whether a probe behaves like the node before it or the node after it. Fallible, and cheap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfbisect.stats.estimate import trimmed_mean
+from perfbisect.stats.protocol import Node
+from perfbisect.stats.record import Record, batch
+
+# Log odds at which a probe is placed. A wrong turn costs builds, so this is about 1 in 150.
+LOG_ODDS = 5.0
+# With an error this small against the gap, a probe that is still undecided lies between the levels.
+RESOLUTION = 1 / 7
+# Once the gap is surely under this part of what was expected, the step is elsewhere or there are several.
+SHRUNK = 0.7
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The change being followed: its metric's column, and its size, negative for a recovery."""
+
+    metric: int
+    gap: float
+
+    def lost(self, record: Record, low: Node, high: Node) -> bool:
+        found = record.estimate(low, high)
+        most = found.change[self.metric] / self.gap + found.margin(2.0)[self.metric] / abs(self.gap)
+        return bool(found.count[self.metric] >= 3 and most < SHRUNK)
+
+
+def has_changed(
+    record: Record, trio: Sequence[Node], lead: Lead, ends: Sequence[Node], max_rounds: int
+) -> bool | None:
+    """Whether most of the gap lies before the middle node. None if a node fails or the gap is lost."""
+    low, probe, high = trio
+    if record.same(low, probe) or record.same(probe, high):
+        return record.same(probe, high)
+    if not record.rounds(*trio):
+        record.measure(trio, "search")
+        record.reject_if_too_fast(probe, ends, beside=(low, high))
+    while all(record.has(node)[lead.metric] for node in trio) and not lead.lost(record, low, high):
+        rounds = record.rounds(*trio)
+        before, middle, after = (record.costs(node, rounds) for node in trio)
+        lean = record.steadied(trimmed_mean(middle - (before + after) / 2), pairs_of_noise=0.75)
+        offset, error = lean.change[lead.metric], lean.margin(1.0)[lead.metric]
+        decided = abs(offset * lead.gap) >= LOG_ODDS * error**2 or error <= RESOLUTION * abs(lead.gap)
+        if len(rounds) == 1:
+            # One round will do only if it looks just like a single step, which a stall seldom does.
+            gap = (after - before)[0, lead.metric]
+            misfit = max(abs(abs(offset) - abs(lead.gap) / 2), abs(gap - lead.gap))
+            decided = decided and misfit < min(3 * error, abs(lead.gap) / 3)
+        if decided or len(rounds) >= max_rounds:
+            return bool(offset * lead.gap > 0)
+        record.measure(trio, "search", batch(len(rounds)))
+    return None

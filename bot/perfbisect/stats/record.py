@@ -1,0 +1,189 @@
+"""Every round launched so far, and what it says about any two nodes."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from perfbisect.stats.estimate import Estimate, Mask, Vector, trimmed_mean
+from perfbisect.stats.protocol import Costs, EndFailed, Goal, Lab, Node, Purpose, Shift
+
+# Wider than 1.96, because sampling stops when the data looks decisive. Calibrated to cover 95%.
+Z_REPORTED = 2.25
+# A node that has run before is given up after failing this many launches in a row.
+MISSES = 3
+TOO_FAST = math.log(3)
+
+
+class Record:
+    """Costs are held as vectors over `metrics`, signed so that the change sought is a rise."""
+
+    def __init__(self, lab: Lab, goal: Goal) -> None:
+        self.lab = lab
+        self.goal = goal
+        self.sign = 1 if goal.find == "slower" else -1
+        self.metrics: list[str] = []
+        self.launches = 0
+        self.implausible: list[Node] = []
+        self._twin: dict[Node, Node] = {}  # each node tried, to the first one that is the same program
+        self._broken: set[Node] = set()
+        self._misses: Counter[Node] = Counter()
+        self._costs: dict[Node, dict[int, Vector]] = defaultdict(dict)  # by round
+        self._has: dict[Node, Mask] = {}
+        self._rounds = 0
+        self._estimates: dict[tuple[Node, Node], tuple[int, Estimate]] = {}
+
+    def build(self, nodes: Sequence[Node]) -> bool:
+        """Build those not yet tried, and say whether all of them work."""
+        if new := [node for node in dict.fromkeys(nodes) if node not in self._twin]:
+            for node, built in zip(new, self.lab.build(new), strict=True):
+                known = (other for other in self._twin.values() if self.works(other))
+                twins = (other for other in known if built and self.lab.identical(other, node))
+                self._twin[node] = next(twins, node)
+                if not built:
+                    self._broken.add(node)
+        return all(map(self.works, nodes))
+
+    def open(self, before: Node, after: Node, purpose: Purpose) -> None:
+        """Build two ends and launch their first round, which names the metrics."""
+        self.build([before, after])
+        self.require(before, after)
+        answers = self.lab.measure(list(dict.fromkeys([before, after])), purpose)
+        self.metrics = sorted({metric for costs in answers.values() for metric in costs})
+        self._variance, self._freedom = np.zeros((2, len(self.metrics)))
+        self._twin[after] = after
+        self._note({node: answers.get(node, {}) for node in (before, after)})
+        self.require(before, after)
+
+    def require(self, *ends: Node) -> None:
+        for end in ends:
+            if not self.works(end):
+                raise EndFailed(end)
+
+    def measure(self, nodes: Sequence[Node], purpose: Purpose, rounds: int = 1) -> None:
+        # A confirmation launches the very commits that it speaks of.
+        nodes = list(dict.fromkeys(node if purpose == "confirm" else self._twin[node] for node in nodes))
+        for _ in range(rounds):
+            if all(map(self.works, nodes)):
+                answers = self.lab.measure(nodes, purpose)
+                self._note({self._twin[node]: answers.get(node, {}) for node in nodes})
+
+    def _note(self, answers: dict[Node, Costs]) -> None:
+        for node, costs in answers.items():
+            vector = self.sign * np.array([costs.get(metric, math.nan) for metric in self.metrics], float)
+            present = np.isfinite(vector)
+            vector[~present] = math.nan
+            self._costs[node][self._rounds] = vector
+            if present.any():
+                self._misses[node] = 0
+                self._has[node] = present | self._has.get(node, False)
+            else:
+                self._misses[node] += 1
+                if node not in self._has or self._misses[node] >= MISSES:
+                    self._broken.add(node)
+        self._rounds += 1
+        self.launches += len(answers)
+
+    def reject_if_too_fast(self, node: Node, ends: Sequence[Node], beside: Sequence[Node]) -> None:
+        """A build that skips its work looks fast. Its own round must agree, as the machine may have sped up."""
+        cost = self.sign * self.level(node)
+        fast = self.sought().copy()
+        for end in ends:
+            fast &= cost < self.sign * self.level(end) - TOO_FAST
+        for other in beside:
+            fast &= self.sign * self.estimate(other, node).change < 0.5 * -TOO_FAST
+        if fast.any():
+            self._broken.add(self._twin[node])
+            self.implausible.append(node)
+
+    def sought(self) -> Mask:
+        return np.array([self.goal.metric in (None, metric) for metric in self.metrics], bool)
+
+    def tried(self, node: Node) -> bool:
+        return node in self._twin
+
+    def works(self, node: Node) -> bool:
+        return node in self._twin and self._twin[node] not in self._broken
+
+    def launched(self, node: Node) -> bool:
+        return self._twin.get(node) in self._has
+
+    def same(self, first: Node, second: Node) -> bool:
+        return self._twin[first] == self._twin[second]
+
+    def has(self, node: Node) -> Mask:
+        """The metrics that a node gives: none if it is broken, and possibly all until it is launched."""
+        if self.works(node) and self.launched(node):
+            return self._has[self._twin[node]]
+        return np.full(len(self.metrics), self.works(node))
+
+    def rounds(self, *nodes: Node) -> list[int]:
+        """The rounds that launched all of these."""
+        first, *others = (self._costs[self._twin[node]].keys() for node in nodes)
+        return sorted(set(first).intersection(*others))
+
+    def costs(self, node: Node, rounds: Sequence[int]) -> Vector:
+        """A row for each round, or one row of gaps if there is none."""
+        by_round = self._costs[self._twin[node]]
+        return np.array([by_round[index] for index in rounds] or [[math.nan] * len(self.metrics)])
+
+    def level(self, node: Node) -> Vector:
+        return trimmed_mean(self.costs(node, self.rounds(node))).change
+
+    def paired(self, before: Node, after: Node) -> Estimate:
+        """The change between two nodes, from the rounds that launched both and nothing else."""
+        rounds = self.rounds(before, after)
+        cached = self._estimates.get((before, after))
+        if cached and cached[0] == len(rounds):
+            return cached[1]
+        found = trimmed_mean(self.costs(after, rounds) - self.costs(before, rounds))
+        self._estimates[before, after] = len(rounds), found
+        if not self.same(before, after):
+            better = found.freedom >= self._freedom
+            self._variance = np.where(better, found.variance, self._variance)
+            self._freedom = np.where(better, found.freedom, self._freedom)
+        return found
+
+    def estimate(self, before: Node, after: Node) -> Estimate:
+        return self.steadied(self.paired(before, after))
+
+    def steadied(self, found: Estimate, pairs_of_noise: float = 1.0) -> Estimate:
+        """Lend it the noise of the best measured pair. The floor lets constant metrics be divided by."""
+        floor = max(self.goal.min_effect / 50, 1e-9)
+        return found.steadied(self._variance * pairs_of_noise, self._freedom, floor)
+
+    def shifts(self, before: Node, after: Node) -> dict[str, Shift]:
+        """Every metric for which there is an interval, as a plain cost again."""
+        found = self.paired(before, after)
+        level = self.sign * trimmed_mean(self.costs(before, self.rounds(before, after))).change
+        rows = np.array([level, self.sign * found.change, found.margin(Z_REPORTED)]).T.tolist()
+        return {
+            metric: Shift(base, change, change - margin, change + margin)
+            for metric, (base, change, margin) in zip(self.metrics, rows, strict=True)
+            if math.isfinite(margin)
+        }
+
+    def named(self, values: Vector) -> dict[str, float]:
+        pairs = zip(self.metrics, values.tolist(), strict=True)
+        return {metric: value for metric, value in pairs if math.isfinite(value)}
+
+    def curve(self) -> dict[Node, Costs]:
+        """Chain each node to the placed one that it shares most rounds with, which cancels the drift."""
+        nodes = [node for node in self._has if self.works(node)]
+        placed: dict[Node, Vector] = {}
+        links = {node: (0, node) for node in nodes}
+        while links:
+            node = max(links, key=lambda other: links[other][0])
+            shared, anchor = links.pop(node)
+            chained = placed[anchor] + self.paired(anchor, node).change if shared else math.nan
+            placed[node] = np.where(np.isnan(chained), self.level(node), chained)
+            for other in links:
+                links[other] = max(links[other], (len(self.rounds(node, other)), node))
+        twins = self._twin.items()
+        return {node: self.named(self.sign * placed[twin]) for node, twin in twins if twin in placed}
+
+
+def batch(rounds: int) -> int:
+    """How many rounds to launch before looking again. Each look is a chance to be fooled."""
+    return 1 + rounds // 12
