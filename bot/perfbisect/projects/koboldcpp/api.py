@@ -1,0 +1,49 @@
+"""KoboldCpp's HTTP API, as far as every version since v1.41 shares it."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from perfbisect.errors import Broken
+from perfbisect.workloads.server import Server
+from perfbisect.workloads.server_speed import Timing, number
+
+READY_PATH = "/api/extra/version"
+# Two names for "never stop at end-of-text".
+_FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
+RESERVED_FIELDS = ("prompt", "memory", "quiet", "max_length", "max_context_length", *_FIXED_FIELDS)
+_PROGRESS = re.compile(r"^Processing Prompt.*\(\d+ / (\d+) tokens\)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class KoboldApi:
+    server: Server
+    context: int
+    request: Mapping[str, object]
+
+    def count(self, text: str) -> int:
+        # Some versions answer 0 when the count passes their limit.
+        return int(number(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value")) or sys.maxsize
+
+    def generate(self, prompt: str, tokens: int) -> Timing:
+        """The API gives milliseconds a token. How much of the prompt was reused shows only in the output."""
+        earlier = len(self._prompts_processed())
+        sizes = {"max_length": tokens, "max_context_length": self.context}
+        fields = {"sampler_seed": 1, **self.request, **_FIXED_FIELDS, **sizes, "prompt": prompt}
+        answer = self.server.ask("/api/v1/generate", fields)
+        processed = self._prompts_processed()[earlier:]
+        # A failed generation still answers 200, and leaves the figures of the one before.
+        if not processed or not answer.get("results") or "Failed to predict" in self.server.printed():
+            raise Broken("KoboldCpp failed to process the prompt")
+        perf = self.server.ask("/api/extra/perf")
+        generated = int(number(perf, "last_token_count"))
+        return Timing(
+            processed[-1],
+            processed[-1] * number(perf, "last_process") / 1000,
+            generated,
+            generated * number(perf, "last_eval") / 1000,
+        )
+
+    def _prompts_processed(self) -> list[int]:
+        return [int(size) for size in _PROGRESS.findall(self.server.printed())]

@@ -1,0 +1,46 @@
+"""The options that one version of koboldcpp.py declares. The script is parsed, never run."""
+
+import ast
+import contextlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from perfbisect.errors import Broken
+
+SCRIPT = "koboldcpp.py"
+
+
+@dataclass(frozen=True)
+class Option:
+    choices: tuple[str, ...]  # empty: any value, or a list that only running the script would give
+    default: object
+    nargs: object
+
+
+Options = Mapping[str, Option]  # under each spelling
+
+
+@lru_cache(maxsize=32)
+def declared_options(source: str) -> Options:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about its string escapes
+            module = ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise Broken(f"{SCRIPT} is not valid Python ({error})") from error
+    options = {}
+    for call in ast.walk(module):
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "add_argument":
+            keywords = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
+            choices = keywords.get("choices")
+            listed = tuple(map(str, choices)) if isinstance(choices, list | tuple) else ()
+            for name in call.args:
+                options[str(_literal(name))] = Option(listed, keywords.get("default"), keywords.get("nargs"))
+    return options
+
+
+def _literal(node: ast.expr) -> object:
+    with contextlib.suppress(ValueError, TypeError):
+        return ast.literal_eval(node)
+    return None

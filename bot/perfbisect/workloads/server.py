@@ -1,0 +1,152 @@
+"""A server on loopback for the length of one launch: started, awaited, asked and always stopped."""
+
+import contextlib
+import http.client
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from perfbisect.errors import Broken
+from perfbisect.lab.shell import MAX_OUTPUT, Process, Shell
+from perfbisect.lab.targets import Target
+from perfbisect.workloads.reading import Value
+from perfbisect.workloads.resources import MemoryWatch, family
+
+HOST = "127.0.0.1"
+_POLL_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 0.5  # for a crashing server to end, so that the reason can say how
+
+
+@contextlib.contextmanager
+def serving(
+    command: Sequence[str],
+    folder: Path,
+    shell: Shell,
+    timeout: float,
+    *,
+    ready_path: str,
+    target: Target,
+    resources: Collection[str],
+    env: Mapping[str, str] | None = None,
+) -> Iterator["Server"]:
+    """Yields once the model is loaded. Any `Broken` raised in the block gains the server's log."""
+    port = free_port()
+    with shell.start(
+        [*command, "--host", HOST, "--port", str(port)], folder, timeout=timeout, env=env
+    ) as process:
+        try:
+            server = Server(process, port, target, resources)
+            server.await_ready(ready_path)
+            yield server
+        except Broken as error:
+            raise Broken(error.reason, process.log()) from error
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    def __init__(self, process: Process, port: int, target: Target, resources: Collection[str]) -> None:
+        self.process, self._port, self._resources = process, port, resources
+        self._memory = MemoryWatch(target, resources)
+        self._load_seconds = 0.0
+
+    def await_ready(self, path: str) -> None:
+        try:
+            while not self._is_ready(path):
+                # Often enough to time the load to half a percent.
+                self._watch(max(0.005, (time.monotonic() - self.process.started) / 200))
+        except Broken as error:
+            raise Broken(f"the server never got ready: {error.reason}") from error
+        self._load_seconds = time.monotonic() - self.process.started
+        self._check_port()
+
+    def ask(self, path: str, fields: Mapping[str, object] | None = None) -> dict[str, Any]:
+        """POST `fields`, or else GET. Anything but a JSON object with status 200 is `Broken`."""
+        try:
+            status, body = self._exchange(path, fields)
+        except (OSError, http.client.HTTPException) as error:
+            self._watch(_LAST_WORDS_SECONDS)
+            raise Broken(f"the server dropped the request for {path}") from error
+        if status != 200:
+            said = " ".join(body[:200].decode(errors="replace").split())
+            raise Broken(f"the server answered {status} to {path}: {said}")
+        with contextlib.suppress(ValueError):
+            # A random model's text is not always UTF-8.
+            if isinstance(answer := json.loads(body.decode(errors="replace")), dict):
+                return answer
+        raise Broken(f"the server's answer to {path} is not a JSON object")
+
+    def printed(self) -> str:
+        """All of its output so far."""
+        output = self.process.finished()
+        return f"{output.stdout}\n{output.stderr}"
+
+    def resources(self) -> dict[str, Value]:
+        self._watch(0)
+        timed = "load_time" in self._resources
+        return (
+            {"load_time": Value(self._load_seconds, "s", "lower")} if timed else {}
+        ) | self._memory.values()
+
+    def _is_ready(self, path: str) -> bool:
+        try:
+            status, body = self._exchange(path, None)
+        except (OSError, http.client.HTTPException):
+            return False
+        # A server too old for the route listens only once its model is loaded.
+        return status in (200, 404) and b"loading model" not in body
+
+    def _check_port(self) -> None:
+        with contextlib.suppress(psutil.Error, OSError):
+            holders = {
+                found.pid
+                for found in psutil.net_connections("tcp4")
+                if found.status == psutil.CONN_LISTEN and found.laddr == (HOST, self._port) and found.pid
+            }
+            if holders - family(self.process.pid):
+                raise Broken(f"another program has taken port {self._port}")
+
+    def _watch(self, seconds: float) -> None:
+        if self.process.wait(seconds):
+            self.process.finished().checked("the server")
+            raise Broken("the server stopped by itself")
+        self._memory(self.process.pid)
+
+    def _exchange(self, path: str, fields: Mapping[str, object] | None) -> tuple[int, bytes]:
+        """Waits here, where the limits are enforced. http.client knows no proxies and no redirects."""
+
+        def send() -> tuple[int, bytes]:
+            with contextlib.closing(http.client.HTTPConnection(HOST, self._port)) as connection:
+                method, body = ("GET", None) if fields is None else ("POST", json.dumps(fields))
+                connection.request(method, path, body, {"Content-Type": "application/json"})
+                response = connection.getresponse()
+                return response.status, response.read(MAX_OUTPUT)
+
+        answer = _in_background(send)
+        while not futures.wait([answer], _POLL_SECONDS).done:
+            self._watch(0)
+        return answer.result()
+
+
+def _in_background(send: Callable[[], tuple[int, bytes]]) -> futures.Future[tuple[int, bytes]]:
+    """On a daemon thread: an executor's would keep perfbisect from exiting while a request hangs."""
+    answer: futures.Future[tuple[int, bytes]] = futures.Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(send())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return answer
