@@ -58,6 +58,8 @@ def clone_url(url: str, clones: Path) -> Clone:
                 ) from None
             notices.append(f"Cannot reach {name}, so its history is as last fetched ({failure.reason}).")
     head = ours.ask("rev-parse", "--verify", "--quiet", "HEAD")
+    if not head and not ours.text("for-each-ref", "--count=1"):
+        raise BadInput(f"The repository at {name} has no commits yet.")
     branch = ours.text("symbolic-ref", "HEAD").removeprefix("refs/heads/") if head else None
     return Clone(git_dir, name, _web_url(url), branch, head, url, None, (url,), notices=tuple(notices))
 

@@ -140,6 +140,12 @@ class Repository:
                 tip = other
         return tip
 
+    @functools.cached_property
+    def default_tip(self) -> str:
+        """Where dates, pull requests and build numbers are looked for."""
+        tip = self.branch_tip(self.default_branch) if self.default_branch else None
+        return tip or self.clone.head or next(iter(self.refs.values()))
+
     def close(self) -> None:
         for submodule in self.submodules.values():
             submodule.close()

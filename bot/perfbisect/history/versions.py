@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from perfbisect.errors import BadInput
-from perfbisect.history.builds import build_numbers
 from perfbisect.history.dates import moment
-from perfbisect.history.process import GitFailed
+from perfbisect.history.numbering import build_numbers, pull_request_of
+from perfbisect.history.process import GitFailed, without_credentials
 from perfbisect.history.repository import Repository
 from perfbisect.result import Commit
 
@@ -49,7 +49,7 @@ class Resolved:
 
 
 def resolve(repository: Repository, text: str, naming: Naming) -> Resolved:
-    name = " ".join(text.strip(_WRAPPING).split())
+    name = without_credentials(" ".join(text.strip(_WRAPPING).split()))
     if not name:
         raise BadInput("A version is empty. Give a tag, a branch, a commit or a date.")
     if len(name) > MAX_LENGTH or not name.isprintable():
@@ -91,7 +91,8 @@ def label(repository: Repository, sha: str, naming: Naming) -> str | None:
     if naming.build_numbers:
         if numbered := [tag for tag in tags if re.fullmatch(r"b\d+", tag)]:
             return min(numbered)
-        number = None if repository.shallow else build_numbers(repository).number(sha)
+        builds = {} if repository.shallow else build_numbers(repository)
+        number = next((number for number, commit in builds.items() if commit == sha), None)
         if number and f"refs/tags/b{number}" not in repository.refs:
             return f"b{number}"
     return min(tags, key=lambda tag: (not re.match(r"v?\d", tag), len(tag), tag), default=None)
@@ -110,7 +111,7 @@ def describe(repository: Repository, sha: str, naming: Naming) -> Commit:
         subject=subject,
         date=datetime.fromtimestamp(int(seconds or 0), UTC).date().isoformat(),
         label=label(repository, sha, naming),
-        pull_request=_pull_request_of(subject),
+        pull_request=pull_request_of(subject),
         files=len(counts),
         added=sum(int(added) for added, _ in counts if added != "-"),
         removed=sum(int(removed) for _, removed in counts if removed != "-"),
@@ -202,25 +203,24 @@ def _by_count(repository: Repository, number: int) -> Resolved:
             f"There is no tag b{number}, and a shallow clone cannot count commits to find that build. "
             "Run `git fetch --unshallow --tags` in it, or give the commit's SHA."
         )
-    numbers = build_numbers(repository)
-    branch = repository.default_branch or "HEAD"
-    if sha := numbers.commit(number):
-        return Resolved(sha, f"build {number}, by counting the commits of {branch}")
-    newest = numbers.number(numbers.tip or "") or 0
-    if number > newest:
-        raise BadInput(f"There is no build {number}: {branch} ends at b{newest}. {_fetch_advice(repository)}")
-    raise BadInput(f"No commit of {branch} has the build number {number}. Give the commit's SHA.")
+    builds = build_numbers(repository)
+    if number in builds:
+        return Resolved(builds[number], f"build {number}, by counting commits")
+    if number > max(builds):
+        raise BadInput(
+            f"There is no build {number}: the newest is b{max(builds)}. {_fetch_advice(repository)}"
+        )
+    raise BadInput(f"No commit of {repository.name} has the build number {number}. Give the commit's SHA.")
 
 
 def _by_pull_request(repository: Repository, number: int) -> Resolved:
     search = ("--format=%H %s", "--extended-regexp", f"--grep=#{number}([^0-9]|$)", "--reverse")
-    tip = repository.default_branch and repository.branch_tip(repository.default_branch)
     # The default branch first: other branches hold copies of its commits.
-    for where in ([tip] if tip else [], ["--all"]):
-        rows = repository.git("log", *search, *where, "--").split("\n") if where else []
-        merged = [row[:40] for row in rows if _pull_request_of(row[41:]) == number]
+    for where in (repository.default_tip, "--all"):
+        rows = repository.git("log", *search, where, "--").split("\n")
+        merged = [row[:40] for row in rows if pull_request_of(row[41:]) == number]
         if len(merged) > 1:  # a fork's numbers collide with those of the project that it merges
-            first_parents = set(repository.git("rev-list", "--first-parent", *where, "--").split())
+            first_parents = set(repository.git("rev-list", "--first-parent", where, "--").split())
             merged = [sha for sha in merged if sha in first_parents] or merged
         if merged:
             return Resolved(merged[0], f"pull request #{number}")
@@ -230,18 +230,12 @@ def _by_pull_request(repository: Repository, number: int) -> Resolved:
     )
 
 
-def _pull_request_of(subject: str) -> int | None:
-    found = re.search(r"^Merge pull request #(\d{1,9})\b|\(#(\d{1,9})\)\s*$", subject)
-    return int(found[1] or found[2]) if found else None
-
-
 def _by_date(repository: Repository, name: str, when: datetime) -> Resolved:
     branch = repository.default_branch
-    tip = (branch and repository.branch_tip(branch)) or repository.clone.head or "--all"
     if when.date() > datetime.now(UTC).date():
         raise BadInput(f"{name!r} is in the future. Dates are read as year-month-day, in UTC.")
     before = f"--min-age={max(int(when.timestamp()), 0)}"
-    if sha := repository.git("rev-list", "-1", "--first-parent", before, tip, "--"):
+    if sha := repository.git("rev-list", "-1", "--first-parent", before, repository.default_tip, "--"):
         return Resolved(sha, f"the last commit of {branch or 'HEAD'} by {when:%Y-%m-%d %H:%M %Z}")
     fix = _fetch_advice(repository) if repository.shallow else "Give a later date."
     raise BadInput(f"{branch or 'HEAD'} has no commit as old as {name!r}. {fix}")
@@ -251,9 +245,8 @@ def _unknown(repository: Repository, name: str) -> str:
     known = {ref.split("/", 2)[2] for ref in repository.refs if ref.count("/") > 1}
     close = difflib.get_close_matches(name, known, n=3, cutoff=0.7)
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
-    shown = re.sub(r"(?<=://)[^/]*@", "", name)
     return (
-        f"{shown!r} is not a tag, branch, commit, pull request (#123) or date (2024-01-20) "
+        f"{name!r} is not a tag, branch, commit, pull request (#123) or date (2024-01-20) "
         f"of {repository.name}.{hint} {_fetch_advice(repository)}"
     )
 
