@@ -47,7 +47,8 @@ def settled(cards: Sequence[Gpu], before: Sequence[Activity] = ()) -> tuple[list
     while True:
         now = [gpus.activity(gpu) for gpu in cards]
         trouble = next(filter(None, map(_trouble, cards, before or now, now)), None)
-        if not trouble or time.monotonic() > deadline:
+        # Heat is believed at once. The other slowdowns also flicker when the clocks change.
+        if not trouble or time.monotonic() > deadline or any(card.slowdown == "heat" for card in now):
             return now, trouble
         time.sleep(_POLL_SECONDS)
 
@@ -62,7 +63,8 @@ def _trouble(gpu: Gpu, before: Activity, now: Activity) -> str | None:
         return f"the {gpu.name} was slowed by {now.slowdown}"
     # A process that only sits there, like a server with no requests, costs no time.
     busy = bool(now.processes) if now.busy_percent is None else now.busy_percent >= _BUSY_PERCENT
-    if (is_occupied(now) and busy) or now.processes - before.processes:
+    arrived = now.processes - before.processes and (now.memory_used or 0) > (before.memory_used or 0)
+    if arrived or (busy and is_occupied(now)):
         return f"another process was using the {gpu.name}"
     return None
 

@@ -2,17 +2,15 @@
 
 import os
 import re
-import shlex
 
 from perfbisect.config.tables import Backend
 from perfbisect.lab.ask import ask
-from perfbisect.lab.gpus.amd import ask_rocm
 from perfbisect.lab.shell import Shell
 
 
 def ask_compiler(shell: Shell, variable: str, default: str, *args: str) -> str:
-    chosen = {**os.environ, **shell.env}.get(variable)
-    return ask(shell, *shlex.split(chosen or default), *args)
+    chosen = shell.env.get(variable, os.environ.get(variable, "")).split()
+    return ask(shell, *(chosen or [default]), *args)
 
 
 def ask_nvcc(shell: Shell, *args: str) -> str:
@@ -30,7 +28,7 @@ def toolkit_version(backend: Backend, shell: Shell) -> str:
             release = re.search(r"release (\d+\.\d+)", ask_nvcc(shell, "--version"))
             return f"CUDA {release[1]}" if release else ""
         case "hip":
-            version = first_line(ask_rocm(shell, "hipconfig", "--version"))
+            version = first_line(ask(shell, "hipconfig", "--version"))
             return version and f"HIP {version}"
         case "vulkan":
             return first_line(ask(shell, "glslc", "--version"))

@@ -15,7 +15,7 @@ from perfbisect.lab.shell import Shell
 DRIVER_FILES = Path("/sys/bus/pci/drivers/amdgpu")
 
 
-def ask_rocm(shell: Shell, program: str, *args: str) -> str:
+def _ask_rocm(shell: Shell, program: str, *args: str) -> str:
     """ROCm's packages often leave their programs off the PATH."""
     root = {**os.environ, **shell.env}.get("ROCM_PATH", "/opt/rocm")
     return ask(shell, program, *args) or ask(shell, f"{root}/bin/{program}", *args)
@@ -23,14 +23,14 @@ def ask_rocm(shell: Shell, program: str, *args: str) -> str:
 
 def list_gpus(shell: Shell) -> list[Gpu]:
     """In HIP's order. rocminfo itself obeys ROCR_VISIBLE_DEVICES."""
-    agents = re.split(r"^Agent \d+ *$", ask_rocm(shell, "rocminfo"), flags=re.MULTILINE)[1:]
+    agents = re.split(r"^Agent \d+ *$", _ask_rocm(shell, "rocminfo"), flags=re.MULTILINE)[1:]
     return [_gpu(agent) for agent in agents if _field(agent, "Device Type") == "GPU"]
 
 
 def describe(gpus: Sequence[Gpu], shell: Shell) -> dict[str, str]:
     # The kernel's own amdgpu has no version.
-    driver = re.search(r"ROCk module version (\S+)", ask_rocm(shell, "rocminfo"))
-    rocm = re.search(r"ROCm version: (\d\S*)", ask_rocm(shell, "amd-smi", "version"))
+    driver = re.search(r"ROCk module version (\S+)", _ask_rocm(shell, "rocminfo"))
+    rocm = re.search(r"ROCm version: (\d\S*)", _ask_rocm(shell, "amd-smi", "version"))
     return {
         **describe_gpus(gpus),
         "gpu driver": driver[1] if driver else "",

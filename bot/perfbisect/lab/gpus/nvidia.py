@@ -54,6 +54,13 @@ def driver_cuda_version() -> tuple[int, int] | None:
     return (version // 1000, version % 1000 // 10) if version else None
 
 
+def power_limits(gpu: Gpu) -> tuple[float, float] | None:
+    """Watts: the limit in force, and the card's default."""
+    now = _query(nvml.nvmlDeviceGetEnforcedPowerLimit, _handle(gpu.uuid))
+    default = _query(nvml.nvmlDeviceGetPowerManagementDefaultLimit, _handle(gpu.uuid))
+    return (now / 1000, default / 1000) if now and default else None
+
+
 def activity(gpu: Gpu) -> Activity:
     handle = _handle(gpu.uuid)
     processes = _query(nvml.nvmlDeviceGetComputeRunningProcesses_v3, handle) or []

@@ -1,0 +1,1 @@
+"""What `perfbisect doctor` looks at. No check changes anything."""
