@@ -26,7 +26,7 @@ _TEXT = """
     point city play toward five usually money seen car morning river mountain garden window winter
     summer forest road bridge stone green quiet early open table music letter market island weather
 """
-# After a space, or first in a text, each of these is exactly one token.
+# After a space, each is exactly one token. Some versions put no space before a text's first word.
 WORDS = tuple(_TEXT.split())
 
 
