@@ -10,7 +10,7 @@ from perfbisect.stats.placing import Lead, has_changed
 from perfbisect.stats.probes import choose_probe
 from perfbisect.stats.protocol import Node, Purpose, Stage
 from perfbisect.stats.record import Z_REPORTED, Record, batch
-from perfbisect.stats.survey import LONG_PATIENCE, PATIENCE, Reading, read, z_to_start
+from perfbisect.stats.survey import PATIENCE, PATIENCE_ON_TRIAL, PATIENCE_WITH_HINT, Reading, read, z_to_start
 
 Span = tuple[int, int]
 
@@ -88,13 +88,16 @@ class Chase:
                 # Looking for more must not outlast finding: faint hopes go at half time, the rest at full.
                 spent = self._launches_since / self._launches_to_find
                 faint = np.abs(reading.found.change) < reading.found.error
-                done = done | explained & ((spent >= 0.5) & faint | (spent >= 1) & ~reading.hinted)
-            if (mask & done).any():
-                self.largest = np.fmax(self.largest, np.where(mask & done, self.ceiling(span), np.nan))
-                self._take(span, done)
+                done = done | explained & ((spent >= 0.5) & faint | (spent >= 0.9) & ~reading.hinted)
+            self._close(span, done)
             if span in self.open:
                 readings[span] = reading
         return readings
+
+    def _close(self, span: Span, mask: Mask) -> None:
+        if (mask := mask & self.open.get(span, False)).any():
+            self.largest = np.fmax(self.largest, np.where(mask, self.ceiling(span), np.nan))
+            self._take(span, mask)
 
     def ceiling(self, span: Span) -> Vector:
         return np.maximum(self.estimate(span).high(2.0), 0)
@@ -108,7 +111,7 @@ class Chase:
         worth = max(WORTH_EFFECTS * self._min_effect, WORTH_OF_FINDING * sizes.max())
         # After a fall, what was found may be a dip, and the lasting step still at large.
         fell = self._union(self.falls.values())
-        explained = ~fell & ~(self.followed & (ends.low(Z_REPORTED) > sizes.sum(axis=0)))
+        explained = ~fell & ~(self.followed & (ends.low(Z_REPORTED) > sizes.sum(axis=0) + self._min_effect))
         return np.where(fell, np.minimum(worth, 0.75 * ends.change), worth), explained
 
     def _follow_clearest(self, readings: dict[Span, Reading]) -> bool:
@@ -158,7 +161,7 @@ class Chase:
             probe = low + offset
             if record.build([line[probe]]):
                 trio = line[low], line[probe], line[high]
-                changed = has_changed(record, trio, lead, self.nodes(self.whole), PATIENCE * self._patience)
+                changed = has_changed(record, trio, lead, PATIENCE * self._patience)
                 if changed is not None:
                     low, high = (low, probe) if changed else (probe, high)
 
@@ -179,17 +182,18 @@ class Chase:
         rounds = len(self.record.rounds(*self.nodes(span))) / self._patience
         if span not in self._suspects or span in self.rises or rounds < PATIENCE:
             return np.zeros_like(self.followed)
-        return (self.estimate(span).low(1.3) < self._min_effect) | (rounds >= LONG_PATIENCE)
+        return (self.estimate(span).low(1.3) < self._min_effect) | (rounds >= PATIENCE_ON_TRIAL)
 
     def _accept(self, span: Span, mask: Mask, lead: Lead) -> None:
         """The commit stands confirmed, so other metrics that clearly rise with it cost no more alpha."""
         reading = self.reading(span)
-        found = mask & reading.rising & (reading.found.change >= self._min_effect)
+        found = mask & reading.rising & (reading.found.low(1.65) >= self._min_effect)
         if span not in self.rises:
             found[lead.metric] = True
             self._launches_to_find, self._launches_since = self.record.launches, 0
         self.rises[span] = found | self.rises.get(span, False)
-        self._take(span, found | mask & reading.rising)
+        self._take(span, found)
+        self._close(span, mask & reading.rising)
 
     def _size_fall(self, span: Span, mask: Mask) -> None:
         self.record.measure(self.nodes(span), "search", FALL_ROUNDS - self.reading(span).rounds)
@@ -202,7 +206,7 @@ class Chase:
         due = []
         for span, reading in readings.items():
             undecided = self.open[span] & ~reading.rising & ~reading.falling
-            patience = LONG_PATIENCE if (undecided & reading.hinted).any() else PATIENCE
+            patience = PATIENCE_WITH_HINT if (undecided & reading.hinted).any() else PATIENCE
             if undecided.any() and reading.rounds < patience * self._patience:
                 due.append((reading.rounds, span))
         if not due:

@@ -94,12 +94,12 @@ def carries(lab: Lab, without: Node, candidate: Node, with_all: Node, metric: st
     if (column := _open(record, without, with_all, metric)) is None:
         return None
     record.measure(trio, "search", 2)
-    record.reject_if_too_fast(candidate, ends, beside=ends)
+    record.reject_if_too_fast(candidate, beside=ends)
     while all(record.has(node)[column] for node in trio):
         if len(record.rounds(*trio)) >= 2 * MAX_ROUNDS_TO_CARRY:
             return False  # the references themselves never settled
-        gap = max(record.estimate(*ends).change[column], goal.min_effect)
-        changed = has_changed(record, trio, Lead(column, gap), ends, MAX_ROUNDS_TO_CARRY)
+        gap = max(float(record.estimate(*ends).change[column]), goal.min_effect)
+        changed = has_changed(record, trio, Lead(column, gap), MAX_ROUNDS_TO_CARRY)
         if changed is not None:
             return changed
         record.measure(trio, "search")

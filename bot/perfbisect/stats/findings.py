@@ -23,13 +23,14 @@ def steps_and_dips(chase: Chase) -> tuple[list[Step], list[Dip]]:
     ]
     all_rises, all_falls = _jumps(chase, list(chase.rises.items())), _jumps(chase, seen)
     gaps, differ = chase.estimate(chase.whole).change, ends_differ(chase)
+    unsettled = chase.unsettled()
     shifts = {span: record.shifts(*chase.nodes(span)) for span in chase.rises}
     steps: list[tuple[int, Step]] = []
     dips = []
     for column, rises in sorted(all_rises.items()):
         metric = record.metrics[column]
         fixed = undone(rises, all_falls.get(column, []), record.goal.min_effect)
-        searched = not any(mask[column] for mask in chase.open.values())
+        searched = not any(chase.open[span][column] for span in unsettled)
         if len(fixed) == len(rises) and searched and differ[column]:
             # Nothing else explains the gap, so one of them was only partly undone.
             del fixed[max((rise.size - fall.size, rise) for rise, fall in fixed.items())[1]]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perfbisect.stats.estimate import trimmed_mean
+from perfbisect.stats.estimate import TRIM, Vector, trimmed_mean
 from perfbisect.stats.protocol import Node
 from perfbisect.stats.record import Record, batch
 
@@ -28,28 +28,36 @@ class Lead:
         return bool(found.count[self.metric] >= 3 and most < SHRUNK)
 
 
-def has_changed(
-    record: Record, trio: Sequence[Node], lead: Lead, ends: Sequence[Node], max_rounds: int
-) -> bool | None:
+def has_changed(record: Record, trio: Sequence[Node], lead: Lead, max_rounds: int) -> bool | None:
     """Whether most of the gap lies before the middle node. None if a node fails or the gap is lost."""
     low, probe, high = trio
     if record.same(low, probe) or record.same(probe, high):
         return record.same(probe, high)
     if not record.rounds(*trio):
         record.measure(trio, "search")
-        record.reject_if_too_fast(probe, ends, beside=(low, high))
+        record.reject_if_too_fast(probe, beside=(low, high))
     while all(record.has(node)[lead.metric] for node in trio) and not lead.lost(record, low, high):
         rounds = record.rounds(*trio)
         before, middle, after = (record.costs(node, rounds) for node in trio)
-        lean = record.steadied(trimmed_mean(middle - (before + after) / 2), pairs_of_noise=0.75)
-        offset, error = lean.change[lead.metric], lean.margin(1.0)[lead.metric]
-        decided = abs(offset * lead.gap) >= LOG_ODDS * error**2 or error <= RESOLUTION * abs(lead.gap)
-        if len(rounds) == 1:
-            # One round will do only if it looks just like a single step, which a stall seldom does.
-            gap = (after - before)[0, lead.metric]
+        leans = middle - (before + after) / 2  # half the gap above zero if it has changed, and below if not
+        offset, error = _offset(record, leans, lead)
+        if len(rounds) >= max_rounds or (len(rounds) > 1 and _decisive(offset, error, lead)):
+            return offset * lead.gap > 0
+        if len(rounds) < TRIM:
+            # One round will do if it looks just like a single step, which a stalled one seldom does.
+            offset, error = _offset(record, leans[-1:], lead)
+            gap = (after - before)[-1, lead.metric]
             misfit = max(abs(abs(offset) - abs(lead.gap) / 2), abs(gap - lead.gap))
-            decided = decided and misfit < min(3 * error, abs(lead.gap) / 3)
-        if decided or len(rounds) >= max_rounds:
-            return bool(offset * lead.gap > 0)
+            if _decisive(offset, error, lead) and misfit < min(3 * error, abs(lead.gap) / 3):
+                return offset * lead.gap > 0
         record.measure(trio, "search", batch(len(rounds)))
     return None
+
+
+def _offset(record: Record, leans: Vector, lead: Lead) -> tuple[float, float]:
+    lean = record.steadied(trimmed_mean(leans), pairs_of_noise=0.75)
+    return float(lean.change[lead.metric]), float(lean.margin(1.0)[lead.metric])
+
+
+def _decisive(offset: float, error: float, lead: Lead) -> bool:
+    return abs(offset * lead.gap) >= LOG_ODDS * error**2 or error <= RESOLUTION * abs(lead.gap)

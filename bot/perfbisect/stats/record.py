@@ -52,7 +52,8 @@ class Record:
         answers = self.lab.measure(list(dict.fromkeys([before, after])), purpose)
         self.metrics = sorted({metric for costs in answers.values() for metric in costs})
         self._variance, self._freedom = np.zeros((2, len(self.metrics)))
-        self._twin[after] = after
+        self._ends = before, after
+        self._twin[after] = after  # ends are launched even if they are one program
         self._note({node: answers.get(node, {}) for node in (before, after)})
         self.require(before, after)
 
@@ -85,11 +86,11 @@ class Record:
         self._rounds += 1
         self.launches += len(answers)
 
-    def reject_if_too_fast(self, node: Node, ends: Sequence[Node], beside: Sequence[Node]) -> None:
-        """A build that skips its work looks fast. Its own round must agree, as the machine may have sped up."""
+    def reject_if_too_fast(self, node: Node, beside: Sequence[Node] = ()) -> None:
+        """A build that skips its work looks fast. Its own round must agree, as machines speed up too."""
         cost = self.sign * self.level(node)
         fast = self.sought().copy()
-        for end in ends:
+        for end in self._ends:
             fast &= cost < self.sign * self.level(end) - TOO_FAST
         for other in beside:
             fast &= self.sign * self.estimate(other, node).change < 0.5 * -TOO_FAST
@@ -126,7 +127,7 @@ class Record:
     def costs(self, node: Node, rounds: Sequence[int]) -> Vector:
         """A row for each round, or one row of gaps if there is none."""
         by_round = self._costs[self._twin[node]]
-        return np.array([by_round[index] for index in rounds] or [[math.nan] * len(self.metrics)])
+        return np.array([by_round[index] for index in rounds] or [np.full(len(self.metrics), math.nan)])
 
     def level(self, node: Node) -> Vector:
         return trimmed_mean(self.costs(node, self.rounds(node))).change

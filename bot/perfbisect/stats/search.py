@@ -145,9 +145,8 @@ def _search_side(
     if not record.build(ends) or record.same(*ends):
         return [], ""
     record.measure(ends, "search")
-    merge = outer[0].before, outer[0].nodes[0]
     for end in ends:
-        record.reject_if_too_fast(end, merge, beside=())
+        record.reject_if_too_fast(end)
     metrics = (
         np.isin(record.metrics, [step.metric for step in outer]) & record.has(ends[0]) & record.has(ends[1])
     )
@@ -182,7 +181,9 @@ def _verdict(chase: Chase, metrics: Mask, steps: Sequence[Step], stopped: str) -
         return (
             "inconclusive" if any((chase.open[at] & differ).any() for at in chase.unsettled()) else "gradual"
         )
-    doubtful = chase.reading(chase.whole).hinted | (chase.ceiling(chase.whole) > TOO_VAGUE)
+    ends = chase.reading(chase.whole)
+    likely = ends.hinted & (ends.found.low(2.0) > chase.record.goal.min_effect / 2)
+    doubtful = likely | (chase.ceiling(chase.whole) > TOO_VAGUE)
     return "inconclusive" if chase.unsettled() and (doubtful & metrics).any() else "not_reproduced"
 
 

@@ -8,11 +8,12 @@ import numpy as np
 from perfbisect.stats.estimate import Estimate, Mask, Vector
 
 # The chance, at one look and over all metrics, of spending builds on a change that is not there.
-FALSE_START = 0.001
-# Rounds for a span that shows nothing, and for one that shows something. `Lab.persist` multiplies both.
+FALSE_START = 0.0004
+# Rounds for a span that shows nothing, for one with a hint, and for a trial. `Lab.persist` multiplies all.
 PATIENCE = 120
-LONG_PATIENCE = 500
-# A change somewhat under min_effect is still followed, as the truth may be over it.
+PATIENCE_WITH_HINT = 240
+PATIENCE_ON_TRIAL = 500
+# Until there is a finding, a change somewhat under min_effect is followed, as the truth may be over it.
 NEARLY = 0.75
 
 
@@ -36,10 +37,10 @@ def read(found: Estimate, rounds: int, min_effect: float, worth: Vector, z: floa
     Between the ends of the `whole` line only a rise matters. Inside it a fall may be the end of a dip.
     """
     size = found.change if whole else np.abs(found.change)
-    flat = size + found.margin(2.0) < min_effect
-    flat |= (size + found.margin(2.5) < worth) & (size < np.maximum(found.error, min_effect / 2))
+    flat = size + found.margin(2.4) < min_effect
+    flat |= (size + found.margin(2.5) < worth) & (size < np.maximum(1.5 * found.error, NEARLY * min_effect))
     flat &= found.count >= (6 if whole else 2)
-    large = ~flat & (size >= NEARLY * min_effect)
+    large = ~flat & (size >= np.where(worth > 0, 1, NEARLY) * min_effect)
     moved = large & (size > found.margin(z)) & (found.count >= (4 if whole else 3))
-    hinted = large & (size > found.margin(z - 1.2))
+    hinted = large & (size > found.margin(z - 1.4))
     return Reading(found, rounds, moved & (found.change > 0), moved & (found.change < 0), hinted, flat)

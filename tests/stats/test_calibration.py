@@ -1,0 +1,42 @@
+"""A slice of the calibration. The bounds allow for how few seeds it has."""
+
+import statistics
+from functools import cache
+
+import pytest
+
+from benchmarks.calibration import ROWS, score_plain, score_search
+
+SEEDS = range(10)
+BY_NAME = {row.name: row for row in ROWS}
+
+
+@cache
+def scores(name):
+    return [score_search(BY_NAME[name], seed) for seed in SEEDS]
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_every_shape_is_answered_and_nobody_innocent_named(name):
+    assert not any(score.innocent for score in scores(name))
+    assert sum(score.right for score in scores(name)) >= len(SEEDS) - 1
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [("20% step, 1% noise", 120), ("5% step, 2% noise", 400), ("no change, 3% noise", 120)],
+)
+def test_the_cost_is_within_its_goal(name, launches):
+    assert statistics.median(score.launches for score in scores(name)) <= launches
+    assert statistics.median(score.builds for score in scores(name)) <= 10
+
+
+def test_intervals_cover_the_truth():
+    every = [score for name in BY_NAME for score in scores(name)]
+    assert statistics.mean(covered for score in every for covered in score.ends_covered) >= 0.93
+    assert statistics.mean(covered for score in every for covered in score.steps_covered) >= 0.93
+
+
+def test_plain_bisection_is_right_on_a_clear_step_and_blames_the_innocent_on_a_faint_one():
+    assert all(score_plain(BY_NAME["tenfold step"], seed).right for seed in SEEDS)
+    assert any(score_plain(BY_NAME["5% step, 5% noise"], seed).innocent for seed in SEEDS)
