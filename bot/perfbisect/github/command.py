@@ -1,0 +1,150 @@
+"""The /perfbisect comment, as people really type it."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Literal
+
+from perfbisect.errors import BadInput
+from perfbisect.history.versions import split_range
+from perfbisect.quantities import parse_duration
+
+MAX_COMMENT = 20_000
+MAX_COMMAND = 1000
+MAX_TOKENS = 131_072
+USAGE = """\
+/perfbisect GOOD BAD [--target NAME]... [--model NAME] [options] [-- WORKLOAD ARGS]
+/perfbisect compare A B [the same options]
+/perfbisect cancel
+/perfbisect help
+
+Options: --metric NAME, --find slower|faster, --workload bench|server, --prompt-tokens N,
+--gen-tokens N, --request NAME, --budget 2h, --fresh, --explain"""
+
+# Four spaces would make it a code block.
+_START = re.compile(r"(?:[ \t]*\n)* {0,3}/perfbisect(?![^\s:])\:?(.*)", re.IGNORECASE)
+_TYPOGRAPHY = str.maketrans(
+    {"\r": "\n", "\xa0": " ", "\u202f": " ", "—": "--", "–": "--", "−": "-", "…": "..."}
+    | dict.fromkeys("“”„", '"')
+    | dict.fromkeys("‘’", "'")
+    | dict.fromkeys("\u200b\u200e\u200f\ufeff", "")
+)
+_VERSION = re.compile(r"[\w#][\w#./:+~^() -]{0,199}", re.ASCII)
+_METRIC = re.compile(r"\w[\w .,:@+=/()\[\]-]{0,99}")
+_SWITCHES = ("--fresh", "--explain")
+_VALUED = (
+    *("--target", "--model", "--metric", "--find", "--workload"),
+    *("--prompt-tokens", "--gen-tokens", "--request", "--budget"),
+)
+
+
+@dataclass
+class Command:
+    verb: Literal["run", "compare", "cancel", "help"]
+    ends: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)  # a switch has the value ""
+    args: list[str] = field(default_factory=list)
+
+
+def command_line(body: str) -> str | None:
+    """What follows /perfbisect, if the comment opens with it. Quoted or fenced, it is just text."""
+    match = _START.match(body[:MAX_COMMENT].translate(_TYPOGRAPHY))
+    return match[1] if match else None
+
+
+def parse_command(body: str) -> Command:
+    line = command_line(body) or ""
+    if len(body) > MAX_COMMENT or len(line) > MAX_COMMAND:
+        raise BadInput(
+            f"The command may have {MAX_COMMAND} characters and its comment {MAX_COMMENT}. "
+            "Put logs in a comment of their own."
+        )
+    try:
+        words = shlex.split(line.replace("`", ""))
+    except ValueError as error:
+        raise BadInput(f"Cannot read the command: {error}. Put other text on a later line.") from error
+    first = words[0].lower().rstrip(".!") if words else "help"
+    if first in ("help", "--help", "-h"):
+        return Command("help")
+    if first == "cancel":
+        return Command("cancel")
+    command = Command("compare" if first == "compare" else "run")
+    _read_words(command, words[1:] if first in ("compare", "run") else words)
+    if len(command.ends) != 2:
+        given = f"found {len(command.ends)}: {', '.join(command.ends)}" if command.ends else "found none"
+        raise BadInput(f"Name two versions, the good one first ({given}). Put other text on a later line.")
+    if command.verb == "compare" and "--explain" in command.options:
+        raise BadInput("--explain needs a culprit, and compare looks for none. Leave it out.")
+    return command
+
+
+def choose(what: str, typed: str, known: Iterable[str]) -> str:
+    """The name among `known` that was meant, whatever its capitals."""
+    names = list(known)
+    if typed in names:
+        return typed
+    lowered = {name.lower(): name for name in names}
+    if typed.lower() in lowered:
+        return lowered[typed.lower()]
+    nearest = get_close_matches(typed.lower(), lowered, n=1)
+    hint = f" Did you mean {lowered[nearest[0]]}?" if nearest else ""
+    choices = f"The choices are: {', '.join(names)}." if names else "The config names none."
+    raise BadInput(f"There is no {what} {typed!r}.{hint} {choices}")
+
+
+def _read_words(command: Command, words: list[str]) -> None:
+    while words:
+        word = words.pop(0)
+        if word == "--":
+            command.args = words
+            return
+        if not word.startswith("-"):
+            word = word.rstrip(".,")
+            command.ends += [_version(end) for end in split_range(word) or [word] if end]
+            continue
+        typed, _, value = word.partition("=")
+        try:
+            option = choose("option", typed, _VALUED + _SWITCHES)
+        except BadInput as error:
+            raise BadInput(f"{error} Workload arguments go after a lone --.") from error
+        if option in _SWITCHES:
+            if value:
+                raise BadInput(f"{option} takes no value.")
+            command.options[option] = ""
+            continue
+        if not value and words and not words[0].startswith("-"):
+            value = words.pop(0)
+        if not value:
+            raise BadInput(f"{option} needs a value.")
+        if option == "--target":
+            command.targets += value.strip(",").split(",")
+        elif option in command.options:
+            raise BadInput(f"{option} is given twice. Keep one, or write two comments.")
+        else:
+            command.options[option] = _checked(option, value)
+
+
+def _version(text: str) -> str:
+    if not _VERSION.fullmatch(text):
+        raise BadInput(f"{text!r} is not a version. Write a hash, a tag, a branch or a build number.")
+    return text
+
+
+def _checked(option: str, value: str) -> str:
+    if option == "--find":
+        return choose("direction", value, ("slower", "faster"))
+    if option == "--workload":
+        return choose("workload", value, ("bench", "server"))
+    if option == "--metric" and not _METRIC.fullmatch(value):
+        raise BadInput(f"{value!r} is not the name of a metric, such as tg128.")
+    if option.endswith("-tokens") and not (re.fullmatch("[0-9]+", value) and int(value) <= MAX_TOKENS):
+        raise BadInput(f"{option} takes a whole number up to {MAX_TOKENS}, not {value!r}.")
+    if option == "--budget":
+        try:
+            parse_duration(value)
+        except ValueError as error:
+            raise BadInput(f"--budget: {error}.") from error
+    return value

@@ -1,0 +1,73 @@
+"""What the gate accepted: all that the later jobs know of the comment."""
+
+import base64
+import math
+import shlex
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from perfbisect.errors import BadInput
+from perfbisect.result import Result, TargetResult
+
+# For the checkout, the installation and the upload, and for a run to wind down after its budget.
+SPARE_MINUTES = 30
+
+
+class Plan(BaseModel):
+    repository: str  # where the comment is
+    issue: int
+    comment: int
+    asker: str
+    verb: Literal["run", "compare"]
+    repo: str  # what is bisected
+    project: str
+    good: str
+    bad: str
+    labels: tuple[str, str]
+    pull_head: str | None = None  # an end that is on no allowed branch
+    commits: int
+    targets: list[str]
+    options: dict[str, str]
+    args: list[str]
+    budget: float
+    notices: list[str]
+
+    @property
+    def timeout_minutes(self) -> int:
+        return math.ceil(self.budget / 60) + SPARE_MINUTES
+
+    def argv(self, targets: Iterable[str], *more: str) -> list[str]:
+        options = [f"{name}={value}" if value else name for name, value in self.options.items()]
+        chosen = [f"--target={name}" for name in targets]
+        args = ["--", *self.args] if self.args else []
+        return [self.verb, self.good, self.bad, *chosen, *options, *more, *args]
+
+    def command(self) -> str:
+        return shlex.join(["perfbisect", *self.argv(self.targets)])
+
+    def result(self, targets: list[TargetResult]) -> Result:
+        return Result(
+            run=f"comment-{self.comment}",
+            repo=self.repo,
+            kind="compare" if self.verb == "compare" else "bisect",
+            project=self.project,
+            find="faster" if self.options.get("--find") == "faster" else "slower",
+            good=self.good,
+            bad=self.bad,
+            commit_count=self.commits,
+            command=self.command(),
+            targets=targets,
+        )
+
+    def encode(self) -> str:
+        """One word that no expression or shell can misread."""
+        return base64.b64encode(self.model_dump_json().encode()).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        try:
+            return cls.model_validate_json(base64.b64decode(text))
+        except ValueError as error:
+            raise BadInput("PERFBISECT_PLAN does not hold the plan output of the gate job.") from error

@@ -1,0 +1,74 @@
+"""What a runner uploaded. It has run other people's code, so nothing in it is taken on trust."""
+
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+from perfbisect.github.plan import Plan
+from perfbisect.history.repository import Repository
+from perfbisect.result import Finding, Result, TargetResult
+
+MAX_UPLOAD = 50 * 1024 * 1024
+MAX_RESULT = 5 * 1024 * 1024
+
+
+class Refused(Exception):
+    """Says why, in words of our own: nothing of the upload is repeated."""
+
+
+def read_upload(archive: bytes) -> Result:
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive)) as zipped:
+            entry = zipped.getinfo("result.json")
+            # The other methods unpack without a bound.
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile
+            with zipped.open(entry) as file:
+                text = file.read(MAX_RESULT + 1)
+        if len(text) > MAX_RESULT:
+            raise Refused(f"result.json is over {MAX_RESULT >> 20} MiB")
+        return Result.model_validate_json(text)
+    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError, ValueError) as error:
+        raise Refused("it holds no valid result.json") from error
+
+
+def check_result(result: Result, plan: Plan, target: str, history: Repository) -> None:
+    question = {"format", "kind", "find", "good", "bad"}
+    names = [each.name for each in result.targets]
+    if names != [target] or result.model_dump(include=question) != plan.result([]).model_dump(
+        include=question
+    ):
+        raise Refused("it answers another question than the one asked")
+    (outcome,) = result.targets
+    findings = [each for finding in outcome.findings for each in _with_upstream(finding)]
+    if not all(
+        re.fullmatch("[0-9a-f]{40}", sha) for sha in (*result.commits, *_mentioned(outcome, findings))
+    ):
+        raise Refused("it names a commit by something other than its hash")
+    blamed = {sha for finding in findings for sha in (*finding.commits, *finding.merges)}
+    if not blamed <= set(history.git("rev-list", plan.bad, f"^{plan.good}", "--").split()):
+        raise Refused("it names a commit outside the range")
+    whole = all(len(f.commits) == 1 if f.kind == "commit" else f.commits for f in findings)
+    if not whole or bool(findings) != (outcome.verdict in ("culprit", "range")):
+        raise Refused("its verdict and its findings disagree")
+
+
+def _with_upstream(finding: Finding | None) -> Iterator[Finding]:
+    while finding:
+        yield finding
+        finding = finding.upstream
+
+
+def _mentioned(outcome: TargetResult, findings: list[Finding]) -> Iterator[str]:
+    """Commits that may lie outside the range, such as a parent or the branch's tip."""
+    yield from (probe.commit for probe in outcome.probes)
+    yield from (sha for span in outcome.remaining for sha in (span.good, span.bad))
+    yield from (sha for dip in outcome.dips for sha in (dip.first_seen, dip.gone_by))
+    for finding in findings:
+        if finding.parent:
+            yield finding.parent
+        if why := finding.explanation:
+            checks = (why.same_output, why.revert, why.tip, why.lines)
+            yield from (check.commit for check in checks if check and check.commit)
