@@ -1,0 +1,249 @@
+"""The part of GitHub's API that perfbisect uses, on loopback, with faults on demand."""
+
+import io
+import itertools
+import json
+import re
+import threading
+import time
+import zipfile
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+BOT = "github-actions[bot]"
+REPO = r"/repos/(?P<repo>[^/]+/[^/]+)"
+NOT_FOUND = (404, {"message": "Not Found"})
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    query: dict
+    body: object
+    token: str | None
+    at: float
+
+
+@dataclass
+class Fault:
+    """Answers matching requests with `status`, or by hanging up if it is None."""
+
+    method: str
+    path: str
+    status: int | None
+    times: int = 1
+    stored: bool = False  # the request takes effect all the same
+    headers: dict = field(default_factory=dict)
+    message: str = "Fault"
+    hold: threading.Event | None = None  # nothing happens until this is set
+
+
+class FakeGitHub:
+    def __init__(self):
+        self.url = ""
+        self.logins = {"workflow-token": BOT, "personal-token": "maintainer"}
+        self.permissions = {"maintainer": "write"}
+        self.comments = []
+        self.reactions = []
+        self.pull_heads = {}
+        self.jobs = {}
+        self.artifacts = {}
+        self.finished_runs = set()
+        self.cancelled = []
+        self.dispatches = []
+        self.faults = []
+        self.requests = []
+        self.before_request = lambda request: None
+        self._ids = itertools.count(100)
+
+    def add_comment(self, login, body, issue=1, repo="org/project"):
+        number = next(self._ids)
+        comment = {
+            "id": number,
+            "body": body,
+            "user": {"login": login, "type": "Bot" if login.endswith("[bot]") else "User"},
+            "url": f"{self.url}/repos/{repo}/issues/comments/{number}",
+            "issue_url": f"{self.url}/repos/{repo}/issues/{issue}",
+            "html_url": f"{self.url}/{repo}/issues/{issue}#issuecomment-{number}",
+        }
+        self.comments.append(comment)
+        return comment
+
+    def event(self, comment, action="created"):
+        repo, issue = re.search(f"{REPO}/issues/(\\d+)", comment["issue_url"]).groups()
+        return {
+            "action": action,
+            "comment": dict(comment),
+            "issue": {"number": int(issue)},
+            "repository": {"full_name": repo},
+            "sender": comment["user"],
+        }
+
+    def bodies(self, login=BOT):
+        return [comment["body"] for comment in self.comments if comment["user"]["login"] == login]
+
+    def sent(self, method, path=""):
+        return [r for r in self.requests if r.method == method and re.search(path, r.path)]
+
+    def fail(self, *args, **options):
+        self.faults.append(Fault(*args, **options))
+
+    def set_job(self, target, status="completed", conclusion="success", runner="gpu-1", minutes=1):
+        done = status == "completed"
+        self.jobs[target] = {
+            "name": f"bisect {target}",
+            "status": status,
+            "conclusion": conclusion if done else None,
+            "runner_name": runner,
+            "started_at": "2026-01-01T00:00:00Z",
+            "completed_at": f"2026-01-01T{minutes // 60:02}:{minutes % 60:02}:00Z" if done else None,
+        }
+
+    def upload(self, target, files):
+        """End the target's job with an artifact: bytes as they are, or a zip of named texts."""
+        archive = io.BytesIO(files if isinstance(files, bytes) else b"")
+        if isinstance(files, dict):
+            with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zipped:
+                for name, text in files.items():
+                    zipped.writestr(name, text)
+        self.artifacts[next(self._ids)] = (f"perfbisect-{target}", archive.getvalue())
+        self.set_job(target)
+
+    def answer(self, request):
+        self.requests.append(request)
+        self.before_request(request)
+        matching = (f for f in self.faults if f.method == request.method and re.search(f.path, request.path))
+        fault = next((fault for fault in matching if fault.times), None)
+        if not fault:
+            return self._route(request)
+        fault.times -= 1
+        if fault.hold:
+            fault.hold.wait(30)
+        if fault.stored:
+            self._route(request)
+        return fault.status, {"message": fault.message}, fault.headers
+
+    def _route(self, request):
+        if blob := re.fullmatch(r"/storage/(\d+)", request.path):
+            return 200, self.artifacts[int(blob[1])][1]
+        login = self.logins.get(request.token)
+        if not login:
+            return 401, {"message": "Bad credentials"}
+        line = f"{request.method} {request.path}"
+        if line == "GET /user":
+            refusal = (403, {"message": "Resource not accessible by integration"})
+            return refusal if login.endswith("[bot]") else (200, {"login": login})
+        found = re.fullmatch(f"{REPO}(.*)", request.path)
+        if not found:
+            return NOT_FOUND
+        match request.method, *(int(p) if p.isdecimal() else p for p in found[2].split("/")[1:]):
+            case ("GET",):
+                return 200, {"default_branch": "main"}
+            case "GET", "collaborators", user, "permission":
+                return 200, {"permission": self.permissions.get(user, "read")}
+            case "GET", "pulls", number if number in self.pull_heads:
+                return 200, {"head": {"sha": self.pull_heads[number]}}
+            case method, "issues", "comments", number, *rest:
+                return self._comment(method, number, rest, request.body)
+            case method, "issues", number, *rest if number < 10:
+                return self._issue(request, found["repo"], number, rest, login)
+            case method, "actions", *rest:
+                return self._actions(request, found["repo"], rest)
+        return NOT_FOUND
+
+    def _comment(self, method, number, rest, body):
+        comment = next((comment for comment in self.comments if comment["id"] == number), None)
+        if not comment:
+            return NOT_FOUND
+        if rest == ["reactions"]:
+            self.reactions.append((number, body["content"]))
+            return 201, {"id": 1, **body}
+        if method == "PATCH":
+            if refusal := _too_long(body):
+                return refusal
+            comment["body"] = body["body"]
+        return 200, comment
+
+    def _issue(self, request, repo, number, rest, login):
+        if not rest:
+            return 200, {"number": number} | (
+                {"pull_request": {"url": ""}} if number in self.pull_heads else {}
+            )
+        if request.method == "POST":
+            return _too_long(request.body) or (
+                201,
+                self.add_comment(login, request.body["body"], number, repo),
+            )
+        listed = [
+            comment for comment in self.comments if comment["issue_url"].endswith(f"{repo}/issues/{number}")
+        ]
+        size, page = int(request.query.get("per_page", 30)), int(request.query.get("page", 1))
+        link = {"Link": f'<{self.url}{request.path}?per_page={size}&page={page + 1}>; rel="next"'}
+        return 200, listed[(page - 1) * size : page * size], link if len(listed) > page * size else {}
+
+    def _actions(self, request, repo, rest):
+        match rest:
+            case "runs", _, "jobs":
+                return 200, {"total_count": len(self.jobs), "jobs": list(self.jobs.values())}
+            case "runs", _, "artifacts":
+                listed = [
+                    {"id": number, "name": name, "size_in_bytes": len(archive), "expired": False}
+                    for number, (name, archive) in self.artifacts.items()
+                ]
+                return 200, {"total_count": len(listed), "artifacts": listed}
+            case "runs", run, "cancel":
+                if run in self.finished_runs:
+                    return 409, {"message": "Cannot cancel a workflow run that is completed."}
+                self.cancelled.append(run)
+                return 202, {}
+            case "artifacts", number, "zip":
+                return 302, b"", {"Location": f"{self.url}/storage/{number}"}
+            case "workflows", workflow, "dispatches":
+                self.dispatches.append((repo, workflow, request.body))
+                return 204, b""
+        return NOT_FOUND
+
+
+def _too_long(body):
+    if len(body["body"]) > 65536:
+        return 422, {"message": "Body is too long (maximum is 65536 characters)"}
+    return None
+
+
+@contextmanager
+def running_github():
+    github = FakeGitHub()
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            address = urlsplit(self.path)
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+            token = self.headers.get("Authorization", "").partition(" ")[2] or None
+            query = dict(parse_qsl(address.query))
+            status, reply, *headers = github.answer(
+                Request(self.command, address.path, query, body, token, time.monotonic())
+            )
+            if status is None:
+                return
+            content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            self.send_response(status)
+            for name, value in {"Content-Length": len(content), **(headers[0] if headers else {})}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_PATCH = respond
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        github.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield github
+        finally:
+            server.shutdown()
