@@ -39,10 +39,14 @@ class _Bisect:
         (folder / "packed-refs").unlink()  # thousands of tags would only slow each step
         self._git = Git(folder, settings=repository.clone.settings)
         self._git.run("config", "core.bare", "true")
-        self.goods, self.bad = [good], bad
+        self.goods: list[str] = []
+        self.bad = bad
         self.named: set[str] = set()
         self._skipped: set[str] = set()
-        self._step("start", "--no-checkout", bad, good, "--")
+        # The ends are marks of their own: a replay stops at a start that already decides something.
+        self._git.run("bisect", "start", "--no-checkout")
+        self.mark(bad, "bad")
+        self.mark(good, "good")
 
     def offer(self, commit: str, word: Word) -> None:
         """Mark the commit if git still suspects it. Other marks are idle, or contradict earlier ones."""

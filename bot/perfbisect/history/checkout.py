@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from perfbisect.errors import BadInput
+from perfbisect.errors import Broken, MachineFailure
 from perfbisect.history.clones import make_git_dir
 from perfbisect.history.process import GitFailed, as_text
 from perfbisect.history.repository import SUBMODULE, Repository
@@ -18,7 +18,7 @@ _OUR_INDEX = "perfbisect-index"
 def checkout(
     repository: Repository, tree: str, commit: str, folder: Path, left_out: Sequence[str] = ()
 ) -> None:
-    """`left_out` holds gitignore patterns. Raises `Broken` if a submodule cannot be had."""
+    """`left_out` holds gitignore patterns. Raises `Broken` if a file or a submodule cannot be had."""
     folder = folder.absolute()
     try:
         submodules = _update(repository, tree, commit, folder, left_out)
@@ -27,10 +27,12 @@ def checkout(
         try:
             submodules = _update(repository, tree, commit, folder, left_out)
         except GitFailed as failure:
-            raise BadInput(
-                f"Cannot check out {commit[:9]} of {repository.name}: {failure.reason}. "
-                "If that is a partial clone, connect it to its remote, or give --repo a full clone or a URL."
-            ) from None
+            if repository.clone.settings:  # a partial clone, so the network is the likely cause
+                raise MachineFailure(
+                    f"Cannot fetch the files of {commit[:9]} that the partial clone lacks: {failure.reason}. "
+                    "Check the connection to its remote, or give --repo a full clone."
+                ) from None
+            raise Broken(f"its files cannot be checked out: {failure.reason}", failure.stderr) from None
     for path, sha in submodules.items():
         submodule = open_submodule(repository, tree, as_text(path), sha)
         checkout(submodule, submodule.tree(sha), sha, folder / os.fsdecode(path))
@@ -50,7 +52,7 @@ def _update(
 
     def git(index: str, *args: str, stdin: bytes | None = None) -> bytes:
         env = {"GIT_WORK_TREE": str(folder), "GIT_INDEX_FILE": str(git_dir / index)}
-        return repository.runner.run("-C", str(folder), *args, stdin=stdin, env=env)
+        return repository.runner.run(*args, stdin=stdin, env=env)
 
     git("index", "read-tree", tree)
     patterns = [f"--exclude={pattern}" for pattern in left_out]

@@ -40,7 +40,7 @@ def is_url(source: str) -> bool:
 def clone_url(url: str, clones: Path) -> Clone:
     if _GITHUB.match(url):
         url = re.sub(r"^(https?://[^/]+/[^/]+/[^/?#]+).*", r"\1", url)  # as copied from any page of it
-    name = without_credentials(url).rstrip("/").removesuffix(".git")
+    name = without_credentials(url).rstrip("/").removesuffix(".git").rstrip("/")
     git_dir = _folder(clones, re.split("[/:]", name)[-1], name)
     ours, notices = Git(git_dir), []
     with _locked(git_dir):
@@ -167,8 +167,8 @@ def _fetch(git_dir: Path, url: str, *refspecs: str) -> None:
     for pattern in ("*.lock", "packed-refs.new", "refs/**/*.lock", "objects/pack/tmp_*"):
         for stale in git_dir.glob(pattern):
             stale.unlink(missing_ok=True)
-    options = ("--quiet", "--prune", "--no-tags", "--update-shallow", "--update-head-ok")
-    options += ("--no-write-fetch-head", "--no-recurse-submodules", "--no-write-commit-graph")
+    options = ["--quiet", "--prune", "--no-tags", "--update-shallow", "--update-head-ok"]
+    options += ["--no-write-fetch-head", "--no-recurse-submodules", "--no-write-commit-graph"]
     Git(git_dir, as_user=True).run("fetch", *options, "--", url, *refspecs)
     Git(git_dir).run("pack-refs", "--all")
 

@@ -19,8 +19,8 @@ def pull_request_of(subject: str) -> int | None:
 def build_numbers(repository: Repository) -> dict[int, str]:
     """Each build's commit. Its number is how many commits lead to it, itself included.
 
-    Branches and forks have commits with the same counts. The project's own is the one that leads to a
-    numbered tag, else the one with the fewest merges behind it, else the default branch's.
+    Branches and forks have commits with the same counts. The project's own is the one with the fewest
+    merges behind it, else one that leads to squashed pull requests, a numbered tag or the default branch.
     """
     listing = repository.git("log", "--all", "--topo-order", "--reverse", "--format=%H %P%x00%s", "--")
     first_parent: dict[str, str] = {}
@@ -52,6 +52,13 @@ def build_numbers(repository: Repository) -> dict[int, str]:
     upstream = lines(commit for commit, length in streak.items() if length >= _STREAK)
     best_last = sorted(
         tagged | default | upstream,
-        key=lambda c: (c in tagged, -(history[c] & merges).bit_count(), c in default, streak[c], c),
+        key=lambda c: (
+            -(history[c] & merges).bit_count(),
+            c in upstream,
+            c in tagged,
+            c in default,
+            streak[c],
+            c,
+        ),
     )
     return {history[commit].bit_count(): commit for commit in best_last}

@@ -21,6 +21,7 @@ _SETTINGS = (
     ("core.fsmonitor", ""),
     ("core.attributesFile", os.devnull),
     ("core.excludesFile", os.devnull),
+    ("core.logAllRefUpdates", "false"),
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
     ("fetch.unpackLimit", "1"),  # a pack arrives whole or not at all

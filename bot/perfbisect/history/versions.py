@@ -34,7 +34,9 @@ _BUILD_LINES = (
     re.compile(rf"\bcommit:? {_HASH}\b"),
 )
 _BUILD = re.compile(r"(?:llama(?:\.cpp)?[ -])?(?:(?:build|version)[ :=#]*)?b?(\d{1,6})(?:-bin-\S+)?")
-_RELEASE = re.compile(r"(?:[a-z][a-z. ]*?[ :_-]+)*?v?(\d+(?:\.\w+)+)")
+_RELEASE = re.compile(
+    r"(?:welcome to )?(?:koboldcpp|kcpp|llama\.cpp)?[ :_-]*(?:version|release)?[ :]*v?(\d+(?:\.\w+)+)"
+)
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ def _find(repository: Repository, name: str, naming: Naming) -> Resolved | None:
         return _by_pull_request(repository, int(pull[1]))
     for pattern in _BUILD_LINES:
         if line := pattern.search(lower):
-            return _by_hash(repository, line[1]) or _foreign_build(repository, name, line[1], naming)
+            return _by_printed_hash(repository, name, line[1], naming)
     if build := _BUILD.fullmatch(lower):
         found = _by_ref(repository, f"b{build[1]}") or _by_ref(repository, f"v{build[1]}")
         if found:
@@ -188,13 +190,15 @@ def _by_hash(repository: Repository, digits: str) -> Resolved | None:
     return Resolved(commits[0], "commit") if commits else None
 
 
-def _foreign_build(repository: Repository, name: str, digits: str, naming: Naming) -> None:
+def _by_printed_hash(repository: Repository, name: str, digits: str, naming: Naming) -> Resolved | None:
+    found = _by_hash(repository, digits)
     number = re.search(r"\bb?(\d{1,6})\b(?!\.)", re.sub(rf"{digits}|\d+(\.\d+)+", "", name.lower()))
-    if number and naming.build_numbers:
+    if not found and number and naming.build_numbers:
         raise BadInput(
             f"{repository.name} has no commit {digits}. {_fetch_advice(repository)} "
             f"If that build came from a fork, b{number[1]} names the commit with its number here."
         )
+    return found
 
 
 def _by_count(repository: Repository, number: int) -> Resolved:
