@@ -65,6 +65,8 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
     if any(changes.moved(change, result) for change in target.metrics) and not sought(target.metrics, result):
         opposite = "faster" if result.find == "slower" else "slower"
         yield f"The ends differ the other way. `--find {opposite}` looks for that commit."
+    if any(other.findings for other in result.targets):
+        return  # the report's change was reproduced, on another target
     if target.model and target.model.generated:
         yield "Give the model that showed the change with `--model`, and its flags after `--`."
     if result.project != "custom":
@@ -72,7 +74,7 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
         yield [command, ", with the same options, looks for the gap under other settings."]
     if result.project == "llama.cpp" and "llama-bench" in target.workload:
         yield "If it showed in the server, add `--workload server`."
-    yield "If it showed on another machine, `perfbisect doctor --against result.json` there lists what differs."
+    yield "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."
 
 
 def _after_comparison(result: Result, target: TargetResult) -> Iterator[Line]:
@@ -85,4 +87,4 @@ def _after_comparison(result: Result, target: TargetResult) -> Iterator[Line]:
 
 
 def _ends(result: Result) -> str:
-    return shlex.join(sha[:12] for sha in (result.good, result.bad))
+    return shlex.join(map(Names(result).brief, (result.good, result.bad)))

@@ -1,6 +1,6 @@
 """The one line that answers the question, for a whole run and for each target."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from perfbisect.report import changes
 from perfbisect.report.document import Line, literal, plural, series, strong
@@ -37,21 +37,21 @@ def names_a_commit(step: Step) -> bool:
     return any(part[0].kind == "commit" for part in (step, *upstream_steps(step)))
 
 
-def headline(result: Result, pending: Mapping[str, str]) -> Line:
-    if len(result.targets) == 1 and not pending:
-        return target_answer(result, result.targets[0], first_line=True)
+def headline(result: Result, shown: Sequence[TargetResult], several: bool) -> Line:
+    if not several:
+        return target_answer(result, shown[0], first_line=True)
     seen: dict[tuple[str, ...], tuple[Step, list[str]]] = {}
-    for target in result.targets:
+    for target in shown:
         for step in steps(target.findings):
             seen.setdefault(tuple(step[0].commits), (step, []))[1].append(target.name)
     if seen:
         return _found(result, list(seen.values()), first_line=True)
-    if not result.targets:
+    if not shown:
         return strong("No target has reported a result.")
-    if result.kind == "compare":
-        return _compared_targets(result)
+    if any(target.verdict == "compared" for target in shown):
+        return _compared_targets(result, shown)
     by_state: dict[str, list[Line]] = {}
-    for target in result.targets:
+    for target in shown:
         by_state.setdefault(STATES[target.verdict] + _on_generated(target), []).append(literal(target.name))
     states = ([f"{state}: ", series(names, most=4)] for state, names in by_state.items())
     return [strong("No commit is named"), " (", series(states, "; "), ")."]
@@ -88,9 +88,14 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
         case "compared":
             return _compared(result, target)
         case _:
-            spans = ([names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining)
-            where = [" Still open: between ", series(spans, "; between ", MAX_NAMED), "."]
-            return [strong("Inconclusive:"), " no commit is named yet.", where if target.remaining else ""]
+            where = [" ", still_open(result, target)] if target.remaining else ""
+            return [strong("Inconclusive:"), " no commit is named yet.", where]
+
+
+def still_open(result: Result, target: TargetResult) -> Line:
+    names = Names(result)
+    spans = ([names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining)
+    return ["Still open: between ", series(spans, "; between ", 5), "."]
 
 
 def sought(measured: Sequence[Change], result: Result) -> list[Change]:
@@ -139,7 +144,8 @@ def _found(result: Result, found: list[tuple[Step, list[str]]], *, first_line: b
         linked |= commits
         where = [" on ", literal(targets[0])] if targets else ""
         also = [", also found on ", series(map(literal, targets[1:]), most=4)] if targets[1:] else ""
-        parts.append([who, " changed ", changes.phrase(step, result), where, also])
+        comma = "," if step[0].kind == "range" or upstream_steps(step) else ""
+        parts.append([who, f"{comma} changed ", changes.phrase(step, result), where, also])
     return [strong(f"{lead}:"), " ", series(parts, "; ", MAX_NAMED), "."]
 
 
@@ -160,7 +166,7 @@ def _compared(result: Result, target: TargetResult) -> Line:
     pair = [after, " against ", before, [" at ", Names(result).name(result.bad)] if across else ""]
     differing = [change for change in target.metrics if changes.moved(change, result)]
     if not target.metrics:
-        return [strong("Measured"), " as the baseline."]
+        return [strong("Nothing to compare:"), " no metric was measured on both sides."]
     if not differing:
         return [strong("No clear difference:"), " ", pair, "."]
     cells = {change.setting for change in target.metrics}
@@ -182,13 +188,23 @@ def _compared(result: Result, target: TargetResult) -> Line:
     ]
 
 
-def _compared_targets(result: Result) -> Line:
-    measured = [target for target in result.targets if target.metrics] or result.targets
-    if len(measured) == 1 and any(change.before_target for change in measured[0].metrics):
-        return _compared(result, measured[0])
-
-    def largest(target: TargetResult) -> float:
-        return max((changes.size(c) for c in target.metrics if changes.moved(c, result)), default=0)
-
-    target = max(measured, key=largest)
-    return ["On ", literal(target.name), ": ", target_answer(result, target, first_line=False)]
+def _compared_targets(result: Result, shown: Sequence[TargetResult]) -> Line:
+    compared = [target for target in shown if target.verdict == "compared"]
+    moves = [(c, target) for target in compared for c in target.metrics if changes.moved(c, result)]
+    if not moves:
+        return [
+            strong("No clear difference"),
+            " on ",
+            series((literal(t.name) for t in compared), most=4),
+            ".",
+        ]
+    change, target = max(moves, key=lambda move: changes.size(move[0]))
+    where = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
+    return [
+        strong("Compared:"),
+        " the largest change is on ",
+        where,
+        ", ",
+        changes.phrase([change], result),
+        ".",
+    ]

@@ -14,7 +14,7 @@ MAX_GROUPS = 4  # in each direction
 
 
 def percent(change: float) -> str:
-    return f"{change:+.1%}" if abs(change) < 1e4 else f"{change:.1e}x"
+    return f"{change:+z.1%}" if abs(change) < 1e4 else f"{change:.1e}x"
 
 
 def figure(value: float) -> str:
@@ -44,11 +44,15 @@ def largest_first(changes: Iterable[Change]) -> list[Change]:
     return sorted(changes, key=size, reverse=True)
 
 
+def marked(change: Change, result: Result) -> Line:
+    return strong(percent(change.change)) if moved(change, result) else percent(change.change)
+
+
 def phrase(changes: Sequence[Change], result: Result) -> Line:
     """`pp128` 313 → 158 t/s (-49.5%), for a few metrics, or for the largest of many."""
     if len(changes) > 3:
         largest = largest_first(changes)[0]
-        return [f"{len(changes)} metrics, most of all ", phrase([largest], result)]
+        return [_counted(changes), ", most of all ", phrase([largest], result)]
     return series(
         [literal(c.metric), f" {_from_to(c, result)} (", strong(percent(c.change)), ")"] for c in changes
     )
@@ -107,19 +111,20 @@ def shared_parts(names: Iterable[str], separator: str) -> list[str]:
 def _row(group: Sequence[Change], result: Result) -> list[Line]:
     first = group[0]
     outcome = "no clear change" if not moved(first, result) else "worse" if worse(first) else "better"
-    emphasis = strong if moved(first, result) else str
     if len(group) == 1:
         sides = [_amount(value, first, result) for value in (first.before, first.after)]
         low, high = map(percent, first.interval)
-        return [literal(first.metric), *sides, emphasis(percent(first.change)), f"{low} to {high}", outcome]
-    shared = shared_parts((change.metric for change in group), "[:,]")
-    labels = [part for part in shared if "=" in part]
-    like: Line = (
-        [", all with ", literal(",".join(labels))] if labels else [", such as ", literal(first.metric)]
-    )
-    ends = sorted(change.change for change in group)
-    spread = f"{percent(ends[0])} to {percent(ends[-1])}"
-    return [[plural(len(group), "metric"), like], "", "", emphasis(spread), "", outcome]
+        return [literal(first.metric), *sides, marked(first, result), f"{low} to {high}", outcome]
+    ordered = sorted(group, key=lambda change: change.change)
+    spread = [marked(ordered[0], result), " to ", marked(ordered[-1], result)]
+    example = [", such as ", literal(first.metric)] if moved(first, result) else ""
+    return [[_counted(group), example], "", "", spread, "", outcome]
+
+
+def _counted(group: Sequence[Change]) -> Line:
+    """How many, and the row labels that they share: those say what kind of case is affected."""
+    labels = [part for part in shared_parts((change.metric for change in group), "[:,]") if "=" in part]
+    return [plural(len(group), "metric"), [" with ", literal(",".join(labels))] if labels else ""]
 
 
 def _per_token(change: Change, result: Result) -> bool:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfbisect.report import changes, details
+from perfbisect.report import changes, curves, details
 from perfbisect.report.advice import next_steps
-from perfbisect.report.answer import STATES, headline, sides, steps, target_answer
+from perfbisect.report.answer import STATES, Step, headline, sides, steps, still_open, target_answer
 from perfbisect.report.document import (
     Block,
     Bullets,
+    Folded,
     Grid,
-    Heading,
     Line,
     Listing,
     Paragraph,
@@ -20,6 +20,7 @@ from perfbisect.report.document import (
     series,
     strong,
 )
+from perfbisect.report.escape import safe_label
 from perfbisect.report.findings import step_blocks
 from perfbisect.report.names import Names
 from perfbisect.result import Result, TargetResult
@@ -29,76 +30,87 @@ MAX_COLUMNS = 5
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
-    several = len(result.targets) > 1 or bool(pending)
-    blocks: list[Block] = [Paragraph(headline(result, pending), Rank.ANSWER)]
     # One commit on two targets is one comparison: the baseline has no figures of its own.
     baselines = {change.before_target for target in result.targets for change in target.metrics}
     shown = [t for t in result.targets if t.metrics or t.verdict != "compared" or t.name not in baselines]
-    apart = len(shown) > 1 or bool(pending)
-    if apart:
-        blocks.append(_overview(result, pending))
-    for target in shown:
-        if apart:
-            blocks.append(Heading(literal(target.name)))
-            blocks.append(Paragraph(target_answer(result, target, first_line=False)))
-        blocks += _evidence(result, target)
-    if apart and result.targets:
-        blocks.append(Heading("All targets"))
+    several = len(shown) != 1 or bool(pending)
+    blocks: list[Block] = [Paragraph(headline(result, shown, several), Rank.ANSWER)]
+    if several:
+        blocks += _several_targets(result, shown, pending)
+    else:
+        blocks += [*_findings(result, shown[0]), *_ends(result, shown[0]), *curves.plots(result, shown[0])]
+    blocks += _closing(result, shown)
 
-    notices = dict.fromkeys([*result.notices, *(notice for t in shown if not apart for notice in t.notices)])
-    if apart:
-        for target in shown:
-            notices |= dict.fromkeys(f"On `{target.name}`: {notice}" for notice in target.notices)
-    if notices:
-        blocks.append(Bullets(strong("Notices"), capped(list(notices), 20), Rank.EVIDENCE))
-    if advice := _advice(result, shown, apart):
-        blocks.append(Bullets(strong("Next"), capped(advice)))
-    if result.command:
-        blocks.append(Listing(strong("Reproduce"), result.command, "sh", Rank.CONCLUSION))
-    for workload in list(dict.fromkeys(target.workload for target in result.targets if target.workload))[:4]:
-        users = [literal(target.name) for target in result.targets if target.workload == workload]
-        where = [" on ", series(users, most=4)] if len(users) < len(result.targets) else ""
-        blocks.append(Listing(["Each launch", where, " ran:"], workload, "sh"))
     for target in result.targets:
-        blocks += details.folded(result, target, several)
+        if len(result.targets) == 1 and not pending:
+            blocks += details.folded(result, target)
+        else:
+            blocks.append(_folded_target(result, target, whole=several and target in shown))
     return blocks
 
 
-def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
+def _several_targets(
+    result: Result, shown: list[TargetResult], pending: Mapping[str, str]
+) -> Iterator[Block]:
+    """Each step once, and a line for each target that has none. The rest is folded."""
+    if shown or pending:
+        yield _overview(result, shown, pending)
+    first_seen: dict[tuple[str, ...], tuple[Step, TargetResult]] = {}
+    for target in shown:
+        for step in steps(target.findings):
+            first_seen.setdefault(tuple(step[0].commits), (step, target))
+    for step, target in list(first_seen.values())[:MAX_STEPS]:
+        lead = ["On ", literal(target.name), ", "]
+        yield from step_blocks(step, Names(result), lead, named_above=len(first_seen) == 1)
+    others: list[Line] = [
+        [literal(target.name), ": ", target_answer(result, target, first_line=False)]
+        for target in shown
+        if not target.findings
+    ]
+    others += [[literal(t.name), ": ", still_open(result, t)] for t in shown if t.findings and t.remaining]
+    if others:
+        yield Bullets(strong("Other targets") if first_seen else "", capped(others, 20))
+    if charted := next((target for target in shown if target.findings), None):
+        yield from curves.plots(result, charted)[:1]
+
+
+def _overview(result: Result, shown: list[TargetResult], pending: Mapping[str, str]) -> Grid:
     """One commit often slows one GPU and speeds up another."""
     names = Names(result)
-    measured = [change for target in result.targets for change in target.metrics]
+    measured = [change for target in shown for change in target.metrics]
     columns = list(dict.fromkeys(change.metric for change in measured))
     if len(columns) > MAX_COLUMNS:
-        columns = list(dict.fromkeys(change.metric for change in changes.largest_first(measured)))[
-            :MAX_COLUMNS
-        ]
+        columns = list(dict.fromkeys(c.metric for c in changes.largest_first(measured)))[:MAX_COLUMNS]
 
     def row(target: TargetResult) -> list[Line]:
         # Of a sweep's cells, the largest change of each metric is left standing.
         own = {change.metric: change for change in reversed(changes.largest_first(target.metrics))}
-        cells: list[Line] = [
-            (strong if changes.moved(own[name], result) else str)(changes.percent(own[name].change))
-            if name in own
-            else ""
-            for name in columns
-        ]
+        cells = [changes.marked(own[name], result) if name in own else "" for name in columns]
         found = [
             ["range to " if step[0].kind == "range" else "", literal(step[0].commits[-1][:9])]
             for step in steps(target.findings)
         ]
         return [literal(target.name), series(found, most=3) or STATES[target.verdict], *cells]
 
-    rows = [row(target) for target in result.targets]
+    rows = [row(target) for target in shown]
     rows += [[literal(name), state, *[""] * len(columns)] for name, state in pending.items()]
+    baseline = next((change.before_target for change in measured if change.before_target), None)
+    title: Line = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
+    if baseline:
+        title = ["Against ", literal(baseline), ":"]
     header = ["Target", "Result", *map(literal, columns)]
-    if columns and result.good != result.bad:
-        header[1] = ["Result, ", names.name(result.good), " to ", names.name(result.bad)]
-    return Grid("", header, "ll" + "r" * len(columns), rows, Rank.CONCLUSION)
+    return Grid(title, header, "ll" + "r" * len(columns), rows, Rank.CONCLUSION)
 
 
-def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
-    names = Names(result)
+def _folded_target(result: Result, target: TargetResult, *, whole: bool) -> Folded:
+    blocks: list[Block] = []
+    if whole:
+        blocks += [*_findings(result, target), *_ends(result, target), *curves.plots(result, target)]
+    blocks += [block for fold in details.folded(result, target) for block in fold.blocks]
+    return Folded(f"Details of {safe_label(target.name)}", blocks)
+
+
+def _findings(result: Result, target: TargetResult) -> Iterator[Block]:
     found = steps(target.findings)
     cause, _, output = (target.error or "").strip().partition("\n")
     if cause and (found or target.verdict != "error"):
@@ -106,18 +118,19 @@ def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
     if output:
         yield Listing("", output)
     for step in found[:MAX_STEPS]:
-        yield from step_blocks(step, names, named_above=len(found) == 1)
+        yield from step_blocks(step, Names(result), "", named_above=len(found) == 1)
     if found[MAX_STEPS:]:
         yield Paragraph(f"result.json has {plural(len(found) - MAX_STEPS, 'more step')}.")
     if target.remaining and (found or target.verdict != "inconclusive"):
-        spans = ([names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining)
-        yield Paragraph([strong("Still open:"), " between ", series(spans, "; between ", 5), "."])
+        yield Paragraph(still_open(result, target))
     if target.stopped:
         yield Paragraph(target.stopped)
+    if target.verdict == "gradual":
+        yield from map(curves.bars, curves.plots(result, target)[:2])
 
-    plots = details.plots(result, target)
-    if target.verdict == "gradual" and plots:
-        yield details.curve(plots[0])
+
+def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
+    names = Names(result)
     if target.metrics:
         apart = f", {plural(result.commit_count, 'commit')} apart" if result.commit_count else ""
         title = f"The two ends{apart}:" if result.kind == "bisect" else ""
@@ -131,18 +144,33 @@ def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
             for dip in target.dips
         ]
         yield Bullets("Changes on the way that did not last:", capped(dips, 5), Rank.EVIDENCE)
-    if target.model and target.model.generated and target.verdict != "error":
+
+
+def _closing(result: Result, shown: list[TargetResult]) -> Iterator[Block]:
+    measured = (t for t in shown if t.verdict not in ("error", "not_reproduced"))  # that one says it first
+    if any(target.model and target.model.generated for target in measured):
         yield Paragraph("Measured on the generated model, which has random weights.")
-    yield from plots
+    notices = _once(result, [(notice, t.name) for t in result.targets for notice in t.notices])
+    if result.notices or notices:
+        yield Bullets(
+            strong("Notices"), capped([*dict.fromkeys(result.notices), *notices], 20), Rank.EVIDENCE
+        )
+    if advice := _once(result, [(line, t.name) for t in shown for line in next_steps(result, t)]):
+        yield Bullets(strong("Next"), capped(advice))
+    if result.command:
+        yield Listing(strong("Reproduce"), result.command, "sh", Rank.CONCLUSION)
+    for workload in list(dict.fromkeys(t.workload for t in result.targets if t.workload))[:4]:
+        users = [literal(target.name) for target in result.targets if target.workload == workload]
+        where = [" on ", series(users, most=4)] if len(users) < len(result.targets) else ""
+        yield Listing(["Each launch", where, " ran:"], workload, "sh")
 
 
-def _advice(result: Result, targets: list[TargetResult], apart: bool) -> list[Line]:
-    """Each piece once, with the targets that it is for."""
-    pieces: dict[str, tuple[Line, dict[str, None]]] = {}
-    for target in targets:
-        for line in next_steps(result, target):
-            pieces.setdefault(repr(line), (line, {}))[1][target.name] = None
+def _once(result: Result, said: list[tuple[Line, str]]) -> list[Line]:
+    """Each line once, with the targets that it is for unless that is all of them."""
+    lines: dict[str, tuple[Line, dict[str, None]]] = {}
+    for line, name in said:
+        lines.setdefault(repr(line), (line, {}))[1][name] = None
     return [
-        [[series(map(literal, names), most=4), ": "] if apart and len(names) < len(targets) else "", line]
-        for line, names in pieces.values()
+        [[series(map(literal, names), most=4), ": "] if len(names) < len(result.targets) else "", line]
+        for line, names in lines.values()
     ]

@@ -39,12 +39,6 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
-class Heading:
-    line: Line
-    rank: Rank = Rank.CONCLUSION
-
-
-@dataclass(frozen=True)
 class Bullets:
     title: Line
     items: Sequence[Line]
@@ -80,7 +74,7 @@ class Plot:
     metric: str
     unit: str
     points: Sequence[Point]  # in order of position, at least two with a value
-    culprits: Sequence[Point]
+    steps: Sequence[Point]  # the first point after each confirmed step
     leading: bool  # the one to show where there is room for one
     rank: Rank = Rank.DETAIL
 
@@ -92,7 +86,7 @@ class Folded:
     rank: Rank = Rank.DETAIL
 
 
-Block = Paragraph | Heading | Bullets | Grid | Listing | Plot | Folded
+Block = Paragraph | Bullets | Grid | Listing | Plot | Folded
 
 
 def literal(text: str, url: str | None = None) -> Run:

@@ -84,7 +84,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def _escaped(word: str) -> str:
-    if re.fullmatch(r"\(?[-+]\d[\d.,]*%?[).,;:]*|--?[a-z][a-z-]*", word):
+    if re.fullmatch(r"\(?[-+]\d[\d.,]*%?[).,;:]*|--?[a-z][a-z-]*[).,;:]*", word):
         return word  # a signed figure or a flag is no list marker, and mail shows the source
     text = _MARKUP.sub(r"\\\g<0>", word).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return text.replace("\\`", "&grave;")

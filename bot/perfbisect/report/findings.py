@@ -24,17 +24,21 @@ from perfbisect.result import Change, Check, Explanation, Remedy
 MAX_HUNKS = 10
 
 
-def step_blocks(step: Step, names: Names, *, named_above: bool) -> Iterator[Block]:
+def step_blocks(step: Step, names: Names, lead: Line, *, named_above: bool) -> Iterator[Block]:
     first, result = step[0], names.result
     last = first.commits[-1]
-    lead = [strong("In llama.cpp:"), " "] if names.upstream else ""
     if first.kind == "commit":
         who = literal(last[:9]) if named_above else identify(step, names, link=False)
         date = names.commit(last).date[:10]
-        yield Paragraph([lead, who, " ", names.subject(last), f" ({date})" if date else ""])
+        yield Paragraph([lead, who, f" ({date})" if date else "", names.subject(last)])
     else:
-        title = [lead, "The step is in one of these. Only the last could be built and run:"]
-        yield Bullets(title, capped([[names.both(sha), " ", names.subject(sha)] for sha in first.commits]))
+        title = [
+            lead,
+            "the step" if lead else "The step",
+            " is in one of these. Only the last could be measured:",
+        ]
+        listed: list[Line] = [[names.both(sha), names.subject(sha)] for sha in first.commits]
+        yield Bullets(title, [*capped(listed[:-1]), listed[-1]])
 
     # The confirming launches are the better estimate, where a metric has both.
     measured: dict[str, Change] = {change.metric: change for finding in step for change in finding.metrics}
@@ -51,7 +55,8 @@ def step_blocks(step: Step, names: Names, *, named_above: bool) -> Iterator[Bloc
     for explanation in explanations(step):
         yield from _lines(explanation, last, names)
     for inner in [] if names.upstream else upstream_steps(step):
-        yield from step_blocks(inner, Names(result, upstream=True), named_above=True)
+        lead = [strong("In llama.cpp"), ", "]
+        yield from step_blocks(inner, Names(result, upstream=True), lead, named_above=True)
 
 
 def explanations(step: Step) -> list[Explanation]:
@@ -62,9 +67,8 @@ def explanations(step: Step) -> list[Explanation]:
 
 def _facts(step: Step, names: Names) -> Iterator[Line]:
     first, result = step[0], names.result
-    shares = ([f"{finding.share:.0%} of the gap in ", literal(finding.metric)] for finding in step)
     if not names.upstream:
-        yield ["It explains ", series(shares, most=3), "."]
+        yield _share(step)
     if first.merges:
         yield ["It came in with merge ", series(map(names.both, first.merges), ", through ", 4), "."]
 
@@ -93,6 +97,15 @@ def _facts(step: Step, names: Names) -> Iterator[Line]:
     yield from (_check(question, check, names) for (question, _), check in checks.items())
 
 
+def _share(step: Step) -> Line:
+    if len(step) > 3:
+        shares = sorted(finding.share for finding in step)
+        spread = dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1]))
+        return f"It explains {' to '.join(spread)} of the gap in each of these metrics."
+    parts = ([f"{finding.share:.0%} of the gap in ", literal(finding.metric)] for finding in step)
+    return ["It explains ", series(parts), "."]
+
+
 def _remedy(outcomes: list[tuple[str, Remedy]], name_metrics: bool) -> Line:
     remedy = outcomes[0][1]
     moved: Line = [" is new, at ", literal(remedy.now)]
@@ -115,14 +128,14 @@ def _check(question: str, check: Check, names: Names) -> Line:
     ):
         extras.append(["at ", names.name(check.commit)])
     if check.measured:
-        extras.append(changes.phrase([check.measured], names.result))
+        extras.append(changes.brief([check.measured], names.result))
     if check.recovers is not None and "%" not in check.summary:
         extras.append(f"{check.recovers:.0%} recovered")
     return [
         strong(f"{question}:"),
         " ",
         check.summary,
-        [" Measured: ", series(extras), "."] if extras else "",
+        [" (", series(extras), ")"] if extras else "",
     ]
 
 

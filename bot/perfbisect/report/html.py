@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from perfbisect.report.changes import figure
 from perfbisect.report.compose import compose
-from perfbisect.report.details import fraction
+from perfbisect.report.curves import axis, fraction
 from perfbisect.report.document import Plot, Point, runs
 from perfbisect.report.escape import lines, one_line
 from perfbisect.result import Result
@@ -20,7 +20,7 @@ class Drawing:
 
     dots: list[tuple[float, float, Point]]
     skips: list[tuple[float, Point]]
-    culprits: list[tuple[float, Point]]
+    steps: list[tuple[float, Point]]
     ticks: list[tuple[float, str]]
 
 
@@ -45,10 +45,7 @@ def render_html(result: Result) -> str:
 
 
 def _draw(plot: Plot) -> Drawing:
-    values = [point.value for point in plot.points if point.value is not None]
-    low, high = min(values), max(values)
-    # At least a tenth of the value, so that noise does not look like a step.
-    low = min(low, high - abs(high) / 10)
+    low, high = axis(plot)
     first, last = plot.points[0].position, plot.points[-1].position
 
     def x(point: Point) -> float:
@@ -60,6 +57,6 @@ def _draw(plot: Plot) -> Drawing:
     return Drawing(
         dots=[(x(point), y(point.value), point) for point in plot.points if point.value is not None],
         skips=[(x(point), point) for point in plot.points if point.value is None],
-        culprits=[(x(point), point) for point in plot.culprits],
+        steps=[(x(point), point) for point in plot.steps],
         ticks=[(y(value), figure(value)) for value in (low, low / 2 + high / 2, high)],
     )

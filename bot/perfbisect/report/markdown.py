@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from perfbisect.report.compose import compose
+from perfbisect.report.curves import axis, thinned
 from perfbisect.report.document import (
     Block,
     Bullets,
     Folded,
     Grid,
-    Heading,
     Line,
     Listing,
     Paragraph,
@@ -61,8 +61,6 @@ def _block(block: Block) -> str:
     match block:
         case Paragraph():
             return _line(block.line)
-        case Heading():
-            return f"### {_line(block.line)}"
         case Bullets():
             return _titled(block.title, "\n".join(f"- {_line(item)}" for item in block.items))
         case Grid():
@@ -73,7 +71,7 @@ def _block(block: Block) -> str:
         case Plot():
             return _mermaid(block)
         case Folded():
-            inner = "\n\n".join(map(_block, block.blocks))
+            inner = "\n\n".join(_block(part) for part in block.blocks if not isinstance(part, Plot))
             return f"<details><summary>{block.summary}</summary>\n\n{inner}\n\n</details>"
 
 
@@ -105,18 +103,17 @@ def _styled(run: Run, in_table: bool) -> str:
 
 def _mermaid(plot: Plot) -> str:
     """One series with quoted labels and a set range: what every version of xychart draws."""
-    measured = [(point, point.value) for point in plot.points if point.value is not None]
-    stride = -(-len(measured) // MAX_CHART_POINTS)
-    ends = (measured[0][0], measured[-1][0], *plot.culprits)
-    shown = [entry for index, entry in enumerate(measured) if index % stride == 0 or entry[0] in ends]
-    values = [value for _, value in shown]
+    shown = thinned(plot, MAX_CHART_POINTS)
+    low, high = axis(plot)
+    margin = (high - low) / 5 or 1
+    bottom, top = _decimal(low - margin), _decimal(high + margin)
     labels = ", ".join(f'"{safe_label(point.name) or point.position}"' for point, _ in shown)
     chart = [
         "xychart-beta",
         f'  title "{safe_label(plot.metric)} at each probed commit"',
         f"  x-axis [{labels}]",
-        f'  y-axis "{safe_label(plot.unit) or "value"}" 0 --> {_decimal(max(values) * 1.1 or 1)}',
-        f"  line [{', '.join(map(_decimal, values))}]",
+        f'  y-axis "{safe_label(plot.unit) or "value"}" {bottom} --> {top}',
+        f"  line [{', '.join(_decimal(value) for _, value in shown)}]",
     ]
     return fence("\n".join(chart), "mermaid")
 

@@ -32,7 +32,7 @@ class Names:
         return [literal(sha[:9]), [" (", literal(label), ")"] if label else ""]
 
     def subject(self, sha: str) -> Line:
-        return literal(self.commit(sha).subject) if self.commit(sha).subject else ""
+        return [": ", literal(self.commit(sha).subject)] if self.commit(sha).subject else ""
 
     def culprit(self, sha: str, *, link_pull_request: bool) -> Line:
         """Hash, build number, pull request and size. A link to a pull request leaves a mark on it."""

@@ -5,14 +5,17 @@ from textwrap import indent
 
 from rich import box
 from rich.console import Console
+from rich.segment import Segments
 from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
 from perfbisect.report.compose import compose
-from perfbisect.report.document import Block, Bullets, Folded, Grid, Heading, Line, Listing, Paragraph, runs
+from perfbisect.report.document import Block, Bullets, Folded, Grid, Line, Listing, Paragraph, runs
 from perfbisect.report.escape import lines
 from perfbisect.result import Result
+
+LOG_WIDTH = 200
 
 
 def print_result(result: Result, console: Console) -> None:
@@ -23,8 +26,11 @@ def print_result(result: Result, console: Console) -> None:
         if index:
             console.print()
         for part in parts:
-            # Unwrapped, a command can be copied and a line can be searched for.
-            console.print(part, soft_wrap=isinstance(part, Text))
+            if isinstance(part, Table) and not console.is_terminal:
+                wide = console.render(part, console.options.update_width(LOG_WIDTH))
+                console.print(Segments(wide), crop=False)
+            else:  # unwrapped, a command can be copied and a line can be searched for
+                console.print(part, soft_wrap=isinstance(part, Text))
 
 
 def _block(block: Block) -> Iterator[Text | Table]:
@@ -33,8 +39,6 @@ def _block(block: Block) -> Iterator[Text | Table]:
     match block:
         case Paragraph():
             yield _text(block.line)
-        case Heading():
-            yield Text.assemble("── ", _text(block.line), " ──", style="bold")
         case Bullets():
             yield from (Text.assemble("  - ", _text(item)) for item in block.items)
         case Grid():

@@ -16,67 +16,87 @@ _FIELD = re.compile(rf"{_START}(?:\.\d+|[{_GROUP_MARKS}]\d{{3}}(?!\d))*{_EXPONEN
 _WITH_COMMAS = re.compile(rf"{_START}(?:[.,]\d+|[{_GROUP_MARKS}]\d{{3}}(?!\d))*{_EXPONENT}")
 _POINT = re.compile(rf"[-+]?(?:\d*|[1-9]\d{{0,2}}(?:,\d{{2,3}})*,\d{{3}})(?:\.\d+)?{_EXPONENT}")
 _COMMA = re.compile(rf"[-+]?(?:\d+|[1-9]\d{{0,2}}(?:\.\d{{3}})+)(?:,\d+)?{_EXPONENT}")
-_SAY_STYLE = 'set the metric\'s `numbers` to "1,234.5", "1.234,5", or "1234.5" if these are separate fields'
+_SPACED = re.compile(r"[1-9]\d{0,2}(?: \d{3})+(?!\d)(?:[.,]\d+)?")
+_SAY_STYLE = (
+    'capture all of it and set the metric\'s `numbers` to "1,234.5" or "1.234,5", '
+    'or set that to "1234.5" if these are separate fields'
+)
 
 
 def read_number(match: re.Match[str], style: NumberStyle | None) -> float:
     """The number at the group `value`. A `ValueError` names text that is no number, or could be two."""
-    captured = match["value"]
-    core = captured.strip().rstrip(".,")
-    start = match.start("value") + captured.index(core)
-    text, end = match.string, start + len(core)
-    token = _token_at(_FIELD if style == "1234.5" else _WITH_COMMAS, text, start, end)
-    if token and style is None and not _readings(token[0]):
-        token = _token_at(_FIELD, text, start, end)  # no number in any style, so a row of fields
+    token = _token(match, style)
     if not token:
-        raise ValueError(f"`{captured.strip()[:_LONGEST]}` is not a number")
-
+        raise ValueError(f"`{match['value'].strip()[:_LONGEST]}` is not a number")
+    if whole := _with_scale(match, token):
+        raise ValueError(f"`{whole}` is more than a plain number; have the benchmark print one")
     readings = _readings(token[0])
-    if style:
-        mark = style[-2]
-        if mark not in readings:
-            raise ValueError(f"`{token[0]}` is not a number written as {style}")
-        return readings[mark]
-    if doubt := _doubt(match, token, readings):
+    doubt = None if style else _with_unclear_mark(match, token, readings)
+    if style != "1234.5" and (doubt := doubt or _with_spaced_digits(match, token)):
         raise ValueError(f"`{doubt}` could be read in more than one way; {_SAY_STYLE}")
-    if token.end() >= match.end() and re.match(r"[kKMGT]\b(?!/)", text[token.end() : token.end() + 2]):
-        raise ValueError(f"`{token[0]}{text[token.end()]}` has a multiplier; put it in the pattern")
-    return readings["."]
+    decimal_mark = style[-2] if style else "."
+    if decimal_mark not in readings:
+        raise ValueError(f"`{token[0]}` is not a number written as {style}")
+    return readings[decimal_mark]
 
 
-def _token_at(shape: re.Pattern[str], text: str, start: int, end: int) -> re.Match[str] | None:
-    tokens = shape.finditer(text, max(0, start - _LONGEST), start + _LONGEST * 2)
-    return next((token for token in tokens if token.start() <= start < end <= token.end()), None)
+def _token(match: re.Match[str], style: NumberStyle | None) -> re.Match[str] | None:
+    """The number in the text that holds what was captured."""
+    core = match["value"].strip().rstrip(".,")
+    start = match.start("value") + match["value"].index(core)
+    end = start + len(core)
+
+    def find(shape: re.Pattern[str]) -> re.Match[str] | None:
+        tokens = shape.finditer(match.string, max(0, start - _LONGEST), start + _LONGEST * 2)
+        return next((token for token in tokens if token.start() <= start < end <= token.end()), None)
+
+    token = find(_SPACED if " " in core else _FIELD if style == "1234.5" else _WITH_COMMAS)
+    # What is no number in any style is a row of fields.
+    return find(_FIELD) if token and not style and not _readings(token[0]) else token
 
 
 def _readings(token: str) -> dict[str, float]:
     """What the token is worth, by the decimal mark that it could have been written with."""
-    bare = re.sub(f"[{_GROUP_MARKS}]", "", token).replace("−", "-")
+    bare = re.sub(f"[ {_GROUP_MARKS}]", "", token).replace("−", "-")
     readings = {}
-    if _POINT.fullmatch(bare) and not re.search(r"\.\d+\.", bare):
+    if _POINT.fullmatch(bare):
         readings["."] = float(bare.replace(",", ""))
     if _COMMA.fullmatch(bare):
         readings[","] = float(bare.replace(".", "").replace(",", "."))
     return readings
 
 
-def _doubt(match: re.Match[str], token: re.Match[str], readings: dict[str, float]) -> str | None:
-    """The text that has a second reading, if there is any."""
+def _around(match: re.Match[str], token: re.Match[str]) -> tuple[str, str]:
+    """The text on each side of the token, unless the pattern goes on there and so accounts for it."""
     before = token.string[max(0, token.start() - 5) : token.start()]
     after = token.string[token.end() : token.end() + _LONGEST]
-    if "." not in readings:
-        return token[0]
-    if "," in token[0]:
-        left = token.string[max(match.start(), token.start()) : match.start("value")]
-        right = token.string[match.end("value") : min(match.end(), token.end())]
-        # A comma that the pattern steps over, or one in a row such as `pp512,333.08`, may part two fields.
-        in_a_row = "," in left + right or re.search(r"[\w,]$", before)
-        return token[0] if "," in readings or in_a_row else None
-    # 1 333.08, unless the pattern accounts for the other half.
-    rest = re.match(r"( \d{3})+(?!\d)([.,]\d+)?", after)
-    if rest and token.end() >= match.end() and re.fullmatch(r"[1-9]\d{0,2}", token[0]):
-        return token[0] + rest[0]
-    head = re.search(r"(?<![\w.,])[1-9]\d{0,2} $", before)
-    if head and token.start() <= match.start() and re.match(r"\d{3}(?!\d)", token[0]):
-        return head[0] + token[0]
+    return before * (token.start() <= match.start()), after * (token.end() >= match.end())
+
+
+def _with_scale(match: re.Match[str], token: re.Match[str]) -> str | None:
+    """1.2k, 1:23.45 and 1m23.45, of which the pattern sees only a part."""
+    before, after = _around(match, token)
+    head = re.search(r"(?<!\w)\d+[:m]$", before)
+    tail = re.match(r"[kKMG]\b|[:m]\d[\d:.]*", after)
+    return f"{head[0] if head else ''}{token[0]}{tail[0] if tail else ''}" if head or tail else None
+
+
+def _with_unclear_mark(match: re.Match[str], token: re.Match[str], readings: dict[str, float]) -> str | None:
+    """12,5 and 1,333; and a comma that may part two fields, as in `pp512,333.08`."""
+    if "," not in token[0]:
+        return None if "." in readings else token[0]
+    text = token.string
+    stepped_over = text[max(match.start(), token.start()) : match.start("value")]
+    stepped_over += text[match.end("value") : min(match.end(), token.end())]
+    in_a_row = "," in stepped_over or re.match(r"[\w,]", text[token.start() - 1 : token.start()])
+    return token[0] if "," in readings or in_a_row else None
+
+
+def _with_spaced_digits(match: re.Match[str], token: re.Match[str]) -> str | None:
+    """1 333.08, which may as well be two columns."""
+    before, after = _around(match, token)
+    head = re.search(r"(?<![\w.,])\d+ $", before)
+    for text in (token[0] + after, head[0] + token[0] if head else ""):
+        if (spaced := _SPACED.match(text)) and spaced.end() > len(token[0]):
+            return spaced[0]
     return None
