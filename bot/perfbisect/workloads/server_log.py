@@ -28,12 +28,14 @@ def check_offload(log: str, target: Target, layers: int) -> None:
         raise Broken(f"it found no {target.backend} device, and ran on the CPU")
     if (found := _FOUND.search(log)) and int(found[1]) < len(target.gpus):
         raise Broken(f"it found {found[1]} of the target's {len(target.gpus)} GPUs")
-    offloaded = _OFFLOADED.search(log)
-    if layers and not offloaded:
+    # A draft model has a line of its own, so the largest model counts.
+    counts = [(int(total), int(offloaded)) for offloaded, total in _OFFLOADED.findall(log)]
+    if layers and not counts:
         raise Broken("it does not say that it offloaded any layer to the GPU")
+    total, offloaded = max(counts, default=(0, 0))
     # In 2023 the two halves of the KV cache counted as layers, and low-VRAM mode kept them back.
-    if offloaded and int(offloaded[1]) < min(layers, int(offloaded[2]) - 2):
-        raise Broken(f"it offloaded only {offloaded[1]} of {offloaded[2]} layers to the GPU")
+    if offloaded < min(layers, total - 2):
+        raise Broken(f"it offloaded only {offloaded} of {total} layers to the GPU")
 
 
 def logged_settings(log: str) -> dict[str, str]:

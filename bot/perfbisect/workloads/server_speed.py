@@ -28,7 +28,7 @@ class Sizes:
     @classmethod
     def of(cls, target: Target, prompt: int | None, generated: int | None) -> Self:
         # A GPU is slow on the first batch of each size, so it warms up on a whole one.
-        usual = cls(128, 32, 32) if target.backend == "cpu" else cls(512, 128, 512)
+        usual = cls(128, 32, 16) if target.backend == "cpu" else cls(512, 128, 512)
         prompt = usual.prompt if prompt is None else prompt
         generated = usual.generated if generated is None else generated
         return cls(prompt, generated, min(usual.warm_up, prompt or _SHORT_PROMPT))
@@ -78,7 +78,9 @@ class Api(Protocol):
 
 
 def measure_speed(api: Api, sizes: Sizes) -> dict[str, Value]:
-    api.generate(fitted_prompt(api.count, sizes.warm_up, 0), min(4, sizes.generated or 1))
+    # The second reuses the opening token, as measured prompts will, and so has a batch of their shape.
+    api.generate(words_text(_SHORT_PROMPT // 2, _MOST_REQUESTS + 1), 4)
+    api.generate(fitted_prompt(api.count, sizes.warm_up, 0), 1)
     prompt, generation = _Tally(), _Tally()
     for serial in range(1, _MOST_REQUESTS + 1):
         generating = sizes.generated and generation.seconds < _ENOUGH_SECONDS
@@ -94,14 +96,18 @@ def measure_speed(api: Api, sizes: Sizes) -> dict[str, Value]:
     return {f"{name}{size}": tally.speed() for name, size, tally in tests if size}
 
 
+def words_text(words: int, serial: int) -> str:
+    """Each serial starts with another word, so that a server can reuse nothing."""
+    return " ".join([WORDS[serial], *random.Random(serial).choices(WORDS, k=words - 1)])
+
+
 def fitted_prompt(count: Callable[[str], int], tokens: int, serial: int) -> str:
-    """Text of `tokens` tokens. Each serial starts with another word, so nothing can be reused."""
-    words = [WORDS[serial], *random.Random(serial).choices(WORDS, k=tokens)]
+    """Text that the server's tokenizer makes `tokens` tokens of."""
     # Every word is a token in the generated model, and nearly so in a real one.
-    if count(text := " ".join(words[: tokens - 1])) == tokens:
+    if count(text := words_text(tokens - 1, serial)) == tokens:
         return text
-    fitting = bisect.bisect_right(range(1, len(words)), tokens, key=lambda n: count(" ".join(words[:n])))
-    text = " ".join(words[: max(1, fitting)])
+    words = bisect.bisect_right(range(1, tokens + 1), tokens, key=lambda n: count(words_text(n, serial)))
+    text = words_text(words, serial)
     for filler in ".7" * _SPARE_TOKENS:
         if count(text) >= tokens:
             break

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 
 from perfbisect.errors import Broken
 from perfbisect.workloads.server import Server
-from perfbisect.workloads.server_speed import Timing, number
+from perfbisect.workloads.server_speed import Timing, number, words_text
 
 READY_PATH = "/api/extra/version"
 # Two names for "never stop at end-of-text".
 _FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
 RESERVED_FIELDS = ("prompt", "memory", "quiet", "max_length", "max_context_length", *_FIXED_FIELDS)
 _PROGRESS = re.compile(r"^Processing Prompt.*\(\d+ / (\d+) tokens\)", re.MULTILINE)
+_TOP_PICKS = re.compile(r"^Generating \(1 / 1 tokens\) \[(.*)", re.MULTILINE)
+_PERCENT = re.compile(r" (\d+\.\d+)%\)")
+_OUTPUT_PROMPTS = 8
+_OUTPUT_WORDS = 64  # enough for the batched kernels
+_PLAIN_SAMPLING = {"max_length": 1, "temperature": 1, "top_k": 40, "top_p": 1, "rep_pen": 1}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,19 @@ class KoboldApi:
             generated,
             generated * number(perf, "last_eval") / 1000,
         )
+
+    def confidence(self) -> str:
+        """How likely the likeliest next token is, after some fixed prompts. Needs --debugmode.
+
+        Generated text would not do: harmless rounding changes it, while these only shift a little.
+        """
+        for serial in range(_OUTPUT_PROMPTS):
+            prompt = words_text(_OUTPUT_WORDS, serial)
+            self.server.ask("/api/v1/generate", {**_PLAIN_SAMPLING, **_FIXED_FIELDS, "prompt": prompt})
+        picks = [_PERCENT.findall(shown) for shown in _TOP_PICKS.findall(self.server.printed())]
+        if len(picks) != _OUTPUT_PROMPTS or not all(picks):
+            raise Broken("KoboldCpp did not print its tokens' probabilities")
+        return "top-token probabilities (%): " + " ".join(max(shown, key=float) for shown in picks)
 
     def _prompts_processed(self) -> list[int]:
         return [int(size) for size in _PROGRESS.findall(self.server.printed())]

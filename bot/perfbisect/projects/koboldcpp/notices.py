@@ -29,7 +29,7 @@ def dropped_notices(
             raise BadInput(
                 f"koboldcpp.py has no {flag.split()[0]} in this range, and flags must be whole. {fix}"
             )
-    reason = "perfbisect runs its own server on loopback, and passes on only what shapes a text model's speed"
+    reason = "perfbisect runs its own server, and passes on only what shapes a text model's speed"
     if wishes.dropped_flags:
         yield f"Left out {', '.join(dict.fromkeys(wishes.dropped_flags))}: {reason}."
     if keys := sorted(set(wishes.dropped_keys), key=lambda key: (f"--{key}" not in _NEVER_MEANT, key)):
@@ -43,4 +43,4 @@ def dropped_notices(
         names = ", ".join(dict.fromkeys(foreign))
         yield f"Left out {names}: target {target.name} uses the {target.backend} backend."
     if wishes.device and target.backend != "cpu" and (len(target.gpus), wishes.device) != (1, "0"):
-        yield f"Left out the choice of GPU {wishes.device}: the target chooses. Use --devices {wishes.device}."
+        yield f"Left out the choice of GPU {wishes.device}. Make it with --devices {wishes.device}."

@@ -5,7 +5,7 @@ import dataclasses
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from perfbisect.errors import BadInput, Broken
 from perfbisect.history.repository import Repository
@@ -18,18 +18,19 @@ from perfbisect.projects.koboldcpp.defaults import Version
 from perfbisect.projects.koboldcpp.known import CUDA_ONLY, GPU_ONLY, SWITCHES
 from perfbisect.projects.koboldcpp.notices import dropped_notices
 from perfbisect.projects.koboldcpp.script import SCRIPT
-from perfbisect.projects.koboldcpp.spelling import command_line, plainly, spell
+from perfbisect.projects.koboldcpp.spelling import command_line, joined, plainly, spell
 from perfbisect.projects.koboldcpp.upstream import bench_flags, merged_span
 from perfbisect.projects.koboldcpp.wishes import read_wishes
 from perfbisect.projects.llama_cpp.project import LlamaCpp
 from perfbisect.projects.tools import compilers, version_of
 from perfbisect.workloads.reading import Reading
 from perfbisect.workloads.resources import wanted_resources
-from perfbisect.workloads.server import serving
+from perfbisect.workloads.server import Server, serving
 from perfbisect.workloads.server_log import ALL_LAYERS, check_offload
 from perfbisect.workloads.server_speed import Sizes, check_request, measure_speed
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
+_ONLY_FOR_VULKAN = ("/include/vulkan/", "/glslc-linux", "/ggml/src/ggml-vulkan-shaders.cpp")
 # The script would take these as its passwords, and print them.
 _NO_PASSWORDS = {"KCPP_PASSWORD": "", "KCPP_ADMINPASSWORD": ""}
 
@@ -40,9 +41,12 @@ class KoboldCpp(Project):
     home_url = "https://github.com/LostRuins/koboldcpp"
     left_out = ("/models/", "/media/", "*.dll", "*.exe", "*.lib", "*.embd")
     has_upstream = True
+    output_tolerance = 0.1
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if setup.target.backend != "vulkan":
+            self.left_out = (*self.left_out, *_ONLY_FOR_VULKAN)  # type: ignore[misc]
         self._wishes = read_wishes(setup.args)
         self._sizes = Sizes.of(setup.target, setup.prompt_tokens, setup.gen_tokens)
         self._versions: dict[str, Version] = {}
@@ -92,42 +96,19 @@ class KoboldCpp(Project):
         return Made()
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        setup, version, settings = self.setup, self._version(build.tree), self._settings(args)
-        assert setup.model
-        flags = command_line(settings, version.options, setup.target)
-        # -u, or the lines that are checked below would sit in Python's buffer.
-        command = [
-            sys.executable,
-            "-uB",
-            str(build.folder / SCRIPT),
-            "--model",
-            str(setup.model.path),
-            *flags,
-        ]
-        resolved = version.resolve(settings, setup.target)
-        with serving(
-            command,
-            build.folder,
-            shell,
-            timeout,
-            ready_path=READY_PATH,
-            target=setup.target,
-            resources=wanted_resources(setup.target, setup.metric, setup.all_metrics),
-            env=_NO_PASSWORDS,
-        ) as server:
-            loaded = re.search(r"Initializing dynamic library: (\S+)", server.printed())
-            library = f"{library_name(setup.target, version.makefile)}.so"
-            if not loaded or loaded[1] != library:
-                raise Broken(f"KoboldCpp loaded {loaded[1] if loaded else 'no library'} instead of {library}")
+        settings = self._settings(args)
+        resolved = self._version(build.tree).resolve(settings, self.setup.target)
+        with self._serving(build, shell, timeout, settings) as server:
             context = int(resolved.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
-            values = (
-                measure_speed(KoboldApi(server, context, setup.request), self._sizes) | server.resources()
-            )
-            log = server.printed()  # only a generation flushes the library's own buffer
-            check_offload(log, setup.target, int(settings.get("gpulayers", 0)))
-            if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", log):
+            values = measure_speed(KoboldApi(server, context, self.setup.request), self._sizes)
+            if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", server.printed()):
                 resolved["threads"] = threads[1]
-            return Reading(values, resolved, server.process.log())
+            return Reading(values | server.resources(), resolved, server.process.log())
+
+    def output(self, build: Build, shell: Shell) -> str | None:
+        timeout = self.setup.config.workload.timeout
+        with self._serving(build, shell, timeout, self._settings(), "--debugmode") as server:
+            return KoboldApi(server, _SMALLEST_DEFAULT_CONTEXT, {}).confidence()
 
     def describe(self, commit: str) -> str:
         model = self.setup.model.name if self.setup.model else "MODEL"
@@ -137,7 +118,7 @@ class KoboldCpp(Project):
         return f"{command}  # POST /api/v1/generate: {self._sizes}{fields}"
 
     def shown_args(self) -> tuple[str, ...]:
-        return tuple(word for name, value in self._wishes.settings.items() for word in plainly(name, value))
+        return tuple(joined([plainly(name, value) for name, value in self._wishes.settings.items()]))
 
     def alternatives(self, before: Reading, after: Reading, build: Build) -> list[Alternative]:
         options = self._version(build.tree).options
@@ -184,6 +165,34 @@ class KoboldCpp(Project):
                 LlamaCpp(tried).check_workload(span)
                 setup = tried
         return Upstream(LlamaCpp(setup), *span, metric)
+
+    @contextlib.contextmanager
+    def _serving(
+        self, build: Build, shell: Shell, timeout: float, settings: Mapping[str, str], *extra: str
+    ) -> Iterator[Server]:
+        """Raises `Broken` unless the right library ran, with its layers where they were meant to be."""
+        setup, version = self.setup, self._version(build.tree)
+        assert setup.model
+        flags = command_line(settings, version.options, setup.target)
+        # -u, or the lines that are checked here would sit in Python's buffer.
+        script = [sys.executable, "-uB", str(build.folder / SCRIPT)]
+        with serving(
+            [*script, "--model", str(setup.model.path), *flags, *extra],
+            build.folder,
+            shell,
+            timeout,
+            ready_path=READY_PATH,
+            target=setup.target,
+            resources=wanted_resources(setup.target, setup.metric, setup.all_metrics),
+            env=_NO_PASSWORDS,
+        ) as server:
+            loaded = re.search(r"Initializing dynamic library: (\S+)", server.printed())
+            library = f"{library_name(setup.target, version.makefile)}.so"
+            if not loaded or loaded[1] != library:
+                raise Broken(f"KoboldCpp loaded {loaded[1] if loaded else 'no library'} instead of {library}")
+            yield server
+            # Only now: a generation flushes the library's own buffer.
+            check_offload(server.printed(), setup.target, int(settings.get("gpulayers", 0)))
 
     def _make_args(self) -> list[str]:
         return [*self.setup.config.project.make, *self.setup.target.table.make]

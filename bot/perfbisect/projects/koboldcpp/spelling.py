@@ -12,18 +12,24 @@ _CACHE_TYPE_NUMBERS = {"q8_0": "1", "q4_0": "2"}
 
 def command_line(settings: Mapping[str, str], options: Options, target: Target) -> list[str]:
     """Raises `Broken` for a setting that this version lacks."""
-    spelled = []
+    spelled = [_backend_flag(options, target)]
     for name, value in settings.items():
         words = spell(name, value, options)
+        # Without a split, a number after --usecublas would hide the other GPUs.
+        if name == "maingpu" and words == (CUDA_FLAGS[0], value) and "tensor_split" not in settings:
+            words = None
         # Versions that cannot choose their split still have to be measured: one of them changed it.
         if words is None and name != "splitmode":
             raise Broken(f"koboldcpp.py has no {' '.join(plainly(name, value))}")
         spelled.append(words or ())
-    backend = _backend_flag(options, target)
-    for words in spelled:
-        if words[:1] == CUDA_FLAGS[:1] and target.backend in ("cuda", "hip"):
-            backend += words[1:]
-    return [*backend, *(word for words in spelled if words[:1] != CUDA_FLAGS[:1] for word in words)]
+    return joined(spelled)
+
+
+def joined(spelled: Sequence[tuple[str, ...]]) -> list[str]:
+    """--usecublas comes once, with all its words: a second would replace the first."""
+    cuda = [word for words in spelled if words[:1] == CUDA_FLAGS[:1] for word in words]
+    others = [word for words in spelled if words[:1] != CUDA_FLAGS[:1] for word in words]
+    return [*dict.fromkeys(cuda), *others]
 
 
 def spell(name: str, value: str, options: Options) -> tuple[str, ...] | None:
@@ -67,18 +73,21 @@ def _first_known(spellings: Sequence[str], options: Options) -> tuple[str, ...] 
     return None
 
 
-def _backend_flag(options: Options, target: Target) -> list[str]:
+def _backend_flag(options: Options, target: Target) -> tuple[str, ...]:
     """Always named, since newer versions would choose one themselves."""
     if target.backend == "metal":
-        return []
+        return ()
     spellings = {"cpu": ("--usecpu", "--noblas"), "vulkan": ("--usevulkan",)}.get(target.backend, CUDA_FLAGS)
     flag = _first_known(spellings, options)
     if not flag:
         raise Broken(f"koboldcpp.py has no {spellings[0]}")
+    if target.backend == "cpu":
+        return flag
     if target.backend != "vulkan":
-        return [*flag]
+        # Some versions take the flag with no word after it for no flag at all.
+        return _first_known(["normal"], options) or flag
     # KoboldCpp overwrites this variable with what follows the flag.
     devices = target.env.get("GGML_VK_VISIBLE_DEVICES", "").replace(",", " ").split()
     if len(devices) > 1 and options[flag[0]].nargs == "?":
         raise Broken("koboldcpp.py can use only one Vulkan device")
-    return [*flag, *devices]
+    return *flag, *devices

@@ -1,0 +1,118 @@
+import shutil
+
+import pytest
+
+from perfbisect.errors import Broken
+from perfbisect.history.checkout import checkout
+from perfbisect.lab.shell import Shell
+from perfbisect.projects.base import Build, Site
+from perfbisect.projects.koboldcpp.project import KoboldCpp
+from tests.support.kobold_standin import FLASH_ATTENTION, MAKEFILE, TODAY, kobold_files, script
+from tests.support.serving import setup_for
+
+
+@pytest.fixture
+def build(repo, tmp_path):
+    """Builds a commit. Its nvcc only writes down how it was called."""
+    repo.commit("Begin")
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/nvcc-args\n')
+    nvcc.chmod(0o755)
+
+    def run(project, commit):
+        source, scratch, keep = (tmp_path / commit / name for name in ("source", "scratch", "keep"))
+        checkout(project.setup.repository, commit, commit, source, project.left_out)
+        scratch.mkdir()
+        keep.mkdir()
+        shell = Shell({"CUDACXX": str(nvcc)})
+        project.build(Site(source, scratch, keep, commit, commit, shell, shutil.which("ccache"), 2))
+        shutil.rmtree(source)
+        return Build(keep, commit, commit, "")
+
+    return run
+
+
+def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch):
+    monkeypatch.setenv("KCPP_PASSWORD", "hunter2")
+    project = KoboldCpp(setup_for(repo, ["--onready", "touch owned"], prompt_tokens=3000))
+    made = build(project, repo.commit("Start", kobold_files(cost=200)))
+
+    reading = project.launch(made, Shell(), 30)
+
+    assert sorted(file.name for file in made.folder.iterdir()) == ["koboldcpp.py", "koboldcpp_default.so"]
+    assert reading.values["pp3000"].amount == pytest.approx(500, rel=0.03)
+    assert reading.values["tg32"].amount == pytest.approx(50, rel=0.03)
+    assert reading.settings == {"contextsize": "4096", "blasbatchsize": "512", "mmap": "on", "threads": "3"}
+    assert "host='127.0.0.1'" in reading.log
+    assert "hunter2" not in reading.log
+    assert project.output(made, Shell()).endswith(": " + " ".join(["31.25"] * 8))
+
+
+def test_a_moved_default_shows_and_can_be_set_back(repo, build):
+    project = KoboldCpp(setup_for(repo))
+    moved = script(FLASH_ATTENTION + TODAY, ("default=512", "default=128"))
+    old = build(project, repo.commit("Start", kobold_files()))
+    new = build(project, repo.commit("Move defaults", {"koboldcpp.py": moved}))
+    before, after = (project.launch(each, Shell(), 30) for each in (old, new))
+
+    found = {each.setting: each.args for each in project.alternatives(before, after, new)}
+
+    assert found == {
+        "blasbatchsize": ("--blasbatchsize", "512"),
+        "flashattention": ("--noflashattention",),
+        "mmap": ("--usemmap",),
+    }
+    restored = project.launch(new, Shell(), 30, found["blasbatchsize"])
+    speeds = [reading.values["pp128"].amount for reading in (before, after, restored)]
+    assert speeds == pytest.approx([1000, 500, 1000], rel=0.03)
+
+
+def test_cuda_is_built_for_the_targets_gpus_and_checked_at_each_launch(repo, build, tmp_path):
+    project = KoboldCpp(setup_for(repo, backend="cuda", gpus=["first", "second"], arch="61;75"))
+    made = build(project, repo.commit("Start", {**kobold_files(), "llama.h": ""}))
+
+    assert (tmp_path / "nvcc-args").read_text().split() == [
+        *("-gencode=arch=compute_61,code=sm_61", "-gencode=arch=compute_75,code=sm_75"),
+        *("-use_fast_math", "-c", "kernels.cu"),
+    ]
+    reading = project.launch(made, Shell({"GPUS": "2"}), 30)
+    assert set(reading.values) == {"pp512", "tg128"}
+    assert reading.settings.items() >= {"gpulayers": "999", "splitmode": "row", "mmq": "off"}.items()
+    for env, reason in (
+        ({}, "found no cuda device"),
+        ({"GPUS": "1"}, "found 1 of the target's 2 GPUs"),
+        ({"GPUS": "2", "FIT": "3"}, "offloaded only 3 of 9"),
+    ):
+        with pytest.raises(Broken, match=reason):
+            project.launch(made, Shell(env), 30)
+    (made.folder / "koboldcpp_cublas.so").rename(made.folder / "koboldcpp_default.so")
+    with pytest.raises(Broken, match=r"loaded koboldcpp_default\.so instead of koboldcpp_cublas\.so"):
+        project.launch(made, Shell({"GPUS": "2"}), 30)
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"adapter.c": "not C"}, "make exited with status 2"),
+        ({"Makefile": MAKEFILE.replace("$(CC) -shared", "true")}, "make wrote no koboldcpp_default.so"),
+    ],
+)
+def test_a_tree_that_gives_no_library_is_broken(repo, build, files, reason):
+    with pytest.raises(Broken, match=reason):
+        build(KoboldCpp(setup_for(repo)), repo.commit("Start", kobold_files() | files))
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (("use_default_badwordsids", "ignore_eos"), "generated 1 tokens instead of 32"),
+        (("tokens[-room:]", "tokens[-50:]"), "prompt tokens instead of 128"),
+        (("context[:] = tokens", "print('Failed to predict at 0!')"), "failed to process the prompt"),
+    ],
+)
+def test_a_request_that_was_cut_short_is_broken(repo, build, edit, reason):
+    project = KoboldCpp(setup_for(repo))
+    made = build(project, repo.commit("Start", {**kobold_files(), "koboldcpp.py": script("", edit)}))
+
+    with pytest.raises(Broken, match=reason):
+        project.launch(made, Shell(), 30)

@@ -1,0 +1,41 @@
+"""The files of a tiny KoboldCpp: a Makefile, a C library and the script that loads it."""
+
+from pathlib import Path
+
+MAKEFILE = """\
+koboldcpp_default: adapter.o
+\t$(CC) -shared $^ -o $@.so
+adapter.o: adapter.c
+\t$(CC) -fPIC -c $< -o $@
+koboldcpp_cublas: adapter.o
+ifdef LLAMA_CUBLAS
+\t$(NVCC) -use_fast_math -arch=native -c kernels.cu
+\t$(CC) -shared $^ -o $@.so
+endif
+"""
+# What real versions gained over the years.
+ROWSPLIT = ('"mmq"]', '"mmq", "rowsplit"]')
+FLASH_ATTENTION = 'parser.add_argument("--flashattention", action="store_true")'
+TODAY = """
+parser.add_argument("--noflashattention", action="store_true")
+parser.add_argument("--usecpu", action="store_true")
+parser.add_argument("--usemmap", action="store_true")
+parser.add_argument("--nommq", action="store_true")
+parser.add_argument("--splitmode", "-sm", choices=[*"layer row".split()])
+"""
+
+
+def script(more_options="", *edits):
+    text = Path(__file__).with_name("kobold_script.py").read_text().replace("# later options", more_options)
+    for old, new in edits:
+        text = text.replace(old, new)
+    return text
+
+
+def kobold_files(cost=100):
+    return {
+        "Makefile": MAKEFILE,
+        "adapter.c": f"int cost(void) {{ return {cost}; }}\n",
+        "koboldcpp.py": script(),
+        "klite.embd": "<html>",
+    }

@@ -1,0 +1,34 @@
+import os
+import sys
+
+from perfbisect.config.tables import TargetTable
+from perfbisect.lab.shell import Shell
+from perfbisect.lab.targets import Target
+from perfbisect.workloads import resources
+from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch
+
+
+def target(backend):
+    return Target("local", backend, TargetTable(), {}, (), None)
+
+
+def test_a_childs_brief_spike_counts(tmp_path):
+    watch = MemoryWatch(target("cpu"), RESOURCE_METRICS)
+    spike = "import time; len(b'x' * (150 << 20)); time.sleep(0.4)"
+
+    Shell().run(f'{sys.executable} -c "{spike}"; true', tmp_path, timeout=30, watch=watch)
+
+    assert list(watch.values()) == ["peak_ram"]
+    assert 150 < watch.values()["peak_ram"].amount < 200
+
+
+def test_vram_is_the_peak_of_what_the_driver_reports(monkeypatch):
+    looks = [None, 3 << 30, 1 << 30]
+    monkeypatch.setattr(resources, "vram_used", lambda target, pids: looks.pop(0))
+    watch = MemoryWatch(target("cuda"), ["peak_vram"])
+
+    watch(os.getpid())
+    assert watch.values() == {}
+    watch(os.getpid())
+    watch(os.getpid())
+    assert watch.values()["peak_vram"].amount == 3072

@@ -1,0 +1,252 @@
+import json
+import re
+import socket
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+
+from perfbisect.errors import BadInput, Broken
+from perfbisect.lab.models import resolve_model
+from perfbisect.lab.shell import Shell
+from perfbisect.projects.base import Build
+from perfbisect.projects.llama_cpp.server import ServerWorkload
+from perfbisect.workloads import server
+from perfbisect.workloads.reading import Reading
+from perfbisect.workloads.server_speed import fitted_prompt
+from tests.support import server_standin
+from tests.support.serving import setup_for
+
+COMMON = '"-t", "--threads" "-c" "-b" "-np" "-ngl" "-ts" "--no-mmap" "--lora"'
+OLD = {
+    "examples/server/CMakeLists.txt": "set(TARGET server)",
+    "examples/server/server.cpp": f"server_params_parse(argc) {COMMON}",
+    "common/common.h": "int32_t n_ctx   = 512;",
+}
+MIDDLE = {
+    "examples/server/CMakeLists.txt": "set(TARGET llama-server)",
+    "examples/server/server.cpp": "",
+    "common/arg.cpp": f'{COMMON} "-ub" "-sm" {{"-fa", "--flash-attn"}},\n string_format("enable")',
+    "common/common.h": "int32_t n_ctx = 4096;",
+}
+NEW = {
+    "tools/server/CMakeLists.txt": "set(TARGET llama-server)",
+    "common/arg.cpp": f'{COMMON} "-ub" "-sm" {{ "-fa", "--flash-attn" }}, "[on|off]",\n string_format("set")',
+    "common/log.h": "#define LOG_LEVEL_TRACE 4",
+}
+
+
+@pytest.fixture
+def eras(repo):
+    return [repo.commit("Change the server", files) for files in (OLD, MIDDLE, NEW)]
+
+
+@pytest.fixture
+def launch(repo, tmp_path):
+    """Launch the stand-in with some variables, and check afterwards that nothing of it is left."""
+    commit = repo.commit("Add a server", NEW)
+    program, pids = tmp_path / "llama-server", tmp_path / "pids"
+    program.write_text(f"#!{sys.executable} -S\n{Path(server_standin.__file__).read_text()}")
+    program.chmod(0o755)
+
+    def run(env=(), timeout=30, **fields):
+        build, shell = Build(tmp_path, commit, commit, ""), Shell({"PIDS": str(pids), **dict(env)})
+        return ServerWorkload(setup_for(repo, **fields)).launch(build, shell, timeout)
+
+    yield run
+    started = pids.read_text().split() if pids.exists() else ()
+    deadline = time.monotonic() + 5
+    while any(map(is_running, started)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not any(map(is_running, started))
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def requests_in(reading):
+    return [json.loads(text) for text in re.findall(r"^request (.*)", reading.log, re.MULTILINE)]
+
+
+def test_the_real_llama_server(repo, tool):
+    commit = repo.commit("Add a server", NEW)
+    program = Path(tool("llama-server"))
+    version = Shell().run([str(program), "--version"], repo.path, timeout=60).log
+    setup = setup_for(
+        repo,
+        "-t 1 -c 512 -fa 0 --host 0.0.0.0 --api-key hunter2",
+        model=resolve_model(None, {}, "cpu"),
+        prompt_tokens=24,
+        gen_tokens=8,
+        request={"top_k": 0, "repeat_penalty": 1.1},
+        all_metrics=True,
+    )
+    build = Build(program.parent, commit, re.search(r"\((\w+)\)", version)[1], "")
+
+    reading = ServerWorkload(setup).launch(build, Shell(), 300)
+
+    assert set(reading.values) == {"pp24", "tg8", "load_time", "peak_ram"}
+    assert all(value.amount > 0 for value in reading.values.values())
+    assert reading.values["peak_ram"].amount > setup.model.size / 2**20 / 2
+    assert reading.settings.items() >= {"n_ctx": "512", "flash_attn": "off", "n_threads": "1"}.items()
+    assert "repeat_penalty = 1.100" in reading.log
+    assert "listening on http://127.0.0.1:" in reading.log
+    assert "hunter2" not in reading.log
+
+
+def test_speeds_are_the_servers_own_and_proxies_are_ignored(launch, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as mute_proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{mute_proxy.getsockname()[1]}")
+        reading = launch(request={"mirostat": 2})
+
+    assert {name: value.amount for name, value in reading.values.items()} == {"pp128": 500, "tg32": 100}
+    _, warm_up, measured = requests_in(reading)
+    assert warm_up["prompt"].split()[0] != measured["prompt"].split()[0]
+    assert measured.items() >= {"mirostat": 2, "ignore_eos": True, "cache_prompt": False}.items()
+
+
+def test_a_prompt_that_is_over_too_soon_is_repeated_with_fresh_text(launch):
+    reading = launch(prompt_tokens=20)
+
+    requests = requests_in(reading)[2:]
+    assert [request["n_predict"] for request in requests] == [32, 1, 1]
+    assert len({request["prompt"].split()[0] for request in requests}) == 3
+
+
+@pytest.mark.parametrize(("sizes", "metric"), [({"prompt_tokens": 0}, "tg32"), ({"gen_tokens": 0}, "pp128")])
+def test_a_size_of_zero_leaves_that_test_out(launch, sizes, metric):
+    assert list(launch(**sizes).values) == [metric]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("deaf", "never got ready: it passed its time limit"),
+        ("loading", "never got ready: it passed its time limit"),
+        ("hangs", "passed its time limit"),
+        ("dies", "exited with status 7"),
+        ("busy", "answered 503 to /completion"),
+        ("html", "not a JSON object"),
+        ("untimed", "no number for predicted_ms"),
+        ("reuses", "processed 2 prompt tokens instead of 128"),
+        ("stops", "generated 1 tokens instead of 32"),
+    ],
+)
+def test_a_faulty_server_is_broken_with_its_log(launch, fault, reason):
+    with pytest.raises(Broken, match=reason) as failure:
+        launch({"FAULT": fault}, timeout=1.5 if "time limit" in reason else 30)
+
+    assert "starting" in failure.value.log
+
+
+@pytest.mark.parametrize("fault", ["", "deaf"], ids=["it-tried-to-bind", "it-is-still-loading"])
+def test_another_program_on_the_port_is_never_measured(launch, monkeypatch, fault):
+    class Stranger(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Stranger) as stranger:
+        threading.Thread(target=stranger.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(server, "free_port", lambda: stranger.server_port)
+        with pytest.raises(Broken, match=r"another program has taken port|exited with status 1"):
+            launch({"FAULT": fault})
+        stranger.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("says", "reason"),
+    [
+        ("offloaded 9/9 layers to GPU", "found no cuda device"),
+        ("found 2 CUDA devices", "does not say that it offloaded"),
+        ("found 1 CUDA devices: offloaded 9/9 layers to GPU", "found 1 of the target's 2 GPUs"),
+        ("found 2 CUDA devices: offloaded 4/9 layers to GPU", "offloaded only 4 of 9"),
+        ("build: 4000 (c02e5ab2) with cc", "says that it is commit c02e5ab2"),
+        ('{"message":"build info","build":1445,"commit":"6e08281"}', "says that it is commit 6e08281"),
+        ("common_params_print_info: build 9 (1234abc) with GNU", "says that it is commit 1234abc"),
+    ],
+)
+def test_the_wrong_thing_running_is_broken(launch, says, reason):
+    with pytest.raises(Broken, match=reason):
+        launch({"SAYS": says}, backend="cuda", gpus=["first", "second"])
+
+
+def test_a_partial_offload_that_was_asked_for_is_fine(launch):
+    says = "load_tensors: offloaded 4/9 layers to GPU\nload_tensors: CUDA0 model buffer size = 1 MiB"
+
+    assert set(launch({"SAYS": says}, backend="cuda", args="-ngl 4").values) == {"pp512", "tg128"}
+
+
+def test_load_time_and_ram_are_measured_when_asked_for(launch):
+    assert launch({"LOAD_SECONDS": "0.4"}, metric="load_time").values["load_time"].amount > 0.4
+    lean, heavy = (launch({"MIB": size}, metric="peak_ram").values["peak_ram"] for size in ("0", "100"))
+    assert heavy.amount - lean.amount == pytest.approx(100, abs=10)
+    assert (heavy.unit, heavy.better) == ("MiB", "lower")
+
+
+def test_flags_are_spelled_for_each_commit(repo, eras):
+    workload = ServerWorkload(setup_for(repo, "--threads=2 -fa 0 -ts 3/1 -mmp 0", backend="cuda"))
+
+    assert [workload.describe(commit).split("  #")[0] for commit in eras] == [
+        "server -m tiny.gguf -ngl 999 -c 2048 -t 2 -ts 3,1 --no-mmap",
+        "llama-server -m tiny.gguf -ngl 999 -t 2 -ts 3,1 --no-mmap",
+        "llama-server -m tiny.gguf -ngl 999 -t 2 -fa off -ts 3,1 --no-mmap",
+    ]
+    switched_on = ServerWorkload(setup_for(repo, "-fa"))
+    assert [switched_on.describe(commit).split()[3:5] for commit in eras[1:]] == [["-fa", "#"], ["-fa", "on"]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"args": "-fa on"}, "server has no -fa on"),
+        ({"args": "--thread 2"}, "server has no --thread"),
+        ({"args": "-c 64"}, "context of 64 cannot hold"),
+        ({"args": "-c lots"}, "one whole number"),
+        ({"args": "./llama-server -t 2"}, "Leave out the program's name"),
+        ({"request": {"n_predict": 5}}, "sets n_predict"),
+        ({"metric": "peak_vram"}, "uses no VRAM"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused_before_building(repo, eras, fields, message):
+    with pytest.raises(BadInput, match=message):
+        ServerWorkload(setup_for(repo, **fields)).check_workload(eras)
+
+
+def test_secrets_paths_and_addresses_stay_out(repo, eras):
+    args = "-m /home/me/a.gguf --api-key -hunter2 --hf-token=hunter2 --port 80 --lora /home/me/b.gguf"
+    workload = ServerWorkload(setup_for(repo, args))
+
+    (notice,) = workload.check_workload(eras)
+
+    assert notice.startswith("Left out -m, --api-key, --hf-token, --port:")
+    assert workload.shown_args() == ("--lora", "b.gguf")
+    assert not re.search("hunter2|/home", notice + workload.describe(eras[0]))
+
+
+def test_moved_defaults_and_the_sweep(repo, eras, tmp_path):
+    workload = ServerWorkload(setup_for(repo))
+    before = Reading({}, {"n_batch": "512", "n_ctx": "512"})
+    after = Reading({}, {"n_batch": "2048", "n_ctx": "512", "flash_attn": "on"})
+
+    found = workload.alternatives(before, after, Build(tmp_path, eras[2], eras[2], ""))
+
+    assert [each.args for each in found] == [("-b", "512"), ("-fa", "off")]
+    assert {cell[0] for cell in workload.sweep(eras)} == {"-b", "-np"}
+    assert {cell[0] for cell in workload.sweep(eras[1:])} == {"-fa", "-ub", "-np"}
+
+
+@pytest.mark.parametrize("tokens", [16, 129, 6000])
+def test_a_prompt_fits_a_tokenizer_that_splits_words(tokens):
+    def count(text):
+        return len(re.findall(r"[a-z]{1,3}|\S", text)) + 1
+
+    assert count(fitted_prompt(count, tokens, 1)) == tokens
