@@ -65,26 +65,16 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
     match target.verdict:
         case "not_reproduced":
             lead = strong(f"Not reproduced{_on_generated(target)}:")
-            return [
-                lead,
-                " ",
-                bad,
-                f" is not measurably {result.find} than ",
-                good,
-                " here.",
-                _possible(target),
-            ]
+            claim: Line = [bad, f" is not measurably {result.find} than ", good, " here."]
+            return [lead, " ", claim, _possible(target)]
         case "gradual":
             gap = changes.phrase(sought(target.metrics, result) or target.metrics, result)
             step = f", but no step reaches {result.min_effect * 100:g}%, so no commit is named."
-            ends = [good, " and ", bad, " differ", [" in ", gap] if gap else ""]
+            ends: Line = [good, " and ", bad, " differ", [" in ", gap] if gap else ""]
             return [strong("Gradual:"), " ", ends, step, _possible(target, "step")]
         case "error":
-            return [
-                strong("Failed:"),
-                " ",
-                (target.error or "").strip().partition("\n")[0] or "no cause given.",
-            ]
+            cause = (target.error or "").strip().partition("\n")[0]
+            return [strong("Failed:"), " ", cause or "no cause given."]
         case "compared":
             return _compared(result, target)
         case _:
@@ -94,7 +84,7 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
 
 def still_open(result: Result, target: TargetResult) -> Line:
     names = Names(result)
-    spans = ([names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining)
+    spans = ((names.name(span.good), " and ", names.name(span.bad)) for span in target.remaining)
     return ["Still open: between ", series(spans, "; between ", 5), "."]
 
 
@@ -114,8 +104,8 @@ def identify(step: Step, names: Names, *, link: bool) -> Line:
         ends = [names.both(first.commits[0]), " to ", names.both(first.commits[-1])]
         who = [f"one of {plural(len(first.commits), 'commit')}, ", ends]
     merged = Names(names.result, upstream=True)
-    inner = (["commit " * (s[0].kind == "commit"), identify(s, merged, link=link)] for s in through)
-    return [who, [", through llama.cpp ", series(inner, " and ", MAX_NAMED)] if through else ""]
+    inner = (("commit " * (s[0].kind == "commit"), identify(s, merged, link=link)) for s in through)
+    return (who, ", through llama.cpp ", series(inner, " and ", MAX_NAMED)) if through else who
 
 
 def sides(result: Result, target: TargetResult) -> tuple[Line, Line]:
@@ -130,19 +120,20 @@ def _found(result: Result, found: list[tuple[Step, list[str]]], *, first_line: b
     found = sorted(found, key=lambda entry: not names_a_commit(entry[0]))
     named = sum(names_a_commit(step) for step, _ in found)
     noun = "culprit" if result.find == "slower" else "speed-up"
-    lead = (
-        "No single commit" if not named else noun.capitalize() if len(found) == 1 else f"{len(found)} steps"
-    )
-    if named == len(found) > 1:
-        lead = plural(named, noun)
+    if not named:
+        lead = "No single commit"
+    elif len(found) == 1:
+        lead = noun.capitalize()
+    else:
+        lead = plural(len(found), noun if named == len(found) else "step")
     linked: set[str] = set()
-    parts = []
+    parts: list[Line] = []
     for step, targets in found:
         # Two merges, or a merge and a range, may lead to one upstream commit.
         commits = {part[0].commits[0] for part in (step, *upstream_steps(step))}
         who = identify(step, Names(result), link=first_line and not commits & linked)
         linked |= commits
-        where = [" on ", literal(targets[0])] if targets else ""
+        where: Line = [" on ", literal(targets[0])] if targets else ""
         also = [", also found on ", series(map(literal, targets[1:]), most=4)] if targets[1:] else ""
         comma = "," if step[0].kind == "range" or upstream_steps(step) else ""
         parts.append([who, f"{comma} changed ", changes.phrase(step, result), where, also])
@@ -163,7 +154,7 @@ def _possible(target: TargetResult, what: str = "change") -> Line:
 def _compared(result: Result, target: TargetResult) -> Line:
     before, after = sides(result, target)
     across = any(change.before_target for change in target.metrics) and result.good == result.bad
-    pair = [after, " against ", before, [" at ", Names(result).name(result.bad)] if across else ""]
+    pair: Line = [after, " against ", before, [" at ", Names(result).name(result.bad)] if across else ""]
     differing = [change for change in target.metrics if changes.moved(change, result)]
     if not target.metrics:
         return [strong("Nothing to compare:"), " no metric was measured on both sides."]
@@ -192,19 +183,9 @@ def _compared_targets(result: Result, shown: Sequence[TargetResult]) -> Line:
     compared = [target for target in shown if target.verdict == "compared"]
     moves = [(c, target) for target in compared for c in target.metrics if changes.moved(c, result)]
     if not moves:
-        return [
-            strong("No clear difference"),
-            " on ",
-            series((literal(t.name) for t in compared), most=4),
-            ".",
-        ]
+        quiet = series((literal(target.name) for target in compared), most=4)
+        return [strong("No clear difference"), " on ", quiet, "."]
     change, target = max(moves, key=lambda move: changes.size(move[0]))
-    where = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
-    return [
-        strong("Compared:"),
-        " the largest change is on ",
-        where,
-        ", ",
-        changes.phrase([change], result),
-        ".",
-    ]
+    where: Line = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
+    largest = changes.phrase([change], result)
+    return [strong("Compared:"), " the largest change is on ", where, ", ", largest, "."]

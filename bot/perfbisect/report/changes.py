@@ -63,7 +63,7 @@ def brief(changes: Sequence[Change], result: Result) -> Line:
     ordered = largest_first(changes) if len(changes) > 4 else changes
     unclear = " (no clear change)"
     items = (
-        [literal(c.metric), f" {percent(c.change)}{'' if moved(c, result) else unclear}"] for c in ordered
+        (literal(c.metric), f" {percent(c.change)}{'' if moved(c, result) else unclear}") for c in ordered
     )
     return series(items, most=4)
 
@@ -117,7 +117,7 @@ def _row(group: Sequence[Change], result: Result) -> list[Line]:
         return [literal(first.metric), *sides, marked(first, result), f"{low} to {high}", outcome]
     ordered = sorted(group, key=lambda change: change.change)
     spread = [marked(ordered[0], result), " to ", marked(ordered[-1], result)]
-    example = [", such as ", literal(first.metric)] if moved(first, result) else ""
+    example: Line = [", such as ", literal(first.metric)] if moved(first, result) else ""
     return [[_counted(group), example], "", "", spread, "", outcome]
 
 

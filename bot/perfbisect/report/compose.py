@@ -60,7 +60,7 @@ def _several_targets(
         for step in steps(target.findings):
             first_seen.setdefault(tuple(step[0].commits), (step, target))
     for step, target in list(first_seen.values())[:MAX_STEPS]:
-        lead = ["On ", literal(target.name), ", "]
+        lead = ("On ", literal(target.name), ", ")
         yield from step_blocks(step, Names(result), lead, named_above=len(first_seen) == 1)
     others: list[Line] = [
         [literal(target.name), ": ", target_answer(result, target, first_line=False)]
@@ -98,7 +98,7 @@ def _overview(result: Result, shown: list[TargetResult], pending: Mapping[str, s
     title: Line = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
     if baseline:
         title = ["Against ", literal(baseline), ":"]
-    header = ["Target", "Result", *map(literal, columns)]
+    header: list[Line] = ["Target", "Result", *map(literal, columns)]
     return Grid(title, header, "ll" + "r" * len(columns), rows, Rank.CONCLUSION)
 
 
@@ -136,7 +136,7 @@ def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
         title = f"The two ends{apart}:" if result.kind == "bisect" else ""
         yield changes.table(title, sides(result, target), target.metrics, result)
     if target.dips:
-        dips = [
+        dips: list[Line] = [
             [
                 [literal(dip.metric), f" {changes.percent(dip.change)}, first seen at "],
                 [names.name(dip.first_seen), " and gone by ", names.name(dip.gone_by), "."],

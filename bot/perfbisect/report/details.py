@@ -36,7 +36,7 @@ def _facts(result: Result, target: TargetResult) -> Iterator[Line]:
     if target.model:
         yield ["Model: ", literal(target.model.name), ", SHA-256 ", literal(target.model.sha256)]
     machine = {"Backend": target.backend} | target.machine
-    yield from ([f"{one_line(key, 60)}: ", literal(value)] for key, value in machine.items() if value)
+    yield from ((f"{one_line(key, 60)}: ", literal(value)) for key, value in machine.items() if value)
 
 
 def _probes(result: Result, target: TargetResult) -> Grid:
@@ -58,10 +58,10 @@ def _probes(result: Result, target: TargetResult) -> Grid:
         return [position, names.both(probe.commit), *values, str(probe.launches), series(notes)]
 
     title = f"The first {MAX_PROBES}; result.json has all." if len(probes) > MAX_PROBES else ""
-    header = ["Position", "Commit", *map(literal, columns), "Launches", "Note"]
+    header: list[Line] = ["Position", "Commit", *map(literal, columns), "Launches", "Note"]
     return Grid(title, header, f"rl{'r' * len(columns)}rl", [row(probe) for probe in probes[:MAX_PROBES]])
 
 
 def _skip(probe: Probe, names: Names) -> Line:
-    log = [" (", literal(probe.log), ")"] if probe.log else ""
+    log: Line = [" (", literal(probe.log), ")"] if probe.log else ""
     return [names.both(probe.commit), ": ", one_line(probe.skipped or "", 300), log]

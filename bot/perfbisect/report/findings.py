@@ -55,7 +55,7 @@ def step_blocks(step: Step, names: Names, lead: Line, *, named_above: bool) -> I
     for explanation in explanations(step):
         yield from _lines(explanation, last, names)
     for inner in [] if names.upstream else upstream_steps(step):
-        lead = [strong("In llama.cpp"), ", "]
+        lead = (strong("In llama.cpp"), ", ")
         yield from step_blocks(inner, Names(result, upstream=True), lead, named_above=True)
 
 
@@ -102,7 +102,7 @@ def _share(step: Step) -> Line:
         shares = sorted(finding.share for finding in step)
         spread = dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1]))
         return f"It explains {' to '.join(spread)} of the gap in each of these metrics."
-    parts = ([f"{finding.share:.0%} of the gap in ", literal(finding.metric)] for finding in step)
+    parts = ((f"{finding.share:.0%} of the gap in ", literal(finding.metric)) for finding in step)
     return ["It explains ", series(parts), "."]
 
 
@@ -111,7 +111,7 @@ def _remedy(outcomes: list[tuple[str, Remedy]], name_metrics: bool) -> Line:
     moved: Line = [" is new, at ", literal(remedy.now)]
     if remedy.was is not None:
         moved = [" moved from ", literal(remedy.was), " to ", literal(remedy.now)]
-    recovered = [
+    recovered: list[Line] = [
         [strong(f"{max(tried.recovers, 0):.0%}"), [" of ", literal(metric)] if name_metrics else ""]
         for metric, tried in outcomes
         if tried.recovers is not None

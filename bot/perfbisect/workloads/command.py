@@ -36,7 +36,7 @@ def launch_command(
     texts = [output, *written.values()]
     if table.must_match and not any(re.search(table.must_match, text, re.MULTILINE) for text in texts):
         raise Broken(f"the output lacks `{table.must_match}` (must_match)", log)
-    values = {}
+    values: dict[str, Value] = {}
     for metric in table.metrics:
         try:
             if metric.wall_time:
@@ -78,8 +78,8 @@ def _amounts(metric: MetricTable, text: str) -> dict[str, float]:
         if len(repetitions) > MAX_ROWS:
             raise ValueError(f"it has more than {MAX_ROWS} rows; label them by their settings only")
     if not repetitions:
-        path = ".".join(metric.json_path or ())
-        wanted = f"the pattern `{metric.pattern}`" if metric.pattern else f"the JSON path `{path}`"
+        pattern, path = " ".join((metric.pattern or "").splitlines()), ".".join(metric.json_path or ())
+        wanted = f"the pattern `{pattern}`" if pattern else f"the JSON path `{path}`"
         raise ValueError(f"{wanted} matches nothing in {f'`{metric.file}`' if metric.file else 'the output'}")
     return {name: statistics.median(amounts) for name, amounts in repetitions.items()}
 
