@@ -1,7 +1,7 @@
 """What a kind of project must say about itself. One instance serves one target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -36,6 +36,16 @@ class Setup:
     all_metrics: bool = False
 
 
+class Incomplete(Exception):
+    """A lean build lacks code that this launch needs. It is built again, never skipped."""
+
+    def __init__(self, symbol: str, compiled: frozenset[str], args: Sequence[str]) -> None:
+        super().__init__(symbol)
+        self.symbol = symbol
+        self.compiled = compiled
+        self.args_used = tuple(args)
+
+
 @dataclass(frozen=True)
 class Site:
     """Where one build happens."""
@@ -48,6 +58,9 @@ class Site:
     shell: Shell  # carries ccache's settings
     ccache: str | None  # the program, when there is one
     jobs: int
+    lacking: Sequence[Incomplete] = ()  # what earlier builds of this tree turned out to lack
+    # Called when the build starts to leave cores idle, so that the next ones may start.
+    make_room: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -93,10 +106,11 @@ class Project(ABC):
     kind: ClassVar[str]
     naming: ClassVar[Naming]
     home_url: ClassVar[str | None] = None  # cloned when the user names no repository
-    left_out: ClassVar[tuple[str, ...]] = ()  # gitignore-style patterns that no build needs
+    left_out: tuple[str, ...] = ()  # gitignore-style patterns that no build needs
     needs_model: ClassVar[bool] = True
     has_upstream: ClassVar[bool] = False
     benchmark_paths: ClassVar[tuple[str, ...]] = ()  # prefixes of the benchmark's own source
+    output_tolerance: ClassVar[float] = 0.01  # numbers in `output()` that are this close are the same
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -130,6 +144,18 @@ class Project(ABC):
     def describe(self, commit: str) -> str:
         """The launch as a command for people: no secrets, and the model by its file name."""
 
+    def shown_args(self) -> tuple[str, ...]:
+        """The workload arguments as a report may show them."""
+        return self.setup.args
+
+    def leaves_cores_idle(self) -> bool:
+        """Whether a second build beside the first is nearly free on a large machine."""
+        return False
+
+    def more_metrics(self) -> bool:
+        """Whether `all_metrics` would measure anything more with these builds."""
+        return self.needs_model
+
     def alternatives(self, before: Reading, after: Reading, build: Build) -> list[Alternative]:
         """Ways to run `build` (which gave `after`) with the other values of settings that moved."""
         return []
@@ -137,6 +163,9 @@ class Project(ABC):
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
         """The cells of --sweep: workload arguments that all these commits understand."""
         return []
+
+    def gives_output(self) -> bool:
+        return type(self).output is not Project.output
 
     def output(self, build: Build, shell: Shell) -> str | None:
         """What a `for_output` build computes from a fixed input. None if the project cannot say."""

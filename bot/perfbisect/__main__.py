@@ -1,0 +1,5 @@
+import sys
+
+from perfbisect.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""Was the fast side right? Compare what parent and culprit compute from a fixed input."""
+
+import math
+import re
+
+from perfbisect.bisection.explain.case import Case
+from perfbisect.result import Check
+
+_NUMBER = re.compile(r"(-?\b\d+\.\d+(?:[eE][-+]?\d+)?\b)")
+
+
+def same_output(case: Case) -> Check:
+    station = case.station.variant(for_output=True)
+    project = station.project
+    if not project.gives_output():
+        hint = "" if project.needs_model else "; set `workload.check` to a command that prints a result"
+        return Check(status="unknown", summary=f"The outputs were not compared: there is no check{hint}.")
+    before, after = (
+        station.using(
+            station.workshop.patch(sha)[0], sha, lambda build: project.output(build, station.shell())
+        )
+        or ""
+        for sha in (case.parent, case.culprit)
+    )
+    tolerance = project.output_tolerance
+    difference = _first_difference(before, after, tolerance)
+    if not difference:
+        return Check(
+            status="yes", summary=f"Parent and culprit compute the same output, within {tolerance:.1%}."
+        )
+    fast = "parent" if case.goal.find == "slower" else "culprit"
+    return Check(
+        status="no",
+        summary=f"The output differs: the parent gives `{difference[0]}`, the culprit `{difference[1]}`. "
+        f"The {fast} may be fast because it is wrong.",
+    )
+
+
+def _first_difference(before: str, after: str, tolerance: float) -> tuple[str, str] | None:
+    """Decimal numbers may differ by rounding. Whole numbers, such as checksums, and words may not."""
+    for one, other in zip(
+        [*before.splitlines(), "(nothing)"], [*after.splitlines(), "(nothing)"], strict=False
+    ):
+        ones, others = _NUMBER.split(one), _NUMBER.split(other)
+        if ones[::2] != others[::2] or not all(
+            math.isclose(float(a), float(b), rel_tol=tolerance)
+            for a, b in zip(ones[1::2], others[1::2], strict=True)
+        ):
+            return one[:200].replace("`", "'"), other[:200].replace("`", "'")
+    return None

@@ -1,0 +1,85 @@
+"""A small C project with a generated history, for `perfbisect demo` to bisect like any other."""
+
+from pathlib import Path
+
+from perfbisect.bisection.request import Request
+from perfbisect.config.tables import Config
+from perfbisect.history.process import Git
+from perfbisect.lab.home import digest, home
+from perfbisect.lab.locks import locked
+from perfbisect.lab.shell import Shell
+from perfbisect.projects.tools import variable, version_of
+
+_COMMITS = 60
+_CONFIG = {
+    "project": {"kind": "custom", "build": "${CC:-cc} -O2 -o sum sum.c", "keep": ["sum"]},
+    "workload": {
+        "command": "./sum",
+        "check": "./sum | grep total",
+        "metrics": [
+            {"name": "speed", "pattern": r"speed: (?P<value>[0-9.]+)", "unit": "Mcells/s", "better": "higher"}
+        ],
+    },
+}
+_PROGRAM = """#include <stdio.h>
+#include <time.h>
+
+#define VERSION {version}
+#define SIDE 1024
+#define PASSES 8
+
+static volatile unsigned grid[SIDE][SIDE];
+
+static unsigned sum(void) {{
+    unsigned total = 0;
+    for (int {outer} = 0; {outer} < SIDE; {outer}++)
+        for (int {inner} = 0; {inner} < SIDE; {inner}++)
+            total += grid[row][column];
+    return total;
+}}
+
+int main(void) {{
+    for (int cell = 0; cell < SIDE * SIDE; cell++)
+        grid[cell / SIDE][cell % SIDE] = cell;
+    unsigned total = 0;
+    clock_t start = clock();
+    for (int pass = 0; pass < PASSES; pass++)
+        total += sum();
+    double seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
+    printf("version %d\\ntotal: %u\\n", VERSION, total);
+    printf("speed: %.2f\\n", 1e-6 * PASSES * SIDE * SIDE / seconds);
+}}
+"""
+
+
+def demo_request() -> Request:
+    shell = Shell()
+    version_of(
+        shell, variable(shell, "CC") or "cc", fix="The demo needs a C compiler; install one, or set CC."
+    )
+    history = _history()
+    folder = home() / "demo" / digest(history) / "demo"
+    with locked(folder, shell.check_budget):
+        _import(folder, history)
+    return Request(f"main~{_COMMITS}", "main", Config.model_validate(_CONFIG), repo=str(folder))
+
+
+def _history() -> str:
+    """A `git fast-import` stream. One commit walks the grid against its layout in memory."""
+    commits, outer, inner = [], "row", "column"
+    for number in range(_COMMITS + 1):
+        subject = f"Release version {number}"
+        if number == _COMMITS * 5 // 8:
+            outer, inner, subject = inner, outer, "Sum the grid column by column"
+        source = _PROGRAM.format(version=number, outer=outer, inner=inner)
+        commits.append(
+            f"commit refs/heads/main\ncommitter perfbisect demo <> {1_700_000_000 + number * 86400} +0000\n"
+            f"data {len(subject)}\n{subject}\nM 644 inline sum.c\ndata {len(source)}\n{source}\n"
+        )
+    return "".join(commits)
+
+
+def _import(folder: Path, history: str) -> None:
+    git = Git(folder)
+    git.run("init", "--quiet", "--bare", "--initial-branch=main")
+    git.run("fast-import", "--quiet", "--force", stdin=history.encode())

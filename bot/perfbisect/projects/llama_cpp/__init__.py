@@ -1,0 +1,1 @@
+"""llama.cpp, from b1003 on."""

@@ -1,0 +1,82 @@
+"""CMake options, named as each tree declares them. A name that a tree lacks is ignored without an error."""
+
+import re
+from collections.abc import Sequence
+
+from perfbisect.errors import Broken
+from perfbisect.history.repository import Repository
+from perfbisect.lab.targets import Target
+
+# Newest first: old names linger as deprecated ones.
+_BACKEND_OPTIONS = {
+    "cuda": ("GGML_CUDA", "LLAMA_CUDA", "LLAMA_CUBLAS"),
+    "hip": ("GGML_HIP", "GGML_HIPBLAS", "LLAMA_HIPBLAS"),
+    "vulkan": ("GGML_VULKAN", "LLAMA_VULKAN"),
+    "metal": ("GGML_METAL", "LLAMA_METAL"),
+    "sycl": ("GGML_SYCL", "LLAMA_SYCL"),
+}
+_ALWAYS_OFF = (
+    *("LLAMA_CCACHE", "GGML_CCACHE"),  # CMake's own launchers cover every era and language
+    *("LLAMA_CURL", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_APP"),
+    *("LLAMA_BUILD_WEBUI", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_WEBUI", "LLAMA_USE_PREBUILT_UI"),
+)
+_DECLARATION = re.compile(
+    r"^\s*(?:option\s*\(\s*(\w+)|set\s*\(\s*(\w+)\s[^)\n]*\bCACHE\b)", re.MULTILINE | re.IGNORECASE
+)
+
+
+def declared_options(repository: Repository, treeish: str) -> set[str]:
+    texts = (repository.read(treeish, path) or "" for path in ("CMakeLists.txt", "ggml/CMakeLists.txt"))
+    return {option or cached for text in texts for option, cached in _DECLARATION.findall(text)}
+
+
+def backend_option(declared: set[str], target: Target) -> dict[str, str]:
+    if target.backend == "cpu":
+        return {name: "OFF" for name in _BACKEND_OPTIONS["metal"] if name in declared}
+    name = next((name for name in _BACKEND_OPTIONS[target.backend] if name in declared), None)
+    if name is None:
+        raise Broken(f"llama.cpp has no {target.backend} backend yet")
+    return {name: "ON"}
+
+
+def user_options(declared: set[str], given: Sequence[str]) -> dict[str, str]:
+    """`-DNAME=VALUE` words, with the LLAMA_ or GGML_ prefix that this tree uses."""
+    options = {}
+    for word in given:
+        match = re.fullmatch(r"(?:-D)?(\w+)(?::\w+)?=(.*)", word)
+        if not match:
+            raise Broken(f"{word!r} is not a CMake option; write -DNAME=VALUE")
+        name, value = match.groups()
+        if stem := re.fullmatch(r"(?:GGML|LLAMA)_(\w+)", name):
+            known = [each for each in (name, f"GGML_{stem[1]}", f"LLAMA_{stem[1]}") if each in declared]
+            if not known:
+                raise Broken(f"llama.cpp has no CMake option {name}, and would ignore it")
+            name = known[0]
+        options[name] = value
+    return options
+
+
+def cmake_options(declared: set[str], target: Target, ccache: str | None, *, server: bool) -> dict[str, str]:
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+        # A stored build must load the libraries beside it, not the ones last built in the scratch folder.
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "CMAKE_INSTALL_RPATH": "$ORIGIN;@loader_path",
+        "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
+    }
+    wanted = dict.fromkeys(_ALWAYS_OFF, "OFF") | {"LLAMA_BUILD_SERVER": "ON" if server else "OFF"}
+    if target.backend == "metal":
+        wanted |= {"GGML_METAL_EMBED_LIBRARY": "ON", "LLAMA_METAL_EMBED_LIBRARY": "ON"}
+    options |= {name: value for name, value in wanted.items() if name in declared}
+    options |= backend_option(declared, target)
+    if ccache:
+        options |= {f"CMAKE_{language}_COMPILER_LAUNCHER": ccache for language in ("C", "CXX", "CUDA", "HIP")}
+    if target.backend == "cuda":
+        # The CUB in CUDA 13 needs C++17, which trees before b4265 do not ask for.
+        options |= {"CMAKE_CUDA_ARCHITECTURES": target.arch or "native", "CMAKE_CUDA_STANDARD": "17"}
+    if target.backend == "hip" and target.arch:
+        options |= dict.fromkeys(("AMDGPU_TARGETS", "GPU_TARGETS", "CMAKE_HIP_ARCHITECTURES"), target.arch)
+    if target.backend == "sycl":
+        options |= {"CMAKE_C_COMPILER": "icx", "CMAKE_CXX_COMPILER": "icpx"}
+    return options

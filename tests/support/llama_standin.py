@@ -1,0 +1,123 @@
+"""A tiny CMake project shaped like llama.cpp, whose llama-bench reports the speed that its source sets.
+
+`start(repo)` commits the first tree. Commit `speed(pp, tg)` to change what later commits report.
+"""
+
+import struct
+
+CMAKE = """cmake_minimum_required(VERSION 3.14)
+project(standin C)
+option(GGML_NATIVE "" ON)
+option(LLAMA_BUILD_SERVER "" ON)
+option({cuda_option} "" OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${{CMAKE_BINARY_DIR}}/bin)
+execute_process(COMMAND git rev-parse --short HEAD WORKING_DIRECTORY ${{CMAKE_SOURCE_DIR}}
+                OUTPUT_VARIABLE COMMIT OUTPUT_STRIP_TRAILING_WHITESPACE)
+add_library(llama SHARED src/speed.c)
+target_include_directories(llama PUBLIC include)
+set_source_files_properties(tools/llama-bench/llama-bench.cpp PROPERTIES LANGUAGE C COMPILE_OPTIONS -xc)
+add_executable(llama-bench tools/llama-bench/llama-bench.cpp)
+target_compile_definitions(llama-bench PRIVATE COMMIT="${{COMMIT}}")
+target_link_libraries(llama-bench llama)
+add_executable(llama-perplexity tools/perplexity/perplexity.c)
+target_link_libraries(llama-perplexity llama)
+if({cuda_option})
+    target_compile_definitions(llama-bench PRIVATE WITH_CUDA)
+    if(EXISTS ${{CMAKE_SOURCE_DIR}}/ggml/src/ggml-cuda/CMakeLists.txt)
+        add_subdirectory(ggml/src/ggml-cuda)
+        target_compile_definitions(llama-bench PRIVATE WITH_KERNELS)
+        target_link_libraries(llama-bench ggml-cuda)
+    endif()
+endif()
+"""
+
+BENCH = r"""/* perfbisect learns the flags from llama-bench's parser, which reads like this:
+if (arg == "-m" || arg == "--model") { argv[++i]; } else if (arg == "-p" || arg == "--n-prompt") { argv[++i];
+} else if (arg == "-n" || arg == "--n-gen") { argv[++i]; } else if (arg == "-r") { argv[++i];
+} else if (arg == "-o") { argv[++i]; } else if (arg == "-t" || arg == "--threads") { argv[++i];
+} else if (arg == "-ngl") { argv[++i]; } else if (arg == "-b") { argv[++i]; } else if (arg == "-ts") { ++i;
+} else if (arg == "-sm" || arg == "--split-mode") { argv[++i];
+} else if (arg == "-fa" || arg == "--flash-attn") { argv[++i]; } */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "llama.h"
+void compute(int flash_attention);
+
+int main(int argc, char **argv) {
+    int sizes[2] = {512, 128}, flash_attention = 0, rows = 0;
+    const char *split = default_split(), *gpus = "";
+    for (int i = 1; i + 1 < argc; i += 2) {
+        if (!strcmp(argv[i], "-p")) sizes[0] = atoi(argv[i + 1]);
+        if (!strcmp(argv[i], "-n")) sizes[1] = atoi(argv[i + 1]);
+        if (!strcmp(argv[i], "-fa")) flash_attention = atoi(argv[i + 1]);
+        if (!strcmp(argv[i], "-sm")) split = argv[i + 1];
+    }
+#ifdef WITH_CUDA
+    const char *backend = getenv("STANDIN_BACKEND") ? getenv("STANDIN_BACKEND") : "CUDA";
+    if (getenv("STANDIN_GPUS")) gpus = getenv("STANDIN_GPUS");
+#else
+    const char *backend = "CPU";
+#endif
+#ifdef WITH_KERNELS
+    compute(flash_attention);
+#endif
+    printf("[");
+    for (int test = 0; test < 2; test++) {
+        if (!sizes[test]) continue;
+        long ns = sizes[test] * 1e9 / speed(test, split, flash_attention);
+        printf("%s\n{\"build_commit\": \"%s\", \"backends\": \"%s\", \"gpu_info\": \"%s\", ",
+               rows++ ? "," : "", COMMIT, backend, gpus);
+        printf("\"split_mode\": \"%s\", \"flash_attn\": %d, \"n_prompt\": %d, \"n_gen\": %d, ",
+               split, flash_attention, test ? 0 : sizes[0], test ? sizes[1] : 0);
+        printf("\"samples_ns\": [%ld, %ld]}", 2 * ns, ns);
+    }
+    puts("]");
+}
+"""
+
+HEADER = """double speed(int generating, const char *split, int flash_attention);
+const char *default_split(void);
+double perplexity(void);
+"""
+PERPLEXITY = '#include <stdio.h>\n#include "llama.h"\nint main(void) { printf("[1]%f,\\n", perplexity()); }\n'
+
+
+def speed(pp, tg, *, split="row", perplexity=7.5):
+    """`pp` and `tg` are C expressions, which may use `split` and `flash_attention`."""
+    return {
+        "src/speed.c": f"""#include <string.h>
+#include "llama.h"
+double speed(int generating, const char *split, int flash_attention) {{
+    return generating ? ({tg}) : ({pp});
+}}
+const char *default_split(void) {{ return "{split}"; }}
+double perplexity(void) {{ return {perplexity}; }}
+"""
+    }
+
+
+def cmake(cuda_option="GGML_CUDA"):
+    return {"CMakeLists.txt": CMAKE.format(cuda_option=cuda_option)}
+
+
+def files(pp=1000, tg=100):
+    return {
+        **cmake(),
+        **speed(pp, tg),
+        "include/llama.h": HEADER,
+        "tools/llama-bench/llama-bench.cpp": BENCH,
+        "tools/perplexity/perplexity.c": PERPLEXITY,
+        "tools/perplexity/CMakeLists.txt": "# llama-perplexity\n",
+    }
+
+
+def start(repo, pp=1000, tg=100):
+    return repo.commit("Start", files(pp, tg))
+
+
+def model(folder):
+    """A GGUF file with no tensors. The stand-in never opens it."""
+    path = folder / "empty.gguf"
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 0))
+    return str(path)
