@@ -58,8 +58,8 @@ def test_everything_learned_about_a_culprit_is_shown_in_order():
         "`-fa 0` did not run",
         "On `one-gpu`: `tg128` +12.0%",
         "It changes the benchmark itself.",
-        "The output differs",
-        "96% recovered",
+        "**Warning:** The output differs",
+        "96% of the step",
         "The tip is still slow",
         f"/blob/{CULPRIT}/src/split%20mode.cpp#L10-L12",
         "+    split = LAYER;",
@@ -145,6 +145,10 @@ def test_a_sweep_is_suggested_only_where_there_is_one():
 def test_a_change_within_its_interval_is_not_called_one():
     noisy = result(target("compared", metrics=[change(after=90, noise=0.2)]), kind="compare")
     assert first_line(noisy).startswith("No clear difference")
+
+
+def test_an_unfinished_comparison_does_not_speak_of_blame():
+    assert "comparison did not finish" in first_line(result(target("inconclusive"), kind="compare"))
 
 
 def test_targets_are_tabled_right_after_the_first_line():

@@ -167,9 +167,8 @@ def compared():
 
 
 def across_targets():
-    sides = [target("compared", name, probes=[], metrics=[]) for name in ("plain", "flash")]
-    sides[1].metrics = [change(after=86, before_target="plain")]
-    return result(*sides, kind="compare", good=BAD)
+    flash = target("compared", "flash", probes=[], metrics=[change(after=86, before_target="plain")])
+    return result(flash, kind="compare", good=BAD)
 
 
 def swept():

@@ -54,11 +54,8 @@ def _after_step(result: Result, step: Step) -> Iterator[Line]:
             if explanation.tip and explanation.tip.status == "no":
                 yield ["Update: the branch tip no longer has the slowdown of ", name, "."]
             elif explanation.patch:
-                yield [
-                    "To undo only those lines, ",
-                    literal(f"git apply {shlex.quote(explanation.patch)}"),
-                    ".",
-                ]
+                command = literal(f"git apply {shlex.quote(explanation.patch)}")
+                yield ["To undo only those lines, run ", command, " on ", name, "."]
 
 
 def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:

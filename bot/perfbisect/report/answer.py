@@ -37,24 +37,29 @@ def names_a_commit(step: Step) -> bool:
     return any(part[0].kind == "commit" for part in (step, *upstream_steps(step)))
 
 
-def headline(result: Result, shown: Sequence[TargetResult], several: bool) -> Line:
-    if not several:
-        return target_answer(result, shown[0], first_line=True)
+def steps_across(result: Result) -> list[tuple[Step, list[str]]]:
+    """Each step as its first target found it, with the names of all the targets that did."""
     seen: dict[tuple[str, ...], tuple[Step, list[str]]] = {}
-    for target in shown:
+    for target in result.targets:
         for step in steps(target.findings):
             seen.setdefault(tuple(step[0].commits), (step, []))[1].append(target.name)
-    if seen:
-        return _found(result, list(seen.values()), first_line=True)
-    if not shown:
+    return list(seen.values())
+
+
+def joint_answer(result: Result) -> Line:
+    """For a run on several targets."""
+    if found := steps_across(result):
+        return _found(result, found, first_line=True)
+    if not result.targets:
         return strong("No target has reported a result.")
-    if any(target.verdict == "compared" for target in shown):
-        return _compared_targets(result, shown)
+    if compared := [target for target in result.targets if target.verdict == "compared"]:
+        return _compared_targets(result, compared)
     by_state: dict[str, list[Line]] = {}
-    for target in shown:
+    for target in result.targets:
         by_state.setdefault(STATES[target.verdict] + _on_generated(target), []).append(literal(target.name))
     states = ([f"{state}: ", series(names, most=4)] for state, names in by_state.items())
-    return [strong("No commit is named"), " (", series(states, "; "), ")."]
+    lead = "No commit is named" if result.kind == "bisect" else "No comparison finished"
+    return [strong(lead), " (", series(states, "; "), ")."]
 
 
 def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
@@ -77,6 +82,8 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
             return [strong("Failed:"), " ", cause or "no cause given."]
         case "compared":
             return _compared(result, target)
+        case _ if result.kind == "compare":
+            return [strong("Inconclusive:"), " the comparison did not finish."]
         case _:
             where = [" ", still_open(result, target)] if target.remaining else ""
             return [strong("Inconclusive:"), " no commit is named yet.", where]
@@ -179,8 +186,7 @@ def _compared(result: Result, target: TargetResult) -> Line:
     ]
 
 
-def _compared_targets(result: Result, shown: Sequence[TargetResult]) -> Line:
-    compared = [target for target in shown if target.verdict == "compared"]
+def _compared_targets(result: Result, compared: Sequence[TargetResult]) -> Line:
     moves = [(c, target) for target in compared for c in target.metrics if changes.moved(c, result)]
     if not moves:
         quiet = series((literal(target.name) for target in compared), most=4)

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Mapping
 
 from perfbisect.report import changes, curves, details
 from perfbisect.report.advice import next_steps
-from perfbisect.report.answer import STATES, Step, headline, sides, steps, still_open, target_answer
+from perfbisect.report.answer import (
+    STATES,
+    joint_answer,
+    sides,
+    steps,
+    steps_across,
+    still_open,
+    target_answer,
+)
 from perfbisect.report.document import (
     Block,
     Bullets,
@@ -30,54 +38,42 @@ MAX_COLUMNS = 5
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
-    # One commit on two targets is one comparison: the baseline has no figures of its own.
-    baselines = {change.before_target for target in result.targets for change in target.metrics}
-    shown = [t for t in result.targets if t.metrics or t.verdict != "compared" or t.name not in baselines]
-    several = len(shown) != 1 or bool(pending)
-    blocks: list[Block] = [Paragraph(headline(result, shown, several), Rank.ANSWER)]
-    if several:
-        blocks += _several_targets(result, shown, pending)
-    else:
-        blocks += [*_findings(result, shown[0]), *_ends(result, shown[0]), *curves.plots(result, shown[0])]
-    blocks += _closing(result, shown)
-
-    for target in result.targets:
-        if len(result.targets) == 1 and not pending:
-            blocks += details.folded(result, target)
-        else:
-            blocks.append(_folded_target(result, target, whole=several and target in shown))
-    return blocks
-
-
-def _several_targets(
-    result: Result, shown: list[TargetResult], pending: Mapping[str, str]
-) -> Iterator[Block]:
-    """Each step once, and a line for each target that has none. The rest is folded."""
-    if shown or pending:
-        yield _overview(result, shown, pending)
-    first_seen: dict[tuple[str, ...], tuple[Step, TargetResult]] = {}
-    for target in shown:
-        for step in steps(target.findings):
-            first_seen.setdefault(tuple(step[0].commits), (step, target))
-    for step, target in list(first_seen.values())[:MAX_STEPS]:
-        lead = ("On ", literal(target.name), ", ")
-        yield from step_blocks(step, Names(result), lead, named_above=len(first_seen) == 1)
-    others: list[Line] = [
-        [literal(target.name), ": ", target_answer(result, target, first_line=False)]
-        for target in shown
-        if not target.findings
+    if len(result.targets) == 1 and not pending:
+        target = result.targets[0]
+        return [
+            Paragraph(target_answer(result, target, first_line=True), Rank.ANSWER),
+            *_evidence(result, target),
+            *_closing(result),
+            *details.folded(result, target),
+        ]
+    return [
+        Paragraph(joint_answer(result), Rank.ANSWER),
+        _overview(result, pending),
+        *_across_targets(result),
+        *_closing(result),
+        *(_folded_target(result, target) for target in result.targets),
     ]
-    others += [[literal(t.name), ": ", still_open(result, t)] for t in shown if t.findings and t.remaining]
+
+
+def _across_targets(result: Result) -> Iterator[Block]:
+    """Each step once, and a line for each target that has none. The rest is folded."""
+    found = steps_across(result)
+    for step, targets in found[:MAX_STEPS]:
+        lead = ("On ", literal(targets[0]), ", ")
+        yield from step_blocks(step, Names(result), lead, named_above=len(found) == 1)
+    others = [(t, target_answer(result, t, first_line=False)) for t in result.targets if not t.findings]
+    others += [(t, still_open(result, t)) for t in result.targets if t.findings and t.remaining]
     if others:
-        yield Bullets(strong("Other targets") if first_seen else "", capped(others, 20))
-    if charted := next((target for target in shown if target.findings), None):
+        lines = [(literal(target.name), ": ", line) for target, line in others]
+        yield Bullets(strong("By target"), capped(lines, 20))
+    if charted := next((target for target in result.targets if target.findings), None):
         yield from curves.plots(result, charted)[:1]
 
 
-def _overview(result: Result, shown: list[TargetResult], pending: Mapping[str, str]) -> Grid:
+def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
     """One commit often slows one GPU and speeds up another."""
     names = Names(result)
-    measured = [change for target in shown for change in target.metrics]
+    measured = [change for target in result.targets for change in target.metrics]
     columns = list(dict.fromkeys(change.metric for change in measured))
     if len(columns) > MAX_COLUMNS:
         columns = list(dict.fromkeys(c.metric for c in changes.largest_first(measured)))[:MAX_COLUMNS]
@@ -92,7 +88,7 @@ def _overview(result: Result, shown: list[TargetResult], pending: Mapping[str, s
         ]
         return [literal(target.name), series(found, most=3) or STATES[target.verdict], *cells]
 
-    rows = [row(target) for target in shown]
+    rows = [row(target) for target in result.targets]
     rows += [[literal(name), state, *[""] * len(columns)] for name, state in pending.items()]
     baseline = next((change.before_target for change in measured if change.before_target), None)
     title: Line = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
@@ -102,12 +98,13 @@ def _overview(result: Result, shown: list[TargetResult], pending: Mapping[str, s
     return Grid(title, header, "ll" + "r" * len(columns), rows, Rank.CONCLUSION)
 
 
-def _folded_target(result: Result, target: TargetResult, *, whole: bool) -> Folded:
-    blocks: list[Block] = []
-    if whole:
-        blocks += [*_findings(result, target), *_ends(result, target), *curves.plots(result, target)]
-    blocks += [block for fold in details.folded(result, target) for block in fold.blocks]
-    return Folded(f"Details of {safe_label(target.name)}", blocks)
+def _folded_target(result: Result, target: TargetResult) -> Folded:
+    backing = (block for fold in details.folded(result, target) for block in fold.blocks)
+    return Folded(f"Details of {safe_label(target.name)}", [*_evidence(result, target), *backing])
+
+
+def _evidence(result: Result, target: TargetResult) -> list[Block]:
+    return [*_findings(result, target), *_ends(result, target), *curves.plots(result, target)]
 
 
 def _findings(result: Result, target: TargetResult) -> Iterator[Block]:
@@ -146,8 +143,9 @@ def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
         yield Bullets("Changes on the way that did not last:", capped(dips, 5), Rank.EVIDENCE)
 
 
-def _closing(result: Result, shown: list[TargetResult]) -> Iterator[Block]:
-    measured = (t for t in shown if t.verdict not in ("error", "not_reproduced"))  # that one says it first
+def _closing(result: Result) -> Iterator[Block]:
+    # A result that is not reproduced has said it in its first words.
+    measured = (target for target in result.targets if target.verdict not in ("error", "not_reproduced"))
     if any(target.model and target.model.generated for target in measured):
         yield Paragraph("Measured on the generated model, which has random weights.")
     notices = _once(result, [(notice, t.name) for t in result.targets for notice in t.notices])
@@ -155,7 +153,7 @@ def _closing(result: Result, shown: list[TargetResult]) -> Iterator[Block]:
         yield Bullets(
             strong("Notices"), capped([*dict.fromkeys(result.notices), *notices], 20), Rank.EVIDENCE
         )
-    if advice := _once(result, [(line, t.name) for t in shown for line in next_steps(result, t)]):
+    if advice := _once(result, [(line, t.name) for t in result.targets for line in next_steps(result, t)]):
         yield Bullets(strong("Next"), capped(advice))
     if result.command:
         yield Listing(strong("Reproduce"), result.command, "sh", Rank.CONCLUSION)

@@ -61,7 +61,7 @@ def step_blocks(step: Step, names: Names, lead: Line, *, named_above: bool) -> I
 
 def explanations(step: Step) -> list[Explanation]:
     """The metrics of one step often share theirs."""
-    distinct = {f.explanation.model_dump_json(): f.explanation for f in step if f.explanation}
+    distinct = {repr(f.explanation): f.explanation for f in step if f.explanation}
     return list(distinct.values())[:3]
 
 
@@ -83,18 +83,12 @@ def _facts(step: Step, names: Names) -> Iterator[Line]:
         yield ["On ", literal(name), ": ", changes.brief(measured, result) or "not measured", "."]
     yield from dict.fromkeys(note for finding in step for note in finding.notes)
 
-    checks = {
-        (question, check.summary): check
-        for found in explanations(step)
-        for question, check in (
-            ("Output", found.same_output),
-            ("Revert", found.revert),
-            ("Branch tip", found.tip),
-            ("Lines", found.lines),
-        )
-        if check
-    }
-    yield from (_check(question, check, names) for (question, _), check in checks.items())
+    checks: dict[str, Line] = {}
+    for found in explanations(step):
+        for check in filter(None, (found.same_output, found.revert, found.tip, found.lines)):
+            alarming = check is found.same_output and check.status == "no"
+            checks[check.summary] = [(strong("Warning:"), " ") if alarming else "", _check(check, names)]
+    yield from checks.values()
 
 
 def _share(step: Step) -> Line:
@@ -120,23 +114,15 @@ def _remedy(outcomes: list[tuple[str, Remedy]], name_metrics: bool) -> Line:
     return [literal(remedy.args), effect, ": the default of ", literal(remedy.setting), moved, "."]
 
 
-def _check(question: str, check: Check, names: Names) -> Line:
-    """The summary, then the figures behind it that it does not give itself."""
-    extras: list[Line] = []
-    if check.commit and not any(
-        name in check.summary for name in (check.commit[:7], names.brief(check.commit))
-    ):
-        extras.append(["at ", names.name(check.commit)])
+def _check(check: Check, names: Names) -> Line:
+    """The summary, and the figures behind it unless it gives its own."""
+    figures: list[Line] = []
     if check.measured:
-        extras.append(changes.brief([check.measured], names.result))
-    if check.recovers is not None and "%" not in check.summary:
-        extras.append(f"{check.recovers:.0%} recovered")
-    return [
-        strong(f"{question}:"),
-        " ",
-        check.summary,
-        [" (", series(extras), ")"] if extras else "",
-    ]
+        where: Line = [" at ", names.name(check.commit)] if check.commit else ""
+        figures.append([changes.brief([check.measured], names.result), where])
+    if check.recovers is not None:
+        figures.append(f"{check.recovers:.0%} of the step")
+    return [check.summary, [" (", series(figures), ")"] if figures and "%" not in check.summary else ""]
 
 
 def _lines(explanation: Explanation, sha: str, names: Names) -> Iterator[Block]:
