@@ -1,11 +1,13 @@
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.support.repos import Repo
+from tests.support.toy import Toy, run_cli
 
 TOOLS = Path(os.environ.get("PERFBISECT_TEST_TOOLS", Path(__file__).parent.parent / ".tools")) / "bin"
 
@@ -29,6 +31,16 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def repo(tmp_path):
     return Repo(tmp_path / "repo")
+
+
+@pytest.fixture
+def toy(repo):
+    return Toy(repo)
+
+
+@pytest.fixture
+def cli(capsys):
+    return partial(run_cli, capsys)
 
 
 @pytest.fixture(scope="session")

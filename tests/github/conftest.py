@@ -1,8 +1,13 @@
+import os
+import shutil
+
 import pytest
 from tenacity import wait_none
 
 from perfbisect.github import api
+from tests.support.bot import Bot, plant_slowdown
 from tests.support.fake_github import running_github
+from tests.support.repos import Repo
 
 
 @pytest.fixture
@@ -16,9 +21,17 @@ def github(monkeypatch):
         yield server
 
 
-@pytest.fixture
-def bot(github, repo, tmp_path, monkeypatch):
-    from tests.support.bot import Bot
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        repo = Repo(tmp_path_factory.mktemp("planted"))
+        return repo.path, plant_slowdown(repo)
 
+
+@pytest.fixture
+def bot(github, planted, repo, tmp_path, monkeypatch):
+    template, commits = planted
+    shutil.copytree(template, repo.path, dirs_exist_ok=True)
     monkeypatch.chdir(repo.path)
-    return Bot(github, repo, tmp_path)
+    return Bot(github, repo, commits, tmp_path)

@@ -56,6 +56,7 @@ int main(int argc, char **argv) {
 #ifdef WITH_CUDA
     const char *backend = getenv("STANDIN_BACKEND") ? getenv("STANDIN_BACKEND") : "CUDA";
     if (getenv("STANDIN_GPUS")) gpus = getenv("STANDIN_GPUS");
+    else gpus = getenv("HIP_VISIBLE_DEVICES")[1] ? "G, G, G, G, G, G, G, G" : "G";
 #else
     const char *backend = "CPU";
 #endif

@@ -1,5 +1,6 @@
 """A program that answers like llama-server, and misbehaves as the variable FAULT says."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 FAULT = os.environ.get("FAULT", "")
+REQUESTS = itertools.count()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,7 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         generated = 1 if FAULT == "stops" else fields["n_predict"]
         timings = {"prompt_n": prompt, "prompt_ms": prompt * 2, "predicted_n": generated}
         timings["predicted_ms"] = None if FAULT == "untimed" else generated * 10
-        return self.reply(503 if FAULT == "busy" else 200, {"timings": timings})
+        busy = FAULT == "busy" or (FAULT == "busy at times" and next(REQUESTS) % 2)
+        return self.reply(503 if busy else 200, {"timings": timings})
 
     def reply(self, status, answer):
         self.send_response(status)

@@ -147,6 +147,10 @@ def test_a_faulty_server_is_broken_with_its_log(launch, fault, reason):
     assert "starting" in failure.value.log
 
 
+def test_a_server_that_is_busy_for_a_moment_is_asked_again(launch):
+    assert launch({"FAULT": "busy at times"}).values["tg32"].amount == 100
+
+
 @pytest.mark.parametrize("fault", ["", "deaf"], ids=["it-tried-to-bind", "it-is-still-loading"])
 def test_another_program_on_the_port_is_never_measured(launch, monkeypatch, fault):
     class Stranger(BaseHTTPRequestHandler):

@@ -156,7 +156,7 @@ class Bench:
     def _obtain(self, nodes: Sequence[Node]) -> list[Build | Broken]:
         patch = self.station.workshop.patch
         subjects = [self.subjects.get(node) or Subject(self.station, node, patch(node)[0]) for node in nodes]
-        outcomes = {}
+        outcomes: dict[tuple[Station, str], Build | Broken] = {}
         for station in dict.fromkeys(subject.station for subject in subjects):
             commits = {subject.tree: subject.commit for subject in subjects if subject.station is station}
             built = station.obtain(commits, retry_failure=not self._ends.isdisjoint(nodes))

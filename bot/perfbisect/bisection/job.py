@@ -10,6 +10,7 @@ from perfbisect.bisection.reproduction import command_line
 from perfbisect.bisection.setups import checked_projects
 from perfbisect.bisection.station import Account, Station
 from perfbisect.bisection.workshop import Workshop, run_folder
+from perfbisect.errors import OutOfBudget, PerfbisectError
 from perfbisect.history.versions import describe
 from perfbisect.lab.home import digest
 from perfbisect.lab.journal import Journal, StoredRun
@@ -107,6 +108,11 @@ def start_job(workshop: Workshop, kind: Literal["bisect", "compare"], terms: obj
         station.account.owner = digest(key, journal.generation(key, advance=request.fresh))
     owners = {station.account.name: station.account.owner for station in stations}
     run = digest(owners)[:10]
+    try:
+        for owner in sorted(owners.values()):
+            workshop.claim(owner)
+    except OutOfBudget as spent:
+        raise PerfbisectError("The same run is going on elsewhere, and outlasted the budget.") from spent
     title = f"{kind} {scope.label(scope.good)} {scope.label(scope.bad)} in {scope.repository.name}"
     journal.begin_run(run, title, owners)
     workshop.listener(

@@ -1,6 +1,7 @@
 """The command that repeats a run, without this machine's paths or the user's secrets."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from perfbisect.projects.base import Project
 
 
 def command_line(kind: str, request: Request, scope: Scope, project: Project) -> str:
+    if request.command:
+        return request.command
     model = request.model
-    valued = {
+    valued: dict[str, Sequence[object]] = {
         "--repo": [scope.repository.name] if request.repo and scope.repository.clone.url else [],
         "--project": [request.project],
         "--config": [request.config_name],

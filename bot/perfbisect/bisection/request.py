@@ -35,3 +35,4 @@ class Request:
     full_builds: bool = False
     allow_huge_gap: bool = False
     config_name: str | None = None  # for the command that reproduces the run
+    command: str | None = None  # that command, where it is not the one that these fields spell

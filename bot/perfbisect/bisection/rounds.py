@@ -4,11 +4,13 @@ import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from perfbisect.bisection.station import Station
 from perfbisect.errors import Broken, MachineFailure, OutOfBudget
 from perfbisect.lab import faults
 from perfbisect.lab.disturbance import watching
+from perfbisect.lab.home import home
 from perfbisect.lab.journal import Launch, now
 from perfbisect.lab.machine import check_health
 from perfbisect.projects.base import Build, Incomplete
@@ -128,4 +130,7 @@ class Rounds:
 
 
 def log_tail(log: str) -> str:
+    """The end of a log, for a message that may be posted: paths often hold the user's name."""
+    for folder, name in ((home(), "$PERFBISECT_HOME"), (Path.home(), "~")):
+        log = log.replace(f"{folder}/", f"{name}/")
     return "\n".join(line[:300] for line in log.strip().splitlines()[-20:])

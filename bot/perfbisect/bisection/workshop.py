@@ -4,8 +4,8 @@ import os
 import sysconfig
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Workshop:
     store: Store
     patches: list[tuple[str, bytes]]
     deadline: float | None
+    claims: ExitStack
     cancelled: threading.Event = field(default_factory=threading.Event)
     _patched: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
     _said_waiting: bool = False
@@ -44,15 +45,22 @@ class Workshop:
     def patch(self, treeish: str) -> tuple[str, list[str]]:
         """The tree to build for this one, and the patches that applied."""
         if treeish not in self._patched:
-            tree, applied = self.scope.repository.tree(treeish), []
+            tree = self.scope.repository.tree(treeish)
+            applied: list[str] = []
             for name, text in self.patches:
                 if changed := patched(self.scope.repository, tree, text):
                     tree, applied = changed, [*applied, name]
             self._patched[treeish] = tree, applied
         return self._patched[treeish]
 
-    @contextmanager
-    def machine(self, *, measuring: bool) -> Iterator[None]:
+    def machine(self, *, measuring: bool) -> AbstractContextManager[None]:
+        return locks.machine(self._waiter(), measuring=measuring)
+
+    def claim(self, owner: str) -> None:
+        """The same command in another terminal waits, and then finds the work done."""
+        self.claims.enter_context(locks.locked(home() / "claims" / owner, self._waiter()))
+
+    def _waiter(self) -> Callable[[], None]:
         started = time.monotonic()
 
         def waiting() -> None:
@@ -61,8 +69,7 @@ class Workshop:
                 self._said_waiting = True
                 self.listener(Notice("Waiting for another perfbisect run on this machine."))
 
-        with locks.machine(waiting, measuring=measuring):
-            yield
+        return waiting
 
     @contextmanager
     def share_of_budget(self, parts: float) -> Iterator[None]:
@@ -88,7 +95,8 @@ def open_workshop(request: Request, listener: Listener, *, ordered: bool) -> Ite
             listener(Notice(f"Ended {orphans} processes that a killed run had left behind."))
         store = Store(home() / "builds", request.config.cache.max_size)
         try:
-            yield Workshop(request, scope, listener, journal, store, patches, deadline)
+            with ExitStack() as claims:
+                yield Workshop(request, scope, listener, journal, store, patches, deadline, claims)
         finally:
             store.release()
             store.trim()

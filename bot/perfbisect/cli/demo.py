@@ -61,7 +61,8 @@ def demo_request() -> Request:
     folder = home() / "demo" / digest(history) / "demo"
     with locked(folder, shell.check_budget):
         _import(folder, history)
-    return Request(f"main~{_COMMITS}", "main", Config.model_validate(_CONFIG), repo=str(folder))
+    config = Config.model_validate(_CONFIG)
+    return Request(f"main~{_COMMITS}", "main", config, repo=str(folder), command="perfbisect demo")
 
 
 def _history() -> str:

@@ -72,11 +72,11 @@ def _bisect(plan: Plan, target: str, out: Path) -> int:
                 check_ends(history, config, (plan.good, plan.bad), plan.pull_head)
             status = command_line.main(plan.argv([target], *more))
         except PerfbisectError as error:
-            print(error, file=sys.stderr)
+            print(f"perfbisect: {error}", file=sys.stderr)
             status = error.exit_code
     if status in (2, 3) and not (out / "result.json").exists():
         out.mkdir(parents=True, exist_ok=True)
-        why = log.getvalue().strip().rpartition("\n")[2]
+        why = f"\n{log.getvalue()}".rpartition("\nperfbisect: ")[2].strip()[:4000]
         (out / "result.json").write_text(plan.result([failed(target, why)]).model_dump_json(), "utf-8")
     return 0 if status in (0, 1, 4) else status
 

@@ -15,7 +15,7 @@ from perfbisect.lab.home import home, in_use
 from perfbisect.lab.journal import Journal, StoredRun
 from perfbisect.result import Result
 
-_REBUILDABLE = ("builds", "work", "ccache")
+_REBUILDABLE = ("builds", "work", "ccache", "claims")
 _THE_REST = (
     "clones",
     "models",

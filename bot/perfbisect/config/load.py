@@ -11,7 +11,8 @@ from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 
 MAX_BYTES = 1024 * 1024
-_OUR_TABLE = re.compile(rf"^\s*(?:\[+\s*)?({'|'.join(Config.model_fields)})\s*[].]".encode(), re.MULTILINE)
+_NAMES = "|".join(Config.model_fields)
+_OUR_TABLE = re.compile(rf"^[ \t]*(\[+[ \t]*({_NAMES})\s*([].]|$)|({_NAMES})\s*\.)".encode(), re.MULTILINE)
 
 
 def find_config(named: Path | None) -> Path | None:

@@ -1,7 +1,6 @@
 """The gate job: decides whether a comment starts anything, and answers it."""
 
 import json
-import math
 import re
 from contextlib import suppress
 
@@ -114,7 +113,7 @@ def _cancel(run: WorkflowRun, answers: list[Answer]) -> str:
 def _help(config: Config) -> str:
     named = {"Targets": served_targets(config), "Models": config.models, "Requests": config.requests}
     lines = [f"- {what}: {', '.join(map(code, names))}" for what, names in named.items() if names]
-    budget = f"Each target gets {format_duration(config.github.budget)}"
+    budget = f"Each gets {format_duration(config.github.budget)}"
     return "\n".join(
         [
             "perfbisect finds the commit that changed the speed between two versions.",
@@ -123,7 +122,7 @@ def _help(config: Config) -> str:
             "",
             *lines,
             "",
-            f"Without `--target`, all of them run. {budget}, and the same comment again resumes.",
+            f"Without `--target`, every target runs. {budget}, and the same comment again resumes.",
         ]
     )
 
@@ -133,14 +132,13 @@ def _started(plan: Plan, run: WorkflowRun) -> str:
     if plan.verb == "compare":
         what = f"comparing {good} with {bad}"
     else:
-        steps = math.ceil(math.log2(max(plan.commits, 1)))
-        what = f"bisecting {good} to {bad}: {plan.commits} commits, about {steps} steps for one culprit"
+        what = f"bisecting {good} to {bad}: {plan.commits} commits, about {plan.steps} steps for one culprit"
     return "\n\n".join(
         [
             f"**perfbisect has started** {what}. [Live log]({run.url})",
-            f"Targets: {', '.join(map(code, plan.targets))}, for at most {format_duration(plan.budget)} each. "
+            f"Targets: {', '.join(map(code, plan.targets))}, at most {format_duration(plan.budget)} each. "
             "To stop, comment `/perfbisect cancel`.",
-            *map(prose, plan.notices),
+            prose(" ".join([*plan.resolutions, *plan.notices])),
             fence(plan.command()),
         ]
     )

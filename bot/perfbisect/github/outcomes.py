@@ -8,7 +8,7 @@ from perfbisect.errors import PerfbisectError
 from perfbisect.github.actions import Job, Upload, WorkflowRun
 from perfbisect.github.plan import Plan
 from perfbisect.github.trust import open_history
-from perfbisect.github.uploads import MAX_UPLOAD, Refused, check_result, read_upload
+from perfbisect.github.uploads import MAX_UPLOAD, Refused, check_result, name_culprits, read_upload
 from perfbisect.history.repository import Repository
 from perfbisect.projects.llama_cpp.project import LlamaCpp
 from perfbisect.report.markdown import render_markdown
@@ -54,6 +54,8 @@ class Outcomes:
         merged.min_effect = self.config.search.min_effect
         merged.notices = [*plan.notices, *(notice for result in results for notice in result.notices)]
         merged.commits = {sha: commit for result in results for sha, commit in result.commits.items()}
+        for result in results:
+            merged.commits |= name_culprits(result, self._history)
         merged.web_url = self._history.web_url if results else None
         merged.upstream_web_url = LlamaCpp.home_url
         return merged

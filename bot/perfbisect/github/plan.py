@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perfbisect.errors import BadInput
 from perfbisect.result import Result, TargetResult
@@ -28,11 +28,14 @@ class Plan(BaseModel):
     labels: tuple[str, str]
     pull_head: str | None = None  # an end that is on no allowed branch
     commits: int
+    steps: int  # of a bisection that skips nothing
     targets: list[str]
     options: dict[str, str]
     args: list[str]
     budget: float
     notices: list[str]
+    # For the gate's comment alone: these repeat what was typed.
+    resolutions: list[str] = Field(default_factory=list, exclude=True)
 
     @property
     def timeout_minutes(self) -> int:

@@ -1,5 +1,6 @@
 """From a maintainer's command to a plan, or to a refusal that says why."""
 
+import math
 import re
 from contextlib import closing
 
@@ -36,6 +37,8 @@ def make_plan(command: Command, trigger: Trigger, config: Config, api: Api) -> P
     scope = open_scope(Request(first, second, config), ordered=command.verb == "run")
     with closing(scope.repository):
         check_ends(scope.repository, config, (scope.good, scope.bad), pull_head)
+        if scope.good == scope.bad:
+            raise BadInput(f"Both versions are {scope.good[:9]}. Name two different ones.")
         if command.verb == "run" and scope.commits > config.github.max_commits:
             raise BadInput(
                 f"That range has {scope.commits} commits, and github.max_commits allows "
@@ -57,11 +60,13 @@ def make_plan(command: Command, trigger: Trigger, config: Config, api: Api) -> P
             labels=(scope.label(scope.good), scope.label(scope.bad)),
             pull_head=pull_head,
             commits=scope.commits,
+            steps=math.ceil(math.log2(len(scope.line) - 1)),
             targets=targets,
             options=options,
             args=args,
             budget=budget,
             notices=scope.notices,
+            resolutions=scope.resolutions,
         )
 
 

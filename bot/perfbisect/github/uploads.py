@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from perfbisect.github.plan import Plan
 from perfbisect.history.repository import Repository
-from perfbisect.result import Finding, Result, TargetResult
+from perfbisect.history.versions import Naming, describe
+from perfbisect.result import Commit, Finding, Result, TargetResult
 
 MAX_UPLOAD = 50 * 1024 * 1024
 MAX_RESULT = 5 * 1024 * 1024
@@ -51,8 +52,18 @@ def check_result(result: Result, plan: Plan, target: str, history: Repository) -
     if not blamed <= set(history.git("rev-list", plan.bad, f"^{plan.good}", "--").split()):
         raise Refused("it names a commit outside the range")
     whole = all(len(f.commits) == 1 if f.kind == "commit" else f.commits for f in findings)
-    if not whole or bool(findings) != (outcome.verdict in ("culprit", "range")):
+    if not whole or (outcome.verdict in ("culprit", "range") and not findings):
         raise Refused("its verdict and its findings disagree")
+
+
+def name_culprits(result: Result, history: Repository) -> dict[str, Commit]:
+    """The blamed commits with the subject and pull request that our own clone has for them."""
+    findings = (each for finding in result.targets[0].findings for each in _with_upstream(finding))
+    named = {}
+    for sha in {finding.commits[-1] for finding in findings}:
+        label = result.commits[sha].label if sha in result.commits else None
+        named[sha] = describe(history, sha, Naming()).model_copy(update={"label": label})
+    return named
 
 
 def _with_upstream(finding: Finding | None) -> Iterator[Finding]:

@@ -52,8 +52,8 @@ def free_slot(parent: Path) -> Iterator[Path]:
         slot = parent / str(number)
         slot.mkdir(parents=True, exist_ok=True)
         if (descriptor := try_lock(slot)) is not None:
-            break
-    try:
-        yield slot
-    finally:
-        os.close(descriptor)
+            try:
+                yield slot
+            finally:
+                os.close(descriptor)
+            return

@@ -7,4 +7,5 @@ from perfbisect.projects.llama_cpp.project import LlamaCpp
 
 # KoboldCpp holds a llama.cpp, so it has to be recognised first.
 KNOWN: tuple[type[Project], ...] = (KoboldCpp, LlamaCpp)
-KINDS = {project.kind: project for project in (*KNOWN, Custom)}
+_ALL: tuple[type[Project], ...] = (*KNOWN, Custom)
+KINDS = {project.kind: project for project in _ALL}

@@ -10,6 +10,7 @@ from perfbisect.report.escape import one_line
 from perfbisect.result import Change, Result
 
 MAX_ROWS = 12  # with more metrics than this, those that moved together share a row
+MAX_CELLS = 60
 MAX_GROUPS = 4  # in each direction
 
 
@@ -70,13 +71,12 @@ def brief(changes: Sequence[Change], result: Result) -> Line:
 
 def table(title: Line, sides: tuple[Line, Line], changes: Sequence[Change], result: Result) -> Grid:
     swept = any(change.setting is not None for change in changes)
-    if swept:  # a sweep is read cell by cell
-        shown = largest_first(changes)[: MAX_ROWS * 5]
-        groups = [[change] for change in (changes if len(shown) == len(changes) else shown)]
-        if len(shown) < len(changes):
-            title = [title, f" The {len(shown)} largest changes of {len(changes)}:"]
-    else:
+    groups = [[change] for change in changes]
+    if not swept and len(changes) > MAX_ROWS:
         groups = together(changes, result)
+    elif len(changes) > MAX_CELLS:  # a sweep is read cell by cell, so it is cut rather than grouped
+        groups = [[change] for change in largest_first(changes)[:MAX_CELLS]]
+        title = [title, f" The {MAX_CELLS} largest changes of {len(changes)}:"]
     rows = [[setting_of(group[0])] * swept + _row(group, result) for group in groups]
     header: list[Line] = ["Setting"] * swept
     header += ["Test", *sides, "Change", "95% interval", "Result"]
@@ -88,9 +88,7 @@ def setting_of(change: Change) -> Line:
 
 
 def together(changes: Sequence[Change], result: Result) -> list[list[Change]]:
-    """Groups of metrics that moved alike, each led by its largest change. A few metrics stay apart."""
-    if len(changes) <= MAX_ROWS:
-        return [[change] for change in changes]
+    """Groups of metrics that moved alike, each led by its largest change."""
     groups: list[list[Change]] = []
     for direction in (True, False):
         side = largest_first(c for c in changes if moved(c, result) and worse(c) == direction)
@@ -116,9 +114,9 @@ def _row(group: Sequence[Change], result: Result) -> list[Line]:
         low, high = map(percent, first.interval)
         return [literal(first.metric), *sides, marked(first, result), f"{low} to {high}", outcome]
     ordered = sorted(group, key=lambda change: change.change)
-    spread = [marked(ordered[0], result), " to ", marked(ordered[-1], result)]
+    ends = {percent(change.change): marked(change, result) for change in (ordered[0], ordered[-1])}
     example: Line = [", such as ", literal(first.metric)] if moved(first, result) else ""
-    return [[_counted(group), example], "", "", spread, "", outcome]
+    return [[_counted(group), example], "", "", series(ends.values(), " to "), "", outcome]
 
 
 def _counted(group: Sequence[Change]) -> Line:

@@ -66,8 +66,7 @@ def _across_targets(result: Result) -> Iterator[Block]:
     if others:
         lines = [(literal(target.name), ": ", line) for target, line in others]
         yield Bullets(strong("By target"), capped(lines, 20))
-    if charted := next((target for target in result.targets if target.findings), None):
-        yield from curves.plots(result, charted)[:1]
+    yield from [plot for target in result.targets if target.findings for plot in curves.plots(result, target)][:1]
 
 
 def _overview(result: Result, pending: Mapping[str, str]) -> Grid:

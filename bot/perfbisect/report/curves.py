@@ -12,11 +12,14 @@ BAR_WIDTH = 24
 
 
 def telling(result: Result, target: TargetResult) -> list[Change]:
-    """The metrics that moved, blamed ones first, or all if none did. One stands for those like it."""
+    """The metrics that moved, blamed ones first, or all if none did. Of many, one for each group."""
     chosen: dict[str, Change] = {finding.metric: finding for finding in target.findings}
     for change in [*sought(target.metrics, result), *(c for c in target.metrics if changes.moved(c, result))]:
         chosen.setdefault(change.metric, change)
-    return [group[0] for group in changes.together([*chosen.values()] or target.metrics, result)]
+    moving = [*chosen.values()] or target.metrics
+    if max(len(moving), len(target.metrics)) <= changes.MAX_ROWS:
+        return moving
+    return [group[0] for group in changes.together(moving, result)]
 
 
 def in_order(target: TargetResult) -> list[Probe]:

@@ -35,7 +35,7 @@ def _facts(result: Result, target: TargetResult) -> Iterator[Line]:
         yield ["For `git bisect replay`: ", series(map(literal, logs), most=4)]
     if target.model:
         yield ["Model: ", literal(target.model.name), ", SHA-256 ", literal(target.model.sha256)]
-    machine = {"Backend": target.backend} | target.machine
+    machine = {"backend": target.backend} | target.machine
     yield from ((f"{one_line(key, 60)}: ", literal(value)) for key, value in machine.items() if value)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import tenacity
 
 from perfbisect.errors import Broken
 from perfbisect.lab.shell import MAX_OUTPUT, Process, Shell
@@ -22,6 +23,13 @@ from perfbisect.workloads.resources import MemoryWatch, family
 HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 0.5  # for a crashing server to end, so that the reason can say how
+# KoboldCpp stays busy for a moment after it has answered.
+_WHILE_BUSY = tenacity.Retrying(
+    retry=tenacity.retry_if_result(lambda answer: answer[0] == 503),
+    wait=tenacity.wait_fixed(_POLL_SECONDS),
+    stop=tenacity.stop_after_attempt(20),
+    retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+)
 
 
 @contextlib.contextmanager
@@ -73,7 +81,7 @@ class Server:
     def ask(self, path: str, fields: Mapping[str, object] | None = None) -> dict[str, Any]:
         """POST `fields`, or else GET. Anything but a JSON object with status 200 is `Broken`."""
         try:
-            status, body = self._exchange(path, fields)
+            status, body = _WHILE_BUSY.copy()(self._exchange, path, fields)
         except (OSError, http.client.HTTPException) as error:
             self._watch(_LAST_WORDS_SECONDS)
             raise Broken(f"the server dropped the request for {path}") from error

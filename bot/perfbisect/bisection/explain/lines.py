@@ -39,7 +39,8 @@ def responsible_lines(case: Case, explanation: Explanation) -> Check:
         _confirmed(case, bench, node(kept)) if len(kept) < len(pieces) else Check(status="yes", summary="")
     )
     paths = len({piece.path for piece in kept}), len({piece.path for piece in pieces})
-    size = f"{len(kept)} of its {len(pieces)} hunks, in {paths[0]} of its {paths[1]} files"
+    size = "its only hunk" if len(pieces) == 1 else f"{len(kept)} of its {len(pieces)} hunks"
+    size += f", in {paths[0]} of its {paths[1]} files" * (paths[1] > 1)
     if check.status == "no":
         return Check(
             status="unknown", summary=f"The search ended at {size}, but fresh launches did not confirm them."

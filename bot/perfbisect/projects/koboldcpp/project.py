@@ -39,14 +39,14 @@ class KoboldCpp(Project):
     kind = "koboldcpp"
     naming = Naming()
     home_url = "https://github.com/LostRuins/koboldcpp"
-    left_out = ("/models/", "/media/", "*.dll", "*.exe", "*.lib", "*.embd")
+    left_out: tuple[str, ...] = ("/models/", "/media/", "*.dll", "*.exe", "*.lib", "*.embd")
     has_upstream = True
     output_tolerance = 0.1
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if setup.target.backend != "vulkan":
-            self.left_out = (*self.left_out, *_ONLY_FOR_VULKAN)  # type: ignore[misc]
+            self.left_out = (*self.left_out, *_ONLY_FOR_VULKAN)
         self._wishes = read_wishes(setup.args)
         self._sizes = Sizes.of(setup.target, setup.prompt_tokens, setup.gen_tokens)
         self._versions: dict[str, Version] = {}

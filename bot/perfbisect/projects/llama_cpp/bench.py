@@ -11,7 +11,7 @@ from perfbisect.projects.base import Alternative, Build, Setup
 from perfbisect.projects.llama_cpp.bench_flags import Dialect, FlagError, Flags, words
 from perfbisect.workloads.bench import read_bench
 from perfbisect.workloads.reading import Reading
-from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch
+from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
 
 SOURCE_FOLDERS = ("tools/llama-bench/", "examples/llama-bench/")
 _LARGE_MODEL_BYTES = {True: 1 << 30, False: 8 << 30}  # by whether the target is the CPU
@@ -54,6 +54,7 @@ class BenchWorkload:
                 f"There is no metric {setup.metric!r}. Name a test, such as pp512 or tg128, "
                 f"or one of {', '.join(RESOURCE_METRICS)}."
             )
+        wanted_resources(setup.target, setup.metric, setup.all_metrics)
         notices = []
         for commit in commits:
             try:
@@ -69,9 +70,7 @@ class BenchWorkload:
             flags = self._flags(build.tree, args)
         except FlagError as error:
             raise Broken(str(error)) from error
-        wanted = [name for name in ("peak_ram", "peak_vram") if name == setup.metric]
-        if setup.all_metrics:
-            wanted = ["peak_ram"] if self._on_cpu else ["peak_ram", "peak_vram"]
+        wanted = wanted_resources(setup.target, setup.metric, setup.all_metrics)
         watch = MemoryWatch(setup.target, wanted) if wanted else None
         command = [
             str(build.folder / "llama-bench"),

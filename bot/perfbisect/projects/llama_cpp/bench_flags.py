@@ -40,7 +40,8 @@ class Dialect:
 
     @classmethod
     def of(cls, source: str) -> "Dialect":
-        names, bare, auto = {}, set(), False
+        names: dict[str, str] = {}
+        bare, auto = set(), False
         branches = re.split(r'if \(((?:arg == "-[\w-]+"(?:\s*\|\|\s*)?)+)\)', source)
         for condition, body in zip(branches[1::2], branches[2::2], strict=True):
             spellings = re.findall(r'"(-[\w-]+)"', condition)

@@ -1,4 +1,4 @@
-"""Which file of ggml-cuda/template-instances defines which function, read without compiling."""
+"""Which files of ggml-cuda can be left out, and which functions each defines. Read without compiling."""
 
 import re
 from collections.abc import Mapping
@@ -6,44 +6,66 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CUDA_FOLDER = "ggml/src/ggml-cuda"
-INSTANCES = f"{CUDA_FOLDER}/template-instances"
+_INSTANCES = "template-instances"
 
-_Case = tuple[str, tuple[str, ...]]  # a function template, and the last of its arguments
+_Case = tuple[str, tuple[str, ...]]  # a function, and the last of its template arguments
 
 
 @dataclass(frozen=True)
 class Kernels:
-    cases: Mapping[str, list[_Case]]  # by file name; only files that hold nothing but known instantiations
+    cases: Mapping[str, list[_Case]]  # by path within CUDA_FOLDER
 
     @classmethod
     def of(cls, source: Path) -> "Kernels":
-        if not (source / INSTANCES).is_dir():
+        folder = source / CUDA_FOLDER
+        if not (folder / _INSTANCES).is_dir():
             return cls({})
-        headers = "\n".join(_code(path) for path in sorted((source / CUDA_FOLDER).glob("*.cuh")))
+        code = {path.name: _code(path) for path in sorted(folder.glob("*.cu*"))}
         macros: dict[str, str] = {}
-        for name, body in re.findall(r"#define (DECL_\w+)\(.*?\)(.*)", headers.replace("\\\n", " ")):
+        for name, body in re.findall(r"#define (DECL_\w+)\(.*?\)(.*)", "\n".join(code.values())):
             macros[name] = macros.get(name, "") + body
         types = dict(re.findall(r"(GGML_TYPE_\w+)\s*=\s*(\d+)", _code(source / "ggml/include/ggml.h")))
-        files = {path.name: _cases(_code(path), macros, types) for path in (source / INSTANCES).glob("*.cu")}
+        files = _operations(code) | {
+            f"{_INSTANCES}/{path.name}": _instantiations(_code(path), macros, types)
+            for path in (folder / _INSTANCES).glob("*.cu")
+        }
         return cls({name: cases for name, cases in files.items() if cases})
 
     def files_for(self, demangled: str) -> set[str]:
-        match = re.match(r"void (\w+)<(.*?)>\(", demangled)
+        match = re.match(r"void (\w+)<(.*?)>\(|(\w+)()\(", demangled)
         if not match:
             return set()
-        arguments = tuple(re.sub(r"^\(\w+\)|^__", "", each.strip()) for each in match[2].split(","))
+        called, listed = match[1] or match[3], match[2] or ""
+        arguments = tuple(re.sub(r"^\(\w+\)|^__", "", each.strip()) for each in listed.split(","))
         return {
             name
             for name, cases in self.cases.items()
-            if any(function == match[1] and arguments[-len(last) :] == last for function, last in cases)
+            if any(function == called and arguments[-len(last) :] == last for function, last in cases)
         }
 
 
 def _code(path: Path) -> str:
-    return re.sub(r"//.*", "", path.read_text(errors="replace")) if path.is_file() else ""
+    text = path.read_text(errors="replace") if path.is_file() else ""
+    return re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL).replace("\\\n", " ")
 
 
-def _cases(code: str, macros: Mapping[str, str], types: Mapping[str, str]) -> list[_Case]:
+def _operations(code: Mapping[str, str]) -> dict[str, list[_Case]]:
+    """Files whose header offers only functions that a no-op can stand for: void, and never pointed to."""
+    everything = "\n".join(code.values())
+    mentioned = set(re.findall(r"\b(\w+)\b(?!\s*\()", everything))
+    files: dict[str, list[_Case]] = {}
+    for name, text in code.items():
+        header = re.sub(r"^\s*#.*", "", code.get(f"{name}h", ""), flags=re.MULTILINE)
+        offered = [re.match(r"void\s+(\w+)\s*\([^{]*$", each.strip()) for each in header.split(";")[:-1]]
+        defined = set(re.findall(r"^void\s+(\w+)\s*\(", text, re.MULTILINE))
+        understood = offered and all(match and match[1] in defined for match in offered)
+        if understood and defined.isdisjoint(mentioned) and f'{name}"' not in everything:
+            files[name] = [(function, ("",)) for function in sorted(defined)]
+    return files
+
+
+def _instantiations(code: str, macros: Mapping[str, str], types: Mapping[str, str]) -> list[_Case]:
+    """Empty unless the file holds nothing else."""
     cases = []
     for line in filter(None, map(str.strip, code.splitlines())):
         if line.startswith("#include"):

@@ -14,7 +14,7 @@ from pathlib import Path
 from perfbisect.errors import Broken
 from perfbisect.lab.shell import Shell
 from perfbisect.projects.base import Build, Incomplete
-from perfbisect.projects.llama_cpp.kernels import INSTANCES, Kernels
+from perfbisect.projects.llama_cpp.kernels import CUDA_FOLDER, Kernels
 from perfbisect.projects.llama_cpp.ninja import NinjaBuild
 
 Exercise = Callable[[Build, Shell, Sequence[str]], object]
@@ -44,7 +44,7 @@ class LeanBuild:
             **{name: f"{options.get(name, '')} {flags}".strip() for name, flags in _LINKER_FLAGS.items()},
         }
         self._kernels = Kernels.of(self._site.source)
-        self._folder = self._site.source / INSTANCES
+        self._folder = self._site.source / CUDA_FOLDER
         self._texts = {name: (self._folder / name).read_bytes() for name in self._kernels.cases}
 
     def run(self, exercise: Exercise) -> bool:
@@ -64,11 +64,15 @@ class LeanBuild:
                 return False
             raise
         if lacking or not known:
-            needed |= self._called(exercise, lacking[-1].args_used if lacking else ())
-            self._memory.parent.mkdir(parents=True, exist_ok=True)
-            self._memory.write_text("\n".join(sorted(needed)))
-            self._site.make_room()
-            if not needed <= wanted:
+            finished = False
+            while not finished:
+                called, finished = self._called(exercise, lacking[-1].args_used if lacking else ())
+                needed |= called
+                self._memory.parent.mkdir(parents=True, exist_ok=True)
+                self._memory.write_text("\n".join(sorted(needed)))
+                self._site.make_room()
+                if needed <= wanted:
+                    break
                 wanted |= needed
                 self._compile(wanted)
         (self._site.keep / _MANIFEST).write_text("\n".join(sorted(wanted)))
@@ -84,14 +88,14 @@ class LeanBuild:
         lists = "".join(path.read_text(errors="replace") for path in self._site.source.glob("ggml/**/*.txt"))
         for name, text in self._texts.items():
             path = self._folder / name
-            if name not in wanted and name not in lists:
+            if name not in wanted and path.name not in lists:
                 path.unlink(missing_ok=True)
             # CMake wants the files that it names; an empty one costs little.
             elif (content := text if name in wanted else b"") != (path.exists() and path.read_bytes()):
                 path.write_bytes(content)
 
-    def _called(self, exercise: Exercise, args: Sequence[str]) -> set[str]:
-        """One unmeasured launch, with a logging no-op for each missing function."""
+    def _called(self, exercise: Exercise, args: Sequence[str]) -> tuple[set[str], bool]:
+        """One unmeasured launch, with a logging no-op for each missing function, and whether it finished."""
         site = self._site
         libraries = [str(path) for path in site.keep.glob("libggml*.so*") if not path.is_symlink()]
         listing = self._ninja.run("nm", "-D", "--undefined-only", *libraries) if libraries else ""
@@ -105,10 +109,12 @@ class LeanBuild:
         loader = 'LD_LIBRARY_PATH="$0${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
         preload = ("sh", "-c", f'{loader} LD_PRELOAD={library.name} exec "$@"', str(site.scratch))
         shell = replace(site.shell, wrapper=(*site.shell.wrapper, *preload))
-        # No-ops compute garbage, so this may crash. What it logged still counts, and a launch finds the rest.
+        finished = False
+        # No-ops compute garbage, so this may crash. What it logged until then still counts.
         with contextlib.suppress(Broken):
             exercise(Build(site.keep, site.tree, site.commit, ""), shell, args)
-        return {name for symbol in log.read_text().split() for name in files.get(symbol, ())}
+            finished = True
+        return {name for symbol in log.read_text().split() for name in files.get(symbol, ())}, finished
 
     def _demangled(self, symbols: Sequence[str]) -> list[str]:
         return self._ninja.run("c++filt", *symbols).splitlines() if symbols else []

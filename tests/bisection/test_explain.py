@@ -1,0 +1,96 @@
+import pytest
+
+GAP = "".join(f"# line {number}\n" for number in range(10))
+# Twelve files with thirty places to change among them.
+PLACES = [(f"part{file:02}.sh", place) for file in range(12) for place in range(3 if file < 6 else 2)]
+
+
+def parts(lines):
+    files = dict.fromkeys((file for file, _ in PLACES), "")
+    for where in PLACES:
+        files[where[0]] += f"{GAP}{lines.get(where, ':')}\n"
+    return files
+
+
+def large_commit(toy, special, speed, build=""):
+    """Two commits whose scripts differ only in the parts."""
+    toy.add(speed, build=build, launch='for part in out/part*.sh; do . "./$part"; done', files=parts({}))
+    changed = {where: f": tidied {where[1]}" for where in PLACES} | special
+    toy.commits.append(toy.repo.commit("Tidy up", parts(changed)))
+
+
+def explanation(ran):
+    assert ran.status == 0
+    return ran.target["findings"][0]["explanation"]
+
+
+def test_one_slow_hunk_among_thirty(toy, cli, tmp_path):
+    large_commit(toy, {("part04.sh", 1): "cost=2"}, "$((100 / ${cost:-1}))")
+    assert cli(*toy.ends).status == 0
+    builds = len(toy.noted("built"))
+
+    found = explanation(cli(*toy.ends, "--explain", "--json", "--out", "out"))
+
+    assert len(toy.noted("built")) - builds <= 15
+    assert [(hunk["path"], hunk["start"], hunk["lines"]) for hunk in found["hunks"]] == [("part04.sh", 22, 1)]
+    assert (
+        found["lines"]["status"] == "yes" and "1 of its 30 hunks, in 1 of its 12" in found["lines"]["summary"]
+    )
+    toy.repo.git("apply", str(tmp_path / "out" / found["patch"]))
+    assert toy.repo.git("diff", "--numstat") == "1\t1\tpart04.sh"
+    assert "cost=2" not in (toy.repo.path / "part04.sh").read_text()
+
+
+def test_hunks_that_only_act_together(toy, cli):
+    special = {("part01.sh", 2): "one=1", ("part09.sh", 0): "other=1"}
+    large_commit(toy, special, "$((100 - 40 * ${one:-0} * ${other:-0}))")
+    found = explanation(cli(*toy.ends, "--explain", "--json"))
+    assert [(hunk["path"], hunk["start"]) for hunk in found["hunks"]] == [
+        ("part01.sh", 33),
+        ("part09.sh", 11),
+    ]
+
+
+def test_hunks_that_only_build_together(toy, cli):
+    special = {("part02.sh", 0): "declared=1", ("part07.sh", 1): "cost=2"}
+    build = "! grep -q cost= part07.sh || grep -q declared part02.sh"
+    large_commit(toy, special, "$((100 / ${cost:-1}))", build)
+    found = explanation(cli(*toy.ends, "--explain", "--json"))
+    assert [hunk["path"] for hunk in found["hunks"]] == ["part02.sh", "part07.sh"]
+
+
+@pytest.fixture
+def kernel(toy):
+    """Commit a kernel's speed and the sum that it computes."""
+    toy.configure(workload='check = ". out/kernel.sh; echo sum $sum"')
+    toy.add("$speed", launch=". out/kernel.sh", files={"kernel.sh": "speed=100 sum=1.00001\n"})
+    return lambda speed, total: toy.repo.commit("Change it", {"kernel.sh": f"speed={speed} sum={total}\n"})
+
+
+def test_a_revert_that_helps_and_a_tip_that_is_still_slow(toy, cli, kernel):
+    kernel(50, 1.00002)
+    bad = toy.repo.commit("Document", {"README": "text"})
+    found = explanation(cli(toy.commits[0], bad, "--explain", "--json"))
+    assert [found[check]["status"] for check in ("same_output", "revert", "tip")] == ["yes"] * 3
+    assert found["revert"]["recovers"] == pytest.approx(1)
+
+
+def test_wrong_output_a_conflicting_revert_and_a_fixed_tip(toy, cli, kernel):
+    kernel(50, 2.5)
+    bad = kernel(50, 2.6)
+    tip = kernel(100, 2.6)
+    found = explanation(cli(toy.commits[0], bad, "--explain", "--json"))
+    assert [found[check]["status"] for check in ("same_output", "revert", "tip")] == ["no", "unknown", "no"]
+    assert found["tip"]["commit"] == tip
+    assert "check which output is right" in cli(toy.commits[0], bad, "--explain").out
+
+
+def test_an_explanation_that_fails_keeps_the_verdict(toy, cli, kernel):
+    toy.configure(workload='check = "no-such-program"')
+    culprit = kernel(50, 1)
+    toy.repo.commit("Break the build", {"build.sh": "exit 1"})
+    ran = cli(toy.commits[0], culprit, "--explain", "--json")
+    assert ran.blamed == [[culprit]]
+    found = explanation(ran)
+    assert found["same_output"]["status"] == found["tip"]["status"] == "unknown"
+    assert "does not build" in found["tip"]["summary"]

@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from perfbisect.errors import BadInput
+from perfbisect.github import api
+from perfbisect.github.posting import connect_issue
+from perfbisect.result import Result
+from tests.support.gitea import running_gitea
+
+
+@pytest.fixture(scope="module")
+def server(tool):
+    with running_gitea(tool("gitea")) as gitea:
+        yield gitea
+
+
+@pytest.fixture
+def gitea(server, monkeypatch):
+    monkeypatch.setattr(api, "SECONDS_BETWEEN_WRITES", None)
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    delete_comments(server)
+
+
+def delete_comments(gitea):
+    for comment in gitea.comments():
+        gitea.ask("DELETE", f"/repos/maintainer/project/issues/comments/{comment['id']}")
+
+
+def test_the_demo_posts_its_culprit_once(gitea):
+    def perfbisect(*args):
+        done = subprocess.run([sys.executable, "-m", "perfbisect", *args], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    result = Result.model_validate_json(perfbisect("demo", "--json", "--issue", gitea.issue))
+    perfbisect("report", result.run, "--issue", f"{gitea.url}/maintainer/project/issues/1")
+    (comment,) = gitea.comments()
+    assert "Culprit" in comment["body"]
+    assert result.targets[0].findings[0].commits[0][:9] in comment["body"]
+    assert os.environ["GITHUB_TOKEN"] not in comment["body"]
+
+
+def test_a_comment_is_edited_and_made_again_when_deleted(gitea):
+    connect_issue(gitea.issue).write("key", "first")
+    thread = connect_issue(gitea.issue)
+    thread.write("key", "second")
+    assert [comment["body"].split("\n")[1] for comment in gitea.comments()] == ["second"]
+    delete_comments(gitea)
+    assert thread.write("key", "third").url == gitea.comments()[0]["html_url"]
+
+
+def test_an_unknown_issue_and_a_wrong_token_are_bad_input(gitea, monkeypatch):
+    with pytest.raises(BadInput, match="has no issue"):
+        connect_issue("maintainer/project#2")
+    monkeypatch.setenv("GITHUB_TOKEN", "wrong")
+    with pytest.raises(BadInput, match="token was refused"):
+        connect_issue(gitea.issue)

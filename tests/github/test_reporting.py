@@ -1,0 +1,147 @@
+import pytest
+
+from perfbisect.errors import PerfbisectError
+from perfbisect.github import outcomes, reporting
+from perfbisect.result import Check, Explanation, Probe
+from tests.support.bot import CULPRIT
+
+
+@pytest.fixture(autouse=True)
+def started(bot, monkeypatch):
+    monkeypatch.setattr(reporting, "FIRST_PAUSE", 0.01)
+    bot.say("/perfbisect v1 v5")
+    bot.finish("narrow")
+
+
+def test_the_targets_are_merged_into_the_gates_comment(bot, github, tmp_path):
+    result = bot.result("wide")
+    result.targets[0].probes = [
+        Probe(commit=sha, position=index, values={"steps": 200 if index >= CULPRIT else 100}, launches=3)
+        for index, sha in enumerate(bot.commits)
+    ]
+    bot.finish("wide", result)
+    bot.step("report")
+    bot.step("report")
+    answer, reply = github.bodies()
+    culprit = bot.commits[CULPRIT][:9]
+    assert f"| `narrow` | `{culprit}` |" in answer and f"| `wide` | `{culprit}` |" in answer
+    assert "```mermaid" in answer
+    assert answer.split("\n", 2)[2] in (tmp_path / "summary").read_text()
+    assert reply.split("\n")[1].startswith("@maintainer perfbisect has finished")
+    assert {request.token for request in github.sent("GET", "/storage/")} == {None}
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ({"conclusion": "failure"}, "left no result"),
+        ({"conclusion": "cancelled"}, "was cancelled"),
+        ({"conclusion": "cancelled", "minutes": 151}, "timed out"),
+        ({"conclusion": "timed_out"}, "timed out"),
+        ({"conclusion": "cancelled", "runner": None, "minutes": 1439}, "never got a runner"),
+    ],
+)
+def test_a_target_without_a_result_shows_why_and_the_other_still_reports(bot, github, job, words):
+    github.set_job("wide", **job)
+    bot.step("report")
+    assert words in bot.answer and "Culprit" in bot.answer
+
+
+def test_a_cancelled_job_that_uploaded_only_logs_shows_as_cancelled(bot, github):
+    github.upload("wide", {"build.log": ""})
+    github.set_job("wide", conclusion="cancelled")
+    bot.step("report")
+    assert "was cancelled" in bot.answer
+
+
+FORGERIES = {
+    "another question": lambda bot, result: setattr(result, "bad", bot.commits[3]),
+    "another question than": lambda bot, result: setattr(result.targets[0], "name", "narrow"),
+    "outside the range": lambda bot, result: setattr(
+        result.targets[0].findings[0], "commits", [bot.commits[0]]
+    ),
+    "other than its hash": lambda bot, result: setattr(result.targets[0].findings[0], "parent", "x)"),
+    "disagree": lambda bot, result: result.targets[0].findings.clear(),
+    "no valid": lambda bot, result: setattr(result.targets[0].findings[0], "change", float("inf")),
+    "over 5 MiB": lambda bot, result: result.notices.append("x" * 6_000_000),
+}
+
+
+@pytest.mark.parametrize("reason", FORGERIES)
+def test_uploads_are_checked(bot, reason):
+    result = bot.result("wide")
+    FORGERIES[reason](bot, result)
+    bot.finish("wide", result)
+    bot.step("report")
+    assert "upload was refused" in bot.answer and reason in bot.answer
+    assert "| `wide` | failed |" in bot.answer and "Culprit" in bot.answer
+
+
+def test_a_large_upload_is_not_downloaded_and_rubbish_is_refused(bot, github, monkeypatch):
+    github.upload("wide", b"x" * 9000)
+    bot.step("report")
+    assert "no valid result.json" in bot.answer
+    github.requests.clear()
+    monkeypatch.setattr(outcomes, "MAX_UPLOAD", 8000)
+    bot.step("report")
+    assert len(github.sent("GET", "/storage/")) == 1
+
+
+def test_an_upload_chooses_no_links_and_may_mention_the_tip(bot):
+    result = bot.result("wide")
+    result.web_url, result.command = "https://example.invalid/a/b", "run-me"
+    result.commits[bot.commits[CULPRIT]].pull_request = 999
+    tip = Check(status="yes", summary="The tip is still slow.", commit="f" * 40)
+    result.targets[0].findings[0].explanation = Explanation(tip=tip)
+    bot.finish("wide", result)
+    bot.step("report")
+    assert "refused" not in bot.answer and "#999" not in bot.answer
+    assert "example.invalid" not in bot.answer and "run-me" not in bot.answer
+
+
+def test_a_huge_result_fits(bot):
+    result = bot.result("wide")
+    result.notices = [f"{index} {'é' * 5000}" for index in range(50)]
+    result.targets[0].probes = [Probe(commit=f"{n:040}", position=n, skipped="x" * 900) for n in range(2000)]
+    bot.finish("wide", result)
+    bot.step("report")
+    assert "Culprit" in bot.answer and len(bot.answer) < 65536
+
+
+def test_a_deleted_answer_is_made_again(bot, github):
+    del github.comments[1]
+    bot.step("report")
+    assert "Culprit" in bot.answer
+
+
+def test_the_summary_has_the_result_when_github_refuses_the_comment(bot, github, tmp_path):
+    github.fail("PATCH", "", 403, message="Issue is locked")
+    with pytest.raises(PerfbisectError, match="locked"):
+        bot.step("report")
+    assert "Culprit" in (tmp_path / "summary").read_text()
+
+
+def test_a_finished_target_does_not_wait_for_an_offline_runner(bot, github, monkeypatch):
+    monkeypatch.setattr(reporting, "STALLED_AFTER", 0.05)
+    github.set_job("wide", "queued", runner=None)
+    github.fail("GET", "/jobs", 502, times=8)
+    bot.step("watch")
+    answer, reply = github.bodies()
+    assert "Culprit" in answer and "| `wide` | waiting for a runner |" in answer
+    assert "@maintainer" in reply and "`wide` still waiting" in reply
+    bot.say("/perfbisect cancel", GITHUB_RUN_ID="501")
+    assert github.cancelled == [500]
+
+
+def test_the_watch_ends_quietly_once_the_last_target_runs(bot, github):
+    github.set_job("wide", "queued", runner=None)
+
+    def start_later(request):
+        if len(github.sent("GET", "/jobs")) == 3:
+            github.set_job("wide", "in_progress")
+
+    github.before_request = start_later
+    bot.step("watch")
+    (answer,) = github.bodies()
+    assert "| `wide` | running |" in answer
+    assert len(github.sent("PATCH")) == 2

@@ -1,0 +1,74 @@
+import pytest
+
+from perfbisect.result import Result
+from tests.support.bot import CULPRIT
+from tests.support.repos import Repo
+
+
+def run_target(bot, **env):
+    status = bot.step(
+        "bisect", PERFBISECT_TARGET="wide", PERFBISECT_FALSE_BLAME="0.01", GITHUB_TOKEN="", **env
+    )
+    text = (bot.folder / "out/result.json").read_text()
+    bot.github.upload("wide", {"result.json": text})
+    return status, Result.model_validate_json(text)
+
+
+def test_the_same_comment_again_resumes(bot, tmp_path):
+    counter = tmp_path / "launches"
+    config = bot.repo.path / "config.toml"
+    config.write_text(config.read_text().replace('"./bench"', f'"echo >> {counter}; ./bench"'))
+    launched = []
+    for run in ("500", "501"):
+        bot.say("/perfbisect v1 v5 --target wide", GITHUB_RUN_ID=run)
+        status, result = run_target(bot, GITHUB_RUN_ID=run)
+        assert (status, result.targets[0].findings[0].commits) == (0, [bot.commits[CULPRIT]])
+        launched.append(counter.stat().st_size)
+    assert launched[0] == launched[1]
+
+
+def test_the_runner_checks_the_ends_again(bot, tmp_path):
+    bot.say("/perfbisect v1 v5 --target wide")
+    bot.repo.git("reset", "-q", "--hard", "v4")
+    status, _ = run_target(bot)
+    bot.step("report")
+    assert status == 2
+    assert "is not on the default branch" in bot.answer
+
+
+def test_what_the_command_line_refuses_reaches_the_comment(bot, capsys):
+    bot.say("/perfbisect v1 v5 --target wide")
+    config = bot.repo.path / "config.toml"
+    config.write_text(
+        config.read_text().replace("[targets.wide]", '[targets.wide]\nbackend = "cpu"\ndevices = [1]')
+    )
+    capsys.readouterr()
+    assert run_target(bot)[0] == 2
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert last == first.replace("::stop-commands", "") + "::"
+    bot.step("report")
+    assert "Target wide runs on the CPU" in bot.answer and "--backend cuda" in bot.answer
+
+
+@pytest.fixture
+def fork_head(bot, github, tmp_path):
+    """A commit that the server holds only as a pull request's head."""
+    server = Repo(tmp_path / "server/org/project")
+    server.git("pull", "-q", str(bot.repo.path), "main")
+    head = server.commit("Faster", {"work.sh": "#!/bin/sh\necho steps: 100.$(($$ % 10))\n"})
+    server.git("update-ref", "refs/pull/2/head", head)
+    server.git("reset", "-q", "--hard", "HEAD^")
+    bot.env["GITHUB_SERVER_URL"] = (tmp_path / "server").as_uri()
+    github.pull_heads[2] = head
+    return head
+
+
+def test_a_pull_request_is_compared_in_a_store_that_is_thrown_away(bot, fork_head, tmp_path):
+    bot.configure("pull_requests = true")
+    bot.say(f"/perfbisect compare v5 {fork_head} --target wide", issue=2)
+    status, result = run_target(bot, PERFBISECT_HOME=str(tmp_path / "kept"))
+    assert status == 0
+    assert result.targets[0].metrics[0].change == pytest.approx(-0.75, abs=0.01)
+    assert not (tmp_path / "kept").exists()
+    bot.step("report", PERFBISECT_HOME=str(tmp_path / "hosted"))
+    assert "Compared" in bot.answer

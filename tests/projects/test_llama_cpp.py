@@ -1,0 +1,197 @@
+"""Whole runs on a stand-in that CMake and Ninja really build."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from perfbisect.lab.home import home
+from tests.support import kernels_standin as kernels
+from tests.support import llama_standin as llama
+from tests.support.kobold_standin import kobold_files
+
+GPU = """[targets.local]
+backend = "cuda"
+wrapper = ["env"]
+env = {{ CUDACXX = "cc", STANDIN_GPUS = "{gpus}" }}
+"""
+
+
+@pytest.fixture
+def run(repo, cli, tmp_path):
+    model = llama.model(tmp_path)
+    return lambda *words, args=(): cli(*words, "--repo", repo.path, "--model", model, "--json", "--", *args)
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    (tmp_path / "config.toml").write_text(GPU.format(gpus="Card"))
+
+
+def test_each_test_is_its_own_metric_and_only_inputs_cost_builds(repo, run):
+    good = llama.start(repo)
+    for number in range(20):
+        repo.commit("Document", {"README.md": str(number), "tools/other/main.c": str(number)})
+        if number == 6:
+            culprit = repo.commit("Slow down (#77)", llama.speed(1000, 80))
+    ran = run(good, "main")
+    assert ran.result["project"] == "llama.cpp"
+    (finding,) = ran.target["findings"]
+    assert (finding["metric"], finding["commits"]) == ("tg32", [culprit])
+    assert {change["metric"] for change in finding["metrics"]} >= {"pp64", "tg32"}
+    assert ran.result["commits"][culprit]["pull_request"] == 77
+    assert ran.target["builds"] == 2
+
+
+def test_a_header_that_only_the_compiler_knows_of_is_an_input(repo, run):
+    good = repo.commit("Start", llama.files(tg='\n#include "../notes.txt"\n') | {"notes.txt": "100"})
+    repo.commit("Document", {"README.md": "a"})
+    culprit = repo.commit("Docs only", {"notes.txt": "50"})
+    repo.commit("Document", {"README.md": "b"})
+    assert run(good, "main").blamed == [[culprit]]
+
+
+def test_a_changed_default_is_measured_with_its_old_value(repo, run, cli):
+    generation = 'strcmp(split, "row") ? 60 : 100'
+    good = repo.commit("Start", llama.files(tg=generation))
+    repo.commit("Split by layer", llama.speed(1000, generation, split="layer", perplexity=9))
+    ran = run(good, "main", "--explain")
+    (finding,) = ran.target["findings"]
+    (remedy,) = finding["remedies"]
+    assert (remedy["was"], remedy["now"], remedy["args"]) == ("row", "layer", "-sm row")
+    assert remedy["recovers"] == pytest.approx(1)
+    assert finding["explanation"]["same_output"]["status"] == "no"
+    assert "-sm row recovers 100%" in cli("report", ran.result["run"]).out
+
+
+def test_a_change_to_the_benchmark_itself_is_noted(repo, run):
+    good = llama.start(repo)
+    repo.commit("Time more", {"tools/llama-bench/llama-bench.cpp": llama.BENCH.replace("1e9", "2e9")})
+    assert "changes the benchmark itself" in run(good, "main").target["findings"][0]["notes"][0]
+
+
+def test_a_sweep_shows_where_the_gap_is(repo, run):
+    good = llama.start(repo)
+    repo.commit("Slow with flash attention", llama.speed(1000, "flash_attention ? 50 : 100"))
+    assert run(good, "main").target["verdict"] == "not_reproduced"
+    moved = [c for c in run("compare", good, "main", "--sweep").target["metrics"] if c["change"] < -0.4]
+    assert {change["setting"] for change in moved} == {"-fa 1 -b 16", "-fa 1 -b 512"}
+    assert run(good, "main", args=["--flash-attn", "on"]).status == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "args", "message"),
+    [
+        ([], ["-d", "4096"], "has no `-d`"),
+        (["--cmake", "-DGGML_NOPE=ON"], [], "no CMake option GGML_NOPE"),
+        (["--backend", "vulkan"], [], "no vulkan backend"),
+        (["--metric", "peak_vram"], [], "uses no VRAM"),
+    ],
+)
+def test_what_an_end_lacks_is_refused(repo, run, words, args, message):
+    ran = run(llama.start(repo), repo.commit("Later"), *words, args=args)
+    assert ran.status == 2 and message in ran.err
+    assert not (home() / "work").exists()
+
+
+def test_plan_needs_no_compiler_and_a_run_names_it(repo, run, monkeypatch):
+    ends = llama.start(repo), repo.commit("Later")
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert run("plan", *ends).result["candidates"] == 1
+    ran = run(*ends)
+    assert ran.status == 2 and "no-such-cc is missing" in ran.err
+
+
+def test_a_renamed_backend_option_is_followed(repo, run, gpu):
+    good = repo.commit("Start", llama.files() | llama.cmake("LLAMA_CUBLAS"))
+    repo.commit("Rename", llama.cmake("GGML_CUDA"))
+    culprit = repo.commit("Slow down", llama.speed(700, 100))
+    assert run(good, "main").blamed == [[culprit]]
+
+
+def test_a_fall_back_to_the_cpu_is_a_failure(repo, run, tmp_path):
+    (tmp_path / "config.toml").write_text(GPU.format(gpus=""))
+    ran = run(llama.start(repo), repo.commit("Slow down", llama.speed(700, 100)))
+    assert ran.status == 3 and "fell back to the CPU" in ran.target["error"]
+
+
+def compiled_kernels():
+    """The kernels in each stored library, by name or by the number of their type."""
+    listings = (
+        subprocess.check_output(["nm", "-DC", "--defined-only", library], text=True)
+        for library in home().glob("builds/*/*/files/libggml-cuda.so")
+    )
+    return [" ".join(sorted(re.findall(r"(?:\(ggml_type\)|op_)(\w+)", listing))) for listing in listings]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA and HIP run on Linux")
+@pytest.mark.parametrize("jobs", ["2", "8"])
+def test_lean_builds_hold_only_the_kernels_that_run(repo, run, gpu, monkeypatch, jobs):
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", jobs)
+    good = repo.commit("Start", llama.files() | kernels.files())
+    repo.commit("Same speed", llama.speed(1000, 100.01))
+    culprit = repo.commit("Use another kernel", llama.speed(1000, 70) | kernels.dispatch("Q8_0"))
+    repo.commit("Same speed", llama.speed(1000, 70.01))
+    ran = run(good, "main")
+    assert ran.blamed == [[culprit]]
+    assert not any("skipped" in probe for probe in ran.target["probes"])
+    assert set(compiled_kernels()) == {"2 norm", "2 8 norm"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA and HIP run on Linux")
+@pytest.mark.parametrize("words", [["--full-builds"], ["--metric", "peak_ram"]])
+def test_full_builds_on_request_and_for_memory(repo, run, gpu, words):
+    good = repo.commit("Start", llama.files() | kernels.files())
+    run("compare", good, repo.commit("Slow down", llama.speed(1000, 70)), *words)
+    assert compiled_kernels() == ["2 6 8 norm sort"] * 2
+
+
+@pytest.mark.parametrize("upstream_speed", [60, 100])
+def test_a_koboldcpp_merge_is_followed_into_llama_cpp(repo, run, upstream_speed):
+    llama.start(repo)
+    repo.git("branch", "upstream")
+    good = repo.commit("Fork", kobold_files(cost=100))
+    repo.git("checkout", "-q", "upstream")
+    repo.commit("Tune", llama.speed(1000.1, 100))
+    inner = repo.commit("Rework", llama.speed(1000, upstream_speed))
+    repo.commit("Tune", llama.speed(1000.2, upstream_speed))
+    repo.git("checkout", "-q", "main")
+    repo.git("merge", "-q", "--no-ff", "--no-commit", "upstream")
+    merge = repo.commit("Merge upstream", kobold_files(cost=160))
+
+    assert [run("plan", good, "main").result[key] for key in ("commits", "candidates")] == [4, 1]
+    ran = run(good, "main", "--metric", "tg32")
+
+    (finding,) = ran.target["findings"]
+    assert (ran.status, ran.result["project"], finding["commits"]) == (0, "koboldcpp", [merge])
+    if upstream_speed == 60:
+        assert finding["upstream"]["commits"] == [inner]
+    else:
+        assert "upstream" not in finding and "points at the merge itself" in finding["notes"][0]
+
+
+def test_the_example_for_eight_mi300x(repo, run, tmp_path, monkeypatch):
+    tools = tmp_path / "rocm"
+    tools.mkdir()
+    scripts = {"hipconfig": f"echo {tools}", "clang": 'exec cc "$@"', "clang++": 'exec c++ "$@"'}
+    agent = "Agent {0}\n  Name: gfx942\n  Marketing Name: AMD Instinct MI300X\n  Device Type: GPU\n"
+    scripts["rocminfo"] = f"printf '{''.join(map(agent.format, range(8)))}'"
+    for name, script in scripts.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tools), prepend=":")
+    monkeypatch.setenv("STANDIN_BACKEND", "ROCm")
+    monkeypatch.setenv("CCACHE_COMPILERTYPE", "other")
+    good = repo.commit("Start", llama.files() | llama.cmake("GGML_HIP"))
+    culprit = repo.commit("Slow the split", llama.speed(1000, 'strcmp(split, "layer") ? 100 : 70'))
+    repo.commit("Tune", llama.speed(1000.1, 'strcmp(split, "layer") ? 100 : 70'))
+    config = Path(__file__).parents[2] / "examples/llama-cpp-8xmi300x.toml"
+
+    ran = run(good, "main", "--config", config, "--target", "one", "--target", "eight")
+
+    one, eight = ran.result["targets"]
+    assert one["verdict"] == "not_reproduced", one.get("error")
+    assert [finding["commits"] for finding in eight["findings"]] == [[culprit]]
+    assert one["builds"] + eight["builds"] == 3
