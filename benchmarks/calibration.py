@@ -91,9 +91,9 @@ def judge(case: Case, lab: SimulatedLab, outcome: Outcome) -> Score:
         return bool(shift.low <= (costs[after] - costs[before])[int(metric[1:])] <= shift.high)
 
     steps = outcome.steps
+    found = {(step.metric, step.nodes) for step in steps}
     return Score(
-        right=outcome.verdict == case.verdict
-        and {(step.metric, step.nodes) for step in steps} == case.answer,
+        right=outcome.verdict == case.verdict and found - case.optional == case.answer,
         innocent=any(case.guilty.isdisjoint(step.nodes) for step in steps),
         builds=len(lab.built),
         launches=lab.launches,

@@ -23,6 +23,7 @@ class Case:
     metrics: int = 1
     verdict: Verdict = "culprit"
     answer: set[tuple[str, tuple[Node, ...]]] = field(default_factory=set)
+    optional: set[tuple[str, tuple[Node, ...]]] = field(default_factory=set)  # true, but not required
     guilty: set[Node] = field(default_factory=set)  # naming one is no false blame, though it may be wrong
 
     def __post_init__(self) -> None:
@@ -108,6 +109,17 @@ def gain_and_step(case: Case) -> None:
     size = case.size()
     case.move(gain, -size)
     case.step(step, size + case.size())
+
+
+def lost_gain_and_step(case: Case) -> None:
+    """The commit that loses the gain is a lasting slowdown too, but the ends cannot show it."""
+    lasting, *gain = case.places(3)
+    size = case.size()
+    height = size * case.rng.uniform(2, 3)
+    case.step(lasting, size)
+    case.move(min(gain), -height)
+    case.move(max(gain), height)
+    case.optional.add(("m0", (case.history.line[max(gain)],)))
 
 
 def slide(case: Case) -> None:
@@ -196,6 +208,7 @@ SHAPES: list[Shape] = [
     dip_and_step,
     dip_alone,
     gain_and_step,
+    lost_gain_and_step,
     slide,
     step_among_broken,
     step_on_an_island,

@@ -64,6 +64,12 @@ def test_a_fixed_dip_is_mentioned_and_is_no_finding(lasting):
     assert [(dip.first_seen, dip.gone_by) for dip in outcome.dips] == [("c40", "c60")]
 
 
+@pytest.mark.parametrize("lasting", [10, 45])
+def test_a_gain_that_was_lost_again_hides_no_step(lasting):
+    outcome = run(lab_for(case_with({40: -0.4, 60: 0.4, lasting: 0.1})))
+    assert (named(outcome), outcome.dips) == ([f"c{lasting}", "c60"], [])
+
+
 def test_a_step_that_was_mostly_fixed_is_named_when_nothing_else_explains_the_gap():
     assert named(run(lab_for(case_with({40: 0.4, 60: -0.35})))) == ["c40"]
 
@@ -246,7 +252,7 @@ def test_hundreds_of_metrics_share_one_search():
 @pytest.mark.parametrize(
     ("steps", "sigma", "answer", "launches"),
     [
-        ({30: DOUBLE}, [0.24, 0.1], ["c30"], 150),
+        ({30: DOUBLE}, [0.24, 0.1], ["c30"], 180),
         ({30: 0.2}, [0.01, 0.04], ["c30"], 70),
         ({38: DOUBLE, 42: -DOUBLE}, [0.24, 0.1], [], 260),
     ],

@@ -47,7 +47,7 @@ def _grid(job: Job, station: Station) -> list[tuple[str, ...]]:
 
 
 def _compare_on(job: Job, before: Station, after: Station, grid: list[tuple[str, ...]]) -> TargetResult:
-    after.account.step = "compare"
+    before.account.step = after.account.step = "compare"
     target = TargetResult(name=after.account.name, verdict="compared")
     for cell in grid:
         try:

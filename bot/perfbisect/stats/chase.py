@@ -9,7 +9,7 @@ from perfbisect.stats.estimate import Estimate, Mask, Vector
 from perfbisect.stats.placing import Lead, has_changed
 from perfbisect.stats.probes import choose_probe
 from perfbisect.stats.protocol import Node, Purpose, Stage
-from perfbisect.stats.record import Z_REPORTED, Record, batch
+from perfbisect.stats.record import Record, batch
 from perfbisect.stats.survey import PATIENCE, PATIENCE_ON_TRIAL, PATIENCE_WITH_HINT, Reading, read, z_to_start
 
 Span = tuple[int, int]
@@ -87,7 +87,7 @@ class Chase:
             if self.rises and reading.rounds >= 2:
                 # Looking for more must not outlast finding: faint hopes go at half time, the rest at full.
                 spent = self._launches_since / self._launches_to_find
-                faint = np.abs(reading.found.change) < reading.found.error
+                faint = np.abs(reading.found.change) < reading.found.error / 2
                 done = done | explained & ((spent >= 0.5) & faint | (spent >= 0.9) & ~reading.hinted)
             self._close(span, done)
             if span in self.open:
@@ -111,13 +111,14 @@ class Chase:
         worth = max(WORTH_EFFECTS * self._min_effect, WORTH_OF_FINDING * sizes.max())
         # After a fall, what was found may be a dip, and the lasting step still at large.
         fell = self._union(self.falls.values())
-        explained = ~fell & ~(self.followed & (ends.low(Z_REPORTED) > sizes.sum(axis=0) + self._min_effect))
+        balanced = np.abs(ends.change - sizes.sum(axis=0)) < ends.margin(2.0) + self._min_effect
+        explained = ~fell & (balanced | ~self.followed)
         return np.where(fell, np.minimum(worth, 0.75 * ends.change), worth), explained
 
     def _follow_clearest(self, readings: dict[Span, Reading]) -> bool:
         choices = []
+        risen = self._union(self.rises.values())  # only then can a fall undo a finding, or hide another
         for span, reading in readings.items():
-            risen = self._union(mask for rise, mask in self.rises.items() if rise[1] <= span[0])
             for moved in (reading.rising & ~self._worn_out(span), reading.falling & risen):
                 if (mask := moved & self.open[span]).any():
                     clarity = (np.abs(reading.found.change) - self._min_effect) / reading.found.error

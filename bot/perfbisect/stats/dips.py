@@ -25,8 +25,12 @@ def undone(rises: Sequence[Jump], falls: Sequence[Jump], min_effect: float) -> d
     for fall in sorted(falls, key=lambda jump: jump.low):
         left = fall.size
         while earlier := [rise for rise in standing if rise.high <= fall.low]:
-            rise = min((abs(standing[rise] - left), rise) for rise in earlier)[1]
-            slack = max(min_effect, 3 * math.hypot(rise.error, fall.error))
+            misfit, rise = min((abs(standing[rise] - left), rise) for rise in earlier)
+            error = math.hypot(rise.error, fall.error)
+            later = (abs(other.size - left) for other in rises if other.low >= fall.high)
+            if misfit > max(min_effect, 2 * error, 2 * min(later, default=math.inf)):
+                break  # a gain that was lost again, which undoes nothing
+            slack = max(min_effect, 3 * error)
             standing[rise], left = standing[rise] - left, left - standing[rise]
             if standing[rise] <= slack:
                 del standing[rise]

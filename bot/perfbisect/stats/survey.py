@@ -38,7 +38,7 @@ def read(found: Estimate, rounds: int, min_effect: float, worth: Vector, z: floa
     """
     size = found.change if whole else np.abs(found.change)
     flat = size + found.margin(2.4) < min_effect
-    flat |= (size + found.margin(2.5) < worth) & (size < np.maximum(1.5 * found.error, NEARLY * min_effect))
+    flat |= (size + found.margin(2.7) < worth) & (size < np.maximum(1.5 * found.error, NEARLY * min_effect))
     flat &= found.count >= (6 if whole else 2)
     large = ~flat & (size >= np.where(worth > 0, 1, NEARLY) * min_effect)
     moved = large & (size > found.margin(z)) & (found.count >= (4 if whole else 3))
