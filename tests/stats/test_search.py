@@ -263,3 +263,12 @@ def test_launches_beside_an_unchanged_metric(steps, sigma, answer, launches):
     assert all(named(outcome) == answer and not outcome.remaining for outcome in outcomes)
     assert all(outcome.largest_possible.keys() == {"m0", "m1"} for outcome in outcomes)
     assert statistics.median(lab.launches for lab in labs) <= launches
+
+
+def test_a_small_gain_beside_a_large_step_is_not_chased():
+    labs = [
+        lab_for(case_with({42: DOUBLE, 44: -0.07}, seed, commits=45), np.array([0.05])) for seed in range(9)
+    ]
+    assert all(named(run(lab)) == ["c42"] for lab in labs)
+    assert max(len(lab.built) for lab in labs) <= 8
+    assert statistics.median(lab.launches for lab in labs) <= 100

@@ -47,7 +47,9 @@ def _grid(job: Job, station: Station) -> list[tuple[str, ...]]:
 
 
 def _compare_on(job: Job, before: Station, after: Station, grid: list[tuple[str, ...]]) -> TargetResult:
-    before.account.step = after.account.step = "compare"
+    after.account.step = "compare"
+    if before is not after:
+        before = Station(job.workshop, before.project, after.account)  # one result holds the work of both
     target = TargetResult(name=after.account.name, verdict="compared")
     for cell in grid:
         try:
@@ -80,12 +82,12 @@ def _measure(job: Job, before: Station, after: Station, cell: tuple[str, ...]) -
         )
     except EndFailed as failure:
         side = bench.subjects[failure.node]
-        role = f"Target {side.station.account.name}" if before is not after else scope.label(side.commit)
+        role = f"Target {side.station.target.name}" if before is not after else scope.label(side.commit)
         raise end_failed(bench, failure.node, role, job.folder) from failure
     if not shifts:
         raise PerfbisectError("The two sides have no metric in common. Give them the same test sizes.")
     facts = {
-        "before_target": before.account.name if before is not after else None,
+        "before_target": before.target.name if before is not after else None,
         "setting": shlex.join(cell) or None,
     }
     return [change.model_copy(update=facts) for change in bench.changes(shifts)]

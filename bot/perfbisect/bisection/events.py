@@ -24,7 +24,7 @@ class Notice:
 @dataclass(frozen=True)
 class Progress:
     target: str
-    step: str  # reproduce, search, confirm, upstream, explain, compare
+    step: str  # reproduce, search, confirm, look for more, upstream, explain, compare
     doing: str  # "building b1422", "measuring"
     low: str  # the suspected span, as labels or short hashes
     high: str

@@ -38,7 +38,7 @@ class Account:
     build_seconds: list[float] = field(default_factory=list)
 
     def seconds_left(self) -> float | None:
-        if not (self.stage and self.launch_seconds) or self.step:
+        if not (self.stage and self.launch_seconds) or self.step or self.stage.for_more:
             return None
         probes = math.log2(max(self.stage.commits_left, 1))
         build = self.build_seconds[-4:] or [0]
@@ -127,7 +127,7 @@ class Station:
         self.workshop.listener(
             Progress(
                 target=account.name,
-                step=account.step or stage.purpose,
+                step=account.step or ("look for more" if stage.for_more else stage.purpose),
                 doing=doing,
                 low=scope.label(stage.low),
                 high=scope.label(stage.high),

@@ -39,7 +39,7 @@ def showing_progress() -> Iterator[Listener]:
 
 def _line(now: Progress) -> Text:
     parts = [f"{now.target}: {now.step}, {now.doing}"]
-    if now.step not in ("compare", "explain"):
+    if now.step not in ("compare", "explain", "look for more"):
         parts.append(f"{now.low}..{now.high}, {now.commits_left} left")
     parts.append(f"{now.builds} builds, {now.launches} launches")
     if now.seconds_left is not None:

@@ -66,7 +66,9 @@ def _across_targets(result: Result) -> Iterator[Block]:
     if others:
         lines = [(literal(target.name), ": ", line) for target, line in others]
         yield Bullets(strong("By target"), capped(lines, 20))
-    yield from [plot for target in result.targets if target.findings for plot in curves.plots(result, target)][:1]
+    yield from [
+        plot for target in result.targets if target.findings for plot in curves.plots(result, target)
+    ][:1]
 
 
 def _overview(result: Result, pending: Mapping[str, str]) -> Grid:

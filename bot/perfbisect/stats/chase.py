@@ -18,6 +18,8 @@ Span = tuple[int, int]
 # min_effect, and this part of the finding.
 WORTH_EFFECTS = 2.5
 WORTH_OF_FINDING = 1 / 6
+# A gain under this part of a finding neither undoes it nor suggests that it is a dip.
+SMALL_GAIN = 0.3
 # Keeps a round short, so that the machine drifts little within it.
 SPANS_A_ROUND = 3
 # A fall is matched to a rise by size, so its size is measured for this many rounds.
@@ -77,6 +79,7 @@ class Chase:
 
     def _close_flat_spans(self) -> dict[Span, Reading]:
         worth, explained = self._standards()
+        small_gain = SMALL_GAIN * self._sizes().max(axis=0, initial=0)
         readings = {}
         for span, mask in list(self.open.items()):
             reading = self.reading(span, worth)
@@ -88,7 +91,10 @@ class Chase:
                 # Looking for more must not outlast finding: faint hopes go at half time, the rest at full.
                 spent = self._launches_since / self._launches_to_find
                 faint = np.abs(reading.found.change) < reading.found.error / 2
-                done = done | explained & ((spent >= 0.5) & faint | (spent >= 0.9) & ~reading.hinted)
+                minor = (reading.found.change < 0) & (-reading.found.change < small_gain)
+                hopeless = (spent >= 0.5) & (faint | minor) | minor & reading.falling
+                hopeless |= (spent >= 0.9) & ~reading.hinted
+                done = done | explained & hopeless
             self._close(span, done)
             if span in self.open:
                 readings[span] = reading
@@ -107,13 +113,19 @@ class Chase:
         ends = self.estimate(self.whole)
         if not self.rises:
             return np.full(len(self.largest), self._worth), np.zeros_like(self.followed)
-        sizes = np.array([np.where(mask, self.estimate(at).change, 0) for at, mask in self.rises.items()])
+        sizes = self._sizes()
         worth = max(WORTH_EFFECTS * self._min_effect, WORTH_OF_FINDING * sizes.max())
         # After a fall, what was found may be a dip, and the lasting step still at large.
         fell = self._union(self.falls.values())
-        balanced = np.abs(ends.change - sizes.sum(axis=0)) < ends.margin(2.0) + self._min_effect
+        found, slack = sizes.sum(axis=0), ends.margin(2.0) + self._min_effect
+        balanced = (ends.change < found + slack) & (ends.change > (1 - SMALL_GAIN) * found - slack)
         explained = ~fell & (balanced | ~self.followed)
         return np.where(fell, np.minimum(worth, 0.75 * ends.change), worth), explained
+
+    def _sizes(self) -> Vector:
+        """A row for each rise."""
+        rows = [np.where(mask, self.estimate(at).change, 0) for at, mask in self.rises.items()]
+        return np.array(rows).reshape(-1, len(self.largest))
 
     def _follow_clearest(self, readings: dict[Span, Reading]) -> bool:
         choices = []
@@ -215,7 +227,7 @@ class Chase:
         spans = [span for _, span in sorted(due)[:SPANS_A_ROUND]]
         purpose: Purpose = "search" if self.followed.any() else "reproduce"
         hull = min(low for low, _ in spans), max(high for _, high in spans)
-        self._tell(purpose, hull, self.followed)
+        self._tell(purpose, hull, self.followed, for_more=bool(self.rises))
         before = self.record.launches
         self.record.measure([node for at in spans for node in self.nodes(at)], purpose, batch(min(due)[0]))
         self._launches_since += self.record.launches - before
@@ -254,9 +266,9 @@ class Chase:
             union |= mask
         return union
 
-    def _tell(self, purpose: Purpose, span: Span, mask: Mask) -> None:
+    def _tell(self, purpose: Purpose, span: Span, mask: Mask, *, for_more: bool = False) -> None:
         metrics = tuple(self.record.metrics[column] for column in np.flatnonzero(mask))
-        stage = Stage(purpose, *self.nodes(span), span[1] - span[0], metrics)
+        stage = Stage(purpose, *self.nodes(span), span[1] - span[0], metrics, for_more)
         if stage != self._told:
             self._told = stage
             self.record.lab.tell(stage)

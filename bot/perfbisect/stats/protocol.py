@@ -42,6 +42,7 @@ class Stage:
     high: Node
     commits_left: int
     metrics: tuple[str, ...] = ()
+    for_more: bool = False  # a step is confirmed, and the rest of the line is being checked
 
 
 @dataclass(frozen=True)
