@@ -16,7 +16,8 @@ def trap_at(toy, version, phase):
     """The first build or launch of one version forks a detached child and hangs. Gives the file of pids."""
     pids = toy.folder / "pids"
     child = "python3 -c 'import os, time; os.setsid(); time.sleep(600)' &"
-    hang = f"if [ ! -e {pids} ]; then mkdir -p out; {child} echo $$ $! > {pids}.new; mv {pids}.new {pids}; wait; fi"
+    tell = f"echo $$ $! > {pids}.new; mv {pids}.new {pids}"
+    hang = f"if [ ! -e {pids} ]; then mkdir -p out; {child} {tell}; wait; fi"
     for number, speed in enumerate(SPEEDS):
         toy.add(speed, **{phase: hang} if number == version else {})
     return pids

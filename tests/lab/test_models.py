@@ -14,7 +14,8 @@ import pytest
 
 from perfbisect.errors import BadInput
 from perfbisect.lab.home import home
-from perfbisect.lab.models import WORDS, check_model, resolve_model, tensor_types
+from perfbisect.lab.models import check_model, resolve_model
+from perfbisect.lab.vocabulary import WORDS
 
 
 def write_gguf(path, dtype=np.float32):
@@ -49,7 +50,6 @@ def test_the_generated_model_is_the_same_everywhere(generated):
     # A change here needs a new recipe number, or users keep their old file.
     assert generated.sha256 == "cd5e7331db24358d28b221a151f14392dd5b122f35e83a59e52f02e2a666eb61"
     assert generated.generated
-    assert tensor_types(generated) == {"Q4_0", "F32"}
 
 
 def test_llama_bench_runs_the_generated_model(generated, tool):
@@ -121,7 +121,6 @@ def test_a_split_model_is_all_its_parts(tmp_path):
     second = write_gguf(tmp_path / "m-00002-of-00002.gguf", np.float16)
     model = resolve_model(second.name, {}, "cpu")
     assert (model.path, model.size) == (first, first.stat().st_size + second.stat().st_size)
-    assert tensor_types(model) == {"F32", "F16"}
 
 
 @pytest.mark.parametrize(
@@ -192,11 +191,11 @@ class Hub(BaseHTTPRequestHandler):
 DOWNLOADS = """
 import sys
 from perfbisect.errors import BadInput
-from perfbisect.lab.models import resolve_model, tensor_types
+from perfbisect.lab.models import resolve_model
 for source in sys.argv[1:]:
     try:
         model = resolve_model(source, {}, "cpu")
-        print(model.name, sorted(tensor_types(model)))
+        print(model.name, model.size)
     except BadInput as error:
         print(error)
 """
@@ -222,6 +221,6 @@ def test_downloads(tmp_path):
         server.shutdown()
     assert finished.returncode == 0, finished.stderr
     split, no_file, no_repo = finished.stdout.splitlines()
-    assert split == "m-00001-of-00002.gguf ['F16', 'F32']"
+    assert split == f"m-00001-of-00002.gguf {sum(part.stat().st_size for part in tmp_path.glob('Q4/*'))}"
     assert "has no file x.gguf" in no_file
     assert "no repository owner/other" in no_repo

@@ -1,4 +1,4 @@
-"""List a GGUF file's tensors. gguf's own reader decodes the whole vocabulary, which takes many seconds."""
+"""Check that a GGUF file is whole. gguf's own reader decodes the vocabulary, which takes many seconds."""
 
 import mmap
 from pathlib import Path
@@ -45,7 +45,7 @@ class _Cursor:
             self.skip(_SCALAR_BYTES[kind] * length)
 
 
-def tensor_type_ids(path: Path) -> set[int]:
+def check_gguf(path: Path) -> None:
     """Raises `BadInput` unless the file is GGUF and reaches its last tensor."""
     try:
         with path.open("rb") as file:
@@ -54,23 +54,22 @@ def tensor_type_ids(path: Path) -> set[int]:
                 known = (what for magic, what in _LOOKALIKES.items() if start.startswith(magic))
                 raise BadInput(f"The model {path} is {next(known, 'not a GGUF file. Name a .gguf model')}.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _read_types(_Cursor(data))
+                _reach_last_tensor(_Cursor(data))
     except OSError as error:
         raise BadInput(f"Cannot read the model {path}: {error.strerror}.") from error
     except (EOFError, KeyError) as error:
         raise BadInput(f"The model {path} is cut short or damaged. Download it again.") from error
 
 
-def _read_types(cursor: _Cursor) -> set[int]:
+def _reach_last_tensor(cursor: _Cursor) -> None:
     tensors, settings = cursor.count(), cursor.count()
     for _ in range(settings):
         cursor.skip_value(_STRING)
         cursor.skip_value(cursor.number(4))
-    types, last_offset = set(), 0
+    last_offset = 0
     for _ in range(tensors):
         cursor.skip_value(_STRING)
         cursor.skip(cursor.number(4) * cursor.count_bytes)
-        types.add(cursor.number(4))
+        cursor.skip(4)  # its type
         last_offset = max(last_offset, cursor.number(8))
     cursor.skip(last_offset)
-    return types

@@ -9,11 +9,8 @@ from pathlib import Path
 
 from perfbisect.config.tables import Backend
 from perfbisect.errors import BadInput, MachineFailure
-from perfbisect.lab.gguf_header import tensor_type_ids
+from perfbisect.lab.gguf_header import check_gguf
 from perfbisect.lab.home import digest, home
-from perfbisect.lab.vocabulary import WORDS
-
-__all__ = ["WORDS", "ModelFile", "check_model", "resolve_model", "tensor_types"]
 
 # Width, layers and feed-forward width. A smaller model on a GPU would time little but kernel launches.
 _CPU_SHAPE = (1024, 8, 2816)
@@ -62,15 +59,6 @@ def resolve_model(source: str | None, named: Mapping[str, str], backend: Backend
     return ModelFile(parts[0], parts[0].name, sha256, source is None, size)
 
 
-def tensor_types(model: ModelFile) -> set[str]:
-    """ggml's names, such as Q4_0. A type newer than the gguf library is TYPE_ and its number."""
-    from gguf import GGMLQuantizationType
-
-    names = {kind.value: kind.name for kind in GGMLQuantizationType}
-    parts = map(model.path.with_name, _part_names(model.path.name))
-    return {names.get(kind, f"TYPE_{kind}") for part in parts for kind in tensor_type_ids(part)}
-
-
 def _part_names(name: str) -> list[str]:
     split = _SPLIT.fullmatch(name)
     numbers = range(1, int(split[2]) + 1) if split else ()
@@ -100,7 +88,7 @@ def _local_parts(location: str, named: Mapping[str, str]) -> list[Path]:
     for part in parts:
         if not part.is_file():
             raise BadInput(f"The split model lacks its part {part.name}. Put all parts in {part.parent}.")
-        tensor_type_ids(part)
+        check_gguf(part)
     return parts
 
 

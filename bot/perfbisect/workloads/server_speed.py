@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.lab.models import WORDS
 from perfbisect.lab.targets import Target
+from perfbisect.lab.vocabulary import WORDS
 from perfbisect.workloads.reading import Value
 
 # KoboldCpp's timers count whole milliseconds, and a GPU reads a prompt in a few dozen.
