@@ -152,7 +152,7 @@ def _table_row(name: str, ours: Sequence[Score], plain: Sequence[Score]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=500)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=100_000, help="lower ones were used for tuning")
     parser.add_argument("--only", default="", help="run the rows whose name holds this")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)

@@ -55,3 +55,9 @@ def tool():
         return path
 
     return find
+
+
+@pytest.fixture
+def cxx_and_make(tool):
+    tool("c++")
+    tool("make")

@@ -84,7 +84,7 @@ def gemm_table(transposed_cost, version):
     return {"code/nvidia/gemm_bench.sh": f"#!/bin/sh\ncat <<END\n{table}\nEND\n"}
 
 
-def test_deepbench(bisect):
+def test_deepbench(bisect, cxx_and_make):
     makefile = {"code/nvidia/Makefile": "gemm:\n\tmkdir -p bin\n\tcp gemm_bench.sh bin/gemm_bench\n"}
     history = [makefile | gemm_table(cost, version) for version, cost in enumerate((10, 10, 14, 14, 14))]
     commits, target = bisect("deepbench.toml", history)

@@ -12,7 +12,7 @@ from tests.support.serving import setup_for
 
 
 @pytest.fixture
-def build(repo, tmp_path):
+def build(repo, tmp_path, cxx_and_make):
     """Builds a commit. Its nvcc only writes down how it was called."""
     repo.commit("Begin")
     nvcc = tmp_path / "nvcc"

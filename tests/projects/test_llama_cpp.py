@@ -12,6 +12,8 @@ from tests.support import kernels_standin as kernels
 from tests.support import llama_standin as llama
 from tests.support.kobold_standin import kobold_files
 
+pytestmark = pytest.mark.usefixtures("cxx_and_make")
+
 GPU = """[targets.local]
 backend = "cuda"
 wrapper = ["env"]

@@ -46,6 +46,12 @@ def test_the_first_line_answers(sample, parts):
     assert [part for part in parts if part not in line] == []
 
 
+def test_a_clear_change_below_the_least_effect_is_not_called_unclear():
+    metrics = [change("pp512", 2000, 1970, noise=0.002), change()]
+    text = render_markdown(result(target(findings=[finding(metrics=metrics)])))
+    assert "| -1.5% | -1.7% to -1.3% | under 2% |" in text
+
+
 def test_everything_learned_about_a_culprit_is_shown_in_order():
     text = render_markdown(results.explained())
     parts = [

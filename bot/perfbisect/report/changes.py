@@ -62,9 +62,9 @@ def phrase(changes: Sequence[Change], result: Result) -> Line:
 def brief(changes: Sequence[Change], result: Result) -> Line:
     """Each metric's change alone, saying which are not clear of the noise."""
     ordered = largest_first(changes) if len(changes) > 4 else changes
-    unclear = " (no clear change)"
     items = (
-        (literal(c.metric), f" {percent(c.change)}{'' if moved(c, result) else unclear}") for c in ordered
+        (literal(c.metric), f" {percent(c.change)}", "" if moved(c, result) else f" ({_outcome(c, result)})")
+        for c in ordered
     )
     return series(items, most=4)
 
@@ -106,9 +106,17 @@ def shared_parts(names: Iterable[str], separator: str) -> list[str]:
     return [part for part in first if part and part in common]
 
 
+def _outcome(change: Change, result: Result) -> str:
+    if moved(change, result):
+        return "worse" if worse(change) else "better"
+    low, high = change.interval
+    return "no clear change" if low <= 0 <= high else f"under {100 * result.min_effect:g}%"
+
+
 def _row(group: Sequence[Change], result: Result) -> list[Line]:
     first = group[0]
-    outcome = "no clear change" if not moved(first, result) else "worse" if worse(first) else "better"
+    outcomes = {_outcome(change, result) for change in group}
+    outcome = " or ".join(sorted(outcomes))
     if len(group) == 1:
         sides = [_amount(value, first, result) for value in (first.before, first.after)]
         low, high = map(percent, first.interval)
