@@ -229,3 +229,12 @@ def test_detail_is_cut_before_conclusions():
     assert "perfbisect b1000 b1040" in text
     assert "<details>" not in text
     assert "left out" in text
+
+
+def test_a_long_diff_is_cut_in_the_terminal_only():
+    sample = results.explained()
+    assert "result.json has the rest" not in printed(sample)
+    sample.targets[0].findings[0].explanation.hunks[0].diff = "".join(f"+line {n};\n" for n in range(200))
+    assert "+line 19;\n    … result.json has the rest." in printed(sample)
+    assert "+line 199;" not in printed(sample)
+    assert "+line 199;" in render_markdown(sample)

@@ -16,6 +16,8 @@ from perfbisect.report.escape import lines
 from perfbisect.result import Result
 
 LOG_WIDTH = 200
+# A terminal cannot fold, and a long diff would push the answer out of sight.
+_MOST_DIFF_LINES = 20
 
 
 def print_result(result: Result, console: Console) -> None:
@@ -51,7 +53,10 @@ def _block(block: Block) -> Iterator[Text | Table]:
                 table.add_row(*map(_text, row))
             yield table
         case Listing():
-            yield Text(indent(lines(block.text), "    "))
+            rows = lines(block.text).split("\n")
+            if block.language == "diff" and len(rows) > _MOST_DIFF_LINES + 1:
+                rows[_MOST_DIFF_LINES:] = ["… result.json has the rest."]
+            yield Text(indent("\n".join(rows), "    "))
         case Folded():
             yield Text(block.summary, style="bold")
             for inner in block.blocks:
