@@ -32,6 +32,8 @@ def test_plan_builds_nothing_and_learns_from_a_run(toy, cli):
     assert cli(*toy.ends).status == 0
     later = cli("plan", "..".join(toy.ends), "--json").result["forecast"]
     assert later["builds"] == 0 and later["seconds"] > 0
+    assert cli("clean").status == 0
+    assert cli("plan", *toy.ends, "--json").result["forecast"]["builds"] == 5
 
 
 def test_compare_two_commits_in_either_order(toy, cli):

@@ -14,6 +14,7 @@ from perfbisect.history.line import count_candidates
 from perfbisect.history.trees import check_patch
 from perfbisect.lab.home import home
 from perfbisect.lab.journal import Journal
+from perfbisect.lab.store import Store
 from perfbisect.projects.base import Project
 from perfbisect.result import FORMAT
 
@@ -49,7 +50,8 @@ def make_plan(request: Request) -> Plan:
         projects, notices = checked_projects(request, scope)
         for patch in request.patches:
             check_patch(scope.repository, patch)
-        targets = [_plan_target(scope, project, journal) for project in projects]
+        store = Store(home() / "builds", request.config.cache.max_size)
+        targets = [_plan_target(scope, project, journal, store) for project in projects]
         known = [target.seconds for target in targets if target.seconds is not None]
         return Plan(
             repo=scope.repository.name,
@@ -68,9 +70,9 @@ def make_plan(request: Request) -> Plan:
         )
 
 
-def _plan_target(scope: Scope, project: Project, journal: Journal) -> TargetPlan:
+def _plan_target(scope: Scope, project: Project, journal: Journal, store: Store) -> TargetPlan:
     earlier = journal.builds_like(recipe(project))
-    built = {build.sha for build in earlier}
+    built = {build.sha for build in earlier if store.files(build.family, build.tree).is_dir()}
     probes = math.ceil(math.log2(len(scope.line) - 1))
     builds = len({scope.good, scope.bad} - built) + max(0, probes - len(built.intersection(scope.line[1:-1])))
     launches = probes * LAUNCHES_A_PROBE + LAUNCHES_BESIDES
