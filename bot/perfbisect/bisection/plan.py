@@ -14,7 +14,7 @@ from perfbisect.history.line import count_candidates
 from perfbisect.history.trees import check_patch
 from perfbisect.lab.home import home
 from perfbisect.lab.journal import Journal
-from perfbisect.lab.store import Store
+from perfbisect.lab.store import Store, home_store
 from perfbisect.projects.base import Project
 from perfbisect.result import FORMAT
 
@@ -50,7 +50,7 @@ def make_plan(request: Request) -> Plan:
         projects, notices = checked_projects(request, scope)
         for patch in request.patches:
             check_patch(scope.repository, patch)
-        store = Store(home() / "builds", request.config.cache.max_size)
+        store = home_store(request.config.cache.max_size)
         targets = [_plan_target(scope, project, journal, store) for project in projects]
         known = [target.seconds for target in targets if target.seconds is not None]
         return Plan(

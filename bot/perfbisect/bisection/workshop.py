@@ -17,7 +17,7 @@ from perfbisect.lab import locks
 from perfbisect.lab.home import home, in_use
 from perfbisect.lab.journal import Journal
 from perfbisect.lab.shell import Shell
-from perfbisect.lab.store import Store
+from perfbisect.lab.store import Store, home_store
 from perfbisect.lab.survivors import reap_orphans
 from perfbisect.lab.targets import Target
 
@@ -93,7 +93,7 @@ def open_workshop(request: Request, listener: Listener, *, ordered: bool) -> Ite
         patches = [(path.name, check_patch(scope.repository, path)) for path in request.patches]
         if orphans := reap_orphans():
             listener(Notice(f"Ended {orphans} processes that a killed run had left behind."))
-        store = Store(home() / "builds", request.config.cache.max_size)
+        store = home_store(request.config.cache.max_size)
         try:
             with ExitStack() as claims:
                 yield Workshop(request, scope, listener, journal, store, patches, deadline, claims)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from perfbisect.lab.home import home
 from perfbisect.lab.locks import try_lock
 
 _STAMP = "stamp.json"
@@ -97,6 +98,10 @@ class Store:
                     _remove(entry)
                     os.close(pin)
                     total -= size
+
+
+def home_store(max_bytes: int) -> Store:
+    return Store(home() / "builds", max_bytes)
 
 
 def _read_stamp(entry: Path) -> Stamp | None:
