@@ -1,0 +1,67 @@
+"""What users stored with a release opens whole, renders and resumes."""
+
+import json
+
+import pytest
+
+from tests.release.scene import FINISHED, KILLED, KILLED_WHILE_BUILDING
+
+
+def stored(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def holds(now, then):
+    """Whether `now` is `then`, apart from new fields."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+@pytest.mark.parametrize("name", ["bisect", "compare", "koboldcpp"])
+def test_a_result_file_opens_whole_and_renders(cli, release, tmp_path, name):
+    result = stored(release, name)
+    ran = cli("report", release / f"{name}.json", "--json", "--out", "out")
+    assert ran.status == 0 and holds(ran.result, result)
+    for report in ("report.md", "report.html"):
+        assert result["good"][:7] in (tmp_path / "out" / report).read_text()
+
+
+def test_a_finished_run_is_listed_and_reported_with_every_launch(scene, release):
+    result = stored(release, "bisect")
+    runs = {run["run"]: run["verdict"] for run in scene.json("runs").result}
+    assert runs.pop(result["run"]) == "culprit"
+    assert sorted(runs.values()) == ["compared", "unfinished"]
+
+    reported = scene.json("report", result["run"], "--out", "out").result
+
+    assert holds(reported["targets"][0]["findings"], result["targets"][0]["findings"])
+    assert (scene.folder / "out/launches.csv").read_text() == (release / "launches.csv").read_text()
+    assert (scene.folder / "out" / result["targets"][0]["findings"][0]["bisect_log"]).is_file()
+
+
+def test_a_finished_run_is_answered_again_without_any_work(scene, release):
+    result, ran = stored(release, "bisect"), scene.json(*FINISHED)
+    assert (ran.status, ran.result["run"], ran.blamed) == (0, result["run"], [[scene.commits[4]]])
+    assert ran.target["launches"] == result["targets"][0]["launches"]
+    assert scene.notes.read_text() == ""
+
+
+def test_a_killed_run_goes_on_where_it_stopped(scene):
+    (killed,) = (run for run in scene.json("runs").result if run["verdict"] == "unfinished")
+    ran = scene.json(*KILLED)
+    assert (ran.status, ran.result["run"], ran.blamed) == (0, killed["run"], [[scene.commits[13]]])
+    assert scene.noted("built") == [KILLED_WHILE_BUILDING]
+    assert ran.target["launches"] > len(scene.noted("launched")) + 8
+
+
+def test_stored_builds_and_times_feed_the_forecast(scene):
+    forecast = scene.json("plan", "v0", "v8").result["forecast"]
+    assert forecast["builds"] == 0 and forecast["seconds"] > 0
+
+
+def test_the_shipped_config_still_loads(cli, release, tmp_path):
+    ran = cli("plan", "a", "b", "--config", release / "config.toml", "--repo", tmp_path / "nowhere")
+    assert "Using the config" in ran.err and "nowhere is not a folder" in ran.err
