@@ -10,7 +10,7 @@ import pytest
 from perfbisect.cli.main import main
 from perfbisect.config.load import load_config
 from perfbisect.errors import Broken
-from perfbisect.lab.shell import Shell
+from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import launch_command
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

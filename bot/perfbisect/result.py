@@ -8,11 +8,11 @@ FORMAT = 1
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
 
 
-class Record(BaseModel):
+class ResultModel(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Commit(Record):
+class Commit(ResultModel):
     subject: str
     date: str = ""
     label: str | None = None  # b1442, v1.56
@@ -22,7 +22,7 @@ class Commit(Record):
     removed: int = 0
 
 
-class Change(Record):
+class Change(ResultModel):
     """One metric on two sides. `change` is `after / before - 1`; `interval` is its 95% interval."""
 
     metric: str
@@ -36,7 +36,7 @@ class Change(Record):
     setting: str | None = None  # the workload arguments of one cell of a sweep
 
 
-class Remedy(Record):
+class Remedy(ResultModel):
     """The culprit measured with another value of a setting whose default moved or is new."""
 
     setting: str
@@ -46,7 +46,7 @@ class Remedy(Record):
     recovers: float | None  # the part of the step that comes back; None if it did not run
 
 
-class Check(Record):
+class Check(ResultModel):
     """One question of --explain. `summary` is a whole sentence, also when there is no answer."""
 
     status: Literal["yes", "no", "unknown"]
@@ -56,14 +56,14 @@ class Check(Record):
     recovers: float | None = None
 
 
-class Hunk(Record):
+class Hunk(ResultModel):
     path: str
     start: int
     lines: int
     diff: str = ""
 
 
-class Explanation(Record):
+class Explanation(ResultModel):
     same_output: Check | None = None
     revert: Check | None = None  # yes: reverting the culprit on BAD undoes most of the step
     tip: Check | None = None  # yes: the tip of the branch still has the change
@@ -87,19 +87,19 @@ class Finding(Change):
     explanation: Explanation | None = None
 
 
-class Span(Record):
+class Span(ResultModel):
     good: str
     bad: str
 
 
-class Dip(Record):
+class Dip(ResultModel):
     metric: str
     first_seen: str
     gone_by: str
     change: float
 
 
-class Probe(Record):
+class Probe(ResultModel):
     commit: str
     position: int | None  # 0 is GOOD; None is off the line from GOOD to BAD
     values: dict[str, float] = Field(default_factory=dict)
@@ -109,13 +109,13 @@ class Probe(Record):
     patched: list[str] = Field(default_factory=list)  # the --patch files that applied
 
 
-class Model(Record):
+class Model(ResultModel):
     name: str
     sha256: str
     generated: bool = False
 
 
-class TargetResult(Record):
+class TargetResult(ResultModel):
     name: str
     verdict: Verdict
     findings: list[Finding] = Field(default_factory=list)
@@ -136,7 +136,7 @@ class TargetResult(Record):
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
 
 
-class Result(Record):
+class Result(ResultModel):
     format: int = FORMAT
     run: str
     repo: str

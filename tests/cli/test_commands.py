@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from perfbisect.lab.home import home
+from perfbisect.system.home import home
 
 
 def test_the_demo_finds_the_commit_that_walks_by_column(cli):

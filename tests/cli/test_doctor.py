@@ -10,10 +10,10 @@ import pytest
 from perfbisect.cli import doctor
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
-from perfbisect.lab import host
-from perfbisect.lab.checks import timing
-from perfbisect.lab.home import home
+from perfbisect.machine.doctor import timing
 from perfbisect.result import Result, TargetResult
+from perfbisect.system import host
+from perfbisect.system.home import home
 from tests.support.gpus import MIB, Card, Machine, target, write_files
 
 CUSTOM = {

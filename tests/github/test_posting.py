@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from perfbisect.bisection.events import Progress, Started
 from perfbisect.errors import BadInput, PerfbisectError
+from perfbisect.events import Progress, Started
 from perfbisect.github import api, posting
 from perfbisect.github.posting import LiveComment, connect_issue, post_result
 from perfbisect.github.thread import marker

@@ -1,11 +1,9 @@
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.projects.base import Build
-from perfbisect.projects.koboldcpp.project import KoboldCpp
-from perfbisect.workloads.reading import Reading
+from perfbisect.projects.koboldcpp.server import KoboldServer
 from tests.support.kobold_standin import FLASH_ATTENTION, ROWSPLIT, TODAY, kobold_files, script
-from tests.support.serving import setup_for
+from tests.support.serving import workload_for
 
 PASTED = "--usecublas mmq rowsplit --tensor_split 49 25 --blasbatchsize 128"
 TWO_GPUS = {"backend": "cuda", "gpus": ["first", "second"]}
@@ -21,47 +19,49 @@ def eras(repo):
     }
 
 
-def flags_at(project, commit):
-    return project.describe(commit).removeprefix("python3 koboldcpp.py --model tiny.gguf ").split("  #")[0]
+def flags_at(server, commit):
+    return server.describe(commit).removeprefix("python3 koboldcpp.py --model tiny.gguf ").split("  #")[0]
 
 
 def test_pasted_flags_are_translated_for_each_version(repo, eras):
-    project = KoboldCpp(setup_for(repo, PASTED, prompt_tokens=6000, **TWO_GPUS))
+    server = workload_for(KoboldServer, repo, PASTED, prompt_tokens=6000, **TWO_GPUS)
     rest = "--tensor_split 49 25 --blasbatchsize 128 --gpulayers 999 --contextsize 8192"
 
-    assert flags_at(project, eras["rows"]) == f"--usecublas normal mmq {rest}"
-    assert flags_at(project, eras["choice"]) == f"--usecublas normal mmq rowsplit {rest}"
-    assert flags_at(project, eras["today"]) == f"--usecublas normal mmq --splitmode row {rest}"
-    assert project.check_workload(list(eras.values())) == [
+    assert flags_at(server, eras["rows"]) == f"--usecublas normal mmq {rest}"
+    assert flags_at(server, eras["choice"]) == f"--usecublas normal mmq rowsplit {rest}"
+    assert flags_at(server, eras["today"]) == f"--usecublas normal mmq --splitmode row {rest}"
+    assert server.check(list(eras.values())) == [
         f"{eras['layers'][:9]} cannot be told to split by row: it runs with its layer split."
     ]
-    assert " ".join(project.shown_args()) == PASTED
+    assert " ".join(server.shown_args()) == PASTED
 
 
 def test_todays_spelling_works_on_old_versions(repo, eras):
-    project = KoboldCpp(setup_for(repo, "--usecuda -nofa --nommq --usemmap -b=64 -ts 3,1 -ngl 5", **TWO_GPUS))
+    server = workload_for(
+        KoboldServer, repo, "--usecuda -nofa --nommq --usemmap -b=64 -ts 3,1 -ngl 5", **TWO_GPUS
+    )
     rest = "--blasbatchsize 64 --tensor_split 3 1 --gpulayers 5"
 
-    assert flags_at(project, eras["rows"]) == f"--usecublas normal {rest}"
+    assert flags_at(server, eras["rows"]) == f"--usecublas normal {rest}"
     assert (
-        flags_at(project, eras["today"]) == f"--usecublas normal --noflashattention --nommq --usemmap {rest}"
+        flags_at(server, eras["today"]) == f"--usecublas normal --noflashattention --nommq --usemmap {rest}"
     )
 
 
 def test_the_cpu_is_named_and_nothing_else_is_pinned(repo, eras):
-    project = KoboldCpp(setup_for(repo, "--usecublas mmq --gpulayers 40"))
+    server = workload_for(KoboldServer, repo, "--usecublas mmq --gpulayers 40")
 
-    assert [flags_at(project, eras[era]) for era in ("rows", "today")] == ["--noblas", "--usecpu"]
-    (notice,) = project.check_workload([eras["rows"]])
+    assert [flags_at(server, eras[era]) for era in ("rows", "today")] == ["--noblas", "--usecpu"]
+    (notice,) = server.check([eras["rows"]])
     assert "--gpulayers 40: target local uses the cpu backend" in notice
 
 
 def test_a_gpu_number_never_overrides_the_target(repo, eras):
-    alone = KoboldCpp(setup_for(repo, "--usecublas 1", **TWO_GPUS))
-    main = KoboldCpp(setup_for(repo, "--usecublas 1 --tensor_split 1 1", **TWO_GPUS))
+    alone = workload_for(KoboldServer, repo, "--usecublas 1", **TWO_GPUS)
+    main = workload_for(KoboldServer, repo, "--usecublas 1 --tensor_split 1 1", **TWO_GPUS)
 
     assert flags_at(alone, eras["rows"]) == "--usecublas normal --gpulayers 999"
-    assert "with --devices 1" in alone.check_workload([eras["rows"]])[0]
+    assert "with --devices 1" in alone.check([eras["rows"]])[0]
     assert flags_at(main, eras["rows"]).startswith("--usecublas normal 1 --tensor_split 1 1")
 
 
@@ -76,27 +76,27 @@ def test_a_settings_file_gives_its_known_keys_and_no_more(repo, eras, tmp_path, 
         "flashattention": false, "nommap": false, "splitmode": "layer", "moeexperts": -1
     }"""
     (tmp_path / "my run.kcpps").write_text(saved, encoding)
-    project = KoboldCpp(setup_for(repo, ["--threads", "2", *prefix, "my run.kcpps"], **TWO_GPUS))
+    server = workload_for(KoboldServer, repo, ["--threads", "2", *prefix, "my run.kcpps"], **TWO_GPUS)
 
-    notices = " ".join(project.check_workload(list(eras.values())))
+    notices = " ".join(server.check(list(eras.values())))
 
-    assert flags_at(project, eras["today"]) == (
+    assert flags_at(server, eras["today"]) == (
         "--usecublas normal mmq --threads 2 --blasbatchsize 128 --noflashattention --gpulayers 999"
     )
     assert "host, onready, password, port, remotetunnel, hordeconfig, model_param" in notices
-    shown = notices + " ".join(project.shown_args())
+    shown = notices + " ".join(server.shown_args())
     assert not any(text in shown for text in ("hunter2", "owned", "big.gguf", "0.0.0.0"))
 
 
 def test_dangerous_flags_are_dropped_by_name(repo, eras):
     args = "koboldcpp.py big.gguf --launch --port 80 --host 0.0.0.0 --remotetunnel --password -hunter2"
-    project = KoboldCpp(setup_for(repo, [*args.split(), "--onready", "touch owned", "--threads", "2"]))
+    server = workload_for(KoboldServer, repo, [*args.split(), "--onready", "touch owned", "--threads", "2"])
 
-    flags, words = project.check_workload([eras["rows"]])
+    flags, words = server.check([eras["rows"]])
 
     assert flags.startswith("Left out --launch, --port, --host, --remotetunnel, --password, --onready:")
     assert "--model" in words
-    assert flags_at(project, eras["rows"]) == "--noblas --threads 2"
+    assert flags_at(server, eras["rows"]) == "--noblas --threads 2"
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,17 @@ def test_dangerous_flags_are_dropped_by_name(repo, eras):
         ({"args": "--nommap yes"}, "takes no value"),
         ({"args": "--flashattention"}, "has no --flashattention"),
         ({"args": "--blasbatchsize 100"}, "has no --blasbatchsize 100"),
-        ({"args": "--contextsize 512", "prompt_tokens": 600}, "cannot hold 600 prompt tokens"),
+        ({"args": "--contextsize 512", "prompt_tokens": 600}, "too small for 600 prompt tokens"),
         ({"args": "--config missing.kcpps"}, "missing.kcpps is not a file"),
         ({"args": "--maingpu 1", "backend": "cuda"}, "has no --maingpu 1"),
         ({"backend": "vulkan"}, "has no --usevulkan"),
-        ({"backend": "sycl"}, "no sycl backend"),
         ({"workload": "bench"}, "through its server"),
         ({"request": {"max_length": 5}}, "sets max_length"),
     ],
 )
 def test_what_cannot_be_measured_is_refused_before_building(repo, eras, fields, message):
     with pytest.raises(BadInput, match=message):
-        KoboldCpp(setup_for(repo, **fields)).check_workload([eras["rows"], eras["today"]])
+        workload_for(KoboldServer, repo, **fields).check([eras["rows"], eras["today"]])
 
 
 @pytest.mark.parametrize(
@@ -135,23 +134,23 @@ def test_a_bad_settings_file_is_named(repo, eras, tmp_path, text, message):
     (tmp_path / "a.kcpps").write_text(text)
 
     with pytest.raises(BadInput, match=message):
-        KoboldCpp(setup_for(repo, "a.kcpps"))
+        workload_for(KoboldServer, repo, "a.kcpps").check([eras["rows"]])
 
 
 def test_the_script_is_read_but_not_run(repo, tmp_path):
     trap = f"open({str(tmp_path / 'ran')!r}, 'w')"
     commit = repo.commit("Start", {**kobold_files(), "koboldcpp.py": script(trap)})
 
-    assert KoboldCpp(setup_for(repo, "--threads 2")).check_workload([commit]) == []
+    assert workload_for(KoboldServer, repo, "--threads 2").check([commit]) == []
     assert not (tmp_path / "ran").exists()
 
 
-def test_advice_is_in_koboldcpps_spelling_where_it_has_one(repo, eras, tmp_path):
-    project = KoboldCpp(setup_for(repo, **TWO_GPUS))
-    before, after = Reading({}, {"splitmode": "row"}), Reading({}, {"splitmode": "layer"})
+def test_advice_is_in_koboldcpps_spelling_where_it_has_one(repo, eras):
+    server = workload_for(KoboldServer, repo, **TWO_GPUS)
+    before, after = {"splitmode": "row"}, {"splitmode": "layer"}
 
     def advice(era):
-        return [each.args for each in project.alternatives(before, after, Build(tmp_path, eras[era], "", ""))]
+        return [each.args for each in server.alternatives(before, after, eras[era])]
 
     assert advice("layers") == []
     assert advice("choice") == [("--usecublas", "rowsplit")]
@@ -159,9 +158,9 @@ def test_advice_is_in_koboldcpps_spelling_where_it_has_one(repo, eras, tmp_path)
 
 
 def test_the_sweep_holds_only_what_both_commits_can_do(repo, eras):
-    project = KoboldCpp(setup_for(repo, **TWO_GPUS))
+    server = workload_for(KoboldServer, repo, **TWO_GPUS)
 
-    old, new = (project.sweep([eras[era], eras["today"]]) for era in ("rows", "choice"))
+    old, new = (server.sweep([eras[era], eras["today"]]) for era in ("rows", "choice"))
 
     assert ("--usecublas", "mmq") in old
     assert set(new) - set(old) == {
@@ -170,3 +169,8 @@ def test_the_sweep_holds_only_what_both_commits_can_do(repo, eras):
         ("--splitmode", "layer"),
         ("--usecublas", "rowsplit"),
     }
+
+
+def test_a_backend_that_koboldcpp_lacks_is_refused(repo, eras, cli):
+    ran = cli("plan", eras["rows"], eras["today"], "--repo", repo.path, "--backend", "sycl")
+    assert ran.status == 2 and "no sycl backend" in ran.err

@@ -2,13 +2,15 @@ import shutil
 
 import pytest
 
+from perfbisect.builds.source import Build, BuildContext
 from perfbisect.errors import Broken
 from perfbisect.history.checkout import checkout
-from perfbisect.lab.shell import Shell
-from perfbisect.projects.base import Build, Site
-from perfbisect.projects.koboldcpp.project import KoboldCpp
+from perfbisect.options import BuildOptions
+from perfbisect.projects.koboldcpp.project import KOBOLDCPP
+from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
+from perfbisect.system.shell import Shell
 from tests.support.kobold_standin import FLASH_ATTENTION, MAKEFILE, TODAY, kobold_files, script
-from tests.support.serving import setup_for
+from tests.support.serving import workload_for
 
 
 @pytest.fixture
@@ -19,13 +21,14 @@ def build(repo, tmp_path, cxx_and_make):
     nvcc.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/nvcc-args\n')
     nvcc.chmod(0o755)
 
-    def run(project, commit):
+    def run(server, commit):
         source, scratch, keep = (tmp_path / commit / name for name in ("source", "scratch", "keep"))
-        checkout(project.setup.repository, commit, commit, source, project.left_out)
+        maker = KOBOLDCPP.build_source(server, BuildOptions())
+        checkout(server.repository, commit, commit, source, maker.left_out)
         scratch.mkdir()
         keep.mkdir()
         shell = Shell({"CUDACXX": str(nvcc)})
-        project.build(Site(source, scratch, keep, commit, commit, shell, shutil.which("ccache"), 2))
+        maker.build(BuildContext(source, scratch, keep, commit, shell, bool(shutil.which("ccache")), 2))
         shutil.rmtree(source)
         return Build(keep, commit, commit, "")
 
@@ -34,10 +37,10 @@ def build(repo, tmp_path, cxx_and_make):
 
 def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch):
     monkeypatch.setenv("KCPP_PASSWORD", "hunter2")
-    project = KoboldCpp(setup_for(repo, ["--onready", "touch owned"], prompt_tokens=3000))
-    made = build(project, repo.commit("Start", kobold_files(cost=200)))
+    server = workload_for(KoboldServer, repo, ["--onready", "touch owned"], prompt_tokens=3000)
+    made = build(server, repo.commit("Start", kobold_files(cost=200)))
 
-    reading = project.launch(made, Shell(), 30)
+    reading = server.launch(made, Shell(), 30)
 
     assert sorted(file.name for file in made.folder.iterdir()) == ["koboldcpp.py", "koboldcpp_default.so"]
     assert reading.values["pp3000"].amount == pytest.approx(500, rel=0.03)
@@ -45,37 +48,43 @@ def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch):
     assert reading.settings == {"contextsize": "4096", "blasbatchsize": "512", "mmap": "on", "threads": "3"}
     assert "host='127.0.0.1'" in reading.log
     assert "hunter2" not in reading.log
-    assert project.output(made, Shell()).endswith(": " + " ".join(["31.25"] * 8))
+    assert (
+        workload_for(TokenProbabilities, repo)
+        .launch(made, Shell(), 30)
+        .output.endswith(": " + " ".join(["31.25"] * 8))
+    )
 
 
 def test_a_moved_default_shows_and_can_be_set_back(repo, build):
-    project = KoboldCpp(setup_for(repo))
+    server = workload_for(KoboldServer, repo)
     moved = script(FLASH_ATTENTION + TODAY, ("default=512", "default=128"))
-    old = build(project, repo.commit("Start", kobold_files()))
-    new = build(project, repo.commit("Move defaults", {"koboldcpp.py": moved}))
-    before, after = (project.launch(each, Shell(), 30) for each in (old, new))
+    old = build(server, repo.commit("Start", kobold_files()))
+    new = build(server, repo.commit("Move defaults", {"koboldcpp.py": moved}))
+    before, after = (server.launch(each, Shell(), 30) for each in (old, new))
 
-    found = {each.setting: each.args for each in project.alternatives(before, after, new)}
+    found = {
+        each.setting: each.args for each in server.alternatives(before.settings, after.settings, new.tree)
+    }
 
     assert found == {
         "blasbatchsize": ("--blasbatchsize", "512"),
         "flashattention": ("--noflashattention",),
         "mmap": ("--usemmap",),
     }
-    restored = project.launch(new, Shell(), 30, found["blasbatchsize"])
+    restored = server.launch(new, Shell(), 30, found["blasbatchsize"])
     speeds = [reading.values["pp128"].amount for reading in (before, after, restored)]
     assert speeds == pytest.approx([1000, 500, 1000], rel=0.03)
 
 
 def test_cuda_is_built_for_the_targets_gpus_and_checked_at_each_launch(repo, build, tmp_path):
-    project = KoboldCpp(setup_for(repo, backend="cuda", gpus=["first", "second"], arch="61;75"))
-    made = build(project, repo.commit("Start", {**kobold_files(), "llama.h": ""}))
+    server = workload_for(KoboldServer, repo, backend="cuda", gpus=["first", "second"], arch="61;75")
+    made = build(server, repo.commit("Start", {**kobold_files(), "llama.h": ""}))
 
     assert (tmp_path / "nvcc-args").read_text().split() == [
         *("-gencode=arch=compute_61,code=sm_61", "-gencode=arch=compute_75,code=sm_75"),
         *("-use_fast_math", "-c", "kernels.cu"),
     ]
-    reading = project.launch(made, Shell({"GPUS": "2"}), 30)
+    reading = server.launch(made, Shell({"GPUS": "2"}), 30)
     assert set(reading.values) == {"pp512", "tg128"}
     assert reading.settings.items() >= {"gpulayers": "999", "splitmode": "row", "mmq": "off"}.items()
     for env, reason in (
@@ -84,10 +93,10 @@ def test_cuda_is_built_for_the_targets_gpus_and_checked_at_each_launch(repo, bui
         ({"GPUS": "2", "FIT": "3"}, "offloaded only 3 of 9"),
     ):
         with pytest.raises(Broken, match=reason):
-            project.launch(made, Shell(env), 30)
+            server.launch(made, Shell(env), 30)
     (made.folder / "koboldcpp_cublas.so").rename(made.folder / "koboldcpp_default.so")
     with pytest.raises(Broken, match=r"loaded koboldcpp_default\.so instead of koboldcpp_cublas\.so"):
-        project.launch(made, Shell({"GPUS": "2"}), 30)
+        server.launch(made, Shell({"GPUS": "2"}), 30)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +108,7 @@ def test_cuda_is_built_for_the_targets_gpus_and_checked_at_each_launch(repo, bui
 )
 def test_a_tree_that_gives_no_library_is_broken(repo, build, files, reason):
     with pytest.raises(Broken, match=reason):
-        build(KoboldCpp(setup_for(repo)), repo.commit("Start", kobold_files() | files))
+        build(workload_for(KoboldServer, repo), repo.commit("Start", kobold_files() | files))
 
 
 @pytest.mark.parametrize(
@@ -111,8 +120,8 @@ def test_a_tree_that_gives_no_library_is_broken(repo, build, files, reason):
     ],
 )
 def test_a_request_that_was_cut_short_is_broken(repo, build, edit, reason):
-    project = KoboldCpp(setup_for(repo))
-    made = build(project, repo.commit("Start", {**kobold_files(), "koboldcpp.py": script("", edit)}))
+    server = workload_for(KoboldServer, repo)
+    made = build(server, repo.commit("Start", {**kobold_files(), "koboldcpp.py": script("", edit)}))
 
     with pytest.raises(Broken, match=reason):
-        project.launch(made, Shell(), 30)
+        server.launch(made, Shell(), 30)

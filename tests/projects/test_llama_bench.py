@@ -1,24 +1,17 @@
 """llama-bench's flags and output across the years."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 
 from perfbisect.config.tables import TargetTable
 from perfbisect.errors import Broken
-from perfbisect.lab.gpus.device import Gpu
-from perfbisect.lab.models import resolve_model
-from perfbisect.lab.shell import Finished, Shell
-from perfbisect.lab.targets import Target
-from perfbisect.projects.base import Build
-from perfbisect.projects.llama_cpp.bench import BenchWorkload
+from perfbisect.machine.gpus.device import Gpu
+from perfbisect.machine.targets import Target
 from perfbisect.projects.llama_cpp.bench_flags import Dialect, FlagError, words
+from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.projects.llama_cpp.cmake_options import cmake_options, user_options
-from perfbisect.workloads.bench import read_bench
-from tests.support import llama_standin as llama
-from tests.support.serving import setup_for
+from perfbisect.system.shell import Finished
 
 
 def dialect(*flags, more=""):
@@ -130,7 +123,7 @@ def test_the_wrong_program_is_never_a_slowdown(row, reason):
     ],
 )
 def test_the_backend_option_is_the_trees_own(backend, declared, on_option):
-    options = cmake_options(set(declared.split()), on(backend), None, server=False)
+    options = cmake_options(set(declared.split()), on(backend), ccache=False, server=False)
     assert [name for name in declared.split() if options.get(name) == "ON"] == [on_option]
 
 
@@ -139,16 +132,3 @@ def test_a_users_option_follows_the_renaming():
         "LLAMA_NATIVE": "OFF",
         "CMAKE_C_FLAGS": "-g",
     }
-
-
-def test_the_real_llama_bench_runs_the_generated_model(repo, tool):
-    program, tree = Path(tool("llama-bench")), llama.start(repo)
-    model = resolve_model(None, {}, "cpu")
-    probe = [str(program), "-m", str(model.path), "-p", "0", "-n", "1", "-r", "1", "-t", "1", "-o", "json"]
-    commit = re.search(r'"build_commit": "(\w+)"', Shell().run(probe, repo.path, timeout=120).stdout)[1]
-    setup = setup_for(repo, "-t 1 -fa on", model=model, prompt_tokens=16, gen_tokens=4, all_metrics=True)
-
-    reading = BenchWorkload(setup).launch(Build(program.parent, tree, commit, ""), Shell(), 300)
-
-    assert set(reading.values) == {"pp16", "tg4", "peak_ram"}
-    assert reading.settings.items() >= {"n_threads": "1", "flash_attn": "1"}.items()

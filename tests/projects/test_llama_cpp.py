@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from perfbisect.lab.home import home
+from perfbisect.system.home import home
 from tests.support import kernels_standin as kernels
 from tests.support import llama_standin as llama
 from tests.support.kobold_standin import kobold_files

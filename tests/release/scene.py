@@ -56,9 +56,10 @@ class Scene:
         repo = Repo(folder / "toy")
         self.commits = [self._commit(repo, version, speed) for version, speed in enumerate(SPEEDS)]
         (folder / "bin").mkdir()
-        for compiler in ("cc", "c++", "nvcc", "hipcc"):
-            (folder / "bin" / compiler).write_text(f"#!/bin/sh\necho {compiler} 1.0\n")
-            (folder / "bin" / compiler).chmod(0o755)
+        tools = {name: f"echo {name} 1.0" for name in ("cc", "c++", "nvcc", "hipcc")} | {"ccache": "exit 127"}
+        for name, script in tools.items():
+            (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+            (folder / "bin" / name).chmod(0o755)
         (folder / "config.toml").write_text(CONFIG)
         self.notes.touch()
         self.env = {

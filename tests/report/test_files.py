@@ -3,18 +3,22 @@ import json
 import re
 
 import pytest
+from pandas import DataFrame
 
-from perfbisect.report.files import COLUMNS, write_reports
+from perfbisect.report.files import write_reports
 from perfbisect.report.html import render_html
 from perfbisect.result import Probe, Result
 from tests.support import results
+
+COLUMNS = ["round", "args", "metric", "value", "unit"]
+NO_LAUNCHES = DataFrame(columns=COLUMNS)
 
 
 @pytest.mark.parametrize("sample", results.SAMPLES)
 def test_the_files_are_written_and_the_result_reads_back(sample, tmp_path):
     written = sample()
     written.targets[0].probes.append(Probe(commit=results.UPSTREAM, position=None))
-    write_reports(written, [], tmp_path / "out")
+    write_reports(written, NO_LAUNCHES, tmp_path / "out")
     files = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
     assert sorted(files) == ["launches.csv", "report.html", "report.md", "result.json"]
     assert Result.model_validate_json(files["result.json"]) == written
@@ -22,7 +26,7 @@ def test_the_files_are_written_and_the_result_reads_back(sample, tmp_path):
 
 
 def test_result_json_leaves_out_what_is_not_there(tmp_path):
-    write_reports(results.culprit(), [], tmp_path)
+    write_reports(results.culprit(), NO_LAUNCHES, tmp_path)
     target = json.loads((tmp_path / "result.json").read_text())["targets"][0]
     assert "error" not in target
     assert not {"upstream", "explanation"} & set(target["findings"][0])
@@ -30,7 +34,7 @@ def test_result_json_leaves_out_what_is_not_there(tmp_path):
 
 def test_launches_hold_no_formulas(tmp_path):
     row = dict.fromkeys(COLUMNS, "a") | {"round": 3, "value": 1083.25, "unit": "+1", "args": "-fa 1"}
-    write_reports(results.culprit(), [row | {"metric": '\t=cmd|"x",\nb'}, row], tmp_path)
+    write_reports(results.culprit(), DataFrame([row | {"metric": '\t=cmd|"x",\nb'}, row]), tmp_path)
     with (tmp_path / "launches.csv").open(newline="") as file:
         first, second = csv.DictReader(file)
     assert first["metric"] == '\' =cmd|"x", b'

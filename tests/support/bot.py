@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from perfbisect.cli import github_steps
-from perfbisect.github.plan import Plan
+from perfbisect.github.plan import JobPlan
 from perfbisect.result import Commit, Finding, TargetResult
 
 CONFIG = """\
@@ -77,7 +77,7 @@ class Bot:
 
     @property
     def plan(self):
-        return Plan.decode(self.outputs["plan"])
+        return JobPlan.decode(self.outputs["plan"])
 
     @property
     def answer(self):

@@ -9,9 +9,9 @@ from functools import cache
 import pynvml
 
 from perfbisect.config.tables import TargetTable
-from perfbisect.lab import disturbance
-from perfbisect.lab.gpus import amd, nvidia
-from perfbisect.lab.targets import resolve_target
+from perfbisect.machine import disturbance
+from perfbisect.machine.gpus import amd, nvidia
+from perfbisect.machine.targets import resolve_target
 
 MIB = 2**20
 RESERVED = 480 * MIB

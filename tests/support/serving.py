@@ -1,18 +1,20 @@
-"""Setups and builds for testing a server workload without the rest of a run."""
+"""Workloads for testing without the rest of a run."""
 
 from pathlib import Path
 
 from perfbisect.config.tables import Config, TargetTable
 from perfbisect.history.repository import open_repository
-from perfbisect.lab.home import home
-from perfbisect.lab.models import ModelFile
-from perfbisect.lab.targets import Target
-from perfbisect.projects.base import Setup
+from perfbisect.machine.targets import Target
+from perfbisect.models.resolve import ModelFile
+from perfbisect.options import WorkloadOptions
+from perfbisect.system.home import home
 
 UNREAD_MODEL = ModelFile(Path("/models/tiny.gguf"), "tiny.gguf", "0" * 64, False, 1)
 
 
-def setup_for(repo, args="", *, backend="cpu", gpus=(), arch=None, model=UNREAD_MODEL, **fields):
+def workload_for(kind, repo, args="", *, backend="cpu", gpus=(), arch=None, request=None, **options):
     target = Target("local", backend, TargetTable(), {}, tuple(gpus), arch)
     words = tuple(args.split() if isinstance(args, str) else args)
-    return Setup(Config(), open_repository(str(repo.path), home()), target, model, words, **fields)
+    config = Config(requests={"mine": request or {}})
+    asked = WorkloadOptions(args=words, request="mine", **options)
+    return kind(open_repository(str(repo.path), home()), target, config, asked, UNREAD_MODEL)

@@ -5,7 +5,7 @@ import pytest
 from perfbisect.config.load import load_config
 from perfbisect.config.workload import WorkloadTable
 from perfbisect.errors import BadInput, Broken
-from perfbisect.lab.shell import Shell
+from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import launch_command
 
 SPEED = {"name": "speed", "pattern": r"speed: (?P<value>\S+)$", "unit": "t/s", "better": "higher"}

@@ -2,9 +2,8 @@ import os
 import sys
 
 from perfbisect.config.tables import TargetTable
-from perfbisect.lab.shell import Shell
-from perfbisect.lab.targets import Target
-from perfbisect.workloads import resources
+from perfbisect.machine.targets import Target
+from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch
 
 
@@ -24,7 +23,7 @@ def test_a_childs_brief_spike_counts(tmp_path):
 
 def test_vram_is_the_peak_of_what_the_driver_reports(monkeypatch):
     looks = [None, 3 << 30, 1 << 30]
-    monkeypatch.setattr(resources, "vram_used", lambda target, pids: looks.pop(0))
+    monkeypatch.setattr(Target, "vram_used", lambda target, pids: looks.pop(0))
     watch = MemoryWatch(target("cuda"), ["peak_vram"])
 
     watch(os.getpid())

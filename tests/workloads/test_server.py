@@ -10,16 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.lab.models import resolve_model
-from perfbisect.lab.shell import Shell
-from perfbisect.projects.base import Build
-from perfbisect.projects.llama_cpp.server import ServerWorkload
+from perfbisect.projects.llama_cpp.server import LlamaServer
+from perfbisect.system.shell import Shell
 from perfbisect.workloads import server
-from perfbisect.workloads.reading import Reading
 from perfbisect.workloads.server_speed import fitted_prompt
 from tests.support import server_standin
-from tests.support.serving import setup_for
+from tests.support.serving import workload_for
 
 COMMON = '"-t", "--threads" "-c" "-b" "-np" "-ngl" "-ts" "--no-mmap" "--lora"'
 OLD = {
@@ -55,7 +53,7 @@ def launch(repo, tmp_path):
 
     def run(env=(), timeout=30, **fields):
         build, shell = Build(tmp_path, commit, commit, ""), Shell({"PIDS": str(pids), **dict(env)})
-        return ServerWorkload(setup_for(repo, **fields)).launch(build, shell, timeout)
+        return workload_for(LlamaServer, repo, **fields).launch(build, shell, timeout)
 
     yield run
     started = pids.read_text().split() if pids.exists() else ()
@@ -74,32 +72,6 @@ def is_running(pid):
 
 def requests_in(reading):
     return [json.loads(text) for text in re.findall(r"^request (.*)", reading.log, re.MULTILINE)]
-
-
-def test_the_real_llama_server(repo, tool):
-    commit = repo.commit("Add a server", NEW)
-    program = Path(tool("llama-server"))
-    version = Shell().run([str(program), "--version"], repo.path, timeout=60).log
-    setup = setup_for(
-        repo,
-        "-t 1 -c 512 -fa 0 --host 0.0.0.0 --api-key hunter2",
-        model=resolve_model(None, {}, "cpu"),
-        prompt_tokens=24,
-        gen_tokens=8,
-        request={"top_k": 0, "repeat_penalty": 1.1},
-        all_metrics=True,
-    )
-    build = Build(program.parent, commit, re.search(r"\((\w+)\)", version)[1], "")
-
-    reading = ServerWorkload(setup).launch(build, Shell(), 300)
-
-    assert set(reading.values) == {"pp24", "tg8", "load_time", "peak_ram"}
-    assert all(value.amount > 0 for value in reading.values.values())
-    assert reading.values["peak_ram"].amount > setup.model.size / 2**20 / 2
-    assert reading.settings.items() >= {"n_ctx": "512", "flash_attn": "off", "n_threads": "1"}.items()
-    assert "repeat_penalty = 1.100" in reading.log
-    assert "listening on http://127.0.0.1:" in reading.log
-    assert "hunter2" not in reading.log
 
 
 def test_speeds_are_the_servers_own_and_proxies_are_ignored(launch, monkeypatch):
@@ -197,14 +169,14 @@ def test_load_time_and_ram_are_measured_when_asked_for(launch):
 
 
 def test_flags_are_spelled_for_each_commit(repo, eras):
-    workload = ServerWorkload(setup_for(repo, "--threads=2 -fa 0 -ts 3/1 -mmp 0", backend="cuda"))
+    workload = workload_for(LlamaServer, repo, "--threads=2 -fa 0 -ts 3/1 -mmp 0", backend="cuda")
 
     assert [workload.describe(commit).split("  #")[0] for commit in eras] == [
         "server -m tiny.gguf -ngl 999 -c 2048 -t 2 -ts 3,1 --no-mmap",
         "llama-server -m tiny.gguf -ngl 999 -t 2 -ts 3,1 --no-mmap",
         "llama-server -m tiny.gguf -ngl 999 -t 2 -fa off -ts 3,1 --no-mmap",
     ]
-    switched_on = ServerWorkload(setup_for(repo, "-fa"))
+    switched_on = workload_for(LlamaServer, repo, "-fa")
     assert [switched_on.describe(commit).split()[3:5] for commit in eras[1:]] == [["-fa", "#"], ["-fa", "on"]]
 
 
@@ -213,7 +185,7 @@ def test_flags_are_spelled_for_each_commit(repo, eras):
     [
         ({"args": "-fa on"}, "server has no -fa on"),
         ({"args": "--thread 2"}, "server has no --thread"),
-        ({"args": "-c 64"}, "context of 64 cannot hold"),
+        ({"args": "-c 64"}, "context of 64 tokens is too small"),
         ({"args": "-c lots"}, "one whole number"),
         ({"args": "./llama-server -t 2"}, "Leave out the program's name"),
         ({"request": {"n_predict": 5}}, "sets n_predict"),
@@ -222,26 +194,26 @@ def test_flags_are_spelled_for_each_commit(repo, eras):
 )
 def test_what_cannot_be_measured_is_refused_before_building(repo, eras, fields, message):
     with pytest.raises(BadInput, match=message):
-        ServerWorkload(setup_for(repo, **fields)).check_workload(eras)
+        workload_for(LlamaServer, repo, **fields).check(eras)
 
 
 def test_secrets_paths_and_addresses_stay_out(repo, eras):
     args = "-m /home/me/a.gguf --api-key -hunter2 --hf-token=hunter2 --port 80 --lora /home/me/b.gguf"
-    workload = ServerWorkload(setup_for(repo, args))
+    workload = workload_for(LlamaServer, repo, args)
 
-    (notice,) = workload.check_workload(eras)
+    (notice,) = workload.check(eras)
 
     assert notice.startswith("Left out -m, --api-key, --hf-token, --port:")
     assert workload.shown_args() == ("--lora", "b.gguf")
     assert not re.search("hunter2|/home", notice + workload.describe(eras[0]))
 
 
-def test_moved_defaults_and_the_sweep(repo, eras, tmp_path):
-    workload = ServerWorkload(setup_for(repo))
-    before = Reading({}, {"n_batch": "512", "n_ctx": "512"})
-    after = Reading({}, {"n_batch": "2048", "n_ctx": "512", "flash_attn": "on"})
+def test_moved_defaults_and_the_sweep(repo, eras):
+    workload = workload_for(LlamaServer, repo)
+    before = {"n_batch": "512", "n_ctx": "512"}
+    after = {"n_batch": "2048", "n_ctx": "512", "flash_attn": "on"}
 
-    found = workload.alternatives(before, after, Build(tmp_path, eras[2], eras[2], ""))
+    found = workload.alternatives(before, after, eras[2])
 
     assert [each.args for each in found] == [("-b", "512"), ("-fa", "off")]
     assert {cell[0] for cell in workload.sweep(eras)} == {"-b", "-np"}

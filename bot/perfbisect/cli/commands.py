@@ -1,29 +1,28 @@
 """What each command does with its options."""
 
 import sys
-from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 
-from perfbisect.bisection.compare import compare
-from perfbisect.bisection.plan import make_plan
-from perfbisect.bisection.request import Request
-from perfbisect.bisection.run import bisect
-from perfbisect.bisection.setups import resolve_targets
 from perfbisect.cli import stored
+from perfbisect.cli.arguments import Invocation
 from perfbisect.cli.delivery import run_and_deliver
 from perfbisect.cli.demo import demo_request
 from perfbisect.cli.doctor import run_doctor
+from perfbisect.commands.bisect import bisect
+from perfbisect.commands.compare import compare
+from perfbisect.commands.plan import make_plan
 from perfbisect.config.load import find_config, load_config
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import split_range
+from perfbisect.machine.targets import resolve_targets
+from perfbisect.options import Options
 from perfbisect.quantities import format_duration
+from perfbisect.request import Request
 
 
-def _config(options: Namespace) -> Config:
+def _config(options: Options) -> Config:
     path = find_config(options.config)
     config = load_config(path)
     if path:
@@ -31,48 +30,21 @@ def _config(options: Namespace) -> Config:
     return config
 
 
-def _request(options: Namespace) -> Request:
-    operands = options.operands
+def _request(invocation: Invocation) -> Request:
+    operands, options = invocation.operands, invocation.options
     ends = (split_range(operands[0]) if len(operands) == 1 else None) or operands
-    if len(ends) == 1 and options.command == "compare":
+    if len(ends) == 1 and invocation.command == "compare":
         ends = ends * 2
     if len(ends) != 2:
         raise BadInput("Give two versions, the older first: perfbisect GOOD BAD. See `perfbisect --help`.")
     if options.prompt_tokens == 0 and options.gen_tokens == 0:
         raise BadInput("With --prompt-tokens 0 and --gen-tokens 0 there is nothing to measure.")
-    return Request(
-        good=ends[0],
-        bad=ends[1],
-        config=_config(options),
-        repo=options.repo,
-        project=options.project,
-        targets=tuple(options.target),
-        backend=options.backend,
-        devices=options.devices,
-        model=options.model,
-        workload=options.workload,
-        prompt_tokens=options.prompt_tokens,
-        gen_tokens=options.gen_tokens,
-        request=options.request,
-        metric=options.metric,
-        find=options.find,
-        patches=tuple(options.patch),
-        cmake=tuple(options.cmake),
-        args=tuple(options.args),
-        budget=options.budget,
-        false_blame=options.false_blame,
-        fresh=options.fresh,
-        explain=bool(options.explain),
-        sweep=bool(options.sweep),
-        full_builds=options.full_builds,
-        allow_huge_gap=bool(options.allow_huge_gap),
-        config_name=options.config and Path(options.config).name,
-    )
+    return Request(ends[0], ends[1], _config(options), options, invocation.words)
 
 
-def _plan(options: Namespace) -> int:
-    plan = make_plan(_request(options))
-    if options.json:
+def _plan(request: Request) -> int:
+    plan = make_plan(request)
+    if request.options.json:
         print(plan.model_dump_json(indent=2))
         return 0
     print(*plan.notices, sep="\n")
@@ -87,32 +59,24 @@ def _plan(options: Namespace) -> int:
     return 0
 
 
-def _doctor(options: Namespace) -> int:
+def _doctor(options: Options) -> int:
     config = _config(options)
-    targets = resolve_targets(
-        config, options.target, {"backend": options.backend, "devices": list(options.devices)}
-    )
-    return run_doctor(config, targets, options.against, options.json)
+    return run_doctor(config, resolve_targets(config, options), options.against, options.json)
 
 
-def _demo(options: Namespace) -> int:
-    request = replace(demo_request(), budget=options.budget, fresh=options.fresh, explain=options.explain)
-    return run_and_deliver(bisect, request, options)
-
-
-def _version(_options: Namespace) -> int:
+def _version() -> int:
     print(f"perfbisect {version('perfbisect')}")
     return 0
 
 
-COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    "run": lambda options: run_and_deliver(bisect, _request(options), options),
-    "compare": lambda options: run_and_deliver(compare, _request(options), options),
-    "plan": _plan,
-    "doctor": _doctor,
-    "demo": _demo,
-    "runs": stored.list_runs,
-    "report": stored.report,
-    "clean": stored.clean,
-    "version": _version,
+COMMANDS: dict[str, Callable[[Invocation], int]] = {
+    "run": lambda given: run_and_deliver(bisect, _request(given)),
+    "compare": lambda given: run_and_deliver(compare, _request(given)),
+    "plan": lambda given: _plan(_request(given)),
+    "doctor": lambda given: _doctor(given.options),
+    "demo": lambda given: run_and_deliver(bisect, demo_request(given.options, given.words)),
+    "runs": lambda given: stored.list_runs(given.options),
+    "report": lambda given: stored.report("".join(given.operands), given.options),
+    "clean": lambda given: stored.clean(given.options),
+    "version": lambda _: _version(),
 }

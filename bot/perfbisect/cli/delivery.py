@@ -3,27 +3,27 @@
 import os
 import shutil
 import sys
-from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
 from rich.console import Console
 
-from perfbisect.bisection.events import Event, Listener
-from perfbisect.bisection.job import launch_rows
-from perfbisect.bisection.request import Request
-from perfbisect.bisection.workshop import run_folder
 from perfbisect.cli.progress import showing_progress
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.lab.home import home
-from perfbisect.lab.journal import Journal
+from perfbisect.events import Event, Listener
+from perfbisect.journal.journal import Journal
+from perfbisect.journal.tables import readings
+from perfbisect.options import Options
 from perfbisect.report.files import render_json, write_reports
 from perfbisect.report.terminal import print_result
+from perfbisect.request import Request
 from perfbisect.result import Result
+from perfbisect.system.home import home, run_folder
 
 
-def run_and_deliver(work: Callable[[Request, Listener], Result], request: Request, options: Namespace) -> int:
+def run_and_deliver(work: Callable[[Request, Listener], Result], request: Request) -> int:
+    options = request.options
     check_out(options.out)
     comment = None
     if options.issue is not None:
@@ -57,11 +57,9 @@ def check_out(out: Path | None) -> None:
             raise BadInput(f"--out {out}: {nearest} is not a folder that can be written to.")
 
 
-def deliver(result: Result, options: Namespace) -> None:
+def deliver(result: Result, options: Options) -> None:
     with closing(Journal(home())) as journal:
-        launches = [
-            row for run in journal.runs() if run.id == result.run for row in launch_rows(journal, run)
-        ]
+        launches = readings(journal, result.run)
     folder = run_folder(result.run)
     write_reports(result, launches, folder)
     if options.out and options.out.resolve() != folder:

@@ -1,14 +1,17 @@
 """A small C project with a generated history, for `perfbisect demo` to bisect like any other."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from perfbisect.bisection.request import Request
 from perfbisect.config.tables import Config
+from perfbisect.digest import digest
 from perfbisect.history.process import Git
-from perfbisect.lab.home import digest, home
-from perfbisect.lab.locks import locked
-from perfbisect.lab.shell import Shell
-from perfbisect.projects.tools import variable, version_of
+from perfbisect.machine.toolchain import required_versions
+from perfbisect.options import Options
+from perfbisect.request import Request
+from perfbisect.system.home import home
+from perfbisect.system.locks import locked
+from perfbisect.system.shell import Shell
 
 _COMMITS = 60
 _CONFIG = {
@@ -52,17 +55,14 @@ int main(void) {{
 """
 
 
-def demo_request() -> Request:
-    shell = Shell()
-    version_of(
-        shell, variable(shell, "CC") or "cc", fix="The demo needs a C compiler; install one, or set CC."
-    )
+def demo_request(options: Options, words: tuple[str, ...]) -> Request:
+    required_versions(Shell(), ["cc"])
     history = _history()
     folder = home() / "demo" / digest(history) / "demo"
-    with locked(folder, shell.check_budget):
+    with locked(folder):
         _import(folder, history)
     config = Config.model_validate(_CONFIG)
-    return Request(f"main~{_COMMITS}", "main", config, repo=str(folder), command="perfbisect demo")
+    return Request(f"main~{_COMMITS}", "main", config, replace(options, repo=str(folder)), words)
 
 
 def _history() -> str:

@@ -12,12 +12,11 @@ from rich.text import Text
 
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput, MachineFailure
-from perfbisect.lab.checks.building import check_building
-from perfbisect.lab.checks.check import Check
-from perfbisect.lab.checks.timing import check_timing
-from perfbisect.lab.machine import describe_machine
-from perfbisect.lab.shell import Shell
-from perfbisect.lab.targets import Target
+from perfbisect.machine.doctor.building import check_building
+from perfbisect.machine.doctor.diagnosis import Diagnosis
+from perfbisect.machine.doctor.timing import check_timing
+from perfbisect.machine.facts import describe_machine
+from perfbisect.machine.targets import Target
 from perfbisect.report.escape import one_line
 from perfbisect.result import FORMAT
 
@@ -53,7 +52,7 @@ class Comparison:
 class Examined:
     name: str
     machine: dict[str, str]
-    checks: list[Check]
+    checks: list[Diagnosis]
     against: list[Comparison]
 
 
@@ -94,9 +93,8 @@ def _read_machines(path: Path) -> list[SavedTarget]:
 
 
 def _examine(config: Config, target: Target, others: Sequence[SavedTarget]) -> Examined:
-    shell = Shell(target.env, target.table.wrapper)
-    machine = describe_machine(target, shell)
-    checks = [*check_building(config, target, shell), *check_timing(target)]
+    machine = describe_machine(target)
+    checks = [*check_building(config, target), *check_timing(target)]
     namesakes = [other for other in others if other.name == target.name]
     return Examined(target.name, machine, checks, [_compare(machine, other) for other in namesakes or others])
 

@@ -1,23 +1,27 @@
 """perfbisect github STEP: what each job of the bot's workflow runs."""
 
-import io
 import os
 import secrets
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
 
-from perfbisect.cli import main as command_line
-from perfbisect.errors import BadInput, PerfbisectError
+from perfbisect.cli.delivery import run_and_deliver
+from perfbisect.cli.failures import fail, message_for
+from perfbisect.commands.bisect import bisect
+from perfbisect.commands.compare import compare
+from perfbisect.errors import BadInput
 from perfbisect.github.actions import variable
 from perfbisect.github.gate import bot_config, gate, relay
 from perfbisect.github.outcomes import failed
-from perfbisect.github.plan import Plan
+from perfbisect.github.plan import JobPlan
 from perfbisect.github.reporting import report, watch
 from perfbisect.github.trust import check_ends, open_history
+from perfbisect.options import read_options
+from perfbisect.request import Request
+from perfbisect.system.files import write_whole
 
 USAGE = """\
 usage: perfbisect github STEP
@@ -49,19 +53,14 @@ def main(args: list[str]) -> int:
     return 0
 
 
-def _plan() -> Plan:
-    return Plan.decode(variable("PERFBISECT_PLAN"))
+def _plan() -> JobPlan:
+    return JobPlan.decode(variable("PERFBISECT_PLAN"))
 
 
-def _bisect(plan: Plan, target: str, out: Path) -> int:
+def _bisect(plan: JobPlan, target: str, out: Path) -> int:
     """Leaves a result.json unless it is cancelled. Any verdict but an error is a success of the job."""
-    more = [f"--budget={plan.budget:.3f}s", f"--out={out}"]
-    if plan.verb == "run":
-        more.append(f"--false-blame={variable('PERFBISECT_FALSE_BLAME')}")
-    log = _Copy(sys.stderr)
     with ExitStack() as stack:
         stack.enter_context(_workflow_commands_off())
-        stack.enter_context(redirect_stderr(log))
         if plan.pull_head:
             # Unmerged code must leave nothing behind that a later run would trust.
             store = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -70,14 +69,21 @@ def _bisect(plan: Plan, target: str, out: Path) -> int:
             config = bot_config()
             with closing(open_history(config, plan.repository, plan.pull_head)) as history:
                 check_ends(history, config, (plan.good, plan.bad), plan.pull_head)
-            status = command_line.main(plan.argv([target], *more))
-        except PerfbisectError as error:
-            print(f"perfbisect: {error}", file=sys.stderr)
-            status = error.exit_code
-    if status in (2, 3) and not (out / "result.json").exists():
-        out.mkdir(parents=True, exist_ok=True)
-        why = f"\n{log.getvalue()}".rpartition("\nperfbisect: ")[2].strip()[:4000]
-        (out / "result.json").write_text(plan.result([failed(target, why)]).model_dump_json(), "utf-8")
+            share = {"--false-blame": variable("PERFBISECT_FALSE_BLAME")} if plan.verb == "run" else {}
+            options = replace(
+                read_options(plan.options | share),
+                target=(target,),
+                args=tuple(plan.args),
+                budget=plan.budget,
+                out=out,
+            )
+            request = Request(plan.good, plan.bad, config, options, tuple(plan.argv([target])))
+            status = run_and_deliver(bisect if plan.verb == "run" else compare, request)
+        except Exception as error:
+            status = fail(error)
+            if not (out / "result.json").exists():
+                result = plan.result([failed(target, message_for(error)[:4000])])
+                write_whole(out / "result.json", result.model_dump_json().encode())
     return 0 if status in (0, 1, 4) else status
 
 
@@ -90,16 +96,3 @@ def _workflow_commands_off() -> Iterator[None]:
         yield
     finally:
         print(f"::{token}::", flush=True)
-
-
-class _Copy(io.StringIO):
-    """Passes text on, and keeps it."""
-
-    def __init__(self, stream: TextIO) -> None:
-        super().__init__()
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        self._stream.write(text)
-        self._stream.flush()
-        return super().write(text)

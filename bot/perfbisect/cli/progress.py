@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from perfbisect.bisection.events import Event, Listener, Notice, Progress
+from perfbisect.events import Event, Listener, Notice, Progress
 from perfbisect.quantities import format_duration
 
 

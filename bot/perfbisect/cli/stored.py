@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
@@ -11,9 +10,12 @@ from pydantic import ValidationError
 
 from perfbisect.cli.delivery import check_out, deliver
 from perfbisect.errors import BadInput
-from perfbisect.lab.home import home, in_use
-from perfbisect.lab.journal import Journal, StoredRun
+from perfbisect.journal.journal import Journal
+from perfbisect.journal.records import StoredRun
+from perfbisect.options import Options
 from perfbisect.result import Result
+from perfbisect.system.home import home
+from perfbisect.system.locks import locked
 
 _REBUILDABLE = ("builds", "work", "ccache", "claims")
 _THE_REST = (
@@ -22,14 +24,22 @@ _THE_REST = (
     "kernels",
     "demo",
     "runs",
-    "journal.sqlite",
-    "journal.sqlite-wal",
-    "journal.sqlite-shm",
+    *(f"journal.sqlite{x}" for x in ("", "-wal", "-shm")),
 )
 
 
-def list_runs(options: Namespace) -> int:
-    rows = [{"run": run.id, "at": run.at, "verdict": _verdicts(run), "title": run.title} for run in _runs()]
+def list_runs(options: Options) -> int:
+    rows = [
+        {
+            "run": run.id,
+            "at": run.at,
+            "verdict": _verdicts(run),
+            "title": run.title,
+            "command": run.command,
+            "folder": run.folder,
+        }
+        for run in _runs()
+    ]
     if options.json:
         print(json.dumps(rows, indent=2))
     else:
@@ -38,9 +48,9 @@ def list_runs(options: Namespace) -> int:
     return 0
 
 
-def report(options: Namespace) -> int:
+def report(name: str, options: Options) -> int:
     check_out(options.out)
-    result = _find_result(options.operands[0] if options.operands else "")
+    result = _find_result(name)
     thread = None
     if options.issue is not None:
         from perfbisect.github.posting import connect_issue, post_result
@@ -52,12 +62,12 @@ def report(options: Namespace) -> int:
     return 0
 
 
-def clean(options: Namespace) -> int:
-    def refuse() -> None:
+def clean(options: Options) -> int:
+    def refuse(_seconds: float) -> None:
         raise BadInput("Another perfbisect is running. Clean up when it has finished.")
 
     freed = 0
-    with in_use(refuse, alone=True):
+    with locked(home(), refuse):
         # Only our own folders: PERFBISECT_HOME may hold other things.
         for name in _REBUILDABLE + _THE_REST * options.all:
             path = home() / name
@@ -91,6 +101,8 @@ def _find_result(name: str) -> Result:
             raise BadInput(f"{file} is not a result.json that perfbisect wrote.") from error
     if len(matches) != 1:
         raise BadInput(f"{len(matches) or 'No'} runs match {name!r}. `perfbisect runs` lists their ids.")
-    if not matches[0].result:
-        raise BadInput(f"Run {matches[0].id} has no result yet. Its command goes on from where it stopped.")
-    return Result.model_validate_json(matches[0].result)
+    [run] = matches
+    if not run.result:
+        command = f" It was given in {run.folder}: {run.command}" if run.command else ""
+        raise BadInput(f"Run {run.id} has no result yet. Its command goes on from where it stopped.{command}")
+    return Result.model_validate_json(run.result)

@@ -8,7 +8,7 @@ from pydantic import Field, StringConstraints
 from perfbisect.config.table import Seconds, Table
 
 RepositoryName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][\w.-]*/[\w.-]+$")]
-Flag = Annotated[str, StringConstraints(pattern=r"^--?[A-Za-z0-9][\w.-]*$")]
+FlagName = Annotated[str, StringConstraints(pattern=r"^--?[A-Za-z0-9][\w.-]*$")]
 
 
 class GithubTable(Table):
@@ -21,4 +21,4 @@ class GithubTable(Table):
     max_commits: int = Field(default=3000, gt=0)
     max_tests: int = Field(default=8, gt=0)
     # More workload flags that a comment may pass, each with a pattern for its value; '' takes none.
-    args: dict[Flag, re.Pattern[str]] = Field(default_factory=dict)
+    args: dict[FlagName, re.Pattern[str]] = Field(default_factory=dict)

@@ -4,11 +4,11 @@ import re
 import tomllib
 from pathlib import Path
 
-from platformdirs import user_config_path
 from pydantic import ValidationError
 
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.system.home import personal_config
 
 MAX_BYTES = 1024 * 1024
 _NAMES = "|".join(Config.model_fields)
@@ -25,8 +25,7 @@ def find_config(named: Path | None) -> Path | None:
             # Without the mark and the NULs, a file of ours in UTF-16 is noticed and refused, not passed over.
             if _OUR_TABLE.search(file.read(MAX_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")):
                 return here
-    personal = user_config_path("perfbisect") / "config.toml"
-    return personal if personal.is_file() else None
+    return personal_config() if personal_config().is_file() else None
 
 
 def load_config(path: Path | None) -> Config:

@@ -1,16 +1,15 @@
 """The tables of config.toml."""
 
 import shlex
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, model_validator
 
 from perfbisect.config.github import GithubTable
 from perfbisect.config.table import Bytes, Name, Seconds, Table
 from perfbisect.config.workload import WorkloadTable
+from perfbisect.options import Backend, Kind
 
-Backend = Literal["cpu", "cuda", "hip", "vulkan", "metal", "sycl"]
-Kind = Literal["llama.cpp", "koboldcpp", "custom"]
 Words = Annotated[
     list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 ]

@@ -10,7 +10,7 @@ from github.PaginatedList import PaginatedList
 from github.WorkflowJob import WorkflowJob
 
 from perfbisect.errors import BadInput
-from perfbisect.github.api import Api, ApiError, read_token
+from perfbisect.github.api import ApiError, GitHubClient, read_token
 
 
 def variable(name: str) -> str:
@@ -44,16 +44,18 @@ class Upload:
 
 class WorkflowRun:
     def __init__(self) -> None:
-        self.api = Api(read_token("GITHUB_TOKEN"))
+        self.api = GitHubClient(read_token("GITHUB_TOKEN"))
         self.repository = variable("GITHUB_REPOSITORY")
         self.id = int(variable("GITHUB_RUN_ID"))
         self.url = web_address(f"{self.repository}/actions/runs/{self.id}")
         self._requester = self.api.github.requester
         self._actions = f"/repos/{self.repository}/actions"
 
-    def api_for(self, repository: str) -> Api:
+    def api_for(self, repository: str) -> GitHubClient:
         """The workflow's own token reaches no other repository."""
-        return self.api if repository == self.repository else Api(read_token("PERFBISECT_ISSUES_TOKEN"))
+        return (
+            self.api if repository == self.repository else GitHubClient(read_token("PERFBISECT_ISSUES_TOKEN"))
+        )
 
     def jobs(self) -> dict[str, Job]:
         def fetch() -> dict[str, Job]:

@@ -46,7 +46,7 @@ def read_token(*variables: str) -> str:
     raise BadInput(f"There is no token for GitHub. Set {' or '.join(variables)}.")
 
 
-class Api:
+class GitHubClient:
     def __init__(self, token: str) -> None:
         self.host = urlsplit(api_url()).netloc
         # PyGithub's own retry repeats a POST, which duplicates comments.

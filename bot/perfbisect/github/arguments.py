@@ -8,6 +8,7 @@ from math import prod
 
 from perfbisect.config.github import GithubTable
 from perfbisect.errors import BadInput
+from perfbisect.flags import is_flag, split_flags
 
 _NOTHING = ""
 _SMALL = "[0-9]{1,3}"
@@ -101,35 +102,25 @@ def allowed_arguments(words: Sequence[str], program: str, table: GithubTable) ->
     } | {flag: _Rule(flag, values, program == "llama-bench") for flag, values in table.args.items()}
     plain: list[str] = []
     cases: Counter[str] = Counter()
-    for typed, values in _groups(words):
+    for typed, given, _ in split_flags(words):
+        for word in given:
+            if not typed or is_flag(word) or word.split() != [word]:
+                raise BadInput(f"After -- come flags, each with its value as a plain word, not {word!r}.")
         flag = _known_flag(typed, rules, program)
-        rule, value = rules[flag], " ".join(values)
+        rule, value = rules[flag], " ".join(given)
         parts = value.split(",") if rule.lists else [value]
         unsafe = flag in table.args and not _PLAIN.fullmatch(value)
         if unsafe or not all(rule.values.fullmatch(part) for part in parts):
             form = f"a value of the form {rule.values.pattern}" if rule.values.pattern else "no value"
             raise BadInput(f"{flag} takes {form}, not {value!r}.")
         cases[rule.setting] += len(parts)
-        plain += [flag, *values]
+        plain += [flag, *given]
     if program == "llama-bench" and (tests := _count_tests(cases)) > table.max_tests:
         raise BadInput(
             f"These arguments make {tests} tests, and github.max_tests allows {table.max_tests}. "
             "Each comma and each repeated flag multiplies them."
         )
     return plain
-
-
-def _groups(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    groups: list[tuple[str, list[str]]] = []
-    for word in words:
-        if word.startswith("-") and not re.fullmatch(r"-[0-9][0-9.,]*", word):
-            flag, _, value = word.partition("=")
-            groups.append((flag, [value] if value else []))
-        elif groups and word.split() == [word]:
-            groups[-1][1].append(word)
-        else:
-            raise BadInput(f"After -- come flags, each with its value as a plain word, not {word!r}.")
-    return groups
 
 
 def _known_flag(typed: str, rules: Mapping[str, _Rule], program: str) -> str:

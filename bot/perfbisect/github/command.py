@@ -9,7 +9,7 @@ from typing import Literal
 
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import split_range
-from perfbisect.quantities import parse_duration
+from perfbisect.options import SYNTAX, read_options
 
 MAX_COMMENT = 20_000
 MAX_COMMAND = 1000
@@ -33,11 +33,7 @@ _TYPOGRAPHY = str.maketrans(
 )
 _VERSION = re.compile(r"[\w#][\w#./:+~^() -]{0,199}", re.ASCII)
 _METRIC = re.compile(r"\w[\w .,:@+=/()\[\]-]{0,99}")
-_SWITCHES = ("--fresh", "--explain")
-_VALUED = (
-    *("--target", "--model", "--metric", "--find", "--workload"),
-    *("--prompt-tokens", "--gen-tokens", "--request", "--budget"),
-)
+_OPTIONS = [flag for flag, syntax in SYNTAX.items() if syntax.in_comments]
 
 
 @dataclass
@@ -107,10 +103,10 @@ def _read_words(command: Command, words: list[str]) -> None:
             continue
         typed, _, value = word.partition("=")
         try:
-            option = choose("option", typed, _VALUED + _SWITCHES)
+            option = choose("option", typed, _OPTIONS)
         except BadInput as error:
             raise BadInput(f"{error} Workload arguments go after a lone --.") from error
-        if option in _SWITCHES:
+        if SYNTAX[option].is_switch:
             if value:
                 raise BadInput(f"{option} takes no value.")
             command.options[option] = ""
@@ -134,17 +130,11 @@ def _version(text: str) -> str:
 
 
 def _checked(option: str, value: str) -> str:
-    if option == "--find":
-        return choose("direction", value, ("slower", "faster"))
-    if option == "--workload":
-        return choose("workload", value, ("bench", "server"))
+    if SYNTAX[option].choices:
+        return choose(f"value of {option}", value, SYNTAX[option].choices)
     if option == "--metric" and not _METRIC.fullmatch(value):
         raise BadInput(f"{value!r} is not the name of a metric, such as tg128.")
     if option.endswith("-tokens") and not (re.fullmatch("[0-9]+", value) and int(value) <= MAX_TOKENS):
         raise BadInput(f"{option} takes a whole number up to {MAX_TOKENS}, not {value!r}.")
-    if option == "--budget":
-        try:
-            parse_duration(value)
-        except ValueError as error:
-            raise BadInput(f"--budget: {error}.") from error
+    read_options({option: value})
     return value

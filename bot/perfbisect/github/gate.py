@@ -9,10 +9,10 @@ from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.github.actions import WorkflowRun, append_to, variable
 from perfbisect.github.answer import Answer, read_answers, write_answer
-from perfbisect.github.api import Api, ApiError, read_token
+from perfbisect.github.api import ApiError, GitHubClient, read_token
 from perfbisect.github.command import USAGE, parse_command
-from perfbisect.github.plan import Plan
-from perfbisect.github.planning import make_plan, matrix, served_targets
+from perfbisect.github.plan import JobPlan
+from perfbisect.github.planning import make_job_plan, matrix, served_targets
 from perfbisect.github.thread import IssueThread
 from perfbisect.github.trigger import Trigger, commented, may_command, read_event, relayed
 from perfbisect.quantities import format_duration
@@ -44,7 +44,7 @@ def gate() -> str:
             text = _help(bot_config())
         else:
             config = bot_config()
-            plan = make_plan(command, trigger, config, thread.api)
+            plan = make_job_plan(command, trigger, config, thread.api)
             text = _started(plan, run)
     except PerfbisectError as error:
         text = f"**perfbisect did nothing.** {prose(str(error))}"
@@ -68,7 +68,7 @@ def relay() -> str:
         runners = variable("PERFBISECT_RUNNERS").strip()
         if not re.fullmatch(r"[\w.-]+/[\w.-]+", runners):
             raise BadInput("PERFBISECT_RUNNERS must be OWNER/REPO.")
-        api = Api(read_token("PERFBISECT_DISPATCH_TOKEN"))
+        api = GitHubClient(read_token("PERFBISECT_DISPATCH_TOKEN"))
         private = api.github.get_repo(runners)
         branch = api.call(lambda: private.default_branch)
         # Safe to repeat, because the gate there drops a command that has its answer.
@@ -92,7 +92,7 @@ def _relayed(event: dict[str, object], run: WorkflowRun) -> Trigger | None:
     return relayed(event, run.api_for(repository), repository)
 
 
-def _admit(api: Api, trigger: Trigger) -> IssueThread | None:
+def _admit(api: GitHubClient, trigger: Trigger) -> IssueThread | None:
     """A stranger gets a reaction and no comment, so that nobody can make the bot talk."""
     allowed = may_command(api, trigger)
     thread = IssueThread(api, trigger.repository, trigger.issue)
@@ -127,7 +127,7 @@ def _help(config: Config) -> str:
     )
 
 
-def _started(plan: Plan, run: WorkflowRun) -> str:
+def _started(plan: JobPlan, run: WorkflowRun) -> str:
     good, bad = map(code, plan.labels)
     if plan.verb == "compare":
         what = f"comparing {good} with {bad}"

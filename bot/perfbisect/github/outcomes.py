@@ -6,11 +6,11 @@ from functools import cached_property
 from perfbisect.config.tables import Config
 from perfbisect.errors import PerfbisectError
 from perfbisect.github.actions import Job, Upload, WorkflowRun
-from perfbisect.github.plan import Plan
+from perfbisect.github.plan import JobPlan
 from perfbisect.github.trust import open_history
 from perfbisect.github.uploads import MAX_UPLOAD, Refused, check_result, name_culprits, read_upload
 from perfbisect.history.repository import Repository
-from perfbisect.projects.llama_cpp.project import LlamaCpp
+from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.report.markdown import render_markdown
 from perfbisect.result import Result, TargetResult
 
@@ -22,7 +22,7 @@ NO_RESULT = "Its job failed and left no result. See the log."
 
 @dataclass
 class Outcomes:
-    plan: Plan
+    plan: JobPlan
     config: Config
     run: WorkflowRun
     results: dict[str, Result] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Outcomes:
         for result in results:
             merged.commits |= name_culprits(result, self._history)
         merged.web_url = self._history.web_url if results else None
-        merged.upstream_web_url = LlamaCpp.home_url
+        merged.upstream_web_url = LLAMA_CPP.home_url
         return merged
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ def _check_renders(result: Result) -> None:
         raise Refused("its figures make no sense") from error
 
 
-def _cut_short(job: Job | None, plan: Plan) -> str | None:
+def _cut_short(job: Job | None, plan: JobPlan) -> str | None:
     if not job or job.conclusion not in ("cancelled", "timed_out"):
         return None
     # A job that passes timeout-minutes may be listed as cancelled.

@@ -15,7 +15,7 @@ from perfbisect.result import Result, TargetResult
 SPARE_MINUTES = 30
 
 
-class Plan(BaseModel):
+class JobPlan(BaseModel):
     repository: str  # where the comment is
     issue: int
     comment: int
@@ -41,11 +41,11 @@ class Plan(BaseModel):
     def timeout_minutes(self) -> int:
         return math.ceil(self.budget / 60) + SPARE_MINUTES
 
-    def argv(self, targets: Iterable[str], *more: str) -> list[str]:
+    def argv(self, targets: Iterable[str]) -> list[str]:
         options = [f"{name}={value}" if value else name for name, value in self.options.items()]
         chosen = [f"--target={name}" for name in targets]
         args = ["--", *self.args] if self.args else []
-        return [self.verb, self.good, self.bad, *chosen, *options, *more, *args]
+        return [self.verb, self.good, self.bad, *chosen, *options, *args]
 
     def command(self) -> str:
         return shlex.join(["perfbisect", *self.argv(self.targets)])

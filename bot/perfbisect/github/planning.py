@@ -3,27 +3,33 @@
 import math
 import re
 from contextlib import closing
+from dataclasses import replace
 
-from perfbisect.bisection.request import Request
-from perfbisect.bisection.scope import Scope, open_scope
+from perfbisect.commands.benchmarks import benchmark_on, check
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
-from perfbisect.github.api import Api
+from perfbisect.github.api import GitHubClient
 from perfbisect.github.arguments import allowed_arguments
 from perfbisect.github.command import Command, choose
-from perfbisect.github.plan import Plan
+from perfbisect.github.plan import JobPlan
 from perfbisect.github.trigger import Trigger
 from perfbisect.github.trust import check_ends, open_history
-from perfbisect.lab.targets import Target
-from perfbisect.projects.base import Setup
+from perfbisect.machine.targets import Target
+from perfbisect.options import Options, read_options
+from perfbisect.projects.commit_range import open_range
+from perfbisect.projects.koboldcpp.server import KoboldServer
+from perfbisect.projects.llama_cpp.bench import LlamaBench
+from perfbisect.projects.llama_cpp.server import LlamaServer
+from perfbisect.projects.project import Project
 from perfbisect.quantities import format_duration, parse_duration
+from perfbisect.request import Request
 
 
 def served_targets(config: Config) -> list[str]:
     return [name for name, table in config.targets.items() if table.runs_on]
 
 
-def make_plan(command: Command, trigger: Trigger, config: Config, api: Api) -> Plan:
+def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHubClient) -> JobPlan:
     targets = _targets(command, config)
     options = dict(command.options)
     for option, names in (("--model", config.models), ("--request", config.requests)):
@@ -34,43 +40,50 @@ def make_plan(command: Command, trigger: Trigger, config: Config, api: Api) -> P
     if pull_head:
         open_history(config, trigger.repository, pull_head).close()
     first, second = command.ends
-    scope = open_scope(Request(first, second, config), ordered=command.verb == "run")
-    with closing(scope.repository):
-        check_ends(scope.repository, config, (scope.good, scope.bad), pull_head)
-        if scope.good == scope.bad:
-            raise BadInput(f"Both versions are {scope.good[:9]}. Name two different ones.")
-        if command.verb == "run" and scope.commits > config.github.max_commits:
+    commits = open_range(Request(first, second, config), ordered=command.verb == "run")
+    with closing(commits.repository):
+        check_ends(commits.repository, config, (commits.good, commits.bad), pull_head)
+        if commits.good == commits.bad:
+            raise BadInput(f"Both versions are {commits.good[:9]}. Name two different ones.")
+        if command.verb == "run" and commits.count > config.github.max_commits:
             raise BadInput(
-                f"That range has {scope.commits} commits, and github.max_commits allows "
+                f"That range has {commits.count} commits, and github.max_commits allows "
                 f"{config.github.max_commits}. Choose ends that are closer together."
             )
-        args = allowed_arguments(command.args, _program(scope, options), config.github)
+        given = read_options(options)
+        args = allowed_arguments(command.args, _program(commits.project, given), config.github)
+        request = Request(first, second, config, replace(given, args=tuple(args)))
+        # Refuse here what the runner would refuse after its wait in the queue.
         for name in targets:
-            _check_workload(scope, config, name, options, args)
-        return Plan(
+            table = config.targets[name]
+            # Not resolve_target, which would run the target's wrapper on this machine.
+            target = Target(name, table.backend or "cpu", table, table.env, (), table.arch)
+            if table.backend or commits.project.kind == "custom":
+                check(benchmark_on(target, request, commits), request, commits)
+        return JobPlan(
             repository=trigger.repository,
             issue=trigger.issue,
             comment=trigger.comment,
             asker=trigger.asker,
             verb="compare" if command.verb == "compare" else "run",
-            repo=scope.repository.name,
-            project=scope.project.kind,
-            good=scope.good,
-            bad=scope.bad,
-            labels=(scope.label(scope.good), scope.label(scope.bad)),
+            repo=commits.repository.name,
+            project=commits.project.kind,
+            good=commits.good,
+            bad=commits.bad,
+            labels=(commits.label(commits.good), commits.label(commits.bad)),
             pull_head=pull_head,
-            commits=scope.commits,
-            steps=math.ceil(math.log2(len(scope.line) - 1)),
+            commits=commits.count,
+            steps=math.ceil(math.log2(len(commits.line) - 1)),
             targets=targets,
             options=options,
             args=args,
             budget=budget,
-            notices=scope.notices,
-            resolutions=scope.resolutions,
+            notices=commits.notices,
+            resolutions=commits.resolutions,
         )
 
 
-def matrix(plan: Plan, config: Config) -> dict[str, list[dict[str, object]]]:
+def matrix(plan: JobPlan, config: Config) -> dict[str, list[dict[str, object]]]:
     shared = {
         "false_blame": config.search.false_blame / len(plan.targets),
         "timeout_minutes": plan.timeout_minutes,
@@ -95,7 +108,7 @@ def _budget(text: str | None, config: Config) -> float:
     return seconds
 
 
-def _pull_head(command: Command, trigger: Trigger, config: Config, api: Api) -> str | None:
+def _pull_head(command: Command, trigger: Trigger, config: Config, api: GitHubClient) -> str | None:
     """Only the full hash will do: a name could move after the maintainer has read the code."""
     hashes = [end.lower() for end in command.ends if re.fullmatch(r"[0-9a-fA-F]{40}", end)]
     if not (config.github.pull_requests and hashes):
@@ -107,31 +120,6 @@ def _pull_head(command: Command, trigger: Trigger, config: Config, api: Api) -> 
     return head if head in hashes else None
 
 
-def _program(scope: Scope, options: dict[str, str]) -> str:
-    if scope.project.kind == "llama.cpp":
-        server = options.get("--workload") == "server" or options.get("--metric") == "load_time"
-        return "llama-server" if server else "llama-bench"
-    return "koboldcpp.py" if scope.project.kind == "koboldcpp" else "this project's workload"
-
-
-def _check_workload(
-    scope: Scope, config: Config, name: str, options: dict[str, str], args: list[str]
-) -> None:
-    """Refuse here what the runner would refuse after its wait in the queue."""
-    table = config.targets[name]
-    prompt, gen = (options.get(f"--{phase}-tokens") for phase in ("prompt", "gen"))
-    setup = Setup(
-        config,
-        scope.repository,
-        # Not resolve_target, which would run the target's wrapper on this machine.
-        Target(name, table.backend or "cpu", table, table.env, (), table.arch),
-        model=None,
-        args=(*table.args, *args),
-        workload=options.get("--workload"),
-        prompt_tokens=int(prompt) if prompt else None,
-        gen_tokens=int(gen) if gen else None,
-        request=config.requests.get(options.get("--request", ""), {}),
-        metric=options.get("--metric"),
-    )
-    if table.backend or scope.project.kind == "custom":
-        scope.project(setup).check_workload([scope.good, scope.bad])
+def _program(project: Project, options: Options) -> str:
+    programs = {LlamaBench: "llama-bench", LlamaServer: "llama-server", KoboldServer: "koboldcpp.py"}
+    return programs.get(project.benchmark(options), "this project's workload")

@@ -5,9 +5,9 @@ import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from perfbisect.bisection.events import Event, Progress, Started
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.github.api import Api, ApiError, api_url, read_token
+from perfbisect.events import Event, Progress, Started
+from perfbisect.github.api import ApiError, GitHubClient, api_url, read_token
 from perfbisect.github.thread import IssueThread
 from perfbisect.quantities import format_duration
 from perfbisect.report.escape import cell, code, fence
@@ -28,7 +28,7 @@ _URL = re.compile(
 def connect_issue(text: str) -> IssueThread:
     """Check --issue and the token against the server."""
     repository, number = _parse_issue(text.strip())
-    api = Api(read_token("GITHUB_TOKEN", "GH_TOKEN"))
+    api = GitHubClient(read_token("GITHUB_TOKEN", "GH_TOKEN"))
     try:
         thread = IssueThread(api, repository, number)
         thread.check_exists(attempts=3)

@@ -8,7 +8,7 @@ from perfbisect.github.actions import WorkflowRun, append_to
 from perfbisect.github.answer import Answer, write_answer
 from perfbisect.github.api import ApiError
 from perfbisect.github.outcomes import RUNNING, WAITING, Outcomes
-from perfbisect.github.plan import Plan
+from perfbisect.github.plan import JobPlan
 from perfbisect.github.thread import IssueThread
 from perfbisect.report.answer import STATES
 from perfbisect.report.escape import code
@@ -21,7 +21,7 @@ STALLED_AFTER = 300.0  # more than a runner needs to go from one job to the next
 WATCH_SECONDS = 340 * 60  # a hosted job is ended after 360 minutes
 
 
-def watch(plan: Plan, config: Config) -> str:
+def watch(plan: JobPlan, config: Config) -> str:
     """Post results as they come, for as long as one could be held up by another target."""
     run = WorkflowRun()
     thread = IssueThread(run.api_for(plan.repository), plan.repository, plan.issue)
@@ -51,7 +51,7 @@ def watch(plan: Plan, config: Config) -> str:
     return "The report job will post the rest."
 
 
-def report(plan: Plan, config: Config) -> str:
+def report(plan: JobPlan, config: Config) -> str:
     run = WorkflowRun()
     thread = IssueThread(run.api_for(plan.repository), plan.repository, plan.issue)
     with closing(Outcomes(plan, config, run)) as outcomes:
@@ -74,7 +74,7 @@ def _write(thread: IssueThread, outcomes: Outcomes, text: str) -> str:
     return write_answer(thread, answer, text).url
 
 
-def _notify(thread: IssueThread, key: str, plan: Plan, line: str, url: str) -> None:
+def _notify(thread: IssueThread, key: str, plan: JobPlan, line: str, url: str) -> None:
     """An edit notifies nobody."""
     thread.write(key, f"@{plan.asker} perfbisect {line}. [Result]({url})")
 

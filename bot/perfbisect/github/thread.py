@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from github import GithubException
 
-from perfbisect.github.api import ATTEMPTS, Api, ApiError
+from perfbisect.github.api import ATTEMPTS, ApiError, GitHubClient
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ def marker(key: str) -> str:
 class IssueThread:
     """Each of our comments starts with a marker that holds its key, so no retry can make a second."""
 
-    def __init__(self, api: Api, repository: str, number: int) -> None:
+    def __init__(self, api: GitHubClient, repository: str, number: int) -> None:
         self.api = api
         self.repository = repository
         self.number = number
@@ -84,7 +84,7 @@ class IssueThread:
         return login == self._login if self._login else login.endswith("[bot]")
 
 
-def _own_login(api: Api) -> str | None:
+def _own_login(api: GitHubClient) -> str | None:
     """None for the token of a workflow or an App, which may not ask who it is."""
     try:
         return api.call(lambda: api.github.get_user().login, attempts=3)

@@ -8,7 +8,7 @@ from typing import Any
 
 from perfbisect.errors import BadInput
 from perfbisect.github.actions import variable
-from perfbisect.github.api import Api, ApiError
+from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.command import command_line
 
 
@@ -37,7 +37,7 @@ def commented(event: dict[str, Any]) -> Trigger | None:
     return _trigger(event["repository"]["full_name"], event["issue"]["number"], event["comment"])
 
 
-def relayed(event: dict[str, Any], api: Api, repository: str) -> Trigger | None:
+def relayed(event: dict[str, Any], api: GitHubClient, repository: str) -> Trigger | None:
     """The command that a workflow_dispatch event points at. Nothing but the pointer is believed."""
     inputs = event.get("inputs") or {}
     issue, comment_id = str(inputs.get("issue")), str(inputs.get("comment"))
@@ -52,7 +52,7 @@ def relayed(event: dict[str, Any], api: Api, repository: str) -> Trigger | None:
     return _trigger(repository, int(issue), comment)
 
 
-def may_command(api: Api, trigger: Trigger) -> bool:
+def may_command(api: GitHubClient, trigger: Trigger) -> bool:
     """Maintain counts as write here, and triage as read. Any error refuses."""
     repository = api.github.get_repo(trigger.repository)
     try:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from perfbisect.bisection.request import Request
-from perfbisect.bisection.scope import open_repository_for
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.github.actions import web_address
 from perfbisect.history.clones import fetch_commit
 from perfbisect.history.process import GitFailed
 from perfbisect.history.repository import Repository
+from perfbisect.projects.commit_range import open_repository_for
+from perfbisect.request import Request
 
 KOBOLDCPP_BRANCH = "concedo_experimental"
 

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from perfbisect.github.plan import Plan
+from perfbisect.github.plan import JobPlan
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import Naming, describe
 from perfbisect.result import Commit, Finding, Result, TargetResult
@@ -35,7 +35,7 @@ def read_upload(archive: bytes) -> Result:
         raise Refused("it holds no valid result.json") from error
 
 
-def check_result(result: Result, plan: Plan, target: str, history: Repository) -> None:
+def check_result(result: Result, plan: JobPlan, target: str, history: Repository) -> None:
     question = {"format", "kind", "find", "good", "bad"}
     names = [each.name for each in result.targets]
     if names != [target] or result.model_dump(include=question) != plan.result([]).model_dump(

@@ -1,6 +1,5 @@
 """Makes and refreshes perfbisect's own bare clone of a URL or of the user's repository."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -11,6 +10,8 @@ from pathlib import Path
 
 from perfbisect.errors import BadInput
 from perfbisect.history.process import Git, GitFailed, without_credentials
+from perfbisect.system.files import write_whole
+from perfbisect.system.locks import locked
 
 _URL = re.compile(r"(https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|\w[\w-]*(\.[\w-]+)+:(?!//)")
 _GITHUB = re.compile(
@@ -49,7 +50,7 @@ def clone_url(url: str, clones: Path) -> Clone:
             listing = user.text("ls-remote", "--symref", "--", url, "HEAD")
             _fetch(git_dir, url, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
             if default := re.match(r"ref: (refs/heads/\S+)", listing):
-                _replace(git_dir / "HEAD", f"ref: {default[1]}\n".encode())
+                write_whole(git_dir / "HEAD", f"ref: {default[1]}\n".encode())
         except GitFailed as failure:
             if not ours.text("for-each-ref", "--count=1"):
                 raise BadInput(
@@ -128,24 +129,18 @@ def _make_skeleton(git_dir: Path) -> None:
     for folder in ("objects/info", "objects/pack", "refs"):
         (git_dir / folder).mkdir(parents=True, exist_ok=True)
     if not (git_dir / "HEAD").exists():
-        _replace(git_dir / "HEAD", b"ref: refs/heads/master\n")
+        write_whole(git_dir / "HEAD", b"ref: refs/heads/master\n")
 
 
 def _point_at(git_dir: Path, lender: Path, refs: bytes, head: str | None) -> None:
     # The files are written directly: `git fetch` would insist on every blob being there.
-    _replace(git_dir / "objects/info/alternates", os.fsencode(lender / "objects") + b"\n")
-    _replace(git_dir / "packed-refs", refs)
-    _replace(git_dir / "HEAD", f"{head or 'ref: refs/heads/master'}\n".encode())
+    write_whole(git_dir / "objects/info/alternates", os.fsencode(lender / "objects") + b"\n")
+    write_whole(git_dir / "packed-refs", refs)
+    write_whole(git_dir / "HEAD", f"{head or 'ref: refs/heads/master'}\n".encode())
     if (lender / "shallow").exists():
-        _replace(git_dir / "shallow", (lender / "shallow").read_bytes())
+        write_whole(git_dir / "shallow", (lender / "shallow").read_bytes())
     else:
         (git_dir / "shallow").unlink(missing_ok=True)
-
-
-def _replace(file: Path, content: bytes) -> None:
-    draft = file.with_name(f"{file.name}.draft")
-    draft.write_bytes(content)
-    draft.replace(file)
 
 
 def _folder(clones: Path, name: str, identity: str) -> Path:
@@ -155,9 +150,7 @@ def _folder(clones: Path, name: str, identity: str) -> Path:
 
 @contextmanager
 def _locked(git_dir: Path) -> Iterator[None]:
-    git_dir.mkdir(parents=True, exist_ok=True)
-    with (git_dir / "in-use").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(git_dir):
         _make_skeleton(git_dir)
         yield
 

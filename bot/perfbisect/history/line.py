@@ -12,13 +12,13 @@ Graph = dict[str, list[str]]  # each commit's parents, children first
 
 
 @dataclass(frozen=True)
-class Line:
+class CommitLine:
     commits: list[str]  # GOOD first; each is a parent of the next
     total: int  # all commits in GOOD..BAD, on the line or not
     notices: list[str]
 
 
-def line_between(repository: Repository, good: str, bad: str, is_own: IsOwn) -> Line:
+def line_between(repository: Repository, good: str, bad: str, is_own: IsOwn) -> CommitLine:
     if good == bad:
         raise BadInput(f"GOOD and BAD are the same commit, {good[:9]}. Give a version before and one after.")
     graph = _graph(repository, good, bad)
@@ -29,7 +29,7 @@ def line_between(repository: Repository, good: str, bad: str, is_own: IsOwn) -> 
         )
     if any(good in parents for parents in graph.values()):
         if commits := _descent(graph, good, bad, is_own):
-            return Line(commits, len(graph), [])
+            return CommitLine(commits, len(graph), [])
         raise BadInput(
             f"GOOD ({good[:9]}) leads to BAD ({bad[:9]}) only through another project's commits. "
             "Give two versions of the same project."
@@ -43,7 +43,7 @@ def line_between(repository: Repository, good: str, bad: str, is_own: IsOwn) -> 
         )
         raise BadInput(f"GOOD ({good[:9]}) and BAD ({bad[:9]}) have no history in common. {fix}")
     notice = f"GOOD ({good[:9]}) is not an ancestor of BAD, so the search starts at their merge base"
-    return Line(commits, len(graph), [f"{notice}, {commits[0][:9]}."])
+    return CommitLine(commits, len(graph), [f"{notice}, {commits[0][:9]}."])
 
 
 def sides(repository: Repository, parent: str, merge: str, is_own: IsOwn) -> list[list[str]]:

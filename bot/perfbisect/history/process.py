@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
+from perfbisect.system.shell import without_variables
 
 # Without git, importing GitPython would raise; `_version` gives the better message.
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
@@ -79,14 +80,11 @@ class Git(git.Git):
         self.update_environment(**env, GIT_CONFIG_PARAMETERS=parameters)
 
     def execute(self, command: Any, **options: Any) -> Any:  # type: ignore[override]
-        # GitPython can add variables but not remove them, so env(1) does that.
         ours = self.environment().keys() | options.get("env", {}).keys()
-        unset = [
-            f"-u{n}" for n in os.environ if n.startswith("GIT_") and not _KEPT.match(n) and n not in ours
-        ]
+        unset = [n for n in os.environ if n.startswith("GIT_") and not _KEPT.match(n) and n not in ours]
         if options.get("as_process"):
             options["start_new_session"] = True  # the object reader outlives Ctrl-C, for the last report
-        return super().execute(["env", *unset, *command] if unset else command, **options)
+        return super().execute(without_variables(command, unset), **options)
 
     def run(self, *args: str, stdin: bytes | None = None, env: Mapping[str, str] | None = None) -> bytes:
         with tempfile.TemporaryFile() as stream:

@@ -71,7 +71,12 @@ def resolve(repository: Repository, text: str, naming: Naming) -> Resolved:
     if not steps:
         return found
     if sha := repository.find_commit(found.sha + steps[2]):
-        return Resolved(sha, f"{found.how}, then {steps[2]}")
+        return Resolved(
+            sha,
+            f"{steps[2]} from {found.how} {found.sha[:9]}"
+            if found.how == "commit"
+            else f"{steps[2]} from {found.how}",
+        )
     raise BadInput(f"{name!r} leads out of the history of {repository.name}. {_fetch_advice(repository)}")
 
 

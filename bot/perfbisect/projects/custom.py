@@ -1,95 +1,100 @@
 """A project that config.toml describes: a build command, the files to keep, and a workload command."""
 
-import contextlib
 import re
-import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from glob import glob
 from pathlib import Path
 
+from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
-from perfbisect.history.versions import Naming
-from perfbisect.lab.shell import Shell
-from perfbisect.projects.base import Build, Made, Project, Site
-from perfbisect.projects.tools import variable, version_of
-from perfbisect.workloads.command import launch_command
-from perfbisect.workloads.reading import Reading
+from perfbisect.machine.toolchain import TOOLS, Tool
+from perfbisect.projects.project import Project
+from perfbisect.system.shell import Shell
+from perfbisect.workloads.command import command_line, launch_command
+from perfbisect.workloads.workload import Benchmark, OutputCheck, Reading
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
 
 
-class Custom(Project):
-    kind = "custom"
-    naming = Naming()
-    needs_model = False
-    output_tolerance = 0.001
+class CommandBuild(BuildSource):
+    def settings(self) -> object:
+        return [self.table.build, self.table.keep, self.target.table.env]
 
-    def check_workload(self, commits: Sequence[str]) -> list[str]:
-        setup = self.setup
-        if not setup.config.project.build:
+    def toolchain(self) -> Mapping[str, str]:
+        """The build command may use any compiler, so note each usual one that is here."""
+        shell = self.target.shell
+        usual = [TOOLS["cc"].command(shell), TOOLS["c++"].command(shell), "nvcc", "hipcc"]
+        programs = {*usual, *_COMPILER.findall(self.table.build or "")}
+        return {name: version for name in programs if (version := Tool(name).version(shell)) is not None}
+
+    def check(self, commits: Sequence[str]) -> None:
+        if not self.table.build:
             raise BadInput(
                 "A custom project needs project.build, project.keep and a [workload] in config.toml."
             )
-        if setup.workload or setup.prompt_tokens or setup.gen_tokens or setup.request:
-            raise BadInput(
-                "--workload, --prompt-tokens, --gen-tokens and --request are for llama.cpp and KoboldCpp. "
-                "Pass a custom workload its own arguments after `--`."
-            )
-        for pattern in setup.config.project.keep:
+        for pattern in self.table.keep:
             if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
                 raise BadInput(f"project.keep: {pattern!r} is outside the checkout. Use a relative path.")
-        names = [metric.name for metric in setup.config.workload.metrics]
-        if setup.metric and not setup.metric.startswith(tuple(names)):
-            raise BadInput(f"There is no metric {setup.metric!r}. The config has: {', '.join(names)}.")
-        return []
 
-    def toolchain(self, shell: Shell) -> Mapping[str, str]:
-        """The build command may use any compiler, so note each usual one that is here."""
-        usual = [variable(shell, "CC") or "cc", variable(shell, "CXX") or "c++", "nvcc", "hipcc"]
-        named = _COMPILER.findall(self.setup.config.project.build or "")
-        versions = {}
-        for program in dict.fromkeys([*usual, *named]):
-            with contextlib.suppress(BadInput):
-                versions[program] = version_of(shell, program, fix="")
-        return versions
-
-    def build_settings(self) -> object:
-        project = self.setup.config.project
-        return [project.build, project.keep, self.setup.target.table.env]
-
-    def build(self, site: Site) -> Made:
-        project = self.setup.config.project
-        site.shell.run(project.build or "", site.source, timeout=project.build_timeout).checked("the build")
+    def build(self, context: BuildContext) -> BuildInfo:
+        project = self.table
+        context.shell.run(project.build or "", context.source, timeout=project.build_timeout).checked(
+            "the build"
+        )
         for pattern in project.keep:
-            matches = glob(pattern, root_dir=site.source, recursive=True)  # noqa: PTH207 - `**` matches files
+            matches = glob(pattern, root_dir=context.source, recursive=True)  # noqa: PTH207 - `**` matches files
             for name in matches:
-                source, kept = site.source / name, site.keep / name
+                source, kept = context.source / name, context.keep / name
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 if source.is_dir():
                     shutil.copytree(source, kept, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
                 elif source.exists():
                     shutil.copy2(source, kept)
         # One pattern may match nothing: files come and go along a range.
-        if not any(site.keep.iterdir()):
+        if not any(context.keep.iterdir()):
             raise Broken(f"the build left nothing that matches project.keep ({', '.join(project.keep)})")
-        return Made()
+        return BuildInfo()
+
+
+class CommandBenchmark(Benchmark):
+    def check(self, commits: Sequence[str]) -> list[str]:
+        options = self.options
+        if options.workload or options.prompt_tokens or options.gen_tokens or self.request_fields:
+            raise BadInput(
+                "--workload, --prompt-tokens, --gen-tokens and --request are for llama.cpp and KoboldCpp. "
+                "Pass a custom workload its own arguments after `--`."
+            )
+        names = [metric.name for metric in self.config.workload.metrics]
+        if options.metric and not options.metric.startswith(tuple(names)):
+            raise BadInput(f"There is no metric {options.metric!r}. The config has: {', '.join(names)}.")
+        return []
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        table = self.setup.config.workload
-        return launch_command(table, build.folder, shell, timeout, [*self.setup.args, *args])
+        return launch_command(self.config.workload, build.folder, shell, timeout, [*self.options.args, *args])
 
     def describe(self, commit: str) -> str:
-        return f"{self.setup.config.workload.command} {shlex.join(self.setup.args)}".strip()
+        return command_line(self.config.workload, self.options.args)
 
-    def gives_output(self) -> bool:
-        return bool(self.setup.config.workload.check)
 
-    def output(self, build: Build, shell: Shell) -> str | None:
-        table = self.setup.config.workload
-        if not table.check:
-            return None
-        finished = shell.run(table.check, build.folder, timeout=table.timeout)
+class CommandCheck(OutputCheck):
+    tolerance = 0.001
+
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        if not self.config.workload.check:
+            raise BadInput("there is no check; set `workload.check` to a command that prints a result")
+        finished = shell.run(self.config.workload.check, build.folder, timeout=timeout)
         if finished.status in (126, 127):
             finished.checked("workload.check")
-        return f"{finished.stdout.strip()}\n{'passed' if finished.status == 0 else 'failed'}"
+        return Reading(output=f"{finished.stdout.strip()}\n{'passed' if finished.status == 0 else 'failed'}")
+
+
+CUSTOM = Project(
+    "custom",
+    benchmark=lambda _: CommandBenchmark,
+    output_check=CommandCheck,
+    build_source=lambda workload, _: CommandBuild(
+        workload.repository, workload.target, workload.config.project
+    ),
+    needs_model=False,
+)

@@ -10,7 +10,7 @@ MAX_NAME = 200
 
 
 @dataclass(frozen=True)
-class Run:
+class Fragment:
     """Text in one style. `url` comes from `Names`, which checks it."""
 
     text: str
@@ -20,7 +20,7 @@ class Run:
 
 
 # A plain string is a sentence, in which `backticks` mark code.
-Line = str | Run | Sequence["Line"]
+Line = str | Fragment | Sequence["Line"]
 
 
 class Rank(IntEnum):
@@ -89,23 +89,23 @@ class Folded:
 Block = Paragraph | Bullets | Grid | Listing | Plot | Folded
 
 
-def literal(text: str, url: str | None = None) -> Run:
+def literal(text: str, url: str | None = None) -> Fragment:
     """A name, a subject or a flag, shown exactly."""
-    return Run(one_line(text, MAX_NAME), code=True, url=url)
+    return Fragment(one_line(text, MAX_NAME), code=True, url=url)
 
 
-def strong(text: str) -> Run:
-    return Run(text, strong=True)
+def strong(text: str) -> Fragment:
+    return Fragment(text, strong=True)
 
 
-def runs(line: Line) -> Iterator[Run]:
+def fragments(line: Line) -> Iterator[Fragment]:
     if isinstance(line, str):
-        yield from (Run(text, code=quoted) for text, quoted in spans(line))
-    elif isinstance(line, Run):
+        yield from (Fragment(text, code=quoted) for text, quoted in spans(line))
+    elif isinstance(line, Fragment):
         yield line
     else:
         for part in line:
-            yield from runs(part)
+            yield from fragments(part)
 
 
 def series(items: Iterable[Line], separator: str = ", ", most: int = 12) -> list[Line]:

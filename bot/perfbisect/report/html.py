@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from perfbisect.report.changes import figure
 from perfbisect.report.compose import compose
 from perfbisect.report.curves import axis, fraction
-from perfbisect.report.document import Plot, Point, runs
+from perfbisect.report.document import Plot, Point, fragments
 from perfbisect.report.escape import lines, one_line
 from perfbisect.result import Result
 
@@ -33,7 +33,7 @@ def render_html(result: Result) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "runs": runs,
+        "fragments": fragments,
         "lines": lines,
         "one_line": one_line,
         "figure": figure,

@@ -9,13 +9,13 @@ from perfbisect.report.document import (
     Block,
     Bullets,
     Folded,
+    Fragment,
     Grid,
     Line,
     Listing,
     Paragraph,
     Plot,
-    Run,
-    runs,
+    fragments,
 )
 from perfbisect.report.escape import cell, code, fence, joined, prose, safe_label
 from perfbisect.result import Result
@@ -50,8 +50,8 @@ def _size(text: str) -> int:
 
 
 def _shortened(answer: Block, limit: int) -> str:
-    """As much of the first line as fits, cut between runs so that no span is left open."""
-    parts = list(runs(answer.line)) if isinstance(answer, Paragraph) else []
+    """As much of the first line as fits, cut between fragments so that no span is left open."""
+    parts = list(fragments(answer.line)) if isinstance(answer, Paragraph) else []
     while _size(text := _line(parts)) > limit and parts:
         parts.pop()
     return text
@@ -85,20 +85,20 @@ def _row(cells: Sequence[Line]) -> str:
 
 def _line(line: Line, *, in_table: bool = False) -> str:
     pieces = []
-    # Plain runs are escaped together: two harmless halves can make one link.
-    for plain, group in groupby(runs(line), key=lambda run: run == Run(run.text)):
+    # Plain fragments are escaped together: two harmless halves can make one link.
+    for plain, group in groupby(fragments(line), key=lambda part: part == Fragment(part.text)):
         if plain:
-            pieces.append(prose("".join(run.text for run in group).replace("`", "'"), in_table=in_table))
+            pieces.append(prose("".join(part.text for part in group).replace("`", "'"), in_table=in_table))
         else:
-            pieces += [_styled(run, in_table) for run in group]
+            pieces += [_styled(part, in_table) for part in group]
     return joined(pieces).strip()
 
 
-def _styled(run: Run, in_table: bool) -> str:
-    text = (cell if in_table else code)(run.text) if run.code else run.text
-    if run.url:
-        return f"[{text}]({run.url})"
-    return f"**{text}**" if run.strong else text
+def _styled(part: Fragment, in_table: bool) -> str:
+    text = (cell if in_table else code)(part.text) if part.code else part.text
+    if part.url:
+        return f"[{text}]({part.url})"
+    return f"**{text}**" if part.strong else text
 
 
 def _mermaid(plot: Plot) -> str:

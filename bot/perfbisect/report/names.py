@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from perfbisect.report.document import Line, Run, literal, plural, series
+from perfbisect.report.document import Fragment, Line, literal, plural, series
 from perfbisect.result import Commit, Hunk, Result
 
 _REPOSITORY_URL = re.compile(r"https?://[A-Za-z0-9.-]+(:[0-9]+)?(/(?!\.\.?(/|$))[A-Za-z0-9._-]{1,100}){2}")
@@ -23,7 +23,7 @@ class Names:
     def brief(self, sha: str) -> str:
         return self.commit(sha).label or sha[:9]
 
-    def name(self, sha: str) -> Run:
+    def name(self, sha: str) -> Fragment:
         return literal(self.brief(sha))
 
     def both(self, sha: str) -> Line:
@@ -40,13 +40,13 @@ class Names:
         facts: list[Line] = [literal(commit.label)] if commit.label else []
         if number := commit.pull_request:
             url = self._url(f"pull/{number}") if link_pull_request else None
-            facts.append(Run(f"#{number}", url=url) if url else literal(f"#{number}"))
+            facts.append(Fragment(f"#{number}", url=url) if url else literal(f"#{number}"))
         if commit.files:
             facts.append(f"{plural(commit.files, 'file')}, +{commit.added} -{commit.removed}")
         url = self._url(f"commit/{sha}") if _SHA.fullmatch(sha) else None
         return [literal(sha[:9], url), [" (", series(facts), ")"] if facts else ""]
 
-    def hunk(self, sha: str, hunk: Hunk) -> Run:
+    def hunk(self, sha: str, hunk: Hunk) -> Fragment:
         first = max(hunk.start, 1)
         last = first + max(hunk.lines, 1) - 1
         safe = _SHA.fullmatch(sha) and hunk.path.isprintable() and ".." not in hunk.path.split("/")

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from perfbisect.report.compose import compose
-from perfbisect.report.document import Block, Bullets, Folded, Grid, Line, Listing, Paragraph, runs
+from perfbisect.report.document import Block, Bullets, Folded, Grid, Line, Listing, Paragraph, fragments
 from perfbisect.report.escape import lines
 from perfbisect.result import Result
 
@@ -65,8 +65,8 @@ def _block(block: Block) -> Iterator[Text | Table]:
 
 def _text(line: Line) -> Text:
     text = Text()
-    for run in runs(line):
+    for part in fragments(line):
         text.append(
-            run.text, Style(bold=run.strong or None, color="cyan" if run.code else None, link=run.url)
+            part.text, Style(bold=part.strong or None, color="cyan" if part.code else None, link=part.url)
         )
     return text

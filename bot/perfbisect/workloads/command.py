@@ -10,9 +10,9 @@ from pathlib import Path
 
 from perfbisect.config.workload import MetricTable, WorkloadTable
 from perfbisect.errors import Broken
-from perfbisect.lab.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text
-from perfbisect.workloads.reading import Reading, Value
+from perfbisect.system.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text
 from perfbisect.workloads.rows import find_rows
+from perfbisect.workloads.workload import Reading, Value
 
 MAX_ROWS = 5000
 # Window titles and links, control characters, byte order marks, and bytes that were not UTF-8.

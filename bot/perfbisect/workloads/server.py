@@ -11,14 +11,14 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-import psutil
 import tenacity
 
 from perfbisect.errors import Broken
-from perfbisect.lab.shell import MAX_OUTPUT, Process, Shell
-from perfbisect.lab.targets import Target
-from perfbisect.workloads.reading import Value
-from perfbisect.workloads.resources import MemoryWatch, family
+from perfbisect.machine.targets import Target
+from perfbisect.system.processes import listening_on, with_descendants
+from perfbisect.system.shell import MAX_OUTPUT, Process, Shell
+from perfbisect.workloads.resources import MemoryWatch, wanted_resources
+from perfbisect.workloads.workload import Value, Workload
 
 HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
@@ -34,23 +34,13 @@ _WHILE_BUSY = tenacity.Retrying(
 
 @contextlib.contextmanager
 def serving(
-    command: Sequence[str],
-    folder: Path,
-    shell: Shell,
-    timeout: float,
-    *,
-    ready_path: str,
-    target: Target,
-    resources: Collection[str],
-    env: Mapping[str, str] | None = None,
+    command: Sequence[str], folder: Path, shell: Shell, timeout: float, workload: Workload, ready_path: str
 ) -> Iterator["Server"]:
     """Yields once the model is loaded. Any `Broken` raised in the block gains the server's log."""
     port = free_port()
-    with shell.start(
-        [*command, "--host", HOST, "--port", str(port)], folder, timeout=timeout, env=env
-    ) as process:
+    with shell.start([*command, "--host", HOST, "--port", str(port)], folder, timeout=timeout) as process:
         try:
-            server = Server(process, port, target, resources)
+            server = Server(process, port, workload.target, wanted_resources(workload))
             server.await_ready(ready_path)
             yield server
         except Broken as error:
@@ -76,7 +66,8 @@ class Server:
         except Broken as error:
             raise Broken(f"the server never got ready: {error.reason}") from error
         self._load_seconds = time.monotonic() - self.process.started
-        self._check_port()
+        if listening_on(HOST, self._port) - with_descendants(self.process.pid):
+            raise Broken(f"another program has taken port {self._port}")
 
     def ask(self, path: str, fields: Mapping[str, object] | None = None) -> dict[str, Any]:
         """POST `fields`, or else GET. Anything but a JSON object with status 200 is `Broken`."""
@@ -113,16 +104,6 @@ class Server:
             return False
         # A server too old for the route listens only once its model is loaded.
         return status in (200, 404) and b"loading model" not in body
-
-    def _check_port(self) -> None:
-        with contextlib.suppress(psutil.Error, OSError):
-            holders = {
-                found.pid
-                for found in psutil.net_connections("tcp4")
-                if found.status == psutil.CONN_LISTEN and found.laddr == (HOST, self._port) and found.pid
-            }
-            if holders - family(self.process.pid):
-                raise Broken(f"another program has taken port {self._port}")
 
     def _watch(self, seconds: float) -> None:
         if self.process.wait(seconds):

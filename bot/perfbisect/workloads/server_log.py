@@ -3,7 +3,7 @@
 import re
 
 from perfbisect.errors import Broken
-from perfbisect.lab.targets import Target
+from perfbisect.machine.targets import Target
 
 ALL_LAYERS = 999
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")

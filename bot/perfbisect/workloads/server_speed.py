@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.lab.targets import Target
-from perfbisect.lab.vocabulary import WORDS
-from perfbisect.workloads.reading import Value
+from perfbisect.models.vocabulary import WORDS
+from perfbisect.workloads.workload import Value, Workload
 
 # KoboldCpp's timers count whole milliseconds, and a GPU reads a prompt in a few dozen.
 _ENOUGH_SECONDS = 0.1
@@ -26,11 +25,12 @@ class Sizes:
     warm_up: int
 
     @classmethod
-    def of(cls, target: Target, prompt: int | None, generated: int | None) -> Self:
+    def of(cls, workload: Workload) -> Self:
+        asked = workload.options
         # A GPU is slow on the first batch of each size, so it warms up on a whole one.
-        usual = cls(128, 32, 16) if target.backend == "cpu" else cls(512, 128, 512)
-        prompt = usual.prompt if prompt is None else prompt
-        generated = usual.generated if generated is None else generated
+        usual = cls(128, 32, 16) if workload.target.backend == "cpu" else cls(512, 128, 512)
+        prompt = usual.prompt if asked.prompt_tokens is None else asked.prompt_tokens
+        generated = usual.generated if asked.gen_tokens is None else asked.gen_tokens
         return cls(prompt, generated, min(usual.warm_up, prompt or _SHORT_PROMPT))
 
     @property
@@ -71,13 +71,13 @@ class _Tally:
         return Value(self.tokens / self.seconds, "t/s", "higher")
 
 
-class Api(Protocol):
+class CompletionApi(Protocol):
     def count(self, text: str) -> int: ...
 
     def generate(self, prompt: str, tokens: int) -> Timing: ...
 
 
-def measure_speed(api: Api, sizes: Sizes) -> dict[str, Value]:
+def measure_speed(api: CompletionApi, sizes: Sizes) -> dict[str, Value]:
     # The second reuses the opening token, as measured prompts will, and so has a batch of their shape.
     api.generate(words_text(_SHORT_PROMPT // 2, _MOST_REQUESTS + 1), 4)
     api.generate(fitted_prompt(api.count, sizes.warm_up, 0), 1)

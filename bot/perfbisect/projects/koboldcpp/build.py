@@ -7,9 +7,10 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from perfbisect.errors import Broken
-from perfbisect.lab.targets import Target
-from perfbisect.projects.base import Site
+from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
+from perfbisect.errors import BadInput, Broken
+from perfbisect.machine.targets import Target
+from perfbisect.machine.toolchain import TOOLS, compilers, required_versions
 from perfbisect.projects.koboldcpp.script import SCRIPT
 
 # The make target, and the variable without which its recipe is empty.
@@ -38,36 +39,50 @@ def library_name(target: Target, makefile: str) -> str:
     return "koboldcpp_cublas" if target.backend == "hip" and f"\n{name}:" not in makefile else name
 
 
-def build_library(site: Site, target: Target, extra: Sequence[str], timeout: float) -> None:
-    makefile = site.source / "Makefile"
-    if not makefile.is_file() or not (site.source / SCRIPT).is_file():
-        raise Broken(f"the tree has no Makefile or no {SCRIPT}")
-    name = library_name(target, makefile.read_text(errors="replace"))
-    variables = [f"{variable}={value}" for variable, value in _variables(site, target).items()]
-    command = ["make", f"-j{site.jobs}", name, *variables, *extra]
-    done = site.shell.run(command, site.source, timeout=timeout).checked("make")
-    if not (site.source / f"{name}.so").is_file():
-        raise Broken(f"make wrote no {name}.so", done.log)
-    for pattern in (SCRIPT, f"{name}.so", *_ALSO_LOADED):
-        for file in site.source.glob(pattern):
-            if file.name != "ggml-common.h" or target.backend == "metal":
-                kept = site.keep / file.relative_to(site.source)
-                kept.parent.mkdir(exist_ok=True)
-                shutil.copy(file, kept)
+class MakeBuild(BuildSource):
+    def settings(self) -> object:
+        return {"backend": self.target.backend, "arch": self.target.arch, "make": self._make_args()}
+
+    def toolchain(self) -> Mapping[str, str]:
+        return required_versions(self.target.shell, ["make", *compilers(self.target.backend)])
+
+    def check(self, commits: Sequence[str]) -> None:
+        if self.target.backend not in LIBRARIES:
+            raise BadInput(f"KoboldCpp has no {self.target.backend} backend. Try --backend vulkan.")
+
+    def build(self, context: BuildContext) -> BuildInfo:
+        source = context.source
+        if not (source / "Makefile").is_file() or not (source / SCRIPT).is_file():
+            raise Broken(f"the tree has no Makefile or no {SCRIPT}")
+        name = library_name(self.target, (source / "Makefile").read_text(errors="replace"))
+        variables = [f"{variable}={value}" for variable, value in _variables(context, self.target).items()]
+        command = ["make", f"-j{context.jobs}", name, *variables, *self._make_args()]
+        done = context.shell.run(command, source, timeout=self.table.build_timeout).checked("make")
+        if not (source / f"{name}.so").is_file():
+            raise Broken(f"make wrote no {name}.so", done.log)
+        for pattern in (SCRIPT, f"{name}.so", *_ALSO_LOADED):
+            for file in source.glob(pattern):
+                if file.name != "ggml-common.h" or self.target.backend == "metal":
+                    kept = context.keep / file.relative_to(source)
+                    kept.parent.mkdir(exist_ok=True)
+                    shutil.copy(file, kept)
+        return BuildInfo()
+
+    def _make_args(self) -> list[str]:
+        return [*self.table.make, *self.target.table.make]
 
 
-def _variables(site: Site, target: Target) -> dict[str, str]:
+def _variables(context: BuildContext, target: Target) -> dict[str, str]:
     """As make's arguments: the Makefile assigns some of them, so the environment would lose."""
-    env = {**os.environ, **site.shell.env}
-    ccache = f"{shlex.quote(site.ccache)} " if site.ccache else ""
-    variables = {"CC": ccache + env.get("CC", "cc"), "CXX": ccache + env.get("CXX", "c++")}
+    shell, ccache = context.shell, "ccache " * context.ccache
+    variables = {"CC": ccache + TOOLS["cc"].command(shell), "CXX": ccache + TOOLS["c++"].command(shell)}
     if switch := LIBRARIES[target.backend][1]:
         variables[switch] = "1"
     architectures = re.findall(r"[\w:+-]+", target.arch or "")
     if target.backend == "cuda":
-        variables |= _cuda_variables(site, env, ccache, architectures)
+        variables |= _cuda_variables(context, ccache, architectures)
     if target.backend == "hip":
-        rocm = Path(env.get("ROCM_PATH", "/opt/rocm"))
+        rocm = Path(shell.variable("ROCM_PATH") or "/opt/rocm")
         for variable, clang in (("HCC", "clang"), ("HCXX", "clang++")):
             compiler = rocm / "llvm/bin" / clang
             variables[variable] = ccache + (shlex.quote(str(compiler)) if compiler.exists() else "hipcc")
@@ -76,26 +91,24 @@ def _variables(site: Site, target: Target) -> dict[str, str]:
     return variables
 
 
-def _cuda_variables(
-    site: Site, env: Mapping[str, str], ccache: str, architectures: Sequence[str]
-) -> dict[str, str]:
-    nvcc = shutil.which(env.get("CUDACXX", "nvcc"), path=env.get("PATH")) or "nvcc"
+def _cuda_variables(context: BuildContext, ccache: str, architectures: Sequence[str]) -> dict[str, str]:
+    nvcc = shutil.which(TOOLS["cuda"].command(context.shell), path=context.shell.variable("PATH")) or "nvcc"
     # nvcc knows its toolkit even when it is reached through a link or a script.
-    plan = site.shell.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], site.scratch, timeout=60)
+    plan = context.shell.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], context.scratch, timeout=60)
     top = re.search(r"^#\$ TOP=(.+)", plan.stderr, re.MULTILINE)
     toolkit = Path(top[1]).resolve() if top else Path("/usr/local/cuda")
     # The driver's library is needed to link, and is often only among the toolkit's stubs.
     stubs = [str(folder) for folder in sorted(toolkit.glob("targets/*/lib/stubs"))]
     variables = {
         "CUDA_PATH": str(toolkit),
-        "LIBRARY_PATH": os.pathsep.join(filter(None, [env.get("LIBRARY_PATH"), *stubs])),
+        "LIBRARY_PATH": os.pathsep.join(filter(None, [context.shell.variable("LIBRARY_PATH"), *stubs])),
         "LD_RUN_PATH": os.pathsep.join(str(folder) for folder in sorted(toolkit.glob("targets/*/lib"))),
         "NVCC": ccache + shlex.quote(nvcc),
     }
     if architectures:
         numbers = [re.sub(r"^sm_|-real$|-virtual$", "", name) for name in architectures]
         codes = "".join(f" -gencode=arch=compute_{number},code=sm_{number}" for number in numbers)
-        wrapper = site.scratch / "nvcc"
+        wrapper = context.scratch / "nvcc"
         wrapper.write_text(_NVCC.format(compiler=variables["NVCC"] + codes))
         variables["NVCC"] = f"sh {shlex.quote(str(wrapper))}"
     return variables

@@ -3,24 +3,25 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from functools import lru_cache
 
 from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
-from perfbisect.lab.targets import Target
+from perfbisect.machine.targets import Target
 from perfbisect.projects.koboldcpp.known import SWITCHES, VALUED
-from perfbisect.projects.koboldcpp.script import SCRIPT, Options, declared_options
+from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptOptions, declared_options
 from perfbisect.projects.koboldcpp.spelling import spell
 
 
 @dataclass(frozen=True)
-class Version:
-    options: Options
+class ScriptVersion:
+    options: ScriptOptions
     makefile: str
     split: str  # how it spreads a model over several GPUs by default
 
-    @classmethod
-    def read(cls, repository: Repository, tree: str) -> Self:
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def read(repository: Repository, tree: str) -> "ScriptVersion":
         script = repository.read(tree, SCRIPT)
         if script is None:
             raise Broken(f"there is no {SCRIPT}")
@@ -31,7 +32,7 @@ class Version:
             (header is not None and "split_mode" not in header)
             or re.search(r"^[^/\n]*LLAMA_SPLIT_ROW", repository.read(tree, "gpttype_adapter.cpp") or "", re.M)
         )
-        return cls(options, repository.read(tree, "Makefile") or "", "row" if by_rows else "layer")
+        return ScriptVersion(options, repository.read(tree, "Makefile") or "", "row" if by_rows else "layer")
 
     def resolve(self, settings: Mapping[str, str], target: Target) -> dict[str, str]:
         """The settings in force, the defaults among them."""

@@ -13,17 +13,17 @@ SCRIPT = "koboldcpp.py"
 
 
 @dataclass(frozen=True)
-class Option:
+class ScriptOption:
     choices: tuple[str, ...]  # empty: any value, or a list that only running the script would give
     default: object
     nargs: object
 
 
-Options = Mapping[str, Option]  # under each spelling
+ScriptOptions = Mapping[str, ScriptOption]  # under each spelling
 
 
 @lru_cache(maxsize=32)
-def declared_options(source: str) -> Options:
+def declared_options(source: str) -> ScriptOptions:
     try:
         with warnings.catch_warnings(action="ignore"):  # about its string escapes
             module = ast.parse(source)
@@ -36,7 +36,9 @@ def declared_options(source: str) -> Options:
             choices = keywords.get("choices")
             listed = tuple(map(str, choices)) if isinstance(choices, list | tuple) else ()
             for name in call.args:
-                options[str(_literal(name))] = Option(listed, keywords.get("default"), keywords.get("nargs"))
+                options[str(_literal(name))] = ScriptOption(
+                    listed, keywords.get("default"), keywords.get("nargs")
+                )
     return options
 
 

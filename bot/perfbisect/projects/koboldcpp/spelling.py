@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from perfbisect.errors import Broken
-from perfbisect.lab.targets import Target
+from perfbisect.machine.targets import Target
 from perfbisect.projects.koboldcpp.known import CUDA_FLAGS, SWITCHES, VALUED
-from perfbisect.projects.koboldcpp.script import Options
+from perfbisect.projects.koboldcpp.script import ScriptOptions
 
 _CACHE_TYPE_NUMBERS = {"q8_0": "1", "q4_0": "2"}
 
 
-def command_line(settings: Mapping[str, str], options: Options, target: Target) -> list[str]:
+def command_line(settings: Mapping[str, str], options: ScriptOptions, target: Target) -> list[str]:
     """Raises `Broken` for a setting that this version lacks."""
     spelled = [_backend_flag(options, target)]
     for name, value in settings.items():
@@ -32,7 +32,7 @@ def joined(spelled: Sequence[tuple[str, ...]]) -> list[str]:
     return [*dict.fromkeys(cuda), *others]
 
 
-def spell(name: str, value: str, options: Options) -> tuple[str, ...] | None:
+def spell(name: str, value: str, options: ScriptOptions) -> tuple[str, ...] | None:
     """Empty if this version does it by default. None if it cannot do it."""
     if name in SWITCHES:
         switch = SWITCHES[name]
@@ -63,7 +63,7 @@ def _values(name: str, value: str) -> list[str]:
     return value.split() if name in ("tensor_split", "ropeconfig") else [value]
 
 
-def _first_known(spellings: Sequence[str], options: Options) -> tuple[str, ...] | None:
+def _first_known(spellings: Sequence[str], options: ScriptOptions) -> tuple[str, ...] | None:
     cuda = options.get(CUDA_FLAGS[0])
     for spelling in spellings:
         if spelling.startswith("-") and spelling in options:
@@ -73,7 +73,7 @@ def _first_known(spellings: Sequence[str], options: Options) -> tuple[str, ...] 
     return None
 
 
-def _backend_flag(options: Options, target: Target) -> tuple[str, ...]:
+def _backend_flag(options: ScriptOptions, target: Target) -> tuple[str, ...]:
     """Always named, since newer versions would choose one themselves."""
     if target.backend == "metal":
         return ()

@@ -1,12 +1,17 @@
 """The user's llama-bench flags, spelled as one commit understands them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import lru_cache
 
-Flags = dict[str, str | None]
+from perfbisect.flags import split_flags
+from perfbisect.history.repository import Repository
 
+BenchFlags = dict[str, str | None]
+
+SOURCE_FOLDERS = ("tools/llama-bench/", "examples/llama-bench/")
 _ON_OFF = {"on": "1", "true": "1", "enabled": "1", "off": "0", "false": "0", "disabled": "0"}
 # llama-bench reads any word given to these as 0, without complaint.
 _SWITCHES = {"-fa", "-mmp", "-mmq", "-nkvo", "-dio", "-nopo", "-embd", "-lv", "--no-host", "--cpu-strict"}
@@ -51,9 +56,9 @@ class Dialect:
             auto |= spellings[0] == "-fa" and "auto" in body.lower()
         return cls(names, frozenset(bare), auto, bool(re.search(r"n_pg\s*\*/\s*\{\s*\{", source)))
 
-    def translate(self, args: Sequence[str]) -> tuple[Flags, list[str]]:
+    def translate(self, args: Sequence[str]) -> tuple[BenchFlags, list[str]]:
         """The flags to pass, and a notice for each that was changed."""
-        flags: Flags = {}
+        flags: BenchFlags = {}
         notices: list[str] = []
         for typed, given in _pairs(args):
             name, fixed = _OTHER_TOOLS.get(typed, (typed, None))
@@ -111,7 +116,15 @@ class Dialect:
         raise FlagError(f"llama-bench has no `{name}`" + "".join(f" (did you mean `{x}`?)" for x in nearest))
 
 
-def words(flags: Flags) -> list[str]:
+@lru_cache(maxsize=64)
+def dialect_at(repository: Repository, tree: str) -> Dialect:
+    for folder in SOURCE_FOLDERS:
+        if source := repository.read(tree, f"{folder}llama-bench.cpp"):
+            return Dialect.of(source)
+    raise FlagError("there is no llama-bench; it arrived in b1003, so choose a later commit")
+
+
+def words(flags: BenchFlags) -> list[str]:
     return [
         word
         for name, value in flags.items()
@@ -124,14 +137,8 @@ def _shown(name: str, value: str | None) -> str:
     return " ".join(words({name: value}))
 
 
-def _pairs(args: Sequence[str]) -> list[tuple[str, str | None]]:
-    pairs: list[tuple[str, str | None]] = []
-    for word in args:
-        if re.match(r"--?[A-Za-z]", word):
-            name, equals, value = word.partition("=")
-            pairs.append((name.replace("_", "-"), value if equals else None))
-        elif pairs and pairs[-1][1] is None:
-            pairs[-1] = (pairs[-1][0], word)
-        else:
-            raise FlagError(f"{word!r} follows no flag; pass only llama-bench's flags after `--`")
-    return pairs
+def _pairs(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    for name, values, _ in split_flags(args):
+        if stray := values[1:] if name else values:
+            raise FlagError(f"{stray[0]!r} follows no flag; pass only llama-bench's flags after `--`")
+        yield name.replace("_", "-"), values[0] if values else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
-from perfbisect.lab.targets import Target
+from perfbisect.machine.targets import Target
 
 # Newest first: old names linger as deprecated ones.
 _BACKEND_OPTIONS = {
@@ -56,7 +56,7 @@ def user_options(declared: set[str], given: Sequence[str]) -> dict[str, str]:
     return options
 
 
-def cmake_options(declared: set[str], target: Target, ccache: str | None, *, server: bool) -> dict[str, str]:
+def cmake_options(declared: set[str], target: Target, *, ccache: bool, server: bool) -> dict[str, str]:
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
@@ -71,7 +71,9 @@ def cmake_options(declared: set[str], target: Target, ccache: str | None, *, ser
     options |= {name: value for name, value in wanted.items() if name in declared}
     options |= backend_option(declared, target)
     if ccache:
-        options |= {f"CMAKE_{language}_COMPILER_LAUNCHER": ccache for language in ("C", "CXX", "CUDA", "HIP")}
+        options |= {
+            f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("C", "CXX", "CUDA", "HIP")
+        }
     if target.backend == "cuda":
         # The CUB in CUDA 13 needs C++17, which trees before b4265 do not ask for.
         options |= {"CMAKE_CUDA_ARCHITECTURES": target.arch or "native", "CMAKE_CUDA_STANDARD": "17"}

@@ -6,30 +6,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfbisect.builds.source import BuildContext
 from perfbisect.errors import Broken
-from perfbisect.projects.base import Site
 
 
 @dataclass(frozen=True)
 class NinjaBuild:
-    site: Site
+    context: BuildContext
     program: str
     timeout: float
 
     def run(self, *command: str) -> str:
-        site = self.site
-        return site.shell.run(command, site.scratch, timeout=self.timeout).checked(command[0]).stdout
+        context = self.context
+        return context.shell.run(command, context.scratch, timeout=self.timeout).checked(command[0]).stdout
 
-    def configure(self, options: Mapping[str, str]) -> None:
+    def build(self, options: Mapping[str, str]) -> None:
         definitions = (f"-D{name}={value}" for name, value in options.items())
-        self.run("cmake", "-S", str(self.site.source), "-B", ".", "-G", "Ninja", *definitions)
+        self.run("cmake", "-S", str(self.context.source), "-B", ".", "-G", "Ninja", *definitions)
+        self.run("ninja", "-j", str(self.context.jobs), self.program)
+        self._keep()
 
-    def compile(self) -> None:
-        self.run("ninja", "-j", str(self.site.jobs), self.program)
-
-    def keep(self) -> None:
+    def _keep(self) -> None:
         """Gather the program and its libraries in one folder, whichever folders this era builds them in."""
-        scratch, keep = self.site.scratch, self.site.keep
+        scratch, keep = self.context.scratch, self.context.keep
         program = scratch / "bin" / self.program
         if not program.is_file():
             raise Broken(f"the build made no bin/{self.program}")
@@ -46,6 +45,6 @@ class NinjaBuild:
             self.run("ninja", "-t", "query", "build.ninja"),
         )
         named = {line.strip(" |'") for listing in listings for line in listing.splitlines()}
-        paths = (Path(os.path.normpath(self.site.scratch / name)) for name in named)
-        source = self.site.source
+        paths = (Path(os.path.normpath(self.context.scratch / name)) for name in named)
+        source = self.context.source
         return frozenset(str(path.relative_to(source)) for path in paths if path.is_relative_to(source))

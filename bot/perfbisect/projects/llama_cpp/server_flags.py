@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import lru_cache
 
-from perfbisect.errors import BadInput
+from perfbisect.errors import BadInput, Broken
+from perfbisect.flags import split_flags
 from perfbisect.history.repository import Repository
+from perfbisect.projects.llama_cpp.build import program_name
 
-Flags = Mapping[str, tuple[str, ...]]  # by the first of a flag's spellings
+ServerFlags = Mapping[str, tuple[str, ...]]  # by the first of a flag's spellings
 
 SERVER_FOLDERS = ("tools/server", "examples/server")
 _SPELLINGS = [
@@ -32,7 +34,6 @@ _SPELLINGS = [
     ("-mmp", "--mmap"),
 ]
 _FIRST_SPELLING = {spelling: names[0] for names in _SPELLINGS for spelling in names}
-_SECRET = ("--api-key", "--hf-token", "-hft")
 # They would move, lock, silence or open up the server, or load another model.
 _DROPPED = re.compile(
     r"--(host|port|reuse-port|path|api-.*|ssl-.*|model|model-url|models-.*|docker-repo|hf-.*|log-.*"
@@ -47,19 +48,13 @@ _SWITCHES = ("-fa", "-nkvo", "-mmp")  # llama-bench gives these a value, and the
 _COUNTS = ("-c", "-np")
 
 
-def parse_flags(args: Sequence[str]) -> tuple[Flags, list[str]]:
+def parse_flags(args: Sequence[str]) -> tuple[ServerFlags, list[str]]:
     """The flags that go through, later ones winning, and the names of those that do not."""
-    groups: list[list[str]] = []
-    for word in args:
-        if groups and (not re.match(r"--?[A-Za-z]", word) or groups[-1] in ([name] for name in _SECRET)):
-            groups[-1].append(word)
-        elif word.startswith("-"):
-            groups.append(word.split("=", 1))
-        else:
-            raise BadInput("The server's arguments must start with a flag. Leave out the program's name.")
     flags: dict[str, tuple[str, ...]] = {}
     dropped = []
-    for written, *values in groups:
+    for written, values, _ in split_flags(args):
+        if not written:
+            raise BadInput("The server's arguments must start with a flag. Leave out the program's name.")
         name = _FIRST_SPELLING.get(written := written.replace("_", "-"), written)
         if _DROPPED.fullmatch(name):
             dropped.append(written)
@@ -85,30 +80,27 @@ def _checked(name: str, values: Sequence[str]) -> tuple[str, ...]:
 class ServerSource:
     """What one tree's server understands, read from its source."""
 
-    target: str
+    program: str
     parser: str
     default_context: int  # 0: the model's own
     hides_loading: bool
 
-    @classmethod
-    def read(cls, repository: Repository, tree: str) -> Self | None:
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def read(repository: Repository, tree: str) -> "ServerSource":
         def text(path: str) -> str:
             return repository.read(tree, path) or ""
 
         folder = next((f for f in SERVER_FOLDERS if repository.exists(tree, f"{f}/CMakeLists.txt")), None)
         if not folder:
-            return None
+            raise Broken("llama.cpp has no server")
         main = text(f"{folder}/server.cpp")
         parser = (
             main if "server_params_parse(" in main else text("common/arg.cpp") or text("common/common.cpp")
         )
         context = re.search(r"int32_t +n_ctx += +(\d+);", text("common/common.h"))
-        return cls(
-            "llama-server" if "llama-server" in text(f"{folder}/CMakeLists.txt") else "server",
-            parser,
-            int(context[1]) if context else 0,
-            "LOG_LEVEL_TRACE" in text("common/log.h"),
-        )
+        program, hides = program_name(repository, tree, "server"), "LOG_LEVEL_TRACE" in text("common/log.h")
+        return ServerSource(program, parser, int(context[1]) if context else 0, hides)
 
     def spelling(self, name: str) -> str | None:
         names = next((names for names in _SPELLINGS if name in names), (name,))

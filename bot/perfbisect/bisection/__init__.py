@@ -1,1 +1,0 @@
-"""One run: reproduce, search, confirm, explain."""

@@ -1,0 +1,67 @@
+"""Where a build comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfbisect.config.tables import ProjectTable
+from perfbisect.history.repository import Repository
+from perfbisect.machine.targets import Target
+from perfbisect.system.shell import Shell
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    source: Path  # a clean checkout of `tree`
+    scratch: Path  # beside `source`, and at the same path from build to build
+    keep: Path  # empty; put here all that a launch needs. It is moved afterwards
+    tree: str
+    shell: Shell  # carries ccache's settings
+    ccache: bool
+    jobs: int
+    kernels: frozenset[str] | None = None  # the only kernel files to compile. None: all
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    # Equal for two builds that are the same program. None: compare the kept files.
+    identity: str | None = None
+    # Every path of the tree that the build read, by the compiler's own lists. Empty: not known.
+    inputs: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Build:
+    folder: Path  # the kept files
+    tree: str
+    commit: str  # the commit that it was built at, and reports
+    identity: str = ""
+    inputs: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class BuildSource(ABC):
+    """Makes a project's builds for one target."""
+
+    repository: Repository
+    target: Target
+    table: ProjectTable
+    lean: bool = False  # its builds hold only the kernels that they are asked for
+    left_out: tuple[str, ...] = ()  # gitignore patterns of files that no build needs
+
+    @abstractmethod
+    def settings(self) -> object:
+        """All but the tree and the toolchain that decides what a build is, as JSON values."""
+
+    @abstractmethod
+    def toolchain(self) -> Mapping[str, str]:
+        """The version of each build tool, or `BadInput` naming the one that is missing."""
+
+    @abstractmethod
+    def check(self, commits: Sequence[str]) -> None:
+        """Raises `BadInput` if these commits cannot be built as asked. Needs no compiler."""
+
+    @abstractmethod
+    def build(self, context: BuildContext) -> BuildInfo:
+        """Raises `Broken` if the tree does not build."""

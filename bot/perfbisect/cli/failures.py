@@ -1,0 +1,28 @@
+"""Every failure as one message and an exit code."""
+
+import sys
+import traceback
+
+from perfbisect.errors import PerfbisectError
+
+
+def message_for(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted. The work done is kept, and the same command goes on from here."
+    if isinstance(error, PerfbisectError):
+        return str(error)
+    if isinstance(error, OSError):
+        where = f" ({error.filename})" if error.filename else ""
+        return f"{error.strerror or error}{where}. The work done is kept; fix that and run this again."
+    return (
+        f"This is a bug in perfbisect. The work done is kept.\n{''.join(traceback.format_exception(error))}"
+    )
+
+
+def fail(error: BaseException) -> int:
+    printable = "".join(each if each.isprintable() or each == "\n" else " " for each in message_for(error))
+    print(f"perfbisect: {printable}", file=sys.stderr)
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    # Python's own status for a bug, 1, would read as "no single commit is to blame".
+    return error.exit_code if isinstance(error, PerfbisectError) else 3

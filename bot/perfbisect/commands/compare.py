@@ -1,0 +1,92 @@
+"""Two commits side by side, or one commit on two targets."""
+
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from perfbisect.commands.run import Run
+from perfbisect.commands.verdict import end_failed
+from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
+from perfbisect.events import Listener
+from perfbisect.measure.runner import Runner
+from perfbisect.request import Request
+from perfbisect.result import Change, Result, TargetResult
+from perfbisect.stats.compare import compare as compare_nodes
+from perfbisect.stats.protocol import EndFailed
+from perfbisect.workloads.workload import Benchmark
+
+# A sweep shows where a gap is. One cell can then be measured closely.
+_ROUNDS, _ROUNDS_A_CELL = 20, 6
+
+
+def compare(request: Request, listener: Listener) -> Result:
+    options = request.options
+    with ExitStack() as held:
+        run = Run("compare", request, listener, held)
+        across = run.commits.good == run.commits.bad
+        if across and len(set(options.target)) < 2:
+            raise BadInput(
+                "There is nothing to compare: give two different versions, or one and two --target."
+            )
+        runners = run.start([options.sweep, options.target if across else None])
+        pairs = [(runners[0] if across else runner, runner) for runner in runners[across:]]
+        grids = [after.workload.sweep(run.commits.line) if options.sweep else [()] for _, after in pairs]
+        if not all(grids):
+            raise BadInput(
+                "--sweep knows no settings of this workload. Compare with arguments after `--` instead."
+            )
+        targets = []
+        for done, ((before, after), grid) in enumerate(zip(pairs, grids, strict=True)):
+            with run.budget.share(1 / (len(pairs) - done)):
+                targets.append(_compare_on(run, before, after, grid))
+        return run.save(targets)
+
+
+def _compare_on(
+    run: Run, before: Runner[Benchmark], after: Runner[Benchmark], grid: Sequence[tuple[str, ...]]
+) -> TargetResult:
+    after.progress.step = "compare"
+    if before is not after:
+        before = run.runner(
+            run.commits.project, before.workload, after.progress
+        )  # one result holds the work of both
+    target = TargetResult(name=after.progress.name, verdict="compared")
+    for cell in grid:
+        try:
+            target.metrics += _measure(run, before, after, cell)
+        except OutOfBudget as spent:
+            target.verdict = "inconclusive"
+            target.stopped = f"{spent}. The same command goes on from here."
+            break
+        except BadInput:
+            raise
+        except PerfbisectError as error:
+            target.error = str(error)
+            target.notices += [f"With `{shlex.join(cell)}`: {str(error).splitlines()[0]}"] * bool(cell)
+    if target.metrics:
+        target.error = None
+    elif target.error:
+        target.verdict = "error"
+    return target
+
+
+def _measure(
+    run: Run, before: Runner[Benchmark], after: Runner[Benchmark], cell: tuple[str, ...]
+) -> list[Change]:
+    commits, measurer = run.commits, run.measurer(after, run.commits, cell)
+    ends = measurer.node(commits.good, args=cell, runner=before), measurer.node(commits.bad, args=cell)
+    measurer.require(*ends)
+    min_effect, rounds = after.workload.config.search.min_effect, _ROUNDS_A_CELL if cell else _ROUNDS
+    try:
+        shifts = compare_nodes(measurer, *ends, min_effect=min_effect, max_rounds=rounds)
+    except EndFailed as failure:
+        runner, commit = (before, commits.good) if failure.node == ends[0] else (after, commits.bad)
+        role = commits.label(commit) if before is after else f"Target {runner.workload.target.name}"
+        raise end_failed(measurer.seen, failure.node, role, run.folder / after.progress.name) from failure
+    if not shifts:
+        raise PerfbisectError("The two sides have no metric in common. Give them the same test sizes.")
+    facts = {
+        "before_target": before.workload.target.name if before is not after else None,
+        "setting": shlex.join(cell) or None,
+    }
+    return [change.model_copy(update=facts) for change in measurer.seen.changes(shifts)]

@@ -1,0 +1,34 @@
+"""Who else does the culprit affect: other metrics, and the run's other targets."""
+
+from dataclasses import replace
+
+from perfbisect.commands.explain.culprit import Culprit
+from perfbisect.commands.run import Run
+from perfbisect.measure.runner import Runner
+from perfbisect.workloads.workload import Benchmark
+
+# Memory hardly varies between launches.
+_ROUNDS_FOR_RESOURCES = 3
+
+
+def other_metrics(run: Run, culprit: Culprit) -> None:
+    project, runner = culprit.commits.project, culprit.runner
+    # Leaving kernels out may change load time and memory.
+    if not project.needs_model or runner.builder.source.lean:
+        return
+    runner = run.runner(project, replace(runner.workload, all_metrics=True), runner.progress)
+    measurer = culprit.measurer(run, "metrics", runner)
+    changes = measurer.seen.changes(
+        culprit.compare(measurer, culprit.parent, culprit.sha, _ROUNDS_FOR_RESOURCES)
+    )
+    for finding in culprit.findings:
+        known = {change.metric for change in finding.metrics}
+        finding.metrics += [change for change in changes if change.metric not in known]
+
+
+def other_target(run: Run, culprit: Culprit, other: Runner[Benchmark]) -> None:
+    other.progress.step = "explain"
+    measurer = culprit.measurer(run, "elsewhere", other)
+    changes = measurer.seen.changes(culprit.compare(measurer, culprit.parent, culprit.sha))
+    for finding in culprit.findings:
+        finding.other_targets[other.progress.name] = changes

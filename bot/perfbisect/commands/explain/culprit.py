@@ -1,0 +1,67 @@
+"""The findings of one commit, with what is needed to measure more about it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from perfbisect.commands.run import Run
+from perfbisect.errors import Broken
+from perfbisect.measure.measurer import JournaledMeasurer
+from perfbisect.measure.runner import Runner
+from perfbisect.projects.commit_range import CommitRange
+from perfbisect.result import Finding
+from perfbisect.stats.compare import compare
+from perfbisect.stats.protocol import EndFailed, Goal, Node, Shift
+from perfbisect.workloads.workload import Benchmark
+
+
+@dataclass(frozen=True)
+class Culprit:
+    runner: Runner[Benchmark]
+    commits: CommitRange  # where it was found, which may be upstream
+    findings: Sequence[Finding]
+    goal: Goal
+
+    @property
+    def lead(self) -> Finding:
+        """The metric that moved most, which is the cheapest to follow."""
+        return max(self.findings, key=lambda finding: abs(step_of(finding)))
+
+    @property
+    def parent(self) -> str:
+        return self.lead.parent
+
+    @property
+    def sha(self) -> str:
+        return self.lead.commits[-1]
+
+    def measurer(self, run: Run, topic: str, runner: Runner[Benchmark] | None = None) -> JournaledMeasurer:
+        return run.measurer(runner or self.runner, self.commits, [topic, self.parent, self.sha])
+
+    def compare(
+        self, measurer: JournaledMeasurer, before: Node, after: Node, rounds: int = 10
+    ) -> Mapping[str, Shift]:
+        """Precise to a part of the step, not to `min_effect`. Raises `Broken` if a side fails."""
+        enough = max(self.goal.min_effect, abs(step_of(self.lead)) / 3)
+        try:
+            return compare(measurer, before, after, min_effect=enough, max_rounds=rounds)
+        except EndFailed as failure:
+            raise measurer.seen.failures.get(failure.node, Broken("gives other metrics")) from failure
+
+    def note(self, text: str) -> None:
+        for finding in self.findings:
+            finding.notes.append(text)
+
+
+def step_of(finding: Finding) -> float:
+    """The finding's change as a cost."""
+    return math.log1p(finding.change) * (-1 if finding.better == "higher" else 1)
+
+
+def culprits_of(
+    runner: Runner[Benchmark], commits: CommitRange, findings: Sequence[Finding], goal: Goal
+) -> list[Culprit]:
+    groups: dict[tuple[str, ...], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.parent, *finding.commits), []).append(finding)
+    return [Culprit(runner, commits, group, goal) for group in groups.values()]

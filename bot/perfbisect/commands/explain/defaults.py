@@ -1,0 +1,40 @@
+"""Did a default move, and does setting it back help?"""
+
+import shlex
+
+from perfbisect.commands.explain.culprit import Culprit, step_of
+from perfbisect.commands.run import Run
+from perfbisect.errors import Broken
+from perfbisect.result import Remedy
+
+
+def benchmark_changed(culprit: Culprit) -> None:
+    prefixes = culprit.runner.workload.source_folders
+    changed = culprit.commits.repository.changed(culprit.parent, culprit.sha) if prefixes else {}
+    if own := [path for path in changed if path.startswith(prefixes) and not path.endswith(".md")]:
+        culprit.note(f"It changes the benchmark itself (`{own[0]}`), so what is measured may have changed.")
+
+
+def changed_defaults(run: Run, culprit: Culprit) -> None:
+    if not culprit.commits.project.needs_model:
+        return
+    measurer = culprit.measurer(run, "settings")
+    measurer.measure([culprit.parent, culprit.sha], "compare")
+    before, after = (measurer.seen.settings.get(sha, {}) for sha in (culprit.parent, culprit.sha))
+    for alternative in culprit.runner.workload.alternatives(before, after, run.patches.tree(culprit.sha)):
+        measurer = culprit.measurer(run, shlex.join(alternative.args))
+        try:
+            shifts = culprit.compare(measurer, culprit.sha, measurer.node(culprit.sha, args=alternative.args))
+        except Broken:
+            shifts = {}
+        for finding in culprit.findings:
+            shift = shifts.get(finding.metric)
+            finding.remedies.append(
+                Remedy(
+                    setting=alternative.setting,
+                    was=alternative.was,
+                    now=alternative.now,
+                    args=shlex.join(alternative.args),
+                    recovers=-shift.change / step_of(finding) if shift else None,
+                )
+            )

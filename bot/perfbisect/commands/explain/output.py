@@ -1,0 +1,45 @@
+"""Was the fast side right? Compare what parent and culprit compute from a fixed input."""
+
+import math
+import re
+from dataclasses import fields
+
+from perfbisect.commands.explain.culprit import Culprit
+from perfbisect.commands.run import Run
+from perfbisect.result import Check
+
+_NUMBER = re.compile(r"(-?\b\d+\.\d+(?:[eE][-+]?\d+)?\b)")
+
+
+def same_output(run: Run, culprit: Culprit) -> Check:
+    project, benchmark = culprit.commits.project, culprit.runner.workload
+    check = project.output_check(*(getattr(benchmark, each.name) for each in fields(benchmark)))
+    runner, tolerance = run.runner(project, check, culprit.runner.progress), check.tolerance
+    before, after = (
+        runner.launch_unmeasured(run.patches.tree(sha), sha).output for sha in (culprit.parent, culprit.sha)
+    )
+    difference = _first_difference(before, after, tolerance)
+    if not difference:
+        return Check(
+            status="yes", summary=f"Parent and culprit compute the same output, within {tolerance:.1%}."
+        )
+    fast = "parent" if culprit.goal.find == "slower" else "culprit"
+    return Check(
+        status="no",
+        summary=f"The output differs: the parent gives `{difference[0]}`, the culprit `{difference[1]}`. "
+        f"The {fast} may be fast because it is wrong.",
+    )
+
+
+def _first_difference(before: str, after: str, tolerance: float) -> tuple[str, str] | None:
+    """Decimal numbers may differ by rounding. Whole numbers, such as checksums, and words may not."""
+    for one, other in zip(
+        [*before.splitlines(), "(nothing)"], [*after.splitlines(), "(nothing)"], strict=False
+    ):
+        ones, others = _NUMBER.split(one), _NUMBER.split(other)
+        if ones[::2] != others[::2] or not all(
+            math.isclose(float(a), float(b), rel_tol=tolerance)
+            for a, b in zip(ones[1::2], others[1::2], strict=True)
+        ):
+            return one[:200].replace("`", "'"), other[:200].replace("`", "'")
+    return None

@@ -1,0 +1,61 @@
+"""Which questions are asked about a culprit, and in what order. None of them can harm the verdict."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from perfbisect.commands.explain.affected import other_metrics, other_target
+from perfbisect.commands.explain.culprit import Culprit
+from perfbisect.commands.explain.defaults import benchmark_changed, changed_defaults
+from perfbisect.commands.explain.lines import responsible_lines
+from perfbisect.commands.explain.output import same_output
+from perfbisect.commands.explain.undo import branch_tip, revert
+from perfbisect.commands.run import Run
+from perfbisect.errors import Broken, OutOfBudget
+from perfbisect.measure.runner import Runner
+from perfbisect.result import Check, Explanation
+from perfbisect.workloads.workload import Benchmark
+
+
+def always(run: Run, culprit: Culprit, runners: Sequence[Runner[Benchmark]]) -> None:
+    """What needs little or no compiling."""
+    culprit.runner.progress.step = "explain"
+    questions: dict[str, Callable[[], object]] = {
+        "The benchmark's own source": lambda: benchmark_changed(culprit),
+        "Changed defaults": lambda: changed_defaults(run, culprit),
+        "Other metrics": lambda: other_metrics(run, culprit),
+    }
+    for other in runners:
+        if other is not culprit.runner and culprit.runner in runners:
+            questions[f"Target {other.progress.name}"] = partial(other_target, run, culprit, other)
+    for subject, ask in questions.items():
+        try:
+            ask()
+        except Exception as error:
+            culprit.note(f"{subject} could not be checked: {_reason(error)}.")
+
+
+def on_request(run: Run, culprit: Culprit) -> None:
+    """What --explain adds. The lines come last, as they can use up any budget."""
+    explanation = Explanation()
+    for finding in culprit.findings:
+        finding.explanation = explanation
+    explanation.same_output = _answer("The outputs were not compared", lambda: same_output(run, culprit))
+    explanation.revert = _answer("The revert was not measured", lambda: revert(run, culprit))
+    explanation.tip = _answer("The branch tip cannot be compared", lambda: branch_tip(run, culprit))
+    explanation.lines = _answer(
+        "The lines were not narrowed", lambda: responsible_lines(run, culprit, explanation)
+    )
+
+
+def _answer(otherwise: str, ask: Callable[[], Check]) -> Check:
+    try:
+        return ask()
+    except Exception as error:
+        return Check(status="unknown", summary=f"{otherwise}: {_reason(error)}.")
+
+
+def _reason(error: Exception) -> str:
+    text = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+    if isinstance(error, OutOfBudget):
+        return f"{text[0].lower()}{text[1:]}; the same command goes on from here"
+    return f"it {text}" if isinstance(error, Broken) and text.startswith(("does ", "gives ")) else text

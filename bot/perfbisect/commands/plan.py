@@ -1,0 +1,98 @@
+"""What a bisect would build and run, and how long it would take. Builds nothing."""
+
+import math
+from contextlib import closing
+
+from pydantic import BaseModel
+
+from perfbisect.builds.keys import build_keys
+from perfbisect.builds.patches import Patches
+from perfbisect.builds.store import Store
+from perfbisect.commands.benchmarks import checked_benchmarks
+from perfbisect.history.line import count_candidates
+from perfbisect.journal.journal import Journal
+from perfbisect.journal.tables import finished_builds, latest_launches
+from perfbisect.machine.facts import fingerprint, machine_key
+from perfbisect.measure.progress import LAUNCHES_A_PROBE, LAUNCHES_BESIDES
+from perfbisect.projects.commit_range import CommitRange, open_range
+from perfbisect.request import Request
+from perfbisect.result import FORMAT
+from perfbisect.system.home import home
+from perfbisect.workloads.workload import Benchmark
+
+
+class Forecast(BaseModel):
+    builds: int
+    launches: int
+    seconds: float | None  # None until this machine has built the project once
+
+
+class TargetPlan(Forecast):
+    name: str
+    backend: str
+    workload: str
+
+
+class Plan(BaseModel):
+    format: int = FORMAT
+    repo: str
+    project: str
+    good: str
+    bad: str
+    commits: int
+    candidates: int
+    forecast: Forecast
+    targets: list[TargetPlan]
+    notices: list[str]
+
+
+def make_plan(request: Request) -> Plan:
+    commits = open_range(request)
+    with closing(commits.repository), closing(Journal(home())) as journal:
+        benchmarks, notices = checked_benchmarks(request, commits)
+        Patches(commits.repository, request.options.patch)  # refuses a bad one
+        targets = [_plan_target(request, commits, benchmark, journal) for benchmark in benchmarks]
+        known = [target.seconds for target in targets if target.seconds is not None]
+        return Plan(
+            repo=commits.repository.name,
+            project=commits.project.kind,
+            good=commits.good,
+            bad=commits.bad,
+            commits=commits.count,
+            candidates=count_candidates(commits.repository, commits.good, commits.bad, commits.is_own),
+            forecast=Forecast(
+                builds=sum(target.builds for target in targets),
+                launches=sum(target.launches for target in targets),
+                seconds=sum(known) if len(known) == len(targets) else None,
+            ),
+            targets=targets,
+            notices=commits.resolutions + commits.notices + notices,
+        )
+
+
+def _plan_target(
+    request: Request, commits: CommitRange, benchmark: Benchmark, journal: Journal
+) -> TargetPlan:
+    project, target, line = commits.project, benchmark.target, commits.line
+    keys = build_keys(
+        project.build_source(benchmark, request.options), project.kind, commits.bad, ask_toolchain=False
+    )
+    journal.rename_key(keys.clone_settings_key, keys.settings_key)
+    earlier, store = finished_builds(journal, keys.settings_key), Store(request.config.cache.max_size)
+    built = {
+        sha
+        for key, tree, sha in earlier[["build_key", "tree", "sha"]].values
+        if store.files(key, tree).is_dir()
+    }
+    probes = math.ceil(math.log2(len(line) - 1))
+    builds = len({commits.good, commits.bad} - built) + max(0, probes - len(built.intersection(line[1:-1])))
+    launches, seconds = probes * LAUNCHES_A_PROBE + LAUNCHES_BESIDES, None
+    if not earlier.empty:
+        # An earlier run shows what a launch takes here, and how many the noise calls for.
+        latest = latest_launches(journal, keys.settings_key, machine_key(fingerprint(target)), line)
+        if latest["purpose"].eq("confirm").any():
+            launches = round(math.sqrt(launches * len(latest)))
+        launching = 0 if latest.empty else launches * latest["seconds"].mean()
+        seconds = round(builds * earlier["seconds"].tail(20).mean() + launching, 1)
+    names = {"name": target.name, "backend": target.backend, "workload": benchmark.describe(commits.bad)}
+    return TargetPlan(builds=builds, launches=launches, seconds=seconds, **names)

@@ -1,0 +1,63 @@
+"""From the targets' verdicts to a whole result."""
+
+from collections.abc import Iterator
+
+from perfbisect.history.versions import describe
+from perfbisect.journal.journal import Journal
+from perfbisect.journal.tables import launches_of
+from perfbisect.machine.facts import describe_machine
+from perfbisect.projects.commit_range import CommitRange
+from perfbisect.result import Commit, Finding, Model, TargetResult
+from perfbisect.workloads.workload import Benchmark
+
+_DISTURBED = {
+    "repeated": "{count} rounds were measured again because {reason}.",
+    "kept": "{count} rounds were kept although {reason}, since that did not stop.",
+}
+
+
+def with_facts(
+    target: TargetResult, benchmark: Benchmark, bad: str, journal: Journal, target_run_id: str
+) -> TargetResult:
+    model = benchmark.model
+    disturbances = [
+        text.format(count=int(count), reason=reason)
+        for kind, text in _DISTURBED.items()
+        for reason, count in journal.tallies(target_run_id, kind).items()
+    ]
+    facts = {
+        "builds": journal.build_count(target_run_id),
+        "launches": len(launches_of(journal, target_run_id)),
+        "notices": target.notices + disturbances,
+        "backend": benchmark.target.backend,
+        "workload": benchmark.describe(bad),
+        "model": model and Model(name=model.name, sha256=model.sha256, generated=model.generated),
+        "machine": describe_machine(benchmark.target),
+        "seconds": {
+            name: round(spent, 1) for name, spent in journal.tallies(target_run_id, "seconds").items()
+        },
+    }
+    return target.model_copy(update=facts)
+
+
+def named_commits(commits: CommitRange, targets: list[TargetResult]) -> dict[str, Commit]:
+    project = commits.project
+    named = dict.fromkeys((commits.good, commits.bad), project)
+    for target in targets:
+        named |= dict.fromkeys(_commits_of(target), project)
+        for finding in target.findings:
+            if finding.upstream and project.upstream:
+                named |= dict.fromkeys(_commits_of_finding(finding.upstream), project.upstream.project)
+    return {sha: describe(commits.repository, sha, project.naming) for sha, project in named.items()}
+
+
+def _commits_of(target: TargetResult) -> Iterator[str]:
+    yield from (probe.commit for probe in target.probes)
+    yield from (sha for span in target.remaining for sha in (span.good, span.bad))
+    for finding in target.findings:
+        yield from _commits_of_finding(finding)
+
+
+def _commits_of_finding(finding: Finding) -> list[str]:
+    tip = finding.explanation and finding.explanation.tip
+    return [finding.parent, *finding.commits, *finding.merges, *([tip.commit] if tip and tip.commit else [])]

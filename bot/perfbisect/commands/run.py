@@ -1,0 +1,146 @@
+"""One bisect or comparison: makes the objects that do its work, and keeps its result."""
+
+import shlex
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from perfbisect.builds.builder import Builder
+from perfbisect.builds.keys import build_keys
+from perfbisect.builds.patches import Patches
+from perfbisect.builds.store import Store
+from perfbisect.commands.benchmarks import checked_benchmarks
+from perfbisect.commands.reproduction import command_line
+from perfbisect.commands.results import named_commits, with_facts
+from perfbisect.digest import digest
+from perfbisect.errors import OutOfBudget, PerfbisectError
+from perfbisect.events import Listener, Notice, Started
+from perfbisect.flags import without_secrets
+from perfbisect.history.process import without_credentials
+from perfbisect.journal.journal import Journal
+from perfbisect.journal.records import StoredRun, now
+from perfbisect.machine.targets import check_devices
+from perfbisect.measure.measurer import JournaledMeasurer, launch_key
+from perfbisect.measure.progress import TargetProgress
+from perfbisect.measure.replay import Replay
+from perfbisect.measure.rounds import Rounds
+from perfbisect.measure.runner import Runner, W
+from perfbisect.models.resolve import resolve_model
+from perfbisect.projects.commit_range import CommitRange, open_range
+from perfbisect.projects.project import Project
+from perfbisect.request import Request
+from perfbisect.result import Result, TargetResult
+from perfbisect.system.budget import Budget
+from perfbisect.system.home import home, run_folder
+from perfbisect.system.locks import MachineLock, locked
+from perfbisect.system.processes import reap_orphans
+from perfbisect.workloads.workload import Benchmark
+
+
+class Run:
+    def __init__(
+        self, kind: Literal["bisect", "compare"], request: Request, listener: Listener, held: ExitStack
+    ) -> None:
+        """`held` is closed when the run ends."""
+        self._kind, self._request, self._listener, self._held = kind, request, listener, held
+        self._lock, self._said_waiting = MachineLock(self._waiting), False
+        self.budget = Budget(request.options.budget)
+        self.commits = open_range(request, ordered=kind == "bisect")
+        held.enter_context(closing(self.commits.repository))
+        held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
+        self._journal = held.enter_context(closing(Journal(home())))
+        self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
+        self._say(*self.commits.resolutions, *self.commits.notices)
+        self.patches = Patches(self.commits.repository, request.options.patch)
+        if orphans := reap_orphans():
+            self._say(f"Ended {orphans} processes that a killed run had left behind.")
+
+    def start(self, terms: object) -> list[Runner[Benchmark]]:
+        """Check all the input, then announce the run. `terms` holds what else sets this run apart."""
+        request, commits = self._request, self.commits
+        benchmarks, self._notices = checked_benchmarks(request, commits)
+        self._say(*self._notices)
+        self._runners = {each.target.name: self._first_runner(each) for each in benchmarks}
+        for name, runner in self._runners.items():
+            key = digest(self._kind, terms, commits.good, commits.bad, name, launch_key(runner, self.patches))
+            runner.progress.target_run_id = digest(
+                key, self._journal.generation(key, advance=request.options.fresh)
+            )
+        ids = {name: runner.progress.target_run_id for name, runner in self._runners.items()}
+        self._id = digest(ids)[:10]
+        self.folder = run_folder(self._id)
+        try:
+            # The same command in another terminal waits, and then finds the work done.
+            for target_run_id in sorted(ids.values()):
+                self._held.enter_context(locked(home() / "claims" / target_run_id, self._waiting))
+        except OutOfBudget as spent:
+            raise PerfbisectError("The same run is going on elsewhere, and outlasted the budget.") from spent
+        repo = commits.repository.name
+        title = f"{self._kind} {commits.label(commits.good)} {commits.label(commits.bad)} in {repo}"
+        command = shlex.join(map(without_credentials, ["perfbisect", *without_secrets(request.words)]))
+        self._journal.begin_run(StoredRun(self._id, now(), title, ids, None, command, str(Path.cwd())))
+        self._listener(Started(self._id, repo, commits.good, commits.bad, commits.count, tuple(ids)))
+        return list(self._runners.values())
+
+    def runner(self, project: Project, workload: W, progress: TargetProgress) -> Runner[W]:
+        source = project.build_source(workload, self._request.options)
+        keys = build_keys(source, project.kind, self.commits.bad)
+        shell = replace(workload.target.shell, budget=self.budget)
+        builder = Builder(source, keys, shell, self._store, self._journal, self._request)
+        return Runner(workload, builder, shell, self._lock, progress)
+
+    def measurer(self, runner: Runner[Benchmark], commits: CommitRange, topic: object) -> JournaledMeasurer:
+        """Measurers with the same runner and topic share their answers in the journal."""
+        target_run_id = runner.progress.target_run_id
+        experiment = digest(target_run_id, launch_key(runner, self.patches), topic)
+        replay = Replay(self._journal, experiment, target_run_id, runner.builder.keys.settings_key)
+        rounds = Rounds(runner.workload.target, self._request.config, self._lock, runner.progress)
+        return JournaledMeasurer(runner, commits, self.patches, rounds, replay)
+
+    def save(self, targets: list[TargetResult]) -> Result:
+        """Keep the result so far, so that nothing that follows can lose it."""
+        request, commits = self._request, self.commits
+        runners = [self._runners[target.name] for target in targets]
+        result = Result(
+            run=self._id,
+            repo=commits.repository.name,
+            find=request.options.find,
+            good=commits.good,
+            bad=commits.bad,
+            targets=[
+                with_facts(target, runner.workload, commits.bad, self._journal, runner.progress.target_run_id)
+                for target, runner in zip(targets, runners, strict=True)
+            ],
+            kind=self._kind,
+            project=commits.project.kind,
+            web_url=commits.repository.web_url,
+            upstream_web_url=commits.project.upstream.project.home_url if commits.project.upstream else None,
+            command=command_line(self._kind, request, commits, runners[0].workload),
+            min_effect=request.config.search.min_effect,
+            commit_count=commits.count,
+            commits=named_commits(commits, targets),
+            notices=commits.notices + self._notices,
+        )
+        self._journal.finish_run(self._id, result.model_dump_json())
+        return result
+
+    def _first_runner(self, benchmark: Benchmark) -> Runner[Benchmark]:
+        project, target = self.commits.project, benchmark.target
+        check_devices(target, strict=project.needs_model)
+        if project.needs_model:
+            model = resolve_model(benchmark.options.model, benchmark.config.models, target.backend)
+            benchmark = replace(benchmark, model=model)
+        return self.runner(
+            project, benchmark, TargetProgress(target.name, self.commits, self._journal, self._listener)
+        )
+
+    def _say(self, *notices: str) -> None:
+        for text in notices:
+            self._listener(Notice(text))
+
+    def _waiting(self, seconds: float) -> None:
+        self.budget.check()
+        if seconds > 2 and not self._said_waiting:
+            self._said_waiting = True
+            self._say("Waiting for another perfbisect run on this machine.")

@@ -1,0 +1,138 @@
+"""Search one line of commits, and put the outcome in the terms of result.json."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfbisect.builds.patches import Patches
+from perfbisect.commands.run import Run
+from perfbisect.errors import PerfbisectError
+from perfbisect.history.bisect_log import Word, write_bisect_log
+from perfbisect.measure.observations import Observations
+from perfbisect.measure.rounds import log_tail
+from perfbisect.measure.runner import Runner
+from perfbisect.projects.commit_range import CommitRange
+from perfbisect.result import Dip, Finding, Probe, Span, TargetResult
+from perfbisect.stats.protocol import EndFailed, Goal, HugeGap, Node, Outcome, Step
+from perfbisect.stats.search import search
+from perfbisect.system.files import write_whole
+from perfbisect.workloads.workload import Benchmark
+
+_TOO_FAST = "over 3 times as fast as both ends, so it cannot be doing the work"
+
+
+def search_line(
+    run: Run, runner: Runner[Benchmark], commits: CommitRange, goal: Goal, topic: object, log_name: str
+) -> TargetResult:
+    """Each step gets a bisect log, named `log_name` and a number."""
+    measurer, folder = run.measurer(runner, commits, topic), run.folder / runner.progress.name
+    measurer.require(commits.good, commits.bad)
+    seen = measurer.seen
+    try:
+        outcome = search(measurer, commits.line, goal)
+    except EndFailed as failure:
+        role = "GOOD" if failure.node == commits.good else "BAD"
+        raise end_failed(seen, failure.node, role, folder) from failure
+    except HugeGap as gap:
+        change = seen.change(gap.metric, gap.shift)
+        raise PerfbisectError(
+            f"{gap.metric} is {change.before:.4g} {change.unit} at GOOD and {change.after:.4g} at BAD, "
+            "over 100 times apart, so one end probably does not do its work. "
+            "If that is real, add --allow-huge-gap."
+        ) from gap
+    logs: dict[tuple[Node, ...], str] = {}
+    for step in outcome.steps:
+        if step.nodes not in logs:
+            marks = _marks(seen, outcome, step)
+            text = write_bisect_log(commits.repository, commits.good, commits.bad, marks, step.nodes)
+            logs[step.nodes] = write_file(folder, f"{log_name}-{len(logs) + 1}.log", text.encode())
+    way = 1 if goal.find == "slower" else -1
+    return TargetResult(
+        name=runner.progress.name,
+        verdict=outcome.verdict,
+        findings=[_finding(seen, step, logs[step.nodes]) for step in outcome.steps],
+        remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
+        metrics=seen.changes(outcome.ends),
+        largest_possible={
+            metric: seen.value(metric, way * min(cost, 50)) - 1
+            for metric, cost in outcome.largest_possible.items()
+        },
+        stopped=outcome.stopped or None,
+        dips=[
+            Dip.model_validate(vars(dip) | {"change": seen.value(dip.metric, dip.change) - 1})
+            for dip in outcome.dips
+        ],
+        probes=_probes(seen, commits.line, outcome, run.patches, folder),
+    )
+
+
+def end_failed(seen: Observations, node: Node, role: str, folder: Path) -> PerfbisectError:
+    failure = seen.failures.get(node)
+    if not failure:
+        return PerfbisectError(f"{role} ({node[:9]}) gives none of the metrics that the other end gives.")
+    log = _keep_log(seen, node, folder)
+    return PerfbisectError(
+        f"{role} ({node[:9]}) {failure.reason}. Fix that, or choose another version. "
+        + (f"The log, {log}, ends:\n{log_tail(failure.log)}" if log else "")
+    )
+
+
+def write_file(folder: Path, name: str, content: bytes) -> str:
+    """Into a target's folder. Returns the path within --out."""
+    write_whole(folder / name, content)
+    return f"{folder.name}/{name}"
+
+
+def _finding(seen: Observations, step: Step, bisect_log: str) -> Finding:
+    return Finding(
+        **dict(seen.change(step.metric, step.shifts[step.metric])),
+        kind="commit" if len(step.nodes) == 1 else "range",
+        commits=list(step.nodes),
+        share=step.share,
+        bisect_log=bisect_log,
+        parent=step.before,
+        merges=list(step.merges),
+        metrics=seen.changes(step.shifts),
+    )
+
+
+def _marks(seen: Observations, outcome: Outcome, step: Step) -> list[tuple[str, Word]]:
+    """Each probe, by which side of this step it measured on."""
+    shift = step.shifts[step.metric]
+    middle = outcome.curve.get(step.before, {}).get(step.metric, shift.before) + shift.change / 2
+    marks: list[tuple[str, Word]] = []
+    for node in seen.launches:
+        if node in seen.failures or node in outcome.implausible:
+            marks.append((node, "skip"))
+        elif (cost := outcome.curve.get(node, {}).get(step.metric)) is not None:
+            marks.append((node, "bad" if (cost - middle) * shift.change > 0 else "good"))
+    return marks
+
+
+def _probes(
+    seen: Observations, line: Sequence[str], outcome: Outcome, patches: Patches, folder: Path
+) -> list[Probe]:
+    positions = {commit: position for position, commit in enumerate(line)}
+    probes = []
+    for node in seen.launches:
+        failure = seen.failures.get(node)
+        skipped = failure.reason if failure else _TOO_FAST if node in outcome.implausible else None
+        costs = {} if skipped else outcome.curve.get(node, {})
+        probes.append(
+            Probe(
+                commit=node,
+                position=positions.get(node),
+                values={metric: seen.value(metric, cost) for metric, cost in costs.items()},
+                launches=seen.launches[node],
+                skipped=skipped,
+                log=_keep_log(seen, node, folder),
+                patched=patches.apply(node)[1],
+            )
+        )
+    return probes
+
+
+def _keep_log(seen: Observations, node: Node, folder: Path) -> str | None:
+    failure = seen.failures.get(node)
+    if not (failure and failure.log):
+        return None
+    return write_file(folder, f"logs/{node[:12]}.txt", failure.log.encode())

@@ -1,0 +1,142 @@
+"""Reading and writing the journal. Safe to share between threads."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from perfbisect.errors import MachineFailure
+from perfbisect.journal.records import BuildOutcome, Launch, Question, StoredRun
+from perfbisect.journal.schema import migrate, storable
+
+_ASKED = "experiment = ? AND question = ? AND serial = ?"
+
+
+class Journal:
+    def __init__(self, home: Path) -> None:
+        home.mkdir(parents=True, exist_ok=True)
+        self._path = home / "journal.sqlite"
+        self._lock = threading.RLock()
+        self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
+        with self._using():
+            migrate(self._db, self._path)
+        # A sync for every round would disturb the next one, and cost more than the round.
+        self.sql("PRAGMA journal_mode = WAL")
+        self.sql("PRAGMA synchronous = NORMAL")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def sql(self, statement: str, *values: object) -> list[Any]:
+        with self._using():
+            return self._db.execute(statement, [storable(value) for value in values]).fetchall()
+
+    def generation(self, key: str, *, advance: bool) -> int:
+        """How many times these measurements were begun afresh."""
+        if advance:
+            self._insert("generations", key, 1, otherwise="(key) DO UPDATE SET number = number + 1")
+        return int(self.sql("SELECT coalesce(max(number), 0) FROM generations WHERE key = ?", key)[0][0])
+
+    def begin_run(self, run: StoredRun) -> None:
+        again = "(id) DO UPDATE SET (at, command, folder) = (excluded.at, excluded.command, excluded.folder)"
+        self._insert("runs", *astuple(run), otherwise=again)
+
+    def finish_run(self, run_id: str, result: str) -> None:
+        self.sql("UPDATE runs SET result = ? WHERE id = ?", result, run_id)
+
+    def runs(self) -> list[StoredRun]:
+        rows = self.sql("SELECT * FROM runs ORDER BY at, rowid")
+        return [StoredRun(run, at, title, json.loads(ids), *rest) for run, at, title, ids, *rest in rows]
+
+    def add_build(self, outcome: BuildOutcome) -> None:
+        self._insert("builds", *astuple(outcome))
+
+    def last_build(self, build_key: str, tree: str) -> BuildOutcome | None:
+        rows = self.sql(
+            "SELECT * FROM builds WHERE build_key = ? AND tree = ? ORDER BY rowid", build_key, tree
+        )
+        return BuildOutcome(*rows[-1]) if rows else None
+
+    def build_count(self, target_run_id: str) -> int:
+        return len(
+            self.sql("SELECT DISTINCT build_key, tree FROM builds WHERE target_run_id = ?", target_run_id)
+        )
+
+    def rename_key(self, old: str, new: str) -> None:
+        for table, column in (
+            ("builds", "build_key"),
+            ("builds", "settings_key"),
+            ("rounds", "settings_key"),
+        ):
+            self.sql(f"UPDATE {table} SET {column} = ? WHERE {column} = ?", new, old)
+
+    def answer(self, question: Question) -> Any:
+        rows = self.sql(f"SELECT answer FROM answers WHERE {_ASKED}", *question)
+        return json.loads(rows[0][0]) if rows else None
+
+    def add_answer(self, question: Question, answer: object) -> None:
+        self._insert("answers", *question, json.dumps(answer))
+
+    def round(self, question: Question) -> list[Launch]:
+        rows = self.sql(
+            "SELECT node, sha, machine, args, at, seconds, metrics, settings, failure, log "
+            f"FROM rounds JOIN launches ON round = id WHERE {_ASKED} ORDER BY position",
+            *question,
+        )
+        return [
+            Launch(
+                node,
+                sha,
+                machine,
+                json.loads(args),
+                at,
+                seconds,
+                *map(json.loads, (metrics, settings)),
+                *rest,
+            )
+            for node, sha, machine, args, at, seconds, metrics, settings, *rest in rows
+        ]
+
+    def add_round(
+        self,
+        target_run_id: str,
+        settings_key: str,
+        question: Question,
+        purpose: str,
+        launches: Sequence[Launch],
+    ) -> None:
+        """One transaction, so half a round is never kept."""
+        with self._using(), self._db:
+            self.sql("BEGIN IMMEDIATE")
+            self._insert("rounds", None, target_run_id, settings_key, *question, purpose)
+            [(round_id,)] = self.sql(f"SELECT id FROM rounds WHERE {_ASKED}", *question)
+            for position, launch in enumerate(launches, 1):
+                self._insert("launches", round_id, position, *vars(launch).values())
+
+    def add_trial(self, experiment: str, terms: dict[str, object]) -> None:
+        self._insert("trials", experiment, terms)
+
+    def tally(self, target_run_id: str, kind: str, name: str, amount: float) -> None:
+        more = "(target_run_id, kind, name) DO UPDATE SET amount = amount + excluded.amount"
+        self._insert("tallies", target_run_id, kind, name, amount, otherwise=more)
+
+    def tallies(self, target_run_id: str, kind: str) -> dict[str, float]:
+        where = "target_run_id = ? AND kind = ?"
+        return dict(self.sql(f"SELECT name, amount FROM tallies WHERE {where}", target_run_id, kind))
+
+    def _insert(self, table: str, *values: object, otherwise: str = "DO NOTHING") -> None:
+        self.sql(
+            f"INSERT INTO {table} VALUES ({', '.join('?' * len(values))}) ON CONFLICT {otherwise}", *values
+        )
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except sqlite3.DatabaseError as error:
+            raise MachineFailure(f"Cannot use the journal {self._path}: {error}.") from error

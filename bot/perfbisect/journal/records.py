@@ -1,0 +1,53 @@
+"""What the journal holds. The fields are in the order of its columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
+
+
+class Question(NamedTuple):
+    experiment: str  # a digest of all that could change the answer
+    text: str
+    serial: int  # how often the same text has been asked
+
+
+@dataclass(frozen=True)
+class Launch:
+    node: str
+    commit: str
+    machine: str | None  # None where a journal of version 1 did not say
+    args: Sequence[str]
+    at: str
+    seconds: float = 0
+    metrics: dict[str, tuple[float, str, Literal["higher", "lower"]]] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    failure: str | None = None
+    log: str = ""
+
+
+@dataclass(frozen=True)
+class BuildOutcome:
+    target_run_id: str
+    settings_key: str
+    build_key: str
+    tree: str
+    commit: str
+    seconds: float
+    failure: str | None
+    log: str
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    id: str
+    at: str
+    title: str
+    target_run_ids: dict[str, str]  # by target name
+    result: str | None
+    command: str | None  # as it was given, without secrets
+    folder: str | None  # where it was given
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,90 @@
+"""The journal's tables, as the migrations that lead to them. A released migration never changes."""
+
+import json
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from perfbisect.errors import BadInput
+from perfbisect.machine.facts import machine_key
+
+_VERSION_1 = """
+CREATE TABLE runs (id TEXT PRIMARY KEY, at TEXT, title TEXT, owners TEXT, result TEXT);
+CREATE TABLE generations (key TEXT PRIMARY KEY, number INTEGER);
+CREATE TABLE builds (
+    owner TEXT, recipe TEXT, family TEXT, tree TEXT, sha TEXT, seconds REAL, failure TEXT, log TEXT);
+CREATE INDEX builds_by_tree ON builds (family, tree);
+CREATE TABLE answers (
+    experiment TEXT, question TEXT, serial INTEGER, answer TEXT, PRIMARY KEY (experiment, question, serial));
+CREATE TABLE rounds (id INTEGER PRIMARY KEY, owner, recipe, experiment, question, serial, purpose, launches);
+CREATE TABLE trials (experiment TEXT, terms TEXT, PRIMARY KEY (experiment, terms));
+CREATE TABLE tallies (owner TEXT, kind TEXT, name TEXT, amount REAL, PRIMARY KEY (owner, kind, name))"""
+
+_VERSION_2 = """
+ALTER TABLE runs RENAME owners TO target_run_ids;
+ALTER TABLE runs ADD command TEXT;
+ALTER TABLE runs ADD folder TEXT;
+UPDATE runs SET command = json_extract(result, '$.command');
+ALTER TABLE builds RENAME owner TO target_run_id;
+ALTER TABLE builds RENAME recipe TO settings_key;
+ALTER TABLE builds RENAME family TO build_key;
+ALTER TABLE tallies RENAME owner TO target_run_id;
+ALTER TABLE rounds RENAME TO whole_rounds;
+CREATE TABLE rounds (
+    id INTEGER PRIMARY KEY, target_run_id TEXT, settings_key TEXT, experiment TEXT, question TEXT,
+    serial INTEGER, purpose TEXT, UNIQUE (experiment, question, serial));
+CREATE INDEX rounds_by_target_run ON rounds (target_run_id);
+INSERT INTO rounds SELECT id, owner, recipe, experiment, question, serial, purpose FROM whole_rounds;
+CREATE TABLE launches (
+    round INTEGER REFERENCES rounds, position INTEGER, node TEXT, sha TEXT, machine TEXT, args TEXT, at TEXT,
+    seconds REAL, metrics TEXT, settings TEXT, failure TEXT, log TEXT, PRIMARY KEY (round, position));
+CREATE INDEX launches_by_commit ON launches (sha, machine);
+INSERT INTO launches SELECT
+    whole_rounds.id, key + 1, field(value, 'node'), field(value, 'commit'),
+    (SELECT machine_of(result, t.key) FROM runs, json_each(target_run_ids) AS t WHERE t.value = owner),
+    field(value, 'args'), field(value, 'at'), field(value, 'seconds'), field(value, 'values'),
+    field(value, 'settings'), field(value, 'failure'), field(value, 'log')
+    FROM whole_rounds, json_each(launches);
+DROP TABLE whole_rounds"""
+
+_MIGRATIONS = (_VERSION_1, _VERSION_2)
+VERSION = len(_MIGRATIONS)
+
+
+def migrate(db: sqlite3.Connection, path: Path) -> None:
+    """One transaction, so a kill leaves the older version whole."""
+    if _version(db, path) == VERSION:
+        return
+    db.create_function("field", 2, lambda launch, name: storable(json.loads(launch)[name]))
+    db.create_function("machine_of", 2, _machine_of)
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        # Asked again, since another run may have held the lock to do the same.
+        for migration in _MIGRATIONS[_version(db, path) :]:
+            for statement in migration.split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def storable(value: Any) -> Any:
+    """Lists and tables become JSON. A path in a log or a command need not be UTF-8, as SQLite's text must."""
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value)
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > VERSION:
+        raise BadInput(
+            f"The journal {path} has version {version}, from a newer perfbisect; this one reads up to "
+            f"version {VERSION}. Upgrade perfbisect, or set PERFBISECT_HOME to another folder."
+        )
+    return version
+
+
+def _machine_of(result: str | None, target_name: str) -> str | None:
+    """Version 1 has the machine only in a result, and there only one side of a comparison of targets."""
+    stored = json.loads(result or "{}")
+    targets = stored.get("targets", []) if stored.get("good") != stored.get("bad") else []
+    return next((machine_key(target["machine"]) for target in targets if target["name"] == target_name), None)

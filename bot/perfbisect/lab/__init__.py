@@ -1,1 +1,0 @@
-"""The machine: processes, devices, models, the build store and the journal."""

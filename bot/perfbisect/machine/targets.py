@@ -1,0 +1,155 @@
+"""A target: one backend, on some of this machine's GPUs, with its own environment."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from perfbisect.config.tables import Config, TargetTable
+from perfbisect.errors import BadInput
+from perfbisect.machine.gpus import amd, nvidia, vram_used_on
+from perfbisect.machine.gpus.device import Gpu
+from perfbisect.options import Backend, Options
+from perfbisect.system import host, processes
+from perfbisect.system.shell import Shell
+
+# The variables that select a backend's devices. The first that is set counts; perfbisect sets the first.
+_SELECTORS: dict[Backend, tuple[str, ...]] = {
+    "cuda": ("CUDA_VISIBLE_DEVICES",),
+    "hip": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    "vulkan": ("GGML_VK_VISIBLE_DEVICES",),
+    "sycl": ("ONEAPI_DEVICE_SELECTOR",),
+}
+_LISTED_BY = {"cuda": "nvidia-smi", "hip": "rocminfo"}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: Backend
+    table: TargetTable
+    env: Mapping[str, str]  # the table's, and the variables that select the devices
+    gpus: tuple[Gpu, ...]  # what the workload will see; empty on the CPU, or if they cannot be listed
+    arch: str | None  # 61;75 or gfx942
+    offered: int | None = None  # how many GPUs `table.devices` chooses from, if that is known
+
+    @property
+    def shell(self) -> Shell:
+        return Shell(self.env, self.table.wrapper).with_own_programs()
+
+    def vram_used(self, pids: Collection[int]) -> int | None:
+        """Bytes that these processes hold on the GPUs; all that is in use, where that cannot be told."""
+        # A wrapper such as docker starts the workload outside our process tree.
+        by_process = not self.table.wrapper and processes.sees_host_pids()
+        figures = [vram_used_on(gpu, pids, by_process) for gpu in self.gpus]
+        return None if not figures or None in figures else sum(filter(None, figures))
+
+
+def resolve_targets(config: Config, options: Options) -> list[Target]:
+    tables = {"local": TargetTable(), **config.targets}
+    overrides = {"backend": options.backend, "devices": list(options.devices)}
+    given = {key: value for key, value in overrides.items() if value}
+    targets = []
+    for name in dict.fromkeys(options.target or ["local"]):
+        if name not in tables:
+            raise BadInput(f"There is no target {name!r}. The targets are: {', '.join(tables)}.")
+        targets.append(resolve_target(name, tables[name].model_copy(update=given)))
+    return targets
+
+
+def resolve_target(name: str, table: TargetTable) -> Target:
+    """Does not fail for lack of a GPU, so that a run can be planned anywhere: see `check_devices`."""
+    inherited = {**os.environ, **table.env}
+    backend, installed = _detect(table, inherited)
+    _check_choice(name, backend, table.devices)
+    allowed = _allowed(backend, inherited, installed)
+    env = dict(table.env)
+    if backend == "cuda":
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # nvidia-smi's numbering; CUDA's own is fastest first
+    chosen = allowed or []
+    if table.devices and backend in _SELECTORS:
+        if allowed is None:
+            chosen = [f"level_zero:{index}" if backend == "sycl" else str(index) for index in table.devices]
+        else:
+            chosen = [allowed[index] for index in table.devices if index < len(allowed)]
+        env[_SELECTORS[backend][0]] = (";" if backend == "sycl" else ",").join(chosen)
+    gpus = tuple(gpu for entry in chosen if (gpu := _find(entry, installed)))
+    detected = ";".join(sorted({gpu.arch for gpu in gpus if gpu.arch}, key=lambda arch: (len(arch), arch)))
+    offered = None if allowed is None else len(allowed)
+    return Target(name, backend, table, env, gpus, table.arch or detected or None, offered)
+
+
+def check_devices(target: Target, *, strict: bool = True) -> None:
+    """Refuse a target whose GPUs are not there. Unless `strict`, only an index known to be wrong."""
+    inherited = {**os.environ, **target.table.env}
+    names = (*_SELECTORS.get(target.backend, ()), *["ROCR_VISIBLE_DEVICES"] * (target.backend == "hip"))
+    limits = " and ".join(f"{name}={inherited[name]!r}" for name in names if name in inherited)
+    within = f" within {limits}" if limits else ""
+    wanted = max(target.table.devices, default=-1)
+    if target.offered is not None and wanted >= target.offered:
+        fix = f"Choose from 0 to {target.offered - 1}" if target.offered else "Unset or correct that"
+        raise BadInput(
+            f"Target {target.name} asks for device {wanted}, but the number of GPUs{within} is "
+            f"{target.offered}. {fix}."
+        )
+    if not strict or target.table.wrapper:
+        return
+    if target.backend == "metal" and not host.IS_MACOS:
+        raise BadInput(f"Target {target.name} uses Metal, which needs macOS. Choose another --backend.")
+    if target.backend in _LISTED_BY and not target.gpus:
+        raise BadInput(
+            f"Target {target.name} uses {target.backend}, but no such GPU was found{within}. "
+            f"Check that {_LISTED_BY[target.backend]} lists it, or use --backend cpu."
+        )
+
+
+def _detect(table: TargetTable, inherited: Mapping[str, str]) -> tuple[Backend, list[Gpu]]:
+    shell = Shell(table.env, table.wrapper)
+    backend: Backend
+    for backend, vendor in (("cuda", nvidia), ("hip", amd)):
+        if table.backend in (backend, None):
+            installed = vendor.list_gpus(shell)
+            if table.backend or (installed and _allowed(backend, inherited, installed)):
+                return backend, installed
+    apple_silicon = host.IS_MACOS and host.ARCHITECTURE == "arm64"
+    return table.backend or ("metal" if apple_silicon else "cpu"), []
+
+
+def _check_choice(name: str, backend: Backend, devices: Sequence[int]) -> None:
+    if devices and backend == "cpu":
+        raise BadInput(
+            f"Target {name} runs on the CPU, so it has no devices to choose from. "
+            "Leave the devices out, or name a GPU backend such as --backend cuda."
+        )
+    if any(devices) and backend == "metal":
+        raise BadInput(f"Target {name} uses Metal, which has only device 0. Leave the devices out.")
+    if len(set(devices)) < len(devices):
+        raise BadInput(f"Target {name} names a device twice. List each one once.")
+
+
+def _allowed(backend: Backend, inherited: Mapping[str, str], installed: Sequence[Gpu]) -> list[str] | None:
+    """The devices on offer, as the backend's variable spells them. None if that cannot be told."""
+    value = next((inherited[name] for name in _SELECTORS.get(backend, ()) if name in inherited), None)
+    if value is None:
+        return [str(index) for index in range(len(installed))] or None
+    if backend == "sycl":
+        terms = [re.fullmatch(r"(\w+):(\d+(?:,\d+)*)", term) for term in value.split(";")]
+        entries = [f"{term[1]}:{index}" for term in terms if term for index in term[2].split(",")]
+        return entries if all(terms) else None
+    allowed = []
+    for entry in value.replace(",", " ").split():
+        # A MIG slice is not among the cards, so it has to be taken on trust.
+        known = _find(entry, installed) if installed else re.match(r"\d|GPU-", entry)
+        if not known and not entry.startswith("MIG-"):
+            break  # CUDA and HIP ignore all that follows an entry that names no GPU
+        allowed.append(entry)
+    return allowed
+
+
+def _find(entry: str, installed: Sequence[Gpu]) -> Gpu | None:
+    if entry.isdecimal():
+        return installed[int(entry)] if int(entry) < len(installed) else None
+    if entry.startswith("MIG-"):
+        return nvidia.find_slice(entry)
+    matches = [gpu for gpu in installed if gpu.uuid.startswith(entry)]
+    return matches[0] if len(matches) == 1 else None

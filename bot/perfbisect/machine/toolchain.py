@@ -1,0 +1,69 @@
+"""The build tools of a target, asked through its own shell, since a wrapper may hide them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from perfbisect.errors import BadInput
+from perfbisect.options import Backend
+from perfbisect.system.shell import Shell
+
+
+@dataclass(frozen=True)
+class Tool:
+    program: str
+    fix: str = "Install it and put it on PATH."
+    variable: str = ""  # names another program in its place
+
+    def command(self, shell: Shell) -> str:
+        return shell.variable(self.variable) or self.program
+
+    def ask(self, shell: Shell, *args: str) -> str | None:
+        return shell.ask(*self.command(shell).split(), *args)
+
+    def version(self, shell: Shell) -> str | None:
+        """None if the tool is missing or does not run."""
+        return self.ask(shell, "--version")
+
+
+_HOST = "Install a C and C++ compiler (build-essential, or Xcode's command line tools), or set CC and CXX."
+# A GPU compiler goes by its backend's name.
+TOOLS = {
+    "cc": Tool("cc", _HOST, "CC"),
+    "c++": Tool("c++", _HOST, "CXX"),
+    "cuda": Tool(
+        "nvcc", "Put the CUDA toolkit's bin on PATH, set CUDACXX, or pass --backend cpu.", "CUDACXX"
+    ),
+    "hip": Tool("hipconfig", "Install ROCm's HIP SDK and put its bin on PATH, or pass --backend cpu."),
+    "sycl": Tool("icpx", "Install Intel's oneAPI and source its setvars.sh, or pass --backend cpu."),
+    "glslc": Tool("glslc", "Install the Vulkan SDK, or the packages glslc and libvulkan-dev."),
+    **{name: Tool(name) for name in ("cmake", "ninja", "make", "ccache", "git")},
+}
+
+
+def compilers(backend: Backend) -> list[str]:
+    return ["cc", "c++", *[backend] * (backend in TOOLS)]
+
+
+def required_versions(shell: Shell, names: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for name in names:
+        if (version := TOOLS[name].version(shell)) is None:
+            raise BadInput(f"{TOOLS[name].command(shell)} is missing or does not run. {TOOLS[name].fix}")
+        versions[name] = version
+    return versions
+
+
+def toolkit(backend: Backend) -> str | None:
+    """The tool that compiles the backend's GPU code, if it needs one."""
+    return "glslc" if backend == "vulkan" else backend if backend in TOOLS else None
+
+
+def short_version(shell: Shell, name: str | None) -> str:
+    """One line for people. Empty if the tool is missing."""
+    printed = (name and TOOLS[name].version(shell)) or ""
+    if name == "cuda":
+        release = re.search(r"release (\d+\.\d+)", printed)
+        return f"CUDA {release[1]}" if release else ""
+    line = printed.partition("\n")[0]
+    return f"HIP {line}" if line and name == "hip" else line

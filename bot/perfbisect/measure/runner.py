@@ -1,0 +1,115 @@
+"""The one place that runs a workload on a build, and completes a lean build that needs it."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Generic, TypeVar
+
+from perfbisect.builds.builder import Builder
+from perfbisect.builds.lean import KernelList
+from perfbisect.builds.source import Build
+from perfbisect.errors import Broken
+from perfbisect.machine.facts import fingerprint, machine_key
+from perfbisect.measure.progress import TargetProgress
+from perfbisect.measure.tracing import NeededKernels
+from perfbisect.system.locks import MachineLock
+from perfbisect.system.shell import Shell
+from perfbisect.workloads.workload import Reading, Workload
+
+T = TypeVar("T")
+W = TypeVar("W", bound=Workload)
+
+# Each finds at least one kernel more. A tree that still lacks some after this many is built whole.
+_MOST_COMPLETIONS = 6
+
+
+class _Incomplete(Exception):
+    """A lean build lacks code that a launch needs. It is completed, never skipped."""
+
+    def __init__(self, complete: Callable[[], None]) -> None:
+        self.complete = complete
+
+
+def completing(launches: Callable[[], T]) -> T:
+    """Start `launches` over whenever a build had to be completed, which must not overlap a measurement."""
+    while True:
+        try:
+            return launches()
+        except _Incomplete as incomplete:
+            incomplete.complete()
+
+
+class Runner(Generic[W]):
+    def __init__(
+        self, workload: W, builder: Builder, shell: Shell, lock: MachineLock, progress: TargetProgress
+    ) -> None:
+        self.workload, self.builder, self.progress = workload, builder, progress
+        self._shell, self._lock = shell, lock
+        self._needed = NeededKernels(workload, builder.source, shell)
+        self._completions: Counter[str] = Counter()
+        self.fingerprint = fingerprint(workload.target)
+        self.machine = machine_key(self.fingerprint)
+
+    def obtain(self, commits: Mapping[str, str], *, retry_failure: bool = False) -> list[Build | Broken]:
+        """The build of each tree, made at its commit where there is none yet."""
+        find = self.builder.find
+        missing = {tree: sha for tree, sha in commits.items() if not find(tree, retry_failure=retry_failure)}
+        if missing:
+            self.progress.say(f"building {', '.join(map(self.progress.name_of, missing, missing.values()))}")
+            started = time.monotonic()
+            with self.progress.spending("building"), self._lock.hold(measuring=False):
+                self._compile(missing)
+            self.progress.build_seconds += [(time.monotonic() - started) / len(missing)] * len(missing)
+        return [find(tree) or Broken("it was not built") for tree in commits]
+
+    def launch(self, build: Build, timeout: float, args: Sequence[str] = ()) -> Reading:
+        """Call it inside `completing`, holding the machine's lock. Raises `Broken`."""
+        try:
+            return self.workload.launch(build, self._shell, timeout, args)
+        except Broken as failure:
+            missing = re.search(r"undefined symbol: (\w+)", failure.log)
+            if missing and (kernels := KernelList.read(build.folder)):
+                raise _Incomplete(partial(self._complete, build, kernels, missing[1], args)) from failure
+            raise
+
+    def launch_unmeasured(self, tree: str, commit: str) -> Reading:
+        def launch() -> Reading:
+            [build] = self.obtain({tree: commit})
+            if isinstance(build, Broken):
+                raise build
+            with self._lock.hold(measuring=False):
+                return self.launch(build, self.workload.config.workload.timeout)
+
+        return completing(launch)
+
+    def _compile(self, commits: Mapping[str, str]) -> None:
+        # The first goes alone: the rest then find its objects in ccache, and know which kernels run.
+        first, learning = next(iter(commits)), not self._needed.known
+        while True:
+            self._build({first: commits[first]})
+            build = self.builder.find(first)
+            if not (learning and isinstance(build, Build) and (kernels := KernelList.read(build.folder))):
+                break
+            finished = self._needed.trace(build, kernels)
+            if lacking := self._needed.files() - kernels.compiled:
+                self.builder.discard(build)
+            if finished or not lacking:
+                break
+        self._build(commits)
+
+    def _build(self, commits: Mapping[str, str]) -> None:
+        kernels = self._needed.files() if self.builder.source.lean else None
+        self.builder.compile(commits, kernels, self.progress.target_run_id)
+
+    def _complete(self, build: Build, kernels: KernelList, symbol: str, args: Sequence[str]) -> None:
+        self.progress.say("adding kernels to a build")
+        self._completions[build.tree] += 1
+        with self.progress.spending("building"), self._lock.hold(measuring=False):
+            wanted = None
+            if symbol in kernels.missing and self._completions[build.tree] <= _MOST_COMPLETIONS:
+                self._needed.trace(build, kernels, args, symbol)
+                wanted = kernels.compiled | self._needed.files()
+            self.builder.discard(build)
+            self.builder.compile({build.tree: build.commit}, wanted, self.progress.target_run_id, anew=True)

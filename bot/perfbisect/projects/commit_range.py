@@ -1,0 +1,93 @@
+"""From versions as typed to the commits to search. Needs no compiler and no GPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfbisect.errors import BadInput
+from perfbisect.history.line import line_between
+from perfbisect.history.repository import Repository, open_repository
+from perfbisect.history.versions import label, resolve
+from perfbisect.projects.custom import CUSTOM
+from perfbisect.projects.kinds import KINDS, KNOWN
+from perfbisect.projects.project import Project
+from perfbisect.request import Request
+from perfbisect.system.home import home
+
+
+@dataclass(frozen=True)
+class CommitRange:
+    repository: Repository
+    project: Project
+    line: list[str]  # GOOD first; each is a parent of the next
+    count: int  # in GOOD..BAD, on the line or not
+    resolutions: list[str]  # what each end resolved to
+    notices: list[str]
+
+    @property
+    def good(self) -> str:
+        return self.line[0]
+
+    @property
+    def bad(self) -> str:
+        return self.line[-1]
+
+    def label(self, sha: str) -> str:
+        return label(self.repository, sha, self.project.naming) or sha[:9]
+
+    def is_own(self, commit: str) -> bool:
+        return self.project.is_own(self.repository, commit)
+
+
+def open_repository_for(request: Request) -> Repository:
+    source = request.options.repo or request.config.project.repo
+    named = _named_kind(request)
+    if source:
+        return open_repository(source, home())
+    try:
+        here = open_repository(str(Path.cwd()), home())
+    except BadInput:
+        if not (named and named.home_url):
+            raise
+    else:
+        if not (named and named.home_url) or named.is_own(here, here.default_tip):
+            return here
+        here.close()
+    return open_repository(named.home_url, home())
+
+
+def open_range(request: Request, *, ordered: bool = True) -> CommitRange:
+    """Unless `ordered`, the ends may be any two commits, and the line is just those."""
+    repository = open_repository_for(request)
+    project = _named_kind(request) or _detect(repository, repository.default_tip)
+    naming = (project or CUSTOM).naming
+    ends = [resolve(repository, text, naming) for text in (request.good, request.bad)]
+    good, bad = (end.sha for end in ends)
+    # One repository may hold two projects, so the ends decide, not the branch.
+    project = _named_kind(request) or _detect(repository, bad)
+    if not project:
+        raise BadInput(
+            f"{repository.name} is neither llama.cpp nor KoboldCpp. Run this in a clone of one, "
+            'pass --repo or --project, or describe it in a config.toml with project.kind = "custom".'
+        )
+    if foreign := next((sha for sha in (good, bad) if not project.is_own(repository, sha)), None):
+        raise BadInput(f"{foreign[:9]} holds no {project.kind}. Check the version, --repo and --project.")
+    resolutions = [
+        f"{text.strip()} is {end.sha[:9]} ({end.how})."
+        for text, end in dict(zip((request.good, request.bad), ends, strict=True)).items()
+    ]
+    if not ordered:
+        return CommitRange(repository, project, [good, bad], 0, resolutions, repository.notices)
+    line = line_between(repository, good, bad, lambda commit: project.is_own(repository, commit))
+    return CommitRange(
+        repository, project, line.commits, line.total, resolutions, repository.notices + line.notices
+    )
+
+
+def _named_kind(request: Request) -> Project | None:
+    table = request.config.project
+    kind = request.options.project or table.kind or ("custom" if table.build else None)
+    return KINDS[kind] if kind else None
+
+
+def _detect(repository: Repository, commit: str) -> Project | None:
+    return next((project for project in KNOWN if project.is_own(repository, commit)), None)

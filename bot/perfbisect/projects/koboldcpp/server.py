@@ -1,0 +1,151 @@
+"""koboldcpp.py, started on a build and measured over HTTP."""
+
+import contextlib
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from perfbisect.builds.source import Build
+from perfbisect.errors import BadInput, Broken
+from perfbisect.history.versions import Naming, label
+from perfbisect.projects.koboldcpp.api import READY_PATH, RESERVED_FIELDS, KoboldApi
+from perfbisect.projects.koboldcpp.build import library_name
+from perfbisect.projects.koboldcpp.defaults import ScriptVersion
+from perfbisect.projects.koboldcpp.known import CUDA_ONLY, GPU_ONLY, SWITCHES
+from perfbisect.projects.koboldcpp.notices import dropped_notices
+from perfbisect.projects.koboldcpp.script import SCRIPT
+from perfbisect.projects.koboldcpp.spelling import command_line, joined, plainly, spell
+from perfbisect.projects.koboldcpp.user_settings import UserSettings, read_settings
+from perfbisect.system.shell import Shell
+from perfbisect.workloads.resources import wanted_resources
+from perfbisect.workloads.server import Server, serving
+from perfbisect.workloads.server_log import ALL_LAYERS, check_offload
+from perfbisect.workloads.server_speed import Sizes, check_request, measure_speed
+from perfbisect.workloads.workload import Alternative, Benchmark, OutputCheck, Reading
+
+_SMALLEST_DEFAULT_CONTEXT = 2048
+# The script would take these as its passwords, and print them.
+_NO_PASSWORDS = {"KCPP_PASSWORD": "", "KCPP_ADMINPASSWORD": ""}
+
+
+class KoboldServer(Benchmark):
+    def check(self, commits: Sequence[str]) -> list[str]:
+        if self.options.workload not in (None, "server"):
+            raise BadInput("KoboldCpp is measured through its server. Leave out --workload.")
+        wanted_resources(self)
+        check_request(self.request_fields, RESERVED_FIELDS)
+        notices: list[str] = []
+        declared: set[str] = set()
+        for commit in commits:
+            name = label(self.repository, commit, Naming()) or commit[:9]
+            try:
+                version, settings = ScriptVersion.read(self.repository, commit), self._settings()
+                command_line(settings, version.options, self.target)
+            except Broken as error:
+                raise BadInput(f"At {name}, {error.reason}. Change the arguments or the range.") from error
+            declared |= set(version.options)
+            split = settings.get("splitmode")
+            if split and spell("splitmode", split, version.options) is None and split != version.split:
+                notices.append(
+                    f"{name} cannot be told to split by {split}: it runs with its {version.split} split."
+                )
+        return [*dropped_notices(self._given, self.users_settings(), declared, self.target), *notices]
+
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        settings = self._settings(args)
+        resolved = ScriptVersion.read(self.repository, build.tree).resolve(settings, self.target)
+        with self._serving(build, shell, timeout, settings) as server:
+            context = int(resolved.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
+            values = measure_speed(KoboldApi(server, context, self.request_fields), Sizes.of(self))
+            if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", server.printed()):
+                resolved["threads"] = threads[1]
+            return Reading(values | server.resources(), resolved, server.process.log())
+
+    def describe(self, commit: str) -> str:
+        flags = command_line(
+            self._settings(), ScriptVersion.read(self.repository, commit).options, self.target
+        )
+        fields = f", with {', '.join(self.request_fields)}" if self.request_fields else ""
+        command = shlex.join(["python3", SCRIPT, "--model", self.model_name, *flags])
+        return f"{command}  # POST /api/v1/generate: {Sizes.of(self)}{fields}"
+
+    def expanded_args(self) -> tuple[str, ...]:
+        return tuple(joined([plainly(name, value) for name, value in self._given.settings.items()]))
+
+    def alternatives(
+        self, before: Mapping[str, str], after: Mapping[str, str], tree: str
+    ) -> list[Alternative]:
+        options = ScriptVersion.read(self.repository, tree).options
+        found = []
+        for name, now in after.items():
+            was = before.get(name)
+            value = was or ("off" if name in SWITCHES else now)
+            if value != now and (args := spell(name, value, options)):
+                found.append(Alternative(name, was, now, args))
+        return found
+
+    def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
+        backend = self.target.backend
+        grid = {"flashattention": ("off", "on"), "blasbatchsize": ("64", "512")}
+        grid |= {"mmq": ("off", "on")} if backend in ("cuda", "hip") else {}
+        grid |= {"splitmode": ("layer", "row")} if len(self.target.gpus) > 1 else {}
+        versions = [ScriptVersion.read(self.repository, commit) for commit in commits]
+        return [
+            plainly(name, value)
+            for name, values in grid.items()
+            if all(spell(name, value, each.options) is not None for value in values for each in versions)
+            for value in values
+        ]
+
+    @contextlib.contextmanager
+    def _serving(
+        self, build: Build, shell: Shell, timeout: float, settings: Mapping[str, str], *extra: str
+    ) -> Iterator[Server]:
+        """Raises `Broken` unless the right library ran, with its layers where they were meant to be."""
+        version = ScriptVersion.read(self.repository, build.tree)
+        assert self.model
+        flags = command_line(settings, version.options, self.target)
+        # -u, or the lines that are checked here would sit in Python's buffer.
+        script = [sys.executable, "-uB", str(build.folder / SCRIPT)]
+        command = [*script, "--model", str(self.model.path), *flags, *extra]
+        shell = shell.with_variables(**_NO_PASSWORDS)
+        with serving(command, build.folder, shell, timeout, self, READY_PATH) as server:
+            loaded = re.search(r"Initializing dynamic library: (\S+)", server.printed())
+            library = f"{library_name(self.target, version.makefile)}.so"
+            if not loaded or loaded[1] != library:
+                raise Broken(f"KoboldCpp loaded {loaded[1] if loaded else 'no library'} instead of {library}")
+            yield server
+            # Only now: a generation flushes the library's own buffer.
+            check_offload(server.printed(), self.target, int(settings.get("gpulayers", 0)))
+
+    @cached_property
+    def _given(self) -> UserSettings:
+        return read_settings(self.options.args)
+
+    def users_settings(self, args: Sequence[str] = ()) -> dict[str, str]:
+        """Those that mean something on this target."""
+        backend = self.target.backend
+        idle = GPU_ONLY if backend == "cpu" else () if backend in ("cuda", "hip") else CUDA_ONLY
+        settings = self._given.settings | read_settings(args).settings
+        return {name: value for name, value in settings.items() if name not in idle}
+
+    def _settings(self, args: Sequence[str] = ()) -> dict[str, str]:
+        """Adds only what the measurement cannot do without, since a moved default may be the cause."""
+        settings, sizes = self.users_settings(args), Sizes.of(self)
+        if self.target.backend != "cpu":
+            settings.setdefault("gpulayers", str(ALL_LAYERS))
+        if sizes.context > _SMALLEST_DEFAULT_CONTEXT:
+            settings.setdefault("contextsize", str(sizes.roomy_context))
+        if int(settings.get("contextsize", _SMALLEST_DEFAULT_CONTEXT)) < sizes.context:
+            raise Broken(f"--contextsize {settings['contextsize']} is too small for {sizes}")
+        return settings
+
+
+class TokenProbabilities(KoboldServer, OutputCheck):
+    tolerance = 0.1
+
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        with self._serving(build, shell, timeout, self._settings(), "--debugmode") as server:
+            return Reading(output=KoboldApi(server, _SMALLEST_DEFAULT_CONTEXT, {}).confidence())

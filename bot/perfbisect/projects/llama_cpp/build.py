@@ -1,0 +1,71 @@
+"""One of llama.cpp's programs, built with CMake."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
+from perfbisect.digest import digest
+from perfbisect.errors import BadInput, Broken
+from perfbisect.history.repository import Repository
+from perfbisect.machine.toolchain import compilers, required_versions
+from perfbisect.projects.llama_cpp.cmake_options import (
+    backend_option,
+    cmake_options,
+    declared_options,
+    user_options,
+)
+from perfbisect.projects.llama_cpp.kernels import CUDA_FOLDER
+from perfbisect.projects.llama_cpp.lean import build_lean
+from perfbisect.projects.llama_cpp.ninja import NinjaBuild
+from perfbisect.system import host
+
+
+def program_name(repository: Repository, tree: str, tool: str) -> str:
+    """All but llama-bench gained their prefix in 2024."""
+    lists = (
+        repository.read(tree, f"{folder}/{tool}/CMakeLists.txt") or "" for folder in ("tools", "examples")
+    )
+    return f"llama-{tool}" if tool == "bench" or any(f"llama-{tool}" in text for text in lists) else tool
+
+
+@dataclass(frozen=True)
+class CMakeBuild(BuildSource):
+    tool: str = "bench"
+    cmake: Sequence[str] = ()  # the user's options
+
+    def settings(self) -> object:
+        return [self.target.backend, self.target.arch, self.cmake, self.tool, self.lean, host.ARCHITECTURE]
+
+    def toolchain(self) -> Mapping[str, str]:
+        backend = self.target.backend
+        names = ["cmake", "ninja", *["glslc"] * (backend == "vulkan"), *compilers(backend)]
+        return required_versions(self.target.shell, names)
+
+    def check(self, commits: Sequence[str]) -> None:
+        for commit in commits:
+            declared = declared_options(self.repository, commit)
+            try:
+                backend_option(declared, self.target)
+                user_options(declared, self.cmake)
+            except Broken as error:
+                raise BadInput(f"At {commit[:9]}, {error.reason}.") from error
+
+    def build(self, context: BuildContext) -> BuildInfo:
+        declared = declared_options(self.repository, context.tree)
+        options = cmake_options(declared, self.target, ccache=context.ccache, server=self.tool == "server")
+        program = program_name(self.repository, context.tree, self.tool)
+        ninja = NinjaBuild(context, program, self.table.build_timeout)
+        if self.target.backend == "hip":
+            # Trees before b2917 compile HIP as C++, so all of it needs ROCm's clang.
+            folder = ninja.run("hipconfig", "-l").strip()
+            names = {"C": "clang", "CXX": "clang++", "HIP": "clang++"}
+            options |= {f"CMAKE_{language}_COMPILER": f"{folder}/{name}" for language, name in names.items()}
+        options |= user_options(declared, self.cmake)
+        if context.kernels is None or not build_lean(ninja, options, context.kernels):
+            ninja.build(options)
+        files = self.repository.files(context.tree)
+        inputs = {*ninja.inputs() & files.keys()}
+        if self.lean:
+            # A kernel that was left out may be added later, and then its source counts.
+            inputs |= {path for path in files if path.startswith(f"{CUDA_FOLDER}/")}
+        return BuildInfo(digest([(path, files[path]) for path in sorted(inputs)]), frozenset(inputs))

@@ -1,0 +1,43 @@
+"""What a kind of project offers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from perfbisect.builds.source import BuildSource
+from perfbisect.history.repository import Repository
+from perfbisect.history.versions import Naming
+from perfbisect.options import BuildOptions, Kind, WorkloadOptions
+from perfbisect.workloads.workload import Benchmark, OutputCheck, Workload
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The upstream commits that a finding brought in, and an equivalent benchmark for them."""
+
+    benchmark: Benchmark
+    good: str
+    bad: str
+
+
+@dataclass(frozen=True)
+class Upstream:
+    project: "Project"
+    # From a finding's benchmark, parent, commits and metric.
+    merged: Callable[[Benchmark, str, Sequence[str], str], Merged | None]
+
+
+@dataclass(frozen=True)
+class Project:
+    kind: Kind
+    benchmark: Callable[[WorkloadOptions], type[Benchmark]]
+    output_check: type[OutputCheck]
+    build_source: Callable[[Workload, BuildOptions], BuildSource]
+    markers: tuple[str, ...] = ()  # each of its commits has one of these files
+    naming: Naming = field(default_factory=Naming)
+    home_url: str | None = None  # cloned when the user names no repository
+    needs_model: bool = True
+    upstream: Upstream | None = None
+
+    def is_own(self, repository: Repository, commit: str) -> bool:
+        """Whether the commit holds this project: detects the kind, and filters candidates."""
+        return not self.markers or any(repository.exists(commit, path) for path in self.markers)

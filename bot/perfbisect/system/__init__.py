@@ -1,0 +1,1 @@
+"""Processes, locks and files: the only package that knows the operating system."""

@@ -1,0 +1,20 @@
+"""Where perfbisect keeps things."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_config_path, user_data_path
+
+
+def home() -> Path:
+    chosen = os.environ.get("PERFBISECT_HOME")
+    return Path(chosen).expanduser().resolve() if chosen else user_data_path("perfbisect")
+
+
+def personal_config() -> Path:
+    return user_config_path("perfbisect") / "config.toml"
+
+
+def run_folder(run_id: str) -> Path:
+    """Holds a run's logs, patches and reports."""
+    return home() / "runs" / run_id

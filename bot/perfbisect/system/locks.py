@@ -1,0 +1,62 @@
+"""Locks between runs on one machine. The kernel drops them when a process dies, however it dies."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import portalocker
+
+Waiting = Callable[[float], None]  # called often with the seconds waited so far; it may raise
+
+
+def try_lock(folder: Path, *, shared: bool = False) -> ExitStack | None:
+    """Lock an existing folder, until what is returned is closed."""
+    with ExitStack() as held:
+        descriptor = os.open(folder, os.O_RDONLY)
+        held.callback(os.close, descriptor)
+        mode = portalocker.LOCK_SH if shared else portalocker.LOCK_EX
+        try:
+            portalocker.lock(descriptor, mode | portalocker.LOCK_NB)
+        except portalocker.AlreadyLocked:
+            return None
+        return held.pop_all()
+
+
+def locked(folder: Path, waiting: Waiting = lambda _: None, *, shared: bool = False) -> ExitStack:
+    folder.mkdir(parents=True, exist_ok=True)
+    started = time.monotonic()
+    while not (lock := try_lock(folder, shared=shared)):
+        waiting(time.monotonic() - started)
+        time.sleep(0.02)
+    return lock
+
+
+@dataclass(frozen=True)
+class MachineLock:
+    """Any number of runs may compile at once, but one that measures has the machine to itself."""
+
+    waiting: Waiting
+
+    def hold(self, *, measuring: bool) -> ExitStack:
+        # Outside PERFBISECT_HOME: runs with different homes still share the cores.
+        temporary = Path(tempfile.gettempdir())
+        # Whoever waits holds the queue, so a stream of builds cannot starve a measurement.
+        with locked(temporary / "perfbisect-queue.lock", self.waiting):
+            return locked(temporary / "perfbisect-machine.lock", self.waiting, shared=not measuring)
+
+
+@contextmanager
+def free_slot(parent: Path) -> Iterator[Path]:
+    """The first numbered folder that no other build is using."""
+    for number in count():
+        slot = parent / str(number)
+        slot.mkdir(parents=True, exist_ok=True)
+        if lock := try_lock(slot):
+            with lock:
+                yield slot
+            return

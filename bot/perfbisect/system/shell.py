@@ -1,0 +1,190 @@
+"""The one seam for running builds and workloads: limited in time and output, and always cleaned up."""
+
+import itertools
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sysconfig
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from perfbisect.errors import Broken, MachineFailure
+from perfbisect.system import processes
+from perfbisect.system.budget import Budget
+
+MAX_OUTPUT = 64 * 1024 * 1024
+LOG_TAIL = 200_000
+_POLL_SECONDS = 0.05
+# Hygiene, not a boundary: a hostile build can read its parent's environment.
+_CREDENTIAL = re.compile(r"^(GH|GITHUB|GITHUB_ENTERPRISE|GH_ENTERPRISE|HF|ACTIONS_\w+|PERFBISECT_\w+)_TOKEN$")
+_COLOUR = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\(B)")
+_QUESTION_SECONDS = 120  # a wrapper may have to start a container first
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+    seconds: float
+    log: str
+
+    def checked(self, what: str) -> "Finished":
+        if self.status < 0:
+            raise Broken(f"{what} was ended by a signal ({signal.strsignal(-self.status)})", self.log)
+        if self.status:
+            raise Broken(f"{what} exited with status {self.status}", self.log)
+        return self
+
+
+@dataclass(frozen=True)
+class Shell:
+    """Runs commands for one target. A command that is one string goes to `sh -c`."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    wrapper: Sequence[str] = ()
+    budget: Budget = field(default_factory=Budget)
+
+    def variable(self, name: str) -> str | None:
+        return self.env.get(name, os.environ.get(name))
+
+    def with_variables(self, **variables: str) -> "Shell":
+        return replace(self, env={**self.env, **variables})
+
+    def with_own_programs(self) -> "Shell":
+        """The cmake and ninja wheels install beside perfbisect, which need not be on PATH."""
+        folders = (self.variable("PATH") or os.defpath, sysconfig.get_path("scripts"))
+        return self.with_variables(PATH=os.pathsep.join(folders))
+
+    def loading_from(self, folder: Path) -> "Shell":
+        """Programs find their libraries in `folder` first, and bind each function only when it is called."""
+        # This variable outranks the rpath, and may hold an installed copy of the same libraries.
+        folders = filter(None, (str(folder), self.variable("LD_LIBRARY_PATH")))
+        return self.with_variables(LD_LIBRARY_PATH=":".join(folders), LD_BIND_NOW="")
+
+    def preloading(self, library: Path) -> "Shell":
+        # By name, since LD_PRELOAD cannot hold a space; and inside the wrapper, which must not load it.
+        folders = 'LD_LIBRARY_PATH="$0${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
+        preload = ("sh", "-c", f'{folders} LD_PRELOAD={library.name} exec "$@"', str(library.parent))
+        return replace(self, wrapper=(*self.wrapper, *preload))
+
+    def ask(self, *command: str) -> str | None:
+        """What a tool prints. None if it is missing, fails or hangs."""
+        try:
+            finished = self.run(command, Path(tempfile.gettempdir()), timeout=_QUESTION_SECONDS)
+        except (Broken, MachineFailure):
+            return None
+        return None if finished.status else (finished.stdout or finished.stderr).strip()
+
+    def run(
+        self,
+        command: Sequence[str] | str,
+        cwd: Path,
+        *,
+        timeout: float,
+        watch: Callable[[int], None] | None = None,
+    ) -> Finished:
+        """Run to the end, calling `watch` with the pid 20 times a second. Raises `Broken` past a limit."""
+        with self.start(command, cwd, timeout=timeout) as process:
+            while not process.wait(_POLL_SECONDS):
+                if watch:
+                    watch(process.pid)
+            return process.finished()
+
+    @contextmanager
+    def start(self, command: Sequence[str] | str, cwd: Path, *, timeout: float) -> Iterator["Process"]:
+        """Leaving the block ends the process and all that it started."""
+        self.budget.check()
+        words = [*self.wrapper, *(["sh", "-c", command] if isinstance(command, str) else command)]
+        mark = f"{processes.owner()}:{next(_serials)}"
+        inherited = {name: value for name, value in os.environ.items() if not _CREDENTIAL.match(name)}
+        environment = {**inherited, **self.env, "PWD": str(cwd), processes.MARK: mark}
+        earlier = set(psutil.pids())
+        # Files, not pipes: a forked child that holds a pipe open would hang the reader.
+        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            process = Process(self, words, cwd, environment, (stdout, stderr), timeout)
+            try:
+                yield process
+            finally:
+                processes.kill_group(process.pid)
+                processes.kill_marked(set(psutil.pids()) - earlier, mark.__eq__)
+                process.ended.wait(2)
+
+
+class Process:
+    def __init__(
+        self,
+        shell: Shell,
+        words: Sequence[str],
+        cwd: Path,
+        environment: Mapping[str, str],
+        files: tuple[IO[bytes], IO[bytes]],
+        timeout: float,
+    ) -> None:
+        self._shell, self._words, self._files, self._timeout = shell, words, files, timeout
+        self.started = self._ended_at = time.monotonic()
+        try:
+            self._child = subprocess.Popen(
+                words,
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=files[0],
+                stderr=files[1],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise MachineFailure(f"Cannot start {words[0]}: {error.strerror}.") from error
+        self.pid = self._child.pid
+        self.ended = threading.Event()
+        threading.Thread(target=self._note_end, daemon=True).start()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended. Call this often: it is where the limits are enforced."""
+        ended = self.ended.wait(seconds)
+        if sum(os.fstat(file.fileno()).st_size for file in self._files) > MAX_OUTPUT:
+            raise Broken(f"it printed more than {MAX_OUTPUT >> 20} MiB", self.log())
+        if not ended:
+            self._shell.budget.check()
+            if time.monotonic() - self.started > self._timeout:
+                raise Broken(f"it passed its time limit of {self._timeout:.0f} s", self.log())
+        return ended
+
+    def log(self) -> str:
+        """The command, and the end of what it has printed so far."""
+        return f"$ {shlex.join(self._words)}\n" + "".join(_text(file, LOG_TAIL) for file in self._files)
+
+    def finished(self) -> Finished:
+        stdout, stderr = (_text(file, MAX_OUTPUT) for file in self._files)
+        return Finished(self._child.returncode, stdout, stderr, self._ended_at - self.started, self.log())
+
+    def _note_end(self) -> None:
+        self._child.wait()
+        self._ended_at = time.monotonic()
+        self.ended.set()
+
+
+def plain_text(raw: bytes) -> str:
+    """Output without colour codes, and with plain line ends."""
+    return re.sub(r"\r+\n?", "\n", _COLOUR.sub("", raw.decode(errors="replace")))
+
+
+def _text(file: IO[bytes], limit: int) -> str:
+    size = os.fstat(file.fileno()).st_size
+    return plain_text(os.pread(file.fileno(), min(size, limit), max(0, size - limit)))
+
+
+def without_variables(command: Sequence[str], names: Sequence[str]) -> Sequence[str]:
+    """For callers that can add variables to a command's environment, but not remove them."""
+    return ["env", *(f"-u{name}" for name in names), *command] if names else command

@@ -1,0 +1,98 @@
+"""What is run on a build, and what one launch yields."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from perfbisect.builds.source import Build
+from perfbisect.config.tables import Config
+from perfbisect.history.repository import Repository
+from perfbisect.machine.targets import Target
+from perfbisect.models.resolve import ModelFile
+from perfbisect.options import WorkloadOptions
+from perfbisect.system.shell import Shell
+
+
+@dataclass(frozen=True)
+class Value:
+    amount: float
+    unit: str
+    better: Literal["higher", "lower"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    values: Mapping[str, Value] = field(default_factory=dict)
+    # The settings that the program says it ran with. A moved default shows here.
+    settings: Mapping[str, str] = field(default_factory=dict)
+    log: str = ""
+    output: str = ""  # what an output check computed
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Workload arguments that give a moved or new setting another value."""
+
+    setting: str
+    was: str | None
+    now: str
+    args: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    repository: Repository
+    target: Target
+    config: Config
+    options: WorkloadOptions  # its `args` start with the target's
+    model: ModelFile | None = None  # None for a custom project, and while planning
+    all_metrics: bool = False  # also load time and memory
+
+    @abstractmethod
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        """One launch, with `args` overriding the user's. Raises `Broken` unless the right thing ran."""
+
+    @property
+    def request_fields(self) -> Mapping[str, object]:
+        return self.config.requests.get(self.options.request or "", {})
+
+    @property
+    def model_name(self) -> str:
+        return self.model.name if self.model else "MODEL"
+
+
+class OutputCheck(Workload):
+    """Computes something from a fixed input."""
+
+    tolerance: ClassVar[float] = 0.01  # numbers in two outputs that are this close are the same
+
+
+class Benchmark(Workload):
+    source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
+
+    @abstractmethod
+    def check(self, commits: Sequence[str]) -> list[str]:
+        """Notices about the user's arguments at these commits, or `BadInput`. Needs no compiler or model."""
+
+    @abstractmethod
+    def describe(self, commit: str) -> str:
+        """The launch as a command for people: no secrets, and the model by its file name."""
+
+    def expanded_args(self) -> tuple[str, ...]:
+        """The workload arguments, with the content of any settings file that they name."""
+        return self.options.args
+
+    def shown_args(self) -> tuple[str, ...]:
+        """The workload arguments as a report may show them."""
+        return self.expanded_args()
+
+    def alternatives(
+        self, before: Mapping[str, str], after: Mapping[str, str], tree: str
+    ) -> list[Alternative]:
+        """Ways to run `tree`, which has the settings `after`, with the other values of those that moved."""
+        return []
+
+    def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
+        """The cells of --sweep: workload arguments that all these commits understand."""
+        return []

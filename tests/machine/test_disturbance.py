@@ -1,0 +1,149 @@
+import os
+import shutil
+import threading
+
+import pynvml
+import pytest
+
+from perfbisect.errors import MachineFailure
+from perfbisect.machine import disturbance, gpus
+from perfbisect.machine.disturbance import watching
+from perfbisect.machine.facts import check_health
+from perfbisect.system import processes
+from perfbisect.system.shell import Shell
+from tests.support.gpus import MIB, Card, Machine, Nvml, target, write_files
+
+OTHER = "another process was using the NVIDIA H100 80GB HBM3"
+HEAT = "the NVIDIA H100 80GB HBM3 was slowed by heat"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    return Machine(tmp_path / "machine", monkeypatch)
+
+
+def reason(card, **after_the_round):
+    with watching(target()) as seen:
+        vars(card).update(after_the_round)
+    return seen.reason
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        pytest.param({}, {"load": 95}, None, id="our own load still shows"),
+        pytest.param({}, {"reasons": pynvml.nvmlClocksThrottleReasonSwPowerCap}, None, id="power cap"),
+        pytest.param({"processes": {7: MIB}, "used": 900 * MIB}, {}, None, id="idle server"),
+        pytest.param({}, {"processes": {7: None}}, None, id="stale pid"),
+        pytest.param({"hot_nanoseconds": 10**12}, {}, None, id="hot long ago"),
+        pytest.param({}, {"processes": {7: MIB}, "used": 900 * MIB}, OTHER, id="newcomer"),
+        pytest.param({"processes": {7: MIB}, "load": 80}, {"processes": {}}, OTHER, id="busy, then left"),
+        pytest.param({}, {"used": 900 * MIB, "load": 80}, OTHER, id="hidden by a container"),
+        pytest.param({}, {"reasons": pynvml.nvmlClocksThrottleReasonSwThermalSlowdown}, HEAT, id="hot"),
+        pytest.param({}, {"hot_nanoseconds": 10**9}, HEAT, id="cooled since"),
+    ],
+)
+def test_what_counts_as_a_disturbance(machine, before, after, expected):
+    card = Card(**before)
+    machine.nvidia(card)
+    assert reason(card, **after) == expected
+
+
+@pytest.mark.parametrize(
+    "traces",
+    [
+        {"processes": {7: MIB}, "used": 900 * MIB, "load": 95},
+        {"reasons": pynvml.nvmlClocksThrottleReasonHwSlowdown},
+    ],
+)
+def test_the_traces_of_our_own_launch_are_waited_out(machine, monkeypatch, traces):
+    card = Card()
+    machine.nvidia(card)
+    monkeypatch.setattr(disturbance, "SETTLE_SECONDS", 30)
+    with watching(target()) as seen:
+        vars(card).update(traces)
+        threading.Timer(0.1, vars(card).update, [vars(Card())]).start()
+    assert seen.reason is None
+
+
+def test_only_the_targets_own_cards_count(machine):
+    machine.nvidia(Card(), Card(uuid="GPU-b", bus="00000000:2A:00.0", processes={7: MIB}, load=99))
+    for devices, expected in (([0], None), ([1], OTHER)):
+        with watching(target(devices=devices)) as seen:
+            pass
+        assert seen.reason == expected
+
+
+QUERIES = [name for name in vars(Nvml) if name[0].isupper()][1:]
+
+
+@pytest.mark.parametrize("unsupported", [[name] for name in QUERIES] + [QUERIES[4:]], ids=" ".join)
+def test_any_query_may_be_unsupported(machine, unsupported):
+    machine.nvidia(Card()).unsupported.update(unsupported)
+    found = target(backend="cuda")
+    with watching(found) as seen:
+        check_health(found)
+        found.vram_used([1])
+    assert seen.reason is None
+    assert "None" not in str(gpus.describe("cuda", found.gpus, Shell()))
+    assert len(found.gpus) == (unsupported[0] not in ("Count_v2", "HandleByIndex_v2"))
+
+
+def test_an_amd_card_is_watched_through_its_drivers_files(machine):
+    [files] = machine.amd("0000:05:00.0")
+    found = target()
+    changes = [
+        ({}, None),
+        ({"gpu_busy_percent": 90}, "another process was using the AMD Instinct MI300X"),
+        (
+            {"gpu_busy_percent": 0, "hwmon/hwmon3/temp2_input": 101_000},
+            "the AMD Instinct MI300X was slowed by heat",
+        ),
+    ]
+    write_files(files, {"mem_info_vram_used": 2000 * MIB})
+    for change, expected in changes:
+        write_files(files, change)
+        with watching(found) as seen:
+            pass
+        assert seen.reason == expected
+    assert found.vram_used([1]) == 2000 * MIB
+    check_health(found)
+    shutil.rmtree(files)
+    with pytest.raises(MachineFailure, match="lost the AMD Instinct MI300X"):
+        check_health(found)
+
+
+def test_a_lost_nvidia_card_is_the_machines_fault(machine):
+    card = Card()
+    machine.nvidia(card)
+    found = target()
+    check_health(found)
+    card.error = pynvml.NVML_ERROR_GPU_IS_LOST
+    with pytest.raises(MachineFailure, match="lost the NVIDIA H100"):
+        check_health(found)
+
+
+OURS, DESKTOP, UNSEEN = os.getpid(), os.getppid(), 2**22 + 1
+
+
+@pytest.mark.parametrize(
+    ("host_pids", "state", "expected"),
+    [
+        pytest.param(True, {"processes": {OURS: 700 * MIB}, "graphics": {DESKTOP: MIB}}, 700, id="ours"),
+        pytest.param(True, {"graphics": {DESKTOP: 1000 * MIB}}, 0, id="not started yet"),
+        pytest.param(True, {"processes": {OURS: None}}, 1000, id="no figures"),
+        pytest.param(True, {"processes": {UNSEEN: 700 * MIB}}, 1000, id="other pids"),
+        pytest.param(True, {}, 1000, id="hidden"),
+        pytest.param(False, {"processes": {DESKTOP: 700 * MIB}}, 1000, id="container"),
+    ],
+)
+def test_vram_is_by_process_where_pids_can_be_trusted(machine, monkeypatch, host_pids, state, expected):
+    machine.nvidia(Card(used=1000 * MIB, **state))
+    monkeypatch.setattr(processes, "sees_host_pids", lambda: host_pids)
+    assert target().vram_used([OURS]) == expected * MIB
+
+
+def test_vram_is_summed_over_cards_and_unknown_without_any(machine):
+    machine.nvidia(Card(used=3 * MIB), Card(uuid="GPU-b", used=4 * MIB))
+    assert target().vram_used([OURS]) == 7 * MIB
+    assert target(backend="cpu").vram_used([OURS]) is None

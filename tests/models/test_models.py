@@ -1,0 +1,226 @@
+import hashlib
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import gguf
+import numpy as np
+import pytest
+
+from perfbisect.errors import BadInput
+from perfbisect.models.resolve import check_model, resolve_model
+from perfbisect.models.vocabulary import WORDS
+from perfbisect.system.home import home
+
+
+def write_gguf(path, dtype=np.float32):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_token_list(["a", "b"])
+    writer.add_token_scores([0.0, 1.0])
+    for name in ("first", "second"):
+        writer.add_tensor(name, np.ones(256, dtype))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERFBISECT_HOME", str(tmp_path_factory.mktemp("home")))
+        model = resolve_model(None, {}, "cpu")
+    yield model
+    model.path.unlink()
+
+
+def run(program, model, *args):
+    finished = subprocess.run([program, "-m", model.path, *args], capture_output=True, timeout=300)
+    assert finished.returncode == 0, finished.stderr
+    return finished
+
+
+def test_the_generated_model_is_the_same_everywhere(generated):
+    # A change here needs a new recipe number, or users keep their old file.
+    assert generated.sha256 == "cd5e7331db24358d28b221a151f14392dd5b122f35e83a59e52f02e2a666eb61"
+    assert generated.generated
+
+
+def test_llama_bench_runs_the_generated_model(generated, tool):
+    finished = run(tool("llama-bench"), generated, "-p", "8", "-n", "2", "-r", "1", "-t", "1", "-o", "json")
+    rows = json.loads(finished.stdout)
+    assert [(row["n_prompt"], row["n_gen"], row["avg_ts"] > 0) for row in rows] == [
+        (8, 0, True),
+        (0, 2, True),
+    ]
+
+
+def test_each_word_is_one_token_and_any_text_has_tokens(generated, tool):
+    def tokens(text):
+        return json.loads(run(tool("llama-tokenize"), generated, "--ids", "--no-bos", "-p", text).stdout)
+
+    ids = tokens(" ".join(WORDS))
+    assert len(ids) == len(set(ids)) == len(WORDS)
+    assert 0 not in tokens("Ünï 日本 😀\tx_1\n")
+
+
+def test_stray_bytes_and_the_end_of_text_lose_even_with_a_head_start(generated, tool):
+    end_of_text, byte_ff = 2, 258
+    options = f"-n 12 -c 256 -t 1 --temp 0 --no-warmup -l {end_of_text}+20 -l {byte_ff}+20".split()
+    text = run(tool("llama-completion"), generated, "-p", "the", *options).stdout
+    assert re.fullmatch(rb"[ -~]{16,}\n*", text)
+    assert b"end of text" not in text
+
+
+def test_the_perplexity_is_finite(generated, tool):
+    text = " ".join(WORDS[:24]) + "\n" + " ".join(WORDS[24:70])
+    finished = run(
+        tool("llama-perplexity"), generated, "-c", "32", "-b", "32", "--chunks", "1", "-t", "1", "-p", text
+    )
+    assert 1 < float(re.search(rb"PPL = (\S+)", finished.stdout + finished.stderr)[1]) < math.inf
+
+
+def test_a_model_by_path_or_name(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "my model.gguf")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    models = {
+        resolve_model(source, {"small": str(path)}, "cpu")
+        for source in ("small", path.name, f"~/{path.name}")
+    }
+    [model] = models
+    assert (model.path, model.name, model.size, model.generated) == (
+        path,
+        path.name,
+        path.stat().st_size,
+        False,
+    )
+    assert model.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_the_hash_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "m.gguf")
+    first = resolve_model("m.gguf", {}, "cpu")
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        assert resolve_model("m.gguf", {}, "cpu") == first
+    write_gguf(path, np.int32)
+    os.utime(path, ns=(1, 1))
+    assert resolve_model("m.gguf", {}, "cpu").sha256 != first.sha256
+
+
+def test_a_split_model_is_all_its_parts(tmp_path):
+    first = write_gguf(tmp_path / "m-00001-of-00002.gguf")
+    with pytest.raises(BadInput, match=r"lacks its part m-00002-of-00002\.gguf"):
+        check_model(first.name, {})
+    second = write_gguf(tmp_path / "m-00002-of-00002.gguf", np.float16)
+    model = resolve_model(second.name, {}, "cpu")
+    assert (model.path, model.size) == (first, first.stat().st_size + second.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not a GGUF file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"tjgg\x03\0\0\0", "GGML format"),
+        (b"<!doctype html>", "web page"),
+        (b"GGUF", "cut short"),
+        (b"GGUF\x03\0\0\0" + b"\xff" * 64, "damaged"),
+        (slice(-1500), "cut short"),
+    ],
+)
+def test_a_file_that_is_no_model_says_what_it_is(tmp_path, content, message):
+    path = write_gguf(tmp_path / "m.gguf")
+    path.write_bytes(path.read_bytes()[content] if isinstance(content, slice) else content)
+    with pytest.raises(BadInput, match=message):
+        check_model("m.gguf", {})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("smal", r"no model 'smal'.*\(small\)"),
+        (".", "is a folder"),
+        ("~no-such-user/m.gguf", "Check its path"),
+        ("hf:owner/repo", "hf:OWNER/REPO/FILE"),
+        ("hf:owner/repo/../m.gguf", "hf:OWNER/REPO/FILE"),
+        ("https://example.org/owner/repo/resolve/main/m.gguf?download=true", r"hf:owner/repo/m\.gguf\.$"),
+    ],
+)
+def test_a_wrong_source_says_how_to_write_it(source, message):
+    with pytest.raises(BadInput, match=message):
+        check_model(source, {"small": "hf:owner/repo/m.gguf"})
+
+
+def test_checking_creates_nothing():
+    check_model(None, {})
+    check_model("small", {"small": "hf:owner/repo/Q4/m.gguf"})
+    assert not home().exists()
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the working folder as the repository owner/repo."""
+
+    def do_HEAD(self):
+        repo, _, name = self.path.partition("/resolve/main/")
+        path = self.server.folder / name
+        body = path.read_bytes() if repo == "/owner/repo" and path.is_file() else b""
+        self.send_response(200 if body else 404)
+        if not body:
+            self.send_header("X-Error-Code", "EntryNotFound" if repo == "/owner/repo" else "RepoNotFound")
+        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
+
+
+# In a process of its own, since huggingface_hub reads its endpoint once.
+DOWNLOADS = """
+import sys
+from perfbisect.errors import BadInput
+from perfbisect.models.resolve import resolve_model
+for source in sys.argv[1:]:
+    try:
+        model = resolve_model(source, {}, "cpu")
+        print(model.name, model.size)
+    except BadInput as error:
+        print(error)
+"""
+
+
+def test_downloads(tmp_path):
+    (tmp_path / "Q4").mkdir()
+    write_gguf(tmp_path / "Q4/m-00001-of-00002.gguf")
+    write_gguf(tmp_path / "Q4/m-00002-of-00002.gguf", np.float16)
+    sources = ["hf:owner/repo/Q4/m-00001-of-00002.gguf", "hf:owner/repo/x.gguf", "hf:owner/other/m.gguf"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder = tmp_path
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        env = {
+            "PERFBISECT_HOME": str(home()),
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        finished = subprocess.run(
+            [sys.executable, "-c", DOWNLOADS, *sources], env=env, capture_output=True, text=True
+        )
+        server.shutdown()
+    assert finished.returncode == 0, finished.stderr
+    split, no_file, no_repo = finished.stdout.splitlines()
+    assert split == f"m-00001-of-00002.gguf {sum(part.stat().st_size for part in tmp_path.glob('Q4/*'))}"
+    assert "has no file x.gguf" in no_file
+    assert "no repository owner/other" in no_repo
