@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from benchmarks import noise, shapes
 from benchmarks.shapes import Case, Shape
-from benchmarks.simulation import SimulatedLab
+from benchmarks.simulation import SimulatedMeasurer
 from perfbisect.stats.protocol import Goal, Node, Outcome, Shift
 from perfbisect.stats.search import search
 
@@ -37,14 +37,14 @@ class Row:
     shape: Shape
     machine: Machine = any_machine
 
-    def prepare(self, seed: int) -> tuple[Case, SimulatedLab, Goal]:
+    def prepare(self, seed: int) -> tuple[Case, SimulatedMeasurer, Goal]:
         """Odd seeds mirror the history and look for a speed-up."""
         rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
         metrics = 2 if self.shape is shapes.a_step_in_each_metric else 1
         case = Case(rng, sign=-1 if seed % 2 else 1, metrics=metrics)
         self.shape(case)
-        lab = SimulatedLab(case.history, self.machine(rng, metrics), rng)
-        return case, lab, Goal(find="faster" if seed % 2 else "slower")
+        measurer = SimulatedMeasurer(case.history, self.machine(rng, metrics), rng)
+        return case, measurer, Goal(find="faster" if seed % 2 else "slower")
 
 
 ROWS = [
@@ -79,11 +79,11 @@ class Score:
 
 
 def score_search(row: Row, seed: int) -> Score:
-    case, lab, goal = row.prepare(seed)
-    return judge(case, lab, search(lab, case.history.line, goal))
+    case, measurer, goal = row.prepare(seed)
+    return judge(case, measurer, search(measurer, case.history.line, goal))
 
 
-def judge(case: Case, lab: SimulatedLab, outcome: Outcome) -> Score:
+def judge(case: Case, measurer: SimulatedMeasurer, outcome: Outcome) -> Score:
     """Right is the verdict with every finding and no other. A range that holds nobody guilty blames too."""
     costs, line = case.history.costs, case.history.line
 
@@ -95,8 +95,8 @@ def judge(case: Case, lab: SimulatedLab, outcome: Outcome) -> Score:
     return Score(
         right=outcome.verdict == case.verdict and found - case.optional == case.answer,
         innocent=any(case.guilty.isdisjoint(step.nodes) for step in steps),
-        builds=len(lab.built),
-        launches=lab.launches,
+        builds=len(measurer.built),
+        launches=measurer.launches,
         ends_covered=[covers(shift, metric, line[0], line[-1]) for metric, shift in outcome.ends.items()],
         steps_covered=[covers(s.shifts[s.metric], s.metric, s.before, s.nodes[-1]) for s in steps],
     )
@@ -107,19 +107,19 @@ def score_plain(row: Row, seed: int) -> Score:
 
     It gives up when the ends are under `min_effect` apart, and skips to the nearest commit that runs.
     """
-    case, lab, goal = row.prepare(seed)
+    case, measurer, goal = row.prepare(seed)
     line = case.history.line
 
     def median(place: int) -> float | None:
         node = line[place]
-        if not lab.build([node])[0] or node in case.history.crashing:
+        if not measurer.build([node])[0] or node in case.history.crashing:
             return None
-        return statistics.median(case.sign * lab.measure([node], "search")[node]["m0"] for _ in range(5))
+        return statistics.median(case.sign * measurer.measure([node], "search")[node]["m0"] for _ in range(5))
 
     low, high = 0, len(line) - 1
     good, bad = median(low) or 0.0, median(high) or 0.0
     if bad - good < goal.min_effect:
-        return Score(case.verdict == "not_reproduced", False, len(lab.built), lab.launches)
+        return Score(case.verdict == "not_reproduced", False, len(measurer.built), measurer.launches)
     untried = set(range(low + 1, high))
     while inside := [(abs(2 * place - low - high), place) for place in untried if low < place < high]:
         probe = min(inside)[1]
@@ -127,7 +127,9 @@ def score_plain(row: Row, seed: int) -> Score:
         if (cost := median(probe)) is not None:
             low, high = (low, probe) if cost > (good + bad) / 2 else (probe, high)
     named = tuple(line[low + 1 : high + 1])
-    return Score({("m0", named)} == case.answer, case.guilty.isdisjoint(named), len(lab.built), lab.launches)
+    return Score(
+        {("m0", named)} == case.answer, case.guilty.isdisjoint(named), len(measurer.built), measurer.launches
+    )
 
 
 def _percent(flags: Sequence[bool]) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import noise
-from benchmarks.simulation import History, SimulatedLab
+from benchmarks.simulation import History, SimulatedMeasurer
 from perfbisect.stats.protocol import Goal, Node
 from perfbisect.stats.search import search
 
@@ -67,7 +67,7 @@ def expert_seconds(good: int, bad: int, culprit: int) -> float:
 
 
 @dataclass
-class CostedLab(SimulatedLab):
+class CostedMeasurer(SimulatedMeasurer):
     """Builds as `bisection.bench` does. A node is a commit's index."""
 
     compiler: Compiler = field(default_factory=Compiler)
@@ -96,9 +96,9 @@ class CostedLab(SimulatedLab):
 def perfbisect_seconds(good: int, bad: int, culprit: int, rng: np.random.Generator) -> float:
     """One of two metrics takes the step, under the noise of an H200."""
     costs = {str(index): np.array([STEP * (index >= culprit), 0]) for index in range(good, bad + 1)}
-    lab = CostedLab(History(list(costs), costs), noise.h200(rng, 2), rng)
-    search(lab, lab.history.line, Goal())
-    return lab.compiler.seconds + lab.launches * LAUNCH_SECONDS
+    measurer = CostedMeasurer(History(list(costs), costs), noise.h200(rng, 2), rng)
+    search(measurer, measurer.history.line, Goal())
+    return measurer.compiler.seconds + measurer.launches * LAUNCH_SECONDS
 
 
 def main() -> None:

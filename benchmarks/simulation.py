@@ -1,4 +1,4 @@
-"""A lab whose history and machine are made up, so that the right answer is known."""
+"""A measurer whose history and machine are made up, so that the right answer is known."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class History:
 
 
 @dataclass
-class SimulatedLab:
+class SimulatedMeasurer:
     history: History
     noise: Noise
     rng: Generator

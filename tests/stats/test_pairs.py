@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 from benchmarks import noise
-from benchmarks.simulation import SimulatedLab
+from benchmarks.simulation import SimulatedMeasurer
 from perfbisect.errors import OutOfBudget
 from perfbisect.stats.compare import compare
 from perfbisect.stats.confirm import carries, confirm_change
 from perfbisect.stats.estimate import Estimate, trimmed_mean
 from perfbisect.stats.protocol import EndFailed, Goal
-from tests.support.simulated import case_with, lab_for, trials
+from tests.support.simulated import case_with, measurer_for, trials
 
 
-def stalling_lab(size, seed):
+def stalling_measurer(size, seed):
     case = case_with({1: size}, seed, commits=1)
-    return SimulatedLab(case.history, noise.drifting(case.rng, np.array([0.02])), case.rng)
+    return SimulatedMeasurer(case.history, noise.drifting(case.rng, np.array([0.02])), case.rng)
 
 
 def test_trimmed_mean_drops_a_stall_and_skips_gaps():
@@ -31,21 +31,21 @@ def test_margins_follow_students_table():
 
 
 def test_compare_intervals_cover_the_truth():
-    shifts = [compare(stalling_lab(0.1, seed), "c0", "c1", min_effect=0.02)["m0"] for seed in range(200)]
+    shifts = [compare(stalling_measurer(0.1, seed), "c0", "c1", min_effect=0.02)["m0"] for seed in range(200)]
     assert sum(shift.low <= 0.1 <= shift.high for shift in shifts) >= 185
 
 
 def test_compare_stops_when_precise_or_at_its_limit():
-    quiet, loud = (lab_for(case_with({1: 0.1}), sigma) for sigma in (0.0, 0.5))
+    quiet, loud = (measurer_for(case_with({1: 0.1}), sigma) for sigma in (0.0, 0.5))
     assert compare(quiet, "c0", "c1", min_effect=0.02)["m0"].change == pytest.approx(0.1)
     compare(loud, "c0", "c1", min_effect=0.02, max_rounds=20)
     assert (quiet.launches, loud.launches) == (12, 40)
 
 
 def test_compare_keeps_what_it_has_when_the_budget_ends():
-    assert "m0" in compare(lab_for(case_with({}), max_launches=4), "c0", "c1", min_effect=0.02)
+    assert "m0" in compare(measurer_for(case_with({}), max_launches=4), "c0", "c1", min_effect=0.02)
     with pytest.raises(OutOfBudget):
-        compare(lab_for(case_with({}), max_launches=2), "c0", "c1", min_effect=0.02)
+        compare(measurer_for(case_with({}), max_launches=2), "c0", "c1", min_effect=0.02)
 
 
 @pytest.mark.parametrize("failure", ["unbuildable", "crashing"])
@@ -53,36 +53,36 @@ def test_a_failed_node(failure):
     case = case_with({2: 0.2})
     getattr(case.history, failure).add("c1")
     with pytest.raises(EndFailed, match="c1"):
-        compare(lab_for(case), "c0", "c1", min_effect=0.02)
-    assert confirm_change(lab_for(case), "c1", "c2", "m0", Goal()) is None
-    assert carries(lab_for(case), "c0", "c1", "c2", "m0", Goal()) is None
+        compare(measurer_for(case), "c0", "c1", min_effect=0.02)
+    assert confirm_change(measurer_for(case), "c1", "c2", "m0", Goal()) is None
+    assert carries(measurer_for(case), "c0", "c1", "c2", "m0", Goal()) is None
 
 
 def test_confirmation_follows_the_direction_sought():
-    lab = lab_for(case_with({1: -0.1}))
-    assert confirm_change(lab, "c0", "c1", "m0", Goal(find="faster"))["m0"].high < 0
-    assert [trial.alpha for trial in trials(lab)] == [0.01]
-    assert confirm_change(lab, "c0", "c1", "m0", Goal()) is None
+    measurer = measurer_for(case_with({1: -0.1}))
+    assert confirm_change(measurer, "c0", "c1", "m0", Goal(find="faster"))["m0"].high < 0
+    assert [trial.alpha for trial in trials(measurer)] == [0.01]
+    assert confirm_change(measurer, "c0", "c1", "m0", Goal()) is None
 
 
 def test_a_change_of_exactly_min_effect_is_confirmed_no_more_than_allowed():
     goal = Goal(false_blame=0.1)
-    blamed = [confirm_change(stalling_lab(0.02, seed), "c0", "c1", "m0", goal) for seed in range(100)]
+    blamed = [confirm_change(stalling_measurer(0.02, seed), "c0", "c1", "m0", goal) for seed in range(100)]
     assert sum(shifts is not None for shifts in blamed) <= 13
 
 
 @pytest.mark.parametrize(("find", "sign"), [("slower", 1), ("faster", -1)])
 @pytest.mark.parametrize(("part", "answer"), [(0, False), (0.2, False), (0.8, True), (1, True)])
 def test_carries_tells_most_from_little(find, sign, part, answer):
-    lab = lab_for(case_with({1: 0.2 * part, 2: 0.2 * (1 - part)}, sign=sign))
-    assert carries(lab, "c0", "c1", "c2", "m0", Goal(find=find)) is answer
-    assert lab.launches <= 14
+    measurer = measurer_for(case_with({1: 0.2 * part, 2: 0.2 * (1 - part)}, sign=sign))
+    assert carries(measurer, "c0", "c1", "c2", "m0", Goal(find=find)) is answer
+    assert measurer.launches <= 14
 
 
 def test_identical_builds_are_answered_without_a_launch():
     case = case_with({2: 0.2})
     case.history.programs["c1"] = "c0"
-    lab = lab_for(case)
-    assert carries(lab, "c0", "c1", "c2", "m0", Goal()) is False
-    assert confirm_change(lab, "c0", "c1", "m0", Goal()) is None
-    assert lab.launches == 0
+    measurer = measurer_for(case)
+    assert carries(measurer, "c0", "c1", "c2", "m0", Goal()) is False
+    assert confirm_change(measurer, "c0", "c1", "m0", Goal()) is None
+    assert measurer.launches == 0

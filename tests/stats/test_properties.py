@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.simulation import SimulatedLab
+from benchmarks.simulation import SimulatedMeasurer
 from perfbisect.stats.probes import SHORT_STRETCH, around_broken
 from perfbisect.stats.protocol import EndFailed
-from tests.support.simulated import case_with, lab_for, named, run, trials
+from tests.support.simulated import case_with, measurer_for, named, run, trials
 
 COMMITS = 24
 repeatable = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -17,7 +17,7 @@ inner = st.sets(st.integers(1, COMMITS - 1), max_size=12)
 
 
 @dataclass
-class UnreliableLab(SimulatedLab):
+class UnreliableMeasurer(SimulatedMeasurer):
     """Picks probes anywhere, and loses launches and metrics."""
 
     loss: float = 0.0
@@ -42,7 +42,10 @@ def test_without_noise_every_step_is_pinned_as_tightly_as_the_broken_commits_all
     case.history.unbuildable.update(case.nodes(broken))
     working = [place for place in range(COMMITS + 1) if place not in broken]
     spans = {(max(w for w in working if w < at), min(w for w in working if w >= at)) for at in steps}
-    found = [(step.before, step.nodes[-1]) for step in run(lab_for(case, 0.0, lab=UnreliableLab)).steps]
+    found = [
+        (step.before, step.nodes[-1])
+        for step in run(measurer_for(case, 0.0, measurer=UnreliableMeasurer)).steps
+    ]
     assert found == [(f"c{low}", f"c{high}") for low, high in sorted(spans)]
 
 
@@ -62,25 +65,29 @@ def test_any_history_ends_with_a_sound_outcome(moves, broken, absent, sigma, los
     case.history.crashing.update(case.nodes(broken))
     for node in case.nodes(absent):
         case.history.costs[node][1] = math.nan
-    lab = lab_for(case, sigma, lab=UnreliableLab, loss=loss, max_launches=budget)
+    measurer = measurer_for(case, sigma, measurer=UnreliableMeasurer, loss=loss, max_launches=budget)
     with contextlib.suppress(*[EndFailed] * (loss > 0)):
-        outcome = run(lab)
+        outcome = run(measurer)
         assert bool(outcome.steps) == (outcome.verdict in ("culprit", "range"))
         assert outcome.verdict != "inconclusive" or (outcome.remaining and outcome.stopped)
         for step in outcome.steps:
-            assert (step.before, step.nodes[-1]) in [(trial.before, trial.after) for trial in trials(lab)]
+            assert (step.before, step.nodes[-1]) in [
+                (trial.before, trial.after) for trial in trials(measurer)
+            ]
             assert (case.history.costs[step.nodes[-1]] - case.history.costs[step.before])[
                 int(step.metric[1])
             ] > 0
             assert 0 < step.share <= 1
-    assert sum(trial.alpha for trial in trials(lab)) <= 0.01
+    assert sum(trial.alpha for trial in trials(measurer)) <= 0.01
 
 
 @repeatable
 @given(places, st.integers(0, 150), st.integers(0, 1000))
 def test_a_run_cut_short_is_the_start_of_the_full_run(culprit, budget, seed):
     short, full = (
-        lab_for(case_with({culprit: 0.1}, seed, commits=COMMITS), lab=UnreliableLab, max_launches=limit)
+        measurer_for(
+            case_with({culprit: 0.1}, seed, commits=COMMITS), measurer=UnreliableMeasurer, max_launches=limit
+        )
         for limit in (budget, 5000)
     )
     assert set(named(run(short))) <= set(named(run(full)))

@@ -4,15 +4,15 @@ import statistics
 import numpy as np
 import pytest
 
-from benchmarks.simulation import SimulatedLab
+from benchmarks.simulation import SimulatedMeasurer
 from perfbisect.errors import BadInput, OutOfBudget
 from perfbisect.stats.protocol import EndFailed, HugeGap, Stage
-from tests.support.simulated import case_with, lab_for, named, run, trials
+from tests.support.simulated import case_with, measurer_for, named, run, trials
 
 DOUBLE = math.log(2)
 
 
-class WatchedLab(SimulatedLab):
+class WatchedMeasurer(SimulatedMeasurer):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.rounds = []
@@ -32,50 +32,50 @@ class WatchedLab(SimulatedLab):
 
 @pytest.mark.parametrize(("find", "sign"), [("slower", 1), ("faster", -1)])
 def test_one_step_is_named_and_sized_as_a_plain_cost(find, sign):
-    lab = lab_for(case_with({37: 0.2}, sign=sign), lab=WatchedLab)
-    outcome = run(lab, find=find)
+    measurer = measurer_for(case_with({37: 0.2}, sign=sign), measurer=WatchedMeasurer)
+    outcome = run(measurer, find=find)
     (step,) = outcome.steps
     assert (outcome.verdict, step.before, step.nodes) == ("culprit", "c36", ("c37",))
     assert step.shifts["m0"].change == pytest.approx(sign * 0.2, abs=0.02)
     assert step.share == pytest.approx(1, abs=0.1)
     assert outcome.curve["c37"]["m0"] - outcome.curve["c0"]["m0"] == pytest.approx(sign * 0.2, abs=0.04)
     assert (outcome.remaining, outcome.stopped) == ([], "")
-    assert lab.builds[0] == ["c0", "c100"]
-    assert Stage("confirm", "c36", "c37", 1, ("m0",)) in lab.events
+    assert measurer.builds[0] == ["c0", "c100"]
+    assert Stage("confirm", "c36", "c37", 1, ("m0",)) in measurer.events
 
 
 def test_a_change_the_other_way_is_not_reproduced():
-    outcome = run(lab_for(case_with({37: -0.2})))
+    outcome = run(measurer_for(case_with({37: -0.2})))
     assert outcome.verdict == "not_reproduced"
     assert outcome.ends["m0"].high < 0
     assert outcome.largest_possible == {"m0": 0}
 
 
 def test_two_steps_share_the_gap():
-    outcome = run(lab_for(case_with({20: 0.3, 70: 0.1}), 0.003))
+    outcome = run(measurer_for(case_with({20: 0.3, 70: 0.1}), 0.003))
     assert named(outcome) == ["c20", "c70"]
     assert [step.share for step in outcome.steps] == pytest.approx([0.75, 0.25], abs=0.04)
 
 
 @pytest.mark.parametrize("lasting", [10, 45, 80])
 def test_a_fixed_dip_is_mentioned_and_is_no_finding(lasting):
-    outcome = run(lab_for(case_with({40: 0.4, 60: -0.4, lasting: 0.1})))
+    outcome = run(measurer_for(case_with({40: 0.4, 60: -0.4, lasting: 0.1})))
     assert named(outcome) == [f"c{lasting}"]
     assert [(dip.first_seen, dip.gone_by) for dip in outcome.dips] == [("c40", "c60")]
 
 
 @pytest.mark.parametrize("lasting", [10, 45])
 def test_a_gain_that_was_lost_again_hides_no_step(lasting):
-    outcome = run(lab_for(case_with({40: -0.4, 60: 0.4, lasting: 0.1})))
+    outcome = run(measurer_for(case_with({40: -0.4, 60: 0.4, lasting: 0.1})))
     assert (named(outcome), outcome.dips) == ([f"c{lasting}", "c60"], [])
 
 
 def test_a_step_that_was_mostly_fixed_is_named_when_nothing_else_explains_the_gap():
-    assert named(run(lab_for(case_with({40: 0.4, 60: -0.35})))) == ["c40"]
+    assert named(run(measurer_for(case_with({40: 0.4, 60: -0.35})))) == ["c40"]
 
 
 def test_a_slide_is_gradual_with_its_curve():
-    outcome = run(lab_for(case_with(dict.fromkeys(range(1, 101), 0.001)), 0.005))
+    outcome = run(measurer_for(case_with(dict.fromkeys(range(1, 101), 0.001)), 0.005))
     assert (outcome.verdict, outcome.steps) == ("gradual", [])
     assert 0 < outcome.largest_possible["m0"] <= 0.02
     assert outcome.curve["c50"]["m0"] - outcome.curve["c0"]["m0"] == pytest.approx(0.05, abs=0.015)
@@ -84,15 +84,15 @@ def test_a_slide_is_gradual_with_its_curve():
 def test_a_long_broken_stretch_is_crossed_in_few_builds():
     case = case_with({950: 0.2}, commits=1000)
     case.history.unbuildable.update(case.nodes(range(100, 900)))
-    lab = lab_for(case)
-    assert named(run(lab)) == ["c950"]
-    assert len(lab.built) <= 3 * math.log2(1000)
+    measurer = measurer_for(case)
+    assert named(run(measurer)) == ["c950"]
+    assert len(measurer.built) <= 3 * math.log2(1000)
 
 
 def test_a_commit_that_is_too_fast_is_skipped_and_its_successor_not_blamed():
     case = case_with({50: 0.2})
     case.history.costs["c50"] -= math.log(8)
-    outcome = run(lab_for(case))
+    outcome = run(measurer_for(case))
     assert (outcome.verdict, outcome.steps[0].nodes, outcome.implausible) == (
         "range",
         ("c50", "c51"),
@@ -103,8 +103,8 @@ def test_a_commit_that_is_too_fast_is_skipped_and_its_successor_not_blamed():
 
 def test_ends_far_apart_stop_the_search_unless_allowed():
     with pytest.raises(HugeGap):
-        run(lab_for(case_with({50: math.log(200)})))
-    assert named(run(lab_for(case_with({50: math.log(200)})), allow_huge_gap=True)) == ["c50"]
+        run(measurer_for(case_with({50: math.log(200)})))
+    assert named(run(measurer_for(case_with({50: math.log(200)})), allow_huge_gap=True)) == ["c50"]
 
 
 @pytest.mark.parametrize("end", ["c0", "c100"])
@@ -113,32 +113,35 @@ def test_a_failed_end_is_named(end, failure):
     case = case_with({50: 0.2})
     getattr(case.history, failure).add(end)
     with pytest.raises(EndFailed, match=f"^{end}$"):
-        run(lab_for(case))
+        run(measurer_for(case))
 
 
 def test_identical_builds_need_no_launch():
     case = case_with({37: 0.2})
     case.history.programs = {f"c{place}": "c0" if place < 37 else "c100" for place in range(101)}
-    lab = lab_for(case, lab=WatchedLab)
-    assert named(run(lab)) == ["c37"]
-    assert {node for purpose, nodes in lab.rounds if purpose != "confirm" for node in nodes} == {"c0", "c100"}
+    measurer = measurer_for(case, measurer=WatchedMeasurer)
+    assert named(run(measurer)) == ["c37"]
+    assert {node for purpose, nodes in measurer.rounds if purpose != "confirm" for node in nodes} == {
+        "c0",
+        "c100",
+    }
 
 
 def test_identical_ends_are_not_launched():
     case = case_with({37: 0.2})
     case.history.programs["c100"] = "c0"
-    lab = lab_for(case)
-    assert (run(lab).verdict, lab.launches) == ("not_reproduced", 0)
+    measurer = measurer_for(case)
+    assert (run(measurer).verdict, measurer.launches) == ("not_reproduced", 0)
 
 
 def test_a_suspect_identical_to_its_parent_is_not_named_however_it_measures():
     case = case_with({37: 0.2})
     case.history.programs["c37"] = "c36"
-    assert "c37" not in named(run(lab_for(case)))
+    assert "c37" not in named(run(measurer_for(case)))
 
 
 def test_a_wrong_turn_is_undone():
-    class Liar(SimulatedLab):
+    class Liar(SimulatedMeasurer):
         lied = False
 
         def measure(self, nodes, purpose):
@@ -147,19 +150,19 @@ def test_a_wrong_turn_is_undone():
                 self.lied, answers["c50"] = True, answers["c100"]
             return answers
 
-    lab = lab_for(case_with({80: 0.2}), lab=Liar)
-    assert named(run(lab)) == ["c80"]
-    assert min(int(node[1:]) for node in lab.built[3:]) < 50
+    measurer = measurer_for(case_with({80: 0.2}), measurer=Liar)
+    assert named(run(measurer)) == ["c80"]
+    assert min(int(node[1:]) for node in measurer.built[3:]) < 50
 
 
 def test_a_commit_that_stops_running_is_gone_around():
-    class Wearing(SimulatedLab):
+    class Wearing(SimulatedMeasurer):
         def measure(self, nodes, purpose):
             if purpose == "confirm":
                 self.history.crashing.add("c36")
             return super().measure(nodes, purpose)
 
-    outcome = run(lab_for(case_with({37: 0.2}), lab=Wearing))
+    outcome = run(measurer_for(case_with({37: 0.2}), measurer=Wearing))
     assert [step.nodes for step in outcome.steps] == [("c36", "c37")]
 
 
@@ -172,32 +175,32 @@ def nested_merges():
 
 
 def test_merges_are_entered_recursively_on_one_allowance():
-    lab = lab_for(nested_merges())
-    (step,) = run(lab).steps
+    measurer = measurer_for(nested_merges())
+    (step,) = run(measurer).steps
     assert (step.before, step.nodes, step.merges) == ("b1", ("b2",), ("c50", "a2"))
-    assert sum(trial.alpha for trial in trials(lab)) <= 0.01
+    assert sum(trial.alpha for trial in trials(measurer)) <= 0.01
 
 
 def test_a_merge_is_kept_when_the_budget_ends_inside_it():
-    class Thrifty(SimulatedLab):
+    class Thrifty(SimulatedMeasurer):
         def build(self, nodes):
             if "a2" in nodes:
                 raise OutOfBudget("The time budget is spent")
             return super().build(nodes)
 
-    outcome = run(lab_for(nested_merges(), lab=Thrifty))
+    outcome = run(measurer_for(nested_merges(), measurer=Thrifty))
     assert (outcome.verdict, named(outcome)) == ("culprit", ["c50"])
     assert outcome.stopped.startswith("The time budget is spent. ")
 
 
 def test_out_of_budget_gives_the_range_so_far():
-    outcome = run(lab_for(case_with({37: 0.2}), 0.0, max_launches=14))
+    outcome = run(measurer_for(case_with({37: 0.2}), 0.0, max_launches=14))
     assert (outcome.verdict, outcome.remaining) == ("inconclusive", [("c25", "c50")])
     assert "budget" in outcome.stopped
 
 
 def test_great_noise_is_inconclusive_and_persisting_measures_on():
-    once, twice = (lab_for(case_with({37: 0.05}), 2.0, retries=retries) for retries in (0, 1))
+    once, twice = (measurer_for(case_with({37: 0.05}), 2.0, retries=retries) for retries in (0, 1))
     outcome = run(once, allow_huge_gap=True)
     assert (outcome.verdict, outcome.remaining) == ("inconclusive", [("c0", "c100")])
     assert "noise" in outcome.stopped
@@ -206,7 +209,9 @@ def test_great_noise_is_inconclusive_and_persisting_measures_on():
 
 
 def test_persisting_keeps_the_trial():
-    once, again = (lab_for(case_with({5: 0.022}, commits=8), 0.02, retries=retries) for retries in (0, 3))
+    once, again = (
+        measurer_for(case_with({5: 0.022}, commits=8), 0.02, retries=retries) for retries in (0, 3)
+    )
     assert run(once).remaining == [("c4", "c5")]
     run(again)
     assert again.launches > once.launches
@@ -214,27 +219,27 @@ def test_persisting_keeps_the_trial():
 
 
 def test_a_constant_metric_is_quick():
-    lab = lab_for(case_with({37: 0.025}), 0.0)
-    assert named(run(lab)) == ["c37"]
-    assert lab.launches <= 60
+    measurer = measurer_for(case_with({37: 0.025}), 0.0)
+    assert named(run(measurer)) == ["c37"]
+    assert measurer.launches <= 60
 
 
-def test_only_the_chosen_metric_is_chased():
+def test_only_the_chosen_metric_is_searched():
     case = case_with({20: 0.3}, metrics=2)
     case.move(70, 0.1, metric=1)
-    outcome = run(lab_for(case), metric="m1")
+    outcome = run(measurer_for(case), metric="m1")
     assert named(outcome) == ["c70"]
     assert set(outcome.steps[0].shifts) == {"m0", "m1"}
     with pytest.raises(BadInput, match="m0, m1"):
-        run(lab_for(case), metric="speed")
+        run(measurer_for(case), metric="speed")
 
 
-def test_a_metric_absent_at_another_metrics_culprit_is_still_chased():
+def test_a_metric_absent_at_another_metrics_culprit_is_still_searched():
     case = case_with({50: 0.3}, metrics=2)
     case.move(70, 0.1, metric=1)
     for node in case.nodes(range(45, 55)):
         case.history.costs[node][1] = math.nan
-    steps = run(lab_for(case)).steps
+    steps = run(measurer_for(case)).steps
     assert [(step.metric, step.nodes) for step in steps] == [("m0", ("c50",)), ("m1", ("c70",))]
 
 
@@ -242,11 +247,11 @@ def test_hundreds_of_metrics_share_one_search():
     case = case_with({}, metrics=300)
     for metric in range(200):
         case.move(37, 0.2, metric)
-    lab = lab_for(case)
-    assert named(run(lab)) == ["c37"] * 200
-    assert len(trials(lab)) == 1
-    assert len(lab.built) <= 9
-    assert lab.launches <= 150
+    measurer = measurer_for(case)
+    assert named(run(measurer)) == ["c37"] * 200
+    assert len(trials(measurer)) == 1
+    assert len(measurer.built) <= 9
+    assert measurer.launches <= 150
 
 
 @pytest.mark.parametrize(
@@ -258,17 +263,20 @@ def test_hundreds_of_metrics_share_one_search():
     ],
 )
 def test_launches_beside_an_unchanged_metric(steps, sigma, answer, launches):
-    labs = [lab_for(case_with(steps, seed, commits=45, metrics=2), np.array(sigma)) for seed in range(9)]
-    outcomes = [run(lab) for lab in labs]
+    measurers = [
+        measurer_for(case_with(steps, seed, commits=45, metrics=2), np.array(sigma)) for seed in range(9)
+    ]
+    outcomes = [run(measurer) for measurer in measurers]
     assert all(named(outcome) == answer and not outcome.remaining for outcome in outcomes)
     assert all(outcome.largest_possible.keys() == {"m0", "m1"} for outcome in outcomes)
-    assert statistics.median(lab.launches for lab in labs) <= launches
+    assert statistics.median(measurer.launches for measurer in measurers) <= launches
 
 
-def test_a_small_gain_beside_a_large_step_is_not_chased():
-    labs = [
-        lab_for(case_with({42: DOUBLE, 44: -0.07}, seed, commits=45), np.array([0.05])) for seed in range(9)
+def test_a_small_gain_beside_a_large_step_is_not_searched():
+    measurers = [
+        measurer_for(case_with({42: DOUBLE, 44: -0.07}, seed, commits=45), np.array([0.05]))
+        for seed in range(9)
     ]
-    assert all(named(run(lab)) == ["c42"] for lab in labs)
-    assert max(len(lab.built) for lab in labs) <= 8
-    assert statistics.median(lab.launches for lab in labs) <= 100
+    assert all(named(run(measurer)) == ["c42"] for measurer in measurers)
+    assert max(len(measurer.built) for measurer in measurers) <= 8
+    assert statistics.median(measurer.launches for measurer in measurers) <= 100

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from benchmarks.shapes import Case
-from benchmarks.simulation import SimulatedLab
+from benchmarks.simulation import SimulatedMeasurer
 from perfbisect.stats.protocol import Goal, Trial
 from perfbisect.stats.search import search
 
@@ -18,19 +18,19 @@ def case_with(steps, seed=0, **options):
     return case
 
 
-def lab_for(case, sigma=0.01, lab=SimulatedLab, **options):
+def measurer_for(case, sigma=0.01, measurer=SimulatedMeasurer, **options):
     """A machine with plain normal noise: one `sigma`, or one for each metric."""
     noise = (case.rng.normal(size=case.metrics) * sigma for _ in itertools.count())
-    return lab(case.history, noise, case.rng, **options)
+    return measurer(case.history, noise, case.rng, **options)
 
 
-def run(lab, **goal):
-    return search(lab, lab.history.line, Goal(**goal))
+def run(measurer, **goal):
+    return search(measurer, measurer.history.line, Goal(**goal))
 
 
 def named(outcome):
     return [step.nodes[-1] for step in outcome.steps]
 
 
-def trials(lab):
-    return [event for event in lab.events if isinstance(event, Trial)]
+def trials(measurer):
+    return [event for event in measurer.events if isinstance(event, Trial)]

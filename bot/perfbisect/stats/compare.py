@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from perfbisect.errors import OutOfBudget
-from perfbisect.stats.protocol import Goal, Lab, Node, Shift
-from perfbisect.stats.record import Record
+from perfbisect.stats.protocol import Goal, Measurer, Node, Shift
+from perfbisect.stats.samples import Samples
 
 # Fewer rounds than this cannot trim a stall, and may look precise by luck.
 MIN_ROUNDS = 6
@@ -13,21 +13,21 @@ RELATIVE_MARGIN = 0.15
 
 
 def compare(
-    lab: Lab, before: Node, after: Node, *, min_effect: float, max_rounds: int = 30
+    measurer: Measurer, before: Node, after: Node, *, min_effect: float, max_rounds: int = 30
 ) -> Mapping[str, Shift]:
     """The shift of every metric that both nodes give."""
-    record = Record(lab, Goal(min_effect=min_effect))
-    record.open(before, after, "compare")
+    samples = Samples(measurer, Goal(min_effect=min_effect))
+    samples.open(before, after, "compare")
     shifts: dict[str, Shift] = {}
     for rounds in range(2, max(max_rounds, 2) + 1):
         try:
-            record.measure([before, after], "compare")
+            samples.measure([before, after], "compare")
         except OutOfBudget:
             if shifts:
                 break
             raise
-        record.require(before, after)
-        shifts = record.shifts(before, after)
+        samples.require(before, after)
+        shifts = samples.shifts(before, after)
         if rounds >= MIN_ROUNDS and all(_precise(shift, min_effect) for shift in shifts.values()):
             break
     return shifts

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from perfbisect.stats.protocol import Node
-from perfbisect.stats.record import Record
+from perfbisect.stats.samples import Samples
 
 # A broken stretch up to this long is tried in full before it is called a range.
 SHORT_STRETCH = 16
@@ -12,14 +12,14 @@ SHORT_STRETCH = 16
 WIDEST_GAP = 1 / 6
 
 
-def choose_probe(record: Record, span: Sequence[Node], metric: int) -> int | None:
+def choose_probe(samples: Samples, span: Sequence[Node], metric: int) -> int | None:
     """An inner index of `span`, or None when nothing in it is left to try."""
-    tried = [index for index in range(1, len(span) - 1) if record.tried(span[index])]
-    if built := [index for index in tried if record.has(span[index])[metric]]:
+    tried = [index for index in range(1, len(span) - 1) if samples.tried(span[index])]
+    if built := [index for index in tried if samples.has(span[index])[metric]]:
         return built[len(built) // 2]  # launches are cheaper than a build
     if tried:
         return around_broken(tried, len(span) - 1)
-    return span.index(record.lab.pick(span)) if len(span) > 2 else None
+    return span.index(samples.measurer.pick(span)) if len(span) > 2 else None
 
 
 def around_broken(broken: Sequence[int], end: int) -> int | None:

@@ -1,7 +1,7 @@
 """What the search asks of the world, and what it answers.
 
 Every number is a *cost*: the natural log of a metric, signed so that higher is worse.
-The search is deterministic, so replaying a lab's recorded answers rebuilds its state.
+The search is deterministic, so replaying a measurer's recorded answers rebuilds its state.
 """
 
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,7 @@ class Trial:
     alpha: float
 
 
-class Lab(Protocol):
+class Measurer(Protocol):
     """Builds and measures nodes. Any method may raise `OutOfBudget`."""
 
     def build(self, nodes: Sequence[Node]) -> Sequence[bool]:
@@ -93,7 +93,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Dip:
+class UndoneStep:
     """A change that was seen to be undone before the bad end."""
 
     metric: str
@@ -107,7 +107,7 @@ class Outcome:
     verdict: Verdict
     ends: Mapping[str, Shift] = field(default_factory=dict)
     steps: Sequence[Step] = ()
-    dips: Sequence[Dip] = ()
+    dips: Sequence[UndoneStep] = ()
     remaining: Sequence[tuple[Node, Node]] = ()
     # The largest step in the direction sought that the data still allows, as a positive cost.
     largest_possible: Costs = field(default_factory=dict)

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from perfbisect.stats.confirm import Court
+from perfbisect.stats.confirm import AlphaBudget
 from perfbisect.stats.estimate import Estimate, Mask, Vector
 from perfbisect.stats.placing import Lead, has_changed
 from perfbisect.stats.probes import choose_probe
 from perfbisect.stats.protocol import Node, Purpose, Stage
-from perfbisect.stats.record import Record, batch
-from perfbisect.stats.survey import PATIENCE, PATIENCE_ON_TRIAL, PATIENCE_WITH_HINT, Reading, read, z_to_start
+from perfbisect.stats.samples import Samples, batch
+from perfbisect.stats.trend import PATIENCE, PATIENCE_ON_TRIAL, PATIENCE_WITH_HINT, Trend, read, z_to_start
 
-Span = tuple[int, int]
+Bounds = tuple[int, int]
 
 # After a finding, a change lost in the noise is worth more launches only if it could be this many times
 # min_effect, and this part of the finding.
@@ -26,86 +26,86 @@ SPANS_A_ROUND = 3
 FALL_ROUNDS = 12
 
 
-class Chase:
+class StepSearch:
     """Each open span holds a mask of metrics, so those that move together share all their launches."""
 
     def __init__(
-        self, record: Record, court: Court, line: Sequence[Node], metrics: Mask, worth: float = 0.0
+        self, samples: Samples, alphas: AlphaBudget, line: Sequence[Node], metrics: Mask, worth: float = 0.0
     ) -> None:
-        self.record = record
+        self.samples = samples
         self.line = line
         self.whole = (0, len(line) - 1)
-        self.open: dict[Span, Mask] = {self.whole: metrics.copy()}
-        self.rises: dict[Span, Mask] = {}
-        self.falls: dict[Span, Mask] = {}
-        self.focus: Span | None = None  # being narrowed or confirmed right now
+        self.open: dict[Bounds, Mask] = {self.whole: metrics.copy()}
+        self.rises: dict[Bounds, Mask] = {}
+        self.falls: dict[Bounds, Mask] = {}
+        self.focus: Bounds | None = None  # being narrowed or confirmed right now
         self.followed = np.zeros_like(metrics)
         self.largest = np.full(len(metrics), np.nan)  # step that the closed spans could still hide
         self.z = z_to_start(int(metrics.sum()))
-        self._court = court
-        self._min_effect = record.goal.min_effect
+        self._alphas = alphas
+        self._min_effect = samples.goal.min_effect
         self._worth = worth
         self._patience = 1
-        self._suspects: set[Span] = set()
+        self._suspects: set[Bounds] = set()
         self._launches_to_find = 0
         self._launches_since = 0
         self._told: Stage | None = None
 
     def run(self) -> None:
         while True:
-            self.record.require(*self.nodes(self.whole))
+            self.samples.require(*self.nodes(self.whole))
             self._widen_failed_spans()
-            readings = self._close_flat_spans()
-            if self._follow_clearest(readings) or self._survey(readings):
+            trends = self._close_flat_spans()
+            if self._follow_clearest(trends) or self._survey(trends):
                 continue
-            if not self.unsettled() or not self.record.lab.persist():
+            if not self.unsettled() or not self.samples.measurer.persist():
                 return
             self._patience += 1
 
-    def nodes(self, span: Span) -> tuple[Node, Node]:
+    def nodes(self, span: Bounds) -> tuple[Node, Node]:
         return self.line[span[0]], self.line[span[1]]
 
-    def estimate(self, span: Span) -> Estimate:
-        return self.record.estimate(*self.nodes(span))
+    def estimate(self, span: Bounds) -> Estimate:
+        return self.samples.estimate(*self.nodes(span))
 
-    def reading(self, span: Span, worth: Vector | None = None) -> Reading:
-        rounds = len(self.record.rounds(*self.nodes(span)))
+    def trend(self, span: Bounds, worth: Vector | None = None) -> Trend:
+        rounds = len(self.samples.rounds(*self.nodes(span)))
         worth = np.zeros(len(self.largest)) if worth is None else worth
         return read(self.estimate(span), rounds, self._min_effect, worth, self.z, whole=span == self.whole)
 
-    def unsettled(self) -> list[Span]:
+    def unsettled(self) -> list[Bounds]:
         """The open spans, less those that hold only a gain."""
-        return sorted(span for span, mask in self.open.items() if (mask & ~self.reading(span).falling).any())
+        return sorted(span for span, mask in self.open.items() if (mask & ~self.trend(span).falling).any())
 
-    def _close_flat_spans(self) -> dict[Span, Reading]:
+    def _close_flat_spans(self) -> dict[Bounds, Trend]:
         worth, explained = self._standards()
         small_gain = SMALL_GAIN * self._sizes().max(axis=0, initial=0)
-        readings = {}
+        trends = {}
         for span, mask in list(self.open.items()):
-            reading = self.reading(span, worth)
-            done = reading.flat
-            if self.record.same(*self.nodes(span)):
+            trend = self.trend(span, worth)
+            done = trend.flat
+            if self.samples.same(*self.nodes(span)):
                 self._take(span, mask)
                 continue
-            if self.rises and reading.rounds >= 2:
+            if self.rises and trend.rounds >= 2:
                 # Looking for more must not outlast finding: faint hopes go at half time, the rest at full.
                 spent = self._launches_since / self._launches_to_find
-                faint = np.abs(reading.found.change) < reading.found.error / 2
-                minor = (reading.found.change < 0) & (-reading.found.change < small_gain)
-                hopeless = (spent >= 0.5) & (faint | minor) | minor & reading.falling
-                hopeless |= (spent >= 0.9) & ~reading.hinted
+                faint = np.abs(trend.found.change) < trend.found.error / 2
+                minor = (trend.found.change < 0) & (-trend.found.change < small_gain)
+                hopeless = (spent >= 0.5) & (faint | minor) | minor & trend.falling
+                hopeless |= (spent >= 0.9) & ~trend.hinted
                 done = done | explained & hopeless
             self._close(span, done)
             if span in self.open:
-                readings[span] = reading
-        return readings
+                trends[span] = trend
+        return trends
 
-    def _close(self, span: Span, mask: Mask) -> None:
+    def _close(self, span: Bounds, mask: Mask) -> None:
         if (mask := mask & self.open.get(span, False)).any():
             self.largest = np.fmax(self.largest, np.where(mask, self.ceiling(span), np.nan))
             self._take(span, mask)
 
-    def ceiling(self, span: Span) -> Vector:
+    def ceiling(self, span: Bounds) -> Vector:
         return np.maximum(self.estimate(span).high(2.0), 0)
 
     def _standards(self) -> tuple[Vector, Mask]:
@@ -127,21 +127,21 @@ class Chase:
         rows = [np.where(mask, self.estimate(at).change, 0) for at, mask in self.rises.items()]
         return np.array(rows).reshape(-1, len(self.largest))
 
-    def _follow_clearest(self, readings: dict[Span, Reading]) -> bool:
+    def _follow_clearest(self, trends: dict[Bounds, Trend]) -> bool:
         choices = []
         risen = self._union(self.rises.values())  # only then can a fall undo a finding, or hide another
-        for span, reading in readings.items():
-            for moved in (reading.rising & ~self._worn_out(span), reading.falling & risen):
+        for span, trend in trends.items():
+            for moved in (trend.rising & ~self._worn_out(span), trend.falling & risen):
                 if (mask := moved & self.open[span]).any():
-                    clarity = (np.abs(reading.found.change) - self._min_effect) / reading.found.error
+                    clarity = (np.abs(trend.found.change) - self._min_effect) / trend.found.error
                     metric = int(np.argmax(np.where(mask, clarity, -np.inf)))
-                    choices.append((clarity[metric], span, mask, Lead(metric, reading.found.change[metric])))
+                    choices.append((clarity[metric], span, mask, Lead(metric, trend.found.change[metric])))
         if choices:
             self._follow(*max(choices, key=lambda choice: choice[0])[1:])
             self.focus = None
         return bool(choices)
 
-    def _follow(self, span: Span, mask: Mask, lead: Lead) -> None:
+    def _follow(self, span: Bounds, mask: Mask, lead: Lead) -> None:
         self.followed |= mask
         for known in [*self.rises, *self.falls]:
             inside = known != span and span[0] <= known[0] and known[1] <= span[1]
@@ -153,87 +153,87 @@ class Chase:
         if not located:
             return
         # Other metrics share the verdict only if they too have no working commit inside.
-        mask = mask & ~self._union(map(self.record.has, self.line[inner[0] + 1 : inner[1]]))
+        mask = mask & ~self._union(map(self.samples.has, self.line[inner[0] + 1 : inner[1]]))
         if lead.gap < 0:
             self._size_fall(inner, mask)
         elif inner in self.rises or self._confirm(inner, mask, lead):
             self._accept(inner, mask, lead)
 
-    def _narrow(self, span: Span, mask: Mask, lead: Lead) -> tuple[Span, bool]:
+    def _narrow(self, span: Bounds, mask: Mask, lead: Lead) -> tuple[Bounds, bool]:
         """Bisect until no probe is left (True), or the change is no longer all in the span (False)."""
-        record, line, (low, high) = self.record, self.line, span
+        samples, line, (low, high) = self.samples, self.line, span
         while True:
             self.focus = low, high
-            if record.same(line[low], line[high]) or not self._gives(self.focus)[lead.metric]:
+            if samples.same(line[low], line[high]) or not self._gives(self.focus)[lead.metric]:
                 return self.focus, False
-            if lead.lost(record, line[low], line[high]):
+            if lead.lost(samples, line[low], line[high]):
                 return self.focus, False
-            if (offset := choose_probe(record, line[low : high + 1], lead.metric)) is None:
+            if (offset := choose_probe(samples, line[low : high + 1], lead.metric)) is None:
                 return self.focus, True
             self._tell("search", self.focus, mask)
             probe = low + offset
-            if record.build([line[probe]]):
+            if samples.build([line[probe]]):
                 trio = line[low], line[probe], line[high]
-                changed = has_changed(record, trio, lead, PATIENCE * self._patience)
+                changed = has_changed(samples, trio, lead, PATIENCE * self._patience)
                 if changed is not None:
                     low, high = (low, probe) if changed else (probe, high)
 
-    def _confirm(self, span: Span, mask: Mask, lead: Lead) -> bool:
+    def _confirm(self, span: Bounds, mask: Mask, lead: Lead) -> bool:
         self._suspects.add(span)
         self._tell("confirm", span, mask)
         pair = self.nodes(span)
-        wager = self._court.wager(*pair, lead.metric)
+        test = self._alphas.test(*pair, lead.metric)
         while True:
-            wager.play(batch(len(self.record.rounds(*pair))))
-            if wager.won or not self._gives(span)[lead.metric] or lead.lost(self.record, *pair):
-                return wager.won
-            if (self.reading(span).flat | self._worn_out(span))[lead.metric]:
+            test.run(batch(len(self.samples.rounds(*pair))))
+            if test.confirmed or not self._gives(span)[lead.metric] or lead.lost(self.samples, *pair):
+                return test.confirmed
+            if (self.trend(span).flat | self._worn_out(span))[lead.metric]:
                 return False
 
-    def _worn_out(self, span: Span) -> Mask:
+    def _worn_out(self, span: Bounds) -> Mask:
         """The metrics in which a suspect has been tried for long enough, or is too near min_effect to win."""
-        rounds = len(self.record.rounds(*self.nodes(span))) / self._patience
+        rounds = len(self.samples.rounds(*self.nodes(span))) / self._patience
         if span not in self._suspects or span in self.rises or rounds < PATIENCE:
             return np.zeros_like(self.followed)
         return (self.estimate(span).low(1.3) < self._min_effect) | (rounds >= PATIENCE_ON_TRIAL)
 
-    def _accept(self, span: Span, mask: Mask, lead: Lead) -> None:
+    def _accept(self, span: Bounds, mask: Mask, lead: Lead) -> None:
         """The commit stands confirmed, so other metrics that clearly rise with it cost no more alpha."""
-        reading = self.reading(span)
-        found = mask & reading.rising & (reading.found.low(1.65) >= self._min_effect)
+        trend = self.trend(span)
+        found = mask & trend.rising & (trend.found.low(1.65) >= self._min_effect)
         if span not in self.rises:
             found[lead.metric] = True
-            self._launches_to_find, self._launches_since = self.record.launches, 0
+            self._launches_to_find, self._launches_since = self.samples.launches, 0
         self.rises[span] = found | self.rises.get(span, False)
         self._take(span, found)
-        self._close(span, mask & reading.rising)
+        self._close(span, mask & trend.rising)
 
-    def _size_fall(self, span: Span, mask: Mask) -> None:
-        self.record.measure(self.nodes(span), "search", FALL_ROUNDS - self.reading(span).rounds)
-        if (found := mask & self.reading(span).falling).any():
+    def _size_fall(self, span: Bounds, mask: Mask) -> None:
+        self.samples.measure(self.nodes(span), "search", FALL_ROUNDS - self.trend(span).rounds)
+        if (found := mask & self.trend(span).falling).any():
             self.falls[span] = found | self.falls.get(span, False)
             self._take(span, found)
 
-    def _survey(self, readings: dict[Span, Reading]) -> bool:
+    def _survey(self, trends: dict[Bounds, Trend]) -> bool:
         """Launch the ends of the spans that are still undecided, if patience allows."""
         due = []
-        for span, reading in readings.items():
-            undecided = self.open[span] & ~reading.rising & ~reading.falling
-            patience = PATIENCE_WITH_HINT if (undecided & reading.hinted).any() else PATIENCE
-            if undecided.any() and reading.rounds < patience * self._patience:
-                due.append((reading.rounds, span))
+        for span, trend in trends.items():
+            undecided = self.open[span] & ~trend.rising & ~trend.falling
+            patience = PATIENCE_WITH_HINT if (undecided & trend.hinted).any() else PATIENCE
+            if undecided.any() and trend.rounds < patience * self._patience:
+                due.append((trend.rounds, span))
         if not due:
             return False
         spans = [span for _, span in sorted(due)[:SPANS_A_ROUND]]
         purpose: Purpose = "search" if self.followed.any() else "reproduce"
         hull = min(low for low, _ in spans), max(high for _, high in spans)
         self._tell(purpose, hull, self.followed, for_more=bool(self.rises))
-        before = self.record.launches
-        self.record.measure([node for at in spans for node in self.nodes(at)], purpose, batch(min(due)[0]))
-        self._launches_since += self.record.launches - before
+        before = self.samples.launches
+        self.samples.measure([node for at in spans for node in self.nodes(at)], purpose, batch(min(due)[0]))
+        self._launches_since += self.samples.launches - before
         return True
 
-    def _split(self, span: Span, inner: Span, mask: Mask) -> Mask:
+    def _split(self, span: Bounds, inner: Bounds, mask: Mask) -> Mask:
         """Cut a span around `inner`, for those metrics that can be measured there."""
         mask = mask & self._gives(inner)
         self._take(span, mask)
@@ -247,18 +247,18 @@ class Chase:
         for span, mask in list(self.open.items()):
             if (failed := mask & ~self._gives(span)).any():
                 self._take(span, failed)
-                working = [at for at, node in enumerate(self.line) if self.record.has(node)[failed].all()]
+                working = [at for at, node in enumerate(self.line) if self.samples.has(node)[failed].all()]
                 wider = max(at for at in working if at <= span[0]), min(at for at in working if at >= span[1])
                 self.open[wider] = failed | self.open.get(wider, False)
 
-    def _take(self, span: Span, mask: Mask) -> None:
+    def _take(self, span: Bounds, mask: Mask) -> None:
         left = self.open.pop(span) & ~mask
         if left.any():
             self.open[span] = left
 
-    def _gives(self, span: Span) -> Mask:
+    def _gives(self, span: Bounds) -> Mask:
         low, high = self.nodes(span)
-        return self.record.has(low) & self.record.has(high)
+        return self.samples.has(low) & self.samples.has(high)
 
     def _union(self, masks: Iterable[Mask]) -> Mask:
         union = np.zeros_like(self.followed)
@@ -266,9 +266,9 @@ class Chase:
             union |= mask
         return union
 
-    def _tell(self, purpose: Purpose, span: Span, mask: Mask, *, for_more: bool = False) -> None:
-        metrics = tuple(self.record.metrics[column] for column in np.flatnonzero(mask))
+    def _tell(self, purpose: Purpose, span: Bounds, mask: Mask, *, for_more: bool = False) -> None:
+        metrics = tuple(self.samples.metrics[column] for column in np.flatnonzero(mask))
         stage = Stage(purpose, *self.nodes(span), span[1] - span[0], metrics, for_more)
         if stage != self._told:
             self._told = stage
-            self.record.lab.tell(stage)
+            self.samples.measurer.tell(stage)

@@ -9,7 +9,7 @@ from perfbisect.stats.estimate import Estimate, Mask, Vector
 
 # The chance, at one look and over all metrics, of spending builds on a change that is not there.
 FALSE_START = 0.0004
-# Rounds for a span that shows nothing, for one with a hint, and for a trial. `Lab.persist` multiplies all.
+# Rounds for a span that shows nothing, for one with a hint, and for a trial. `Measurer.persist` multiplies all.
 PATIENCE = 120
 PATIENCE_WITH_HINT = 240
 PATIENCE_ON_TRIAL = 500
@@ -18,7 +18,7 @@ NEARLY = 0.75
 
 
 @dataclass(frozen=True)
-class Reading:
+class Trend:
     found: Estimate
     rounds: int
     rising: Mask
@@ -31,7 +31,7 @@ def z_to_start(metrics: int) -> float:
     return NormalDist().inv_cdf(1 - FALSE_START / max(metrics, 1))
 
 
-def read(found: Estimate, rounds: int, min_effect: float, worth: Vector, z: float, *, whole: bool) -> Reading:
+def read(found: Estimate, rounds: int, min_effect: float, worth: Vector, z: float, *, whole: bool) -> Trend:
     """Flat means under `min_effect`, or else lost in the noise and under what is `worth` more launches.
 
     Between the ends of the `whole` line only a rise matters. Inside it a fall may be the end of a dip.
@@ -43,4 +43,4 @@ def read(found: Estimate, rounds: int, min_effect: float, worth: Vector, z: floa
     large = ~flat & (size >= np.where(worth > 0, 1, NEARLY) * min_effect)
     moved = large & (size > found.margin(z)) & (found.count >= (4 if whole else 3))
     hinted = large & (size > found.margin(z - 1.4))
-    return Reading(found, rounds, moved & (found.change > 0), moved & (found.change < 0), hinted, flat)
+    return Trend(found, rounds, moved & (found.change > 0), moved & (found.change < 0), hinted, flat)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from perfbisect.stats.estimate import Estimate, Mask, Vector, trimmed_mean
-from perfbisect.stats.protocol import Costs, EndFailed, Goal, Lab, Node, Purpose, Shift
+from perfbisect.stats.protocol import Costs, EndFailed, Goal, Measurer, Node, Purpose, Shift
 
 # Wider than 1.96, because sampling stops when the data looks decisive. Calibrated to cover 95%.
 Z_REPORTED = 2.25
@@ -16,11 +16,11 @@ MISSES = 3
 TOO_FAST = math.log(3)
 
 
-class Record:
+class Samples:
     """Costs are held as vectors over `metrics`, signed so that the change sought is a rise."""
 
-    def __init__(self, lab: Lab, goal: Goal) -> None:
-        self.lab = lab
+    def __init__(self, measurer: Measurer, goal: Goal) -> None:
+        self.measurer = measurer
         self.goal = goal
         self.sign = 1 if goal.find == "slower" else -1
         self.metrics: list[str] = []
@@ -37,9 +37,9 @@ class Record:
     def build(self, nodes: Sequence[Node]) -> bool:
         """Build those not yet tried, and say whether all of them work."""
         if new := [node for node in dict.fromkeys(nodes) if node not in self._twin]:
-            for node, built in zip(new, self.lab.build(new), strict=True):
+            for node, built in zip(new, self.measurer.build(new), strict=True):
                 known = (other for other in self._twin.values() if self.works(other))
-                twins = (other for other in known if built and self.lab.identical(other, node))
+                twins = (other for other in known if built and self.measurer.identical(other, node))
                 self._twin[node] = next(twins, node)
                 if not built:
                     self._broken.add(node)
@@ -49,7 +49,7 @@ class Record:
         """Build two ends and launch their first round, which names the metrics."""
         self.build([before, after])
         self.require(before, after)
-        answers = self.lab.measure(list(dict.fromkeys([before, after])), purpose)
+        answers = self.measurer.measure(list(dict.fromkeys([before, after])), purpose)
         self.metrics = sorted({metric for costs in answers.values() for metric in costs})
         self._variance, self._freedom = np.zeros((2, len(self.metrics)))
         self._ends = before, after
@@ -67,7 +67,7 @@ class Record:
         nodes = list(dict.fromkeys(node if purpose == "confirm" else self._twin[node] for node in nodes))
         for _ in range(rounds):
             if all(map(self.works, nodes)):
-                answers = self.lab.measure(nodes, purpose)
+                answers = self.measurer.measure(nodes, purpose)
                 self._note({self._twin[node]: answers.get(node, {}) for node in nodes})
 
     def _note(self, answers: dict[Node, Costs]) -> None:
