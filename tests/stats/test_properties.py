@@ -43,8 +43,7 @@ def test_without_noise_every_step_is_pinned_as_tightly_as_the_broken_commits_all
     working = [place for place in range(COMMITS + 1) if place not in broken]
     spans = {(max(w for w in working if w < at), min(w for w in working if w >= at)) for at in steps}
     found = [
-        (step.before, step.nodes[-1])
-        for step in run(measurer_for(case, 0.0, measurer=UnreliableMeasurer)).steps
+        (step.before, step.nodes[-1]) for step in run(measurer_for(case, 0.0, kind=UnreliableMeasurer)).steps
     ]
     assert found == [(f"c{low}", f"c{high}") for low, high in sorted(spans)]
 
@@ -65,7 +64,7 @@ def test_any_history_ends_with_a_sound_outcome(moves, broken, absent, sigma, los
     case.history.crashing.update(case.nodes(broken))
     for node in case.nodes(absent):
         case.history.costs[node][1] = math.nan
-    measurer = measurer_for(case, sigma, measurer=UnreliableMeasurer, loss=loss, max_launches=budget)
+    measurer = measurer_for(case, sigma, kind=UnreliableMeasurer, loss=loss, max_launches=budget)
     with contextlib.suppress(*[EndFailed] * (loss > 0)):
         outcome = run(measurer)
         assert bool(outcome.steps) == (outcome.verdict in ("culprit", "range"))
@@ -86,7 +85,7 @@ def test_any_history_ends_with_a_sound_outcome(moves, broken, absent, sigma, los
 def test_a_run_cut_short_is_the_start_of_the_full_run(culprit, budget, seed):
     short, full = (
         measurer_for(
-            case_with({culprit: 0.1}, seed, commits=COMMITS), measurer=UnreliableMeasurer, max_launches=limit
+            case_with({culprit: 0.1}, seed, commits=COMMITS), kind=UnreliableMeasurer, max_launches=limit
         )
         for limit in (budget, 5000)
     )

@@ -32,7 +32,7 @@ class WatchedMeasurer(SimulatedMeasurer):
 
 @pytest.mark.parametrize(("find", "sign"), [("slower", 1), ("faster", -1)])
 def test_one_step_is_named_and_sized_as_a_plain_cost(find, sign):
-    measurer = measurer_for(case_with({37: 0.2}, sign=sign), measurer=WatchedMeasurer)
+    measurer = measurer_for(case_with({37: 0.2}, sign=sign), kind=WatchedMeasurer)
     outcome = run(measurer, find=find)
     (step,) = outcome.steps
     assert (outcome.verdict, step.before, step.nodes) == ("culprit", "c36", ("c37",))
@@ -119,7 +119,7 @@ def test_a_failed_end_is_named(end, failure):
 def test_identical_builds_need_no_launch():
     case = case_with({37: 0.2})
     case.history.programs = {f"c{place}": "c0" if place < 37 else "c100" for place in range(101)}
-    measurer = measurer_for(case, measurer=WatchedMeasurer)
+    measurer = measurer_for(case, kind=WatchedMeasurer)
     assert named(run(measurer)) == ["c37"]
     assert {node for purpose, nodes in measurer.rounds if purpose != "confirm" for node in nodes} == {
         "c0",
@@ -150,7 +150,7 @@ def test_a_wrong_turn_is_undone():
                 self.lied, answers["c50"] = True, answers["c100"]
             return answers
 
-    measurer = measurer_for(case_with({80: 0.2}), measurer=Liar)
+    measurer = measurer_for(case_with({80: 0.2}), kind=Liar)
     assert named(run(measurer)) == ["c80"]
     assert min(int(node[1:]) for node in measurer.built[3:]) < 50
 
@@ -162,7 +162,7 @@ def test_a_commit_that_stops_running_is_gone_around():
                 self.history.crashing.add("c36")
             return super().measure(nodes, purpose)
 
-    outcome = run(measurer_for(case_with({37: 0.2}), measurer=Wearing))
+    outcome = run(measurer_for(case_with({37: 0.2}), kind=Wearing))
     assert [step.nodes for step in outcome.steps] == [("c36", "c37")]
 
 
@@ -188,7 +188,7 @@ def test_a_merge_is_kept_when_the_budget_ends_inside_it():
                 raise OutOfBudget("The time budget is spent")
             return super().build(nodes)
 
-    outcome = run(measurer_for(nested_merges(), measurer=Thrifty))
+    outcome = run(measurer_for(nested_merges(), kind=Thrifty))
     assert (outcome.verdict, named(outcome)) == ("culprit", ["c50"])
     assert outcome.stopped.startswith("The time budget is spent. ")
 

@@ -18,10 +18,10 @@ def case_with(steps, seed=0, **options):
     return case
 
 
-def measurer_for(case, sigma=0.01, measurer=SimulatedMeasurer, **options):
+def measurer_for(case, sigma=0.01, kind=SimulatedMeasurer, **options):
     """A machine with plain normal noise: one `sigma`, or one for each metric."""
     noise = (case.rng.normal(size=case.metrics) * sigma for _ in itertools.count())
-    return measurer(case.history, noise, case.rng, **options)
+    return kind(case.history, noise, case.rng, **options)
 
 
 def run(measurer, **goal):

@@ -6,10 +6,9 @@ from perfbisect.errors import OutOfBudget
 from perfbisect.stats.protocol import Goal, Measurer, Node, Shift
 from perfbisect.stats.samples import Samples
 
-# Fewer rounds than this cannot trim a stall, and may look precise by luck.
-MIN_ROUNDS = 6
-# A large change need only be known to this part of itself.
-RELATIVE_MARGIN = 0.15
+MIN_ROUNDS = 6  # fewer cannot trim a stall, and may look precise by luck
+EFFECT_MARGIN = 0.5  # of min_effect: narrow enough to tell no change from one that matters
+RELATIVE_MARGIN = 0.15  # a large change need only be known to this part of itself
 
 
 def compare(
@@ -34,4 +33,4 @@ def compare(
 
 
 def _precise(shift: Shift, min_effect: float) -> bool:
-    return shift.high - shift.change <= max(min_effect / 2, RELATIVE_MARGIN * abs(shift.change))
+    return shift.high - shift.change <= max(EFFECT_MARGIN * min_effect, RELATIVE_MARGIN * abs(shift.change))

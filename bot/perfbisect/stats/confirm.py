@@ -1,54 +1,55 @@
-"""The only test that may name a commit: a bet on fresh pairs, valid whenever it stops."""
+"""The only test that may name a commit: a sequential test on fresh pairs, valid whenever it stops."""
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from perfbisect.stats.placing import Lead, has_changed
+from perfbisect.stats.estimate import Z_SURE
+from perfbisect.stats.probes import Gap, has_changed
 from perfbisect.stats.protocol import EndFailed, Goal, Measurer, Node, Shift, Trial
 from perfbisect.stats.samples import Samples, batch
 
-# Timid bets win on faint steps, bold ones on clear steps. The wealth is their average.
-BETS = np.array([0.2, 0.45, 0.75, 0.99])
-# Most runs hold one trial, so the first gets most of the allowance.
-FIRST_SHARE = 0.6
-# The scale, as a part of a pair's noise. Under 1, so that a clear pair scores nearly in full.
-SCALE = 0.8
-PILOT_ROUNDS = 4
-MAX_PAIRS_ALONE = 200
-MAX_ROUNDS_TO_CARRY = 15
+WEIGHTS = np.array([0.2, 0.45, 0.75, 0.99])  # averaged, as small ones suit faint steps and large ones clear
+FIRST_SHARE = 0.6  # of false_blame, as most runs hold only one trial
+SCALE = 0.8  # of a pair's noise: under 1, so that a clear pair scores nearly in full
+PILOT_ROUNDS = 4  # measure the noise, as the scale must be fixed before the test starts
+MAX_PAIRS_ALONE = 200  # ends the test of a change that stays near min_effect
+FIRST_ROUNDS_TO_CARRY = 2  # the fewest that show any noise
+MAX_ROUNDS_TO_CARRY = 15  # few, as a reduction asks many times and its result is confirmed afterwards
+MAX_ROUNDS_TO_SETTLE = 2 * MAX_ROUNDS_TO_CARRY  # references whose gap is still changing will not settle
 
 
 class SequentialTest:
-    """If the true change is at most `min_effect`, the wealth ever reaches 1/alpha with chance <= alpha."""
+    """If the true change is at most `min_effect`, the e-value ever reaches 1/alpha with chance <= alpha."""
 
     def __init__(self, samples: Samples, before: Node, after: Node, metric: int, alpha: float) -> None:
         scale = SCALE * math.sqrt(samples.estimate(before, after).variance[metric])
         self.trial = Trial(before, after, samples.metrics[metric], scale, alpha)
         self._samples = samples
         self._metric = metric
-        self._wealth = np.ones(len(BETS))
+        self._e_values = np.ones(len(WEIGHTS))
         samples.measurer.tell(self.trial)
 
     @property
     def confirmed(self) -> bool:
-        return bool(self._wealth.mean() * self.trial.alpha >= 1)
+        return bool(self._e_values.mean() * self.trial.alpha >= 1)
 
     def run(self, pairs: int) -> None:
         samples, pair = self._samples, (self.trial.before, self.trial.after)
         for _ in range(pairs):
-            if self.confirmed or not all(map(samples.works, pair)):
+            if self.confirmed or not samples.works(*pair):
                 return
             samples.measure(pair, "confirm")
             fresh = samples.rounds(*pair)[-1:]
             before, after = (samples.costs(node, fresh)[0, self._metric] for node in pair)
             if math.isfinite(change := after - before):
-                self._wealth *= 1 + BETS * math.tanh((change - samples.goal.min_effect) / self.trial.scale)
+                score = math.tanh((change - samples.goal.min_effect) / self.trial.scale)
+                self._e_values *= 1 + WEIGHTS * score
 
 
 class AlphaBudget:
-    """Shares `false_blame` among all the trials of a run. A trial taken up again keeps its wealth."""
+    """Shares `false_blame` among all the trials of a run. A trial taken up again keeps its e-value."""
 
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
@@ -76,8 +77,8 @@ def confirm_change(
     test = SequentialTest(samples, before, after, column, goal.false_blame)
     while not test.confirmed:
         rounds = len(samples.rounds(before, after))
-        too_small = samples.estimate(before, after).high(2.5)[column] < goal.min_effect
-        if too_small or rounds >= MAX_PAIRS_ALONE or not (samples.works(before) and samples.works(after)):
+        too_small = samples.estimate(before, after).high(Z_SURE)[column] < goal.min_effect
+        if too_small or rounds >= MAX_PAIRS_ALONE or not samples.works(before, after):
             return None
         test.run(batch(rounds))
     return samples.shifts(before, after)
@@ -95,14 +96,13 @@ def carries(
         return not samples.same(without, candidate)
     if (column := _open(samples, without, with_all, metric)) is None:
         return None
-    samples.measure(trio, "search", 2)
+    samples.measure(trio, "search", FIRST_ROUNDS_TO_CARRY)
     samples.reject_if_too_fast(candidate, beside=ends)
-    while all(samples.has(node)[column] for node in trio):
-        if len(samples.rounds(*trio)) >= 2 * MAX_ROUNDS_TO_CARRY:
-            return False  # the references themselves never settled
+    while samples.has(*trio)[column]:
+        if len(samples.rounds(*trio)) >= MAX_ROUNDS_TO_SETTLE:
+            return False
         gap = max(float(samples.estimate(*ends).change[column]), goal.min_effect)
-        changed = has_changed(samples, trio, Lead(column, gap), MAX_ROUNDS_TO_CARRY)
-        if changed is not None:
+        if (changed := has_changed(samples, trio, Gap(column, gap), MAX_ROUNDS_TO_CARRY)) is not None:
             return changed
         samples.measure(trio, "search")
     return None
@@ -114,7 +114,5 @@ def _open(samples: Samples, before: Node, after: Node, metric: str) -> int | Non
         samples.open(before, after, "search")
     except EndFailed:
         return None
-    if metric not in samples.metrics:
-        return None
-    column = samples.metrics.index(metric)
-    return column if samples.has(before)[column] and samples.has(after)[column] else None
+    given = metric in samples.metrics and samples.has(before, after)[samples.metrics.index(metric)]
+    return samples.metrics.index(metric) if given else None

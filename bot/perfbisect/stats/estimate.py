@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 Vector = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-# A sixth is cut from each tail: enough for stalls on either side of a pair, and cheap when there are none.
-TRIM = 6
-# Noise seen elsewhere counts for at most this many degrees of freedom, as builds differ in noise too.
-BORROWED = 6
+TRIM = 6  # a sixth is cut from each tail: enough for stalls on either side of a pair, and cheap without any
+BORROWED = 6  # the most degrees of freedom that noise seen elsewhere counts for, as builds differ in noise
+Z_LIKELY = 2.0  # the usual 95% bound, for choices that name no commit
+Z_SURE = 2.5  # stricter, for a bound that settles an answer
 
 
 @dataclass(frozen=True)

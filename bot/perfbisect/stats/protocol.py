@@ -111,12 +111,9 @@ class Outcome:
     remaining: Sequence[tuple[Node, Node]] = ()
     # The largest step in the direction sought that the data still allows, as a positive cost.
     largest_possible: Costs = field(default_factory=dict)
-    # Each measured node's cost, with the machine's drift taken out.
-    curve: Mapping[Node, Costs] = field(default_factory=dict)
-    # Nodes that ran, but too fast to be believed.
-    implausible: Sequence[Node] = ()
-    # Why the search stopped with spans remaining, and what would help.
-    stopped: str = ""
+    curve: Mapping[Node, Costs] = field(default_factory=dict)  # each measured node's cost, less the drift
+    implausible: Sequence[Node] = ()  # nodes that ran, but too fast to be believed
+    stopped: str = ""  # why the search stopped with spans remaining, and what would help
 
 
 class EndFailed(Exception):

@@ -10,8 +10,7 @@ from perfbisect.errors import OutOfBudget
 
 T = TypeVar("T")
 Part = frozenset[int]  # positions of items
-# Enough to try every combination of four parts that were kept only to make it build.
-_GLUE_TRIALS = 15
+GLUE_TRIALS = 15  # enough to try every combination of four parts that were kept only to make it build
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,6 @@ def _narrow(parts: list[Part], trial: Callable[[Iterable[Part]], bool | None]) -
                 return
     # Glue may only be holding other glue together, as two halves of an unrelated rename do.
     fewer = (subset for size in range(len(glue)) for subset in itertools.combinations(glue, size))
-    for subset in itertools.islice(fewer, _GLUE_TRIALS):
+    for subset in itertools.islice(fewer, GLUE_TRIALS):
         if trial([*active, *subset]):
             return

@@ -9,11 +9,13 @@ import numpy as np
 from perfbisect.stats.estimate import Estimate, Mask, Vector, trimmed_mean
 from perfbisect.stats.protocol import Costs, EndFailed, Goal, Measurer, Node, Purpose, Shift
 
-# Wider than 1.96, because sampling stops when the data looks decisive. Calibrated to cover 95%.
-Z_REPORTED = 2.25
-# A node that has run before is given up after failing this many launches in a row.
-MISSES = 3
-TOO_FAST = math.log(3)
+Z_REPORTED = 2.25  # covers 95% in calibration; over 1.96, as sampling stops when the data looks decisive
+MISSES = 3  # launches failed in a row before a node that has run is given up, as one may be an accident
+TOO_FAST = math.log(3)  # a build this much faster than both ends probably skips its work
+TOO_FAST_PAIRED = TOO_FAST / 2  # its own round must show this much of it, as machines speed up too
+FLOOR_DIVISOR = 50  # noise counts as at least min_effect over this, so a constant metric can be divided by
+LEAST_FLOOR = 1e-9  # the same, for a min_effect of zero
+BATCH_DIVISOR = 12  # batches grow with the rounds so far, as each look is a chance to be fooled
 
 
 class Samples:
@@ -43,7 +45,7 @@ class Samples:
                 self._twin[node] = next(twins, node)
                 if not built:
                     self._broken.add(node)
-        return all(map(self.works, nodes))
+        return self.works(*nodes)
 
     def open(self, before: Node, after: Node, purpose: Purpose) -> None:
         """Build two ends and launch their first round, which names the metrics."""
@@ -66,7 +68,7 @@ class Samples:
         # A confirmation launches the very commits that it speaks of.
         nodes = list(dict.fromkeys(node if purpose == "confirm" else self._twin[node] for node in nodes))
         for _ in range(rounds):
-            if all(map(self.works, nodes)):
+            if self.works(*nodes):
                 answers = self.measurer.measure(nodes, purpose)
                 self._note({self._twin[node]: answers.get(node, {}) for node in nodes})
 
@@ -87,13 +89,12 @@ class Samples:
         self.launches += len(answers)
 
     def reject_if_too_fast(self, node: Node, beside: Sequence[Node] = ()) -> None:
-        """A build that skips its work looks fast. Its own round must agree, as machines speed up too."""
         cost = self.sign * self.level(node)
-        fast = self.sought().copy()
+        fast = self.sought()
         for end in self._ends:
             fast &= cost < self.sign * self.level(end) - TOO_FAST
         for other in beside:
-            fast &= self.sign * self.estimate(other, node).change < 0.5 * -TOO_FAST
+            fast &= self.sign * self.estimate(other, node).change < -TOO_FAST_PAIRED
         if fast.any():
             self._broken.add(self._twin[node])
             self.implausible.append(node)
@@ -104,20 +105,18 @@ class Samples:
     def tried(self, node: Node) -> bool:
         return node in self._twin
 
-    def works(self, node: Node) -> bool:
-        return node in self._twin and self._twin[node] not in self._broken
-
-    def launched(self, node: Node) -> bool:
-        return self._twin.get(node) in self._has
+    def works(self, *nodes: Node) -> bool:
+        return all(self.tried(node) and self._twin[node] not in self._broken for node in nodes)
 
     def same(self, first: Node, second: Node) -> bool:
         return self._twin[first] == self._twin[second]
 
-    def has(self, node: Node) -> Mask:
-        """The metrics that a node gives: none if it is broken, and possibly all until it is launched."""
-        if self.works(node) and self.launched(node):
-            return self._has[self._twin[node]]
-        return np.full(len(self.metrics), self.works(node))
+    def has(self, *nodes: Node) -> Mask:
+        """The metrics that all of these give. A broken node gives none, and one not yet launched all."""
+        given = np.full(len(self.metrics), self.works(*nodes))
+        for node in filter(self.tried, nodes):
+            given &= self._has.get(self._twin[node], True)
+        return given
 
     def rounds(self, *nodes: Node) -> list[int]:
         """The rounds that launched all of these."""
@@ -133,7 +132,7 @@ class Samples:
         return trimmed_mean(self.costs(node, self.rounds(node))).change
 
     def paired(self, before: Node, after: Node) -> Estimate:
-        """The change between two nodes, from the rounds that launched both and nothing else."""
+        """The change, from the rounds that launched both and nothing else. Also learns the noise."""
         rounds = self.rounds(before, after)
         cached = self._estimates.get((before, after))
         if cached and cached[0] == len(rounds):
@@ -150,8 +149,8 @@ class Samples:
         return self.steadied(self.paired(before, after))
 
     def steadied(self, found: Estimate, pairs_of_noise: float = 1.0) -> Estimate:
-        """Lend it the noise of the best measured pair. The floor lets constant metrics be divided by."""
-        floor = max(self.goal.min_effect / 50, 1e-9)
+        """Lend it the noise of the best measured pair."""
+        floor = max(self.goal.min_effect / FLOOR_DIVISOR, LEAST_FLOOR)
         return found.steadied(self._variance * pairs_of_noise, self._freedom, floor)
 
     def shifts(self, before: Node, after: Node) -> dict[str, Shift]:
@@ -186,5 +185,5 @@ class Samples:
 
 
 def batch(rounds: int) -> int:
-    """How many rounds to launch before looking again. Each look is a chance to be fooled."""
-    return 1 + rounds // 12
+    """How many rounds to launch before looking again."""
+    return 1 + rounds // BATCH_DIVISOR

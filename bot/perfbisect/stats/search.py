@@ -8,18 +8,18 @@ import numpy as np
 
 from perfbisect.errors import BadInput, OutOfBudget
 from perfbisect.stats.confirm import AlphaBudget
-from perfbisect.stats.estimate import Mask
+from perfbisect.stats.estimate import Z_LIKELY, Mask
 from perfbisect.stats.findings import ends_differ, remaining, steps_and_dips
 from perfbisect.stats.protocol import EndFailed, Goal, HugeGap, Measurer, Node, Outcome, Stage, Step, Verdict
 from perfbisect.stats.samples import Samples, batch
-from perfbisect.stats.step_search import StepSearch
-from perfbisect.stats.trend import PATIENCE
+from perfbisect.stats.step_search import PATIENCE, StepSearch
 
-HUGE_GAP = math.log(100)
-# Ends that could still be this far apart were not shown to be alike.
-TOO_VAGUE = math.log(1.25)
-# A gap that nothing explains is measured for at least this many rounds before it is believed.
-ROUNDS_TO_BELIEVE = 12
+HUGE_GAP = math.log(100)  # with the ends further apart, one of them is probably broken
+TOO_VAGUE = math.log(1.25)  # ends that could still be this far apart were not shown to be alike
+ROUNDS_TO_BELIEVE = 12  # a gap that no step explains may be a false start, so it is measured this long
+Z_BELIEVED = 3.0  # strict, as no confirmation backs such a gap
+REAL_GAP = 0.5  # of min_effect: ends surely further apart than this are not alike
+MERGE_SHARE = 0.5  # sides that explain less of a merge's step leave the merge itself as the main cause
 NOISE_ADVICE = (
     "The noise is too large for a change of this size. Run the same command again to measure for longer, "
     "or use a quieter machine or a longer workload."
@@ -40,19 +40,18 @@ def search(measurer: Measurer, line: Sequence[Node], goal: Goal) -> Outcome:
     except OutOfBudget as spent:
         return Outcome("inconclusive", remaining=[(good, bad)], stopped=_budget_advice(spent))
 
-    alphas = AlphaBudget(samples)
-    state = StepSearch(samples, alphas, line, metrics)
+    state = StepSearch(samples, AlphaBudget(samples), line, metrics)
     stopped = _run(state)
     steps, dips = steps_and_dips(state)
     spans = remaining(state) if stopped or state.unsettled() else []
     if not stopped:
-        steps, stopped = _enter_merges(samples, alphas, steps)
+        steps, stopped = _enter_merges(state, steps)
 
     verdict = _verdict(state, metrics, steps, stopped)
     if verdict == "not_reproduced":
-        spans, largest = [], np.where(metrics, state.ceiling(state.whole), np.nan)
+        spans, largest = [], state.ceiling(state.whole, metrics)
     else:
-        unsettled = (np.where(mask, state.ceiling(span), np.nan) for span, mask in state.open.items())
+        unsettled = (state.ceiling(span, mask) for span, mask in state.open.items())
         largest = np.fmax.reduce([state.largest, *unsettled])
     if verdict == "inconclusive":
         spans = spans or [(good, bad)]
@@ -103,20 +102,19 @@ def _run(state: StepSearch) -> str:
 
 
 def _recheck_ends(state: StepSearch) -> None:
-    """A gap that no step explains may have been a false start."""
     if state.rises and not state.falls:
         return
     samples, ends = state.samples, state.nodes(state.whole)
-    while state.followed.any() and (rounds := len(samples.rounds(*ends))) < PATIENCE:
+    while state.followed.any() and (rounds := state.rounds(state.whole)) < PATIENCE:
         trend = state.trend(state.whole)
-        sure = trend.found.low(3.0) > samples.goal.min_effect / 2
-        if rounds >= ROUNDS_TO_BELIEVE and (sure | trend.flat)[state.followed].all():
+        believed = trend.found.low(Z_BELIEVED) > REAL_GAP * state.min_effect
+        if rounds >= ROUNDS_TO_BELIEVE and (believed | trend.flat)[state.followed].all():
             return
         samples.measure(ends, "reproduce", batch(rounds))
         samples.require(*ends)
 
 
-def _enter_merges(samples: Samples, alphas: AlphaBudget, steps: Sequence[Step]) -> tuple[list[Step], str]:
+def _enter_merges(state: StepSearch, steps: Sequence[Step]) -> tuple[list[Step], str]:
     """Replace each guilty merge by the steps on its sides. Also says why that was cut short, if it was."""
     by_commit: dict[tuple[Node, tuple[Node, ...]], list[Step]] = {}
     for step in steps:
@@ -126,8 +124,9 @@ def _enter_merges(samples: Samples, alphas: AlphaBudget, steps: Sequence[Step]) 
     for (parent, nodes), outer in by_commit.items():
         inner: list[Step] = []
         try:
-            for side in samples.measurer.sides(parent, nodes[0]) if len(nodes) == 1 and not stopped else ():
-                on_side, stopped = _search_side(samples, alphas, side, outer)
+            enter = len(nodes) == 1 and not stopped
+            for side in state.samples.measurer.sides(parent, nodes[0]) if enter else ():
+                on_side, stopped = _search_side(state, side, outer)
                 inner += on_side
                 if stopped:
                     break
@@ -138,32 +137,26 @@ def _enter_merges(samples: Samples, alphas: AlphaBudget, steps: Sequence[Step]) 
     return list(found.values()), stopped
 
 
-def _search_side(
-    samples: Samples, alphas: AlphaBudget, side: Sequence[Node], outer: Sequence[Step]
-) -> tuple[list[Step], str]:
-    ends = side[0], side[-1]
+def _search_side(main: StepSearch, side: Sequence[Node], outer: Sequence[Step]) -> tuple[list[Step], str]:
+    samples, ends = main.samples, (side[0], side[-1])
     if not samples.build(ends) or samples.same(*ends):
         return [], ""
     samples.measure(ends, "search")
     for end in ends:
         samples.reject_if_too_fast(end)
-    metrics = (
-        np.isin(samples.metrics, [step.metric for step in outer])
-        & samples.has(ends[0])
-        & samples.has(ends[1])
-    )
-    worth = min(abs(step.shifts[step.metric].change) for step in outer) / 2
-    state = StepSearch(samples, alphas, side, metrics, worth)
+    metrics = np.isin(samples.metrics, [step.metric for step in outer]) & samples.has(*ends)
+    worth = MERGE_SHARE * min(abs(step.shifts[step.metric].change) for step in outer)
+    state = StepSearch(samples, main.alphas, side, metrics, worth)
     try:
         stopped = _run(state)
     except EndFailed:
         return [], ""
     steps, _ = steps_and_dips(state)
-    return (steps, stopped) if stopped else _enter_merges(samples, alphas, steps)
+    return (steps, stopped) if stopped else _enter_merges(state, steps)
 
 
 def _in_place_of(merge: Step, inner: Sequence[Step]) -> list[Step]:
-    """The merge stays a finding unless its sides explain at least half of its step."""
+    """The merge stays a finding unless its sides explain enough of its step."""
     whole = merge.shifts[merge.metric].change
     parts = [(step, step.shifts[step.metric].change / whole) for step in inner if step.metric == merge.metric]
     explained = sum(part for _, part in parts)
@@ -171,7 +164,8 @@ def _in_place_of(merge: Step, inner: Sequence[Step]) -> list[Step]:
         replace(step, share=merge.share * part / max(explained, 1), merges=(*merge.nodes, *step.merges))
         for step, part in parts
     ]
-    return steps if explained >= 0.5 else [*steps, replace(merge, share=merge.share * (1 - explained))]
+    rest = [] if explained >= MERGE_SHARE else [replace(merge, share=merge.share * (1 - explained))]
+    return steps + rest
 
 
 def _verdict(state: StepSearch, metrics: Mask, steps: Sequence[Step], stopped: str) -> Verdict:
@@ -180,13 +174,15 @@ def _verdict(state: StepSearch, metrics: Mask, steps: Sequence[Step], stopped: s
     if stopped:
         return "inconclusive"
     if (differ := ends_differ(state)).any():
-        return (
-            "inconclusive" if any((state.open[at] & differ).any() for at in state.unsettled()) else "gradual"
-        )
+        unsearched = any((state.open[span] & differ).any() for span in state.unsettled())
+        return "inconclusive" if unsearched else "gradual"
+    return "inconclusive" if _ends_in_doubt(state, metrics) and state.unsettled() else "not_reproduced"
+
+
+def _ends_in_doubt(state: StepSearch, metrics: Mask) -> bool:
     ends = state.trend(state.whole)
-    likely = ends.hinted & (ends.found.low(2.0) > state.samples.goal.min_effect / 2)
-    doubtful = likely | (state.ceiling(state.whole) > TOO_VAGUE)
-    return "inconclusive" if state.unsettled() and (doubtful & metrics).any() else "not_reproduced"
+    likely_apart = metrics & ends.hinted & (ends.found.low(Z_LIKELY) > REAL_GAP * state.min_effect)
+    return bool((likely_apart | (state.ceiling(state.whole, metrics) > TOO_VAGUE)).any())
 
 
 def _budget_advice(spent: OutOfBudget) -> str:

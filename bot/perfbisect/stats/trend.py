@@ -7,40 +7,73 @@ import numpy as np
 
 from perfbisect.stats.estimate import Estimate, Mask, Vector
 
-# The chance, at one look and over all metrics, of spending builds on a change that is not there.
-FALSE_START = 0.0004
-# Rounds for a span that shows nothing, for one with a hint, and for a trial. `Measurer.persist` multiplies all.
-PATIENCE = 120
-PATIENCE_WITH_HINT = 240
-PATIENCE_ON_TRIAL = 500
-# Until there is a finding, a change somewhat under min_effect is followed, as the truth may be over it.
-NEARLY = 0.75
-
-
-@dataclass(frozen=True)
-class Trend:
-    found: Estimate
-    rounds: int
-    rising: Mask
-    falling: Mask
-    hinted: Mask  # short of either, but more than noise usually gives
-    flat: Mask
+FALSE_START = 0.0004  # the chance, at one look and over all metrics, of spending builds on no change
+HINT_DISCOUNT = 1.4  # off the z of a move, as a hint costs launches and no builds
+Z_FLAT = 2.4  # strict, as a flat span is not measured again
+Z_LOST_IN_NOISE = 2.7  # stricter, as this gives up changes over min_effect
+NOISE_ERRORS = 1.5  # noise alone often gives an estimate this many standard errors from zero
+NEARLY = 0.75  # of min_effect: followed until there is a finding, as the truth may be over min_effect
+ROUNDS_FLAT, ROUNDS_FLAT_ENDS = 2, 6  # fewer agree by luck; more at the ends, where flat stops the run
+ROUNDS_MOVED, ROUNDS_MOVED_ENDS = 3, 4  # in fewer, a stall or two looks like a step
+Z_RISES_TOO = 1.65  # one-sided 95% is enough for a further metric, as its commit is already confirmed
+FAINT_ERRORS = 0.5  # an estimate within this many standard errors of zero shows no sign of a step
+SPENT_FAINT, SPENT_UNHINTED = 0.5, 0.9  # of the launches that finding took, which looking must not outlast
 
 
 def z_to_start(metrics: int) -> float:
     return NormalDist().inv_cdf(1 - FALSE_START / max(metrics, 1))
 
 
-def read(found: Estimate, rounds: int, min_effect: float, worth: Vector, z: float, *, whole: bool) -> Trend:
-    """Flat means under `min_effect`, or else lost in the noise and under what is `worth` more launches.
+@dataclass(frozen=True)
+class Trend:
+    found: Estimate
+    rounds: int
+    min_effect: float
+    worth: Vector | float  # the smallest change that is worth more launches
+    z: float
+    whole: bool  # between the ends only a rise matters; inside the line a fall may be the end of a dip
 
-    Between the ends of the `whole` line only a rise matters. Inside it a fall may be the end of a dip.
-    """
-    size = found.change if whole else np.abs(found.change)
-    flat = size + found.margin(2.4) < min_effect
-    flat |= (size + found.margin(2.7) < worth) & (size < np.maximum(1.5 * found.error, NEARLY * min_effect))
-    flat &= found.count >= (6 if whole else 2)
-    large = ~flat & (size >= np.where(worth > 0, 1, NEARLY) * min_effect)
-    moved = large & (size > found.margin(z)) & (found.count >= (4 if whole else 3))
-    hinted = large & (size > found.margin(z - 1.4))
-    return Trend(found, rounds, moved & (found.change > 0), moved & (found.change < 0), hinted, flat)
+    @property
+    def size(self) -> Vector:
+        return self.found.change if self.whole else np.abs(self.found.change)
+
+    @property
+    def flat(self) -> Mask:
+        under_min_effect = self.size + self.found.margin(Z_FLAT) < self.min_effect
+        enough_rounds = self.found.count >= (ROUNDS_FLAT_ENDS if self.whole else ROUNDS_FLAT)
+        return enough_rounds & (under_min_effect | self._lost_in_noise())
+
+    @property
+    def rising(self) -> Mask:
+        return self._moved() & (self.found.change > 0)
+
+    @property
+    def falling(self) -> Mask:
+        return self._moved() & (self.found.change < 0)
+
+    @property
+    def hinted(self) -> Mask:
+        """More than noise usually gives, though it may be short of a move."""
+        return self._large() & (self.size > self.found.margin(self.z - HINT_DISCOUNT))
+
+    def rises_too(self) -> Mask:
+        return self.rising & (self.found.low(Z_RISES_TOO) >= self.min_effect)
+
+    def unpromising(self, spent: float, small_gain: Vector) -> Mask:
+        """Unlikely to hold another step. The more launches are `spent`, the more a span must show."""
+        faint = np.abs(self.found.change) < FAINT_ERRORS * self.found.error
+        minor_gain = (self.found.change < 0) & (-self.found.change < small_gain)
+        weak = (faint | minor_gain) & (spent >= SPENT_FAINT)
+        unhinted = ~self.hinted & (spent >= SPENT_UNHINTED)
+        return (minor_gain & self.falling) | weak | unhinted
+
+    def _lost_in_noise(self) -> Mask:
+        like_noise = self.size < np.maximum(NOISE_ERRORS * self.found.error, NEARLY * self.min_effect)
+        return like_noise & (self.size + self.found.margin(Z_LOST_IN_NOISE) < self.worth)
+
+    def _large(self) -> Mask:
+        return ~self.flat & (self.size >= np.where(self.worth > 0, 1, NEARLY) * self.min_effect)
+
+    def _moved(self) -> Mask:
+        enough_rounds = self.found.count >= (ROUNDS_MOVED_ENDS if self.whole else ROUNDS_MOVED)
+        return enough_rounds & self._large() & (self.size > self.found.margin(self.z))
