@@ -1,0 +1,97 @@
+"""Whole runs that launch the real llama-bench and llama-server on the generated model."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.real_llama import RealLlama
+
+# conda-forge's build uses no AVX, so a token is dear: a launch computes as few as it can.
+BENCH = "--prompt-tokens 0 --gen-tokens 1 -- -t 1 -r 1 --no-warmup"
+SERVER = "--workload server --prompt-tokens 2 --gen-tokens 2 -- -t 1 --no-warmup"
+TWO_ROUNDS = "[search]\nmax_launches = 4\n"
+
+
+@pytest.fixture
+def llama(repo, tool):
+    tool("c++")
+    return RealLlama(repo, tool("llama-bench"), tool("llama-server"))
+
+
+@pytest.fixture
+def run(repo, cli):
+    def run(command, words, config=""):
+        Path("config.toml").write_text(config)
+        return cli(*command, "--repo", repo.path, "--backend", "cpu", "--json", *words.split())
+
+    return run
+
+
+def test_a_bisect_with_llama_bench_blames_the_slow_commit(llama, run):
+    good = llama.commit("Start")
+    llama.commit("Tidy")
+    culprit = llama.commit("Stall", slowdown=4)
+    bad = llama.commit("Tidy again", slowdown=4)
+
+    # Far above a busy machine's noise and far below the step, so that few launches settle it.
+    ran = run([good, bad], BENCH, "[search]\nmin_effect = 0.5\nfalse_blame = 0.05\n")
+
+    assert (ran.status, ran.blamed) == (0, [[culprit]]), ran.err
+    assert (ran.result["project"], ran.target["findings"][0]["metric"]) == ("llama.cpp", "tg1")
+    assert ran.target["model"]["generated"]
+
+
+def test_pasted_spellings_take_effect_in_llama_bench(llama, run):
+    ends = llama.commit("Start"), llama.commit("Tidy")
+
+    ran = run(["compare", *ends], f"{BENCH} -fa on --ubatch_size=8 --gpu-layers all -nkvo", TWO_ROUNDS)
+
+    assert (ran.status, [change["metric"] for change in ran.target["metrics"]]) == (0, ["tg1"]), ran.err
+    wanted = {"n_threads": 1, "flash_attn": 1, "n_ubatch": 8, "n_gpu_layers": 999, "no_kv_offload": 1}
+    assert [{name: row[name] for name in wanted} for row in llama.bench_rows()] == [wanted] * 4
+
+
+def test_the_server_gets_flags_and_request_fields_and_shows_a_moved_default(llama, run):
+    ends = llama.commit("Start"), llama.commit("Shorten the context", env={"LLAMA_ARG_CTX_SIZE": "256"})
+    words = f"--request narrow --metric peak_ram {SERVER} -fa 1 --parallel=1 -mmp 0 --log-disable"
+
+    ran = run(["compare", *ends], words, f"{TWO_ROUNDS}[requests.narrow]\ntop_k = 7\n")
+
+    assert ran.status == 0, ran.err
+    changes = {change["metric"]: change for change in ran.target["metrics"]}
+    assert set(changes) == {"pp2", "tg2", "peak_ram"}
+    # The cache for the model's whole context takes 256 MiB.
+    assert changes["peak_ram"]["before"] - changes["peak_ram"]["after"] > 100
+    logs = llama.server_logs()
+    assert len(logs) == 4
+    wanted = {"n_threads": "1", "flash_attn": "enabled", "n_seq_max": "1", "mmap": "false", "top_k": "7"}
+    for log in logs:
+        assert {name: set(re.findall(rf"\b{name} += (\w+)", log)) for name in wanted} == {
+            name: {value} for name, value in wanted.items()
+        }
+
+
+def test_a_server_of_another_commit_is_not_measured(llama, run):
+    ends = llama.commit("Start", own_commit=False), llama.commit("Tidy", own_commit=False)
+
+    ran = run(["compare", *ends], f"{SERVER} -c 256 -np 1")
+
+    assert ran.status == 3
+    assert f"says that it is commit {llama.real_commit}" in ran.target["error"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"{BENCH} --top-k 7", "llama-bench has no `--top-k`"),
+        (f"{BENCH} --flash-atn 1", "did you mean `--flash-attn`"),
+        (f"{SERVER} --n-depth 8", "llama-server has no --n-depth"),
+    ],
+    ids=["the server's", "misspelt", "llama-bench's"],
+)
+def test_a_flag_that_the_program_lacks_is_refused_before_any_build(llama, run, words, message):
+    ran = run([llama.commit("Start"), llama.commit("Tidy")], words)
+
+    assert (ran.status, llama.built) == (2, False)
+    assert message in " ".join(ran.err.split())
