@@ -68,7 +68,7 @@ def expert_seconds(good: int, bad: int, culprit: int) -> float:
 
 @dataclass
 class CostedMeasurer(SimulatedMeasurer):
-    """Builds as `bisection.bench` does. A node is a commit's index."""
+    """Builds as `measure.measurer` does. A node is a commit's index."""
 
     compiler: Compiler = field(default_factory=Compiler)
     stored: set[Program] = field(default_factory=set)

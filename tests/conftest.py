@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from perfbisect.workloads.server import Server
 from tests.support.repos import Repo
 from tests.support.toy import Toy, run_cli
 
@@ -61,3 +62,11 @@ def tool():
 def cxx_and_make(tool):
     tool("c++")
     tool("make")
+
+
+@pytest.fixture
+def server_output(monkeypatch):
+    """Gives all that the last server printed."""
+    seen, printed = [], Server.printed
+    monkeypatch.setattr(Server, "printed", lambda server: seen.append(printed(server)) or seen[-1])
+    return lambda: seen[-1]

@@ -35,7 +35,7 @@ def build(repo, tmp_path, cxx_and_make):
     return run
 
 
-def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch):
+def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch, server_output):
     monkeypatch.setenv("KCPP_PASSWORD", "hunter2")
     server = workload_for(KoboldServer, repo, ["--onready", "touch owned"], prompt_tokens=3000)
     made = build(server, repo.commit("Start", kobold_files(cost=200)))
@@ -46,8 +46,8 @@ def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch):
     assert reading.values["pp3000"].amount == pytest.approx(500, rel=0.03)
     assert reading.values["tg32"].amount == pytest.approx(50, rel=0.03)
     assert reading.settings == {"contextsize": "4096", "blasbatchsize": "512", "mmap": "on", "threads": "3"}
-    assert "host='127.0.0.1'" in reading.log
-    assert "hunter2" not in reading.log
+    assert "host='127.0.0.1'" in server_output()
+    assert "hunter2" not in server_output()
     assert (
         workload_for(TokenProbabilities, repo)
         .launch(made, Shell(), 30)

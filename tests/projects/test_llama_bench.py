@@ -8,7 +8,7 @@ from perfbisect.config.tables import TargetTable
 from perfbisect.errors import Broken
 from perfbisect.machine.gpus.device import Gpu
 from perfbisect.machine.targets import Target
-from perfbisect.projects.llama_cpp.bench_flags import Dialect, FlagError, words
+from perfbisect.projects.llama_cpp.bench_flags import Dialect, words
 from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.projects.llama_cpp.cmake_options import cmake_options, user_options
 from perfbisect.system.shell import Finished
@@ -54,7 +54,7 @@ def test_flags_are_spelled_for_the_commit(commit, typed, passed):
     ],
 )
 def test_flags_that_would_be_misread_are_refused(typed, message):
-    with pytest.raises(FlagError, match=message):
+    with pytest.raises(Broken, match=message):
         OLD.translate(typed.split())
 
 

@@ -70,25 +70,25 @@ def is_running(pid):
         return False
 
 
-def requests_in(reading):
-    return [json.loads(text) for text in re.findall(r"^request (.*)", reading.log, re.MULTILINE)]
+def requests_in(log):
+    return [json.loads(text) for text in re.findall(r"^request (.*)", log, re.MULTILINE)]
 
 
-def test_speeds_are_the_servers_own_and_proxies_are_ignored(launch, monkeypatch):
+def test_speeds_are_the_servers_own_and_proxies_are_ignored(launch, monkeypatch, server_output):
     with socket.create_server(("127.0.0.1", 0)) as mute_proxy:
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{mute_proxy.getsockname()[1]}")
         reading = launch(request={"mirostat": 2})
 
     assert {name: value.amount for name, value in reading.values.items()} == {"pp128": 500, "tg32": 100}
-    _, warm_up, measured = requests_in(reading)
+    _, warm_up, measured = requests_in(server_output())
     assert warm_up["prompt"].split()[0] != measured["prompt"].split()[0]
     assert measured.items() >= {"mirostat": 2, "ignore_eos": True, "cache_prompt": False}.items()
 
 
-def test_a_prompt_that_is_over_too_soon_is_repeated_with_fresh_text(launch):
-    reading = launch(prompt_tokens=20)
+def test_a_prompt_that_is_over_too_soon_is_repeated_with_fresh_text(launch, server_output):
+    launch(prompt_tokens=20)
 
-    requests = requests_in(reading)[2:]
+    requests = requests_in(server_output())[2:]
     assert [request["n_predict"] for request in requests] == [32, 1, 1]
     assert len({request["prompt"].split()[0] for request in requests}) == 3
 

@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from perfbisect.builds.inputs import Inputs
-from perfbisect.builds.keys import BuildKeys
+from perfbisect.builds.keys import build_keys, settings_key
 from perfbisect.builds.source import Build, BuildContext, BuildSource
 from perfbisect.builds.store import Stamp, Store
 from perfbisect.digest import digest
@@ -32,51 +33,38 @@ _CORES_TO_SHARE = 8
 
 class Builder:
     def __init__(
-        self,
-        source: BuildSource,
-        keys: BuildKeys,
-        shell: Shell,
-        store: Store,
-        journal: Journal,
-        request: Request,
+        self, source: BuildSource, request: Request, shell: Shell, store: Store, journal: Journal
     ) -> None:
-        self.source, self.keys, self._fresh = source, keys, request.options.fresh
-        self._shell, self._store, self._journal = shell, store, journal
-        self._remote_ccache = request.config.cache.remote_storage
+        self.source, self._request, self._shell = source, request, shell
+        self._store, self._journal = store, journal
+        self.settings_key = settings_key(source, journal)
+        self._key, self.clone_key = build_keys(source)
+        store.rename_key(self.clone_key, self._key)
+        journal.rename_key(self.clone_key, self._key)
         self._ccache = TOOLS["ccache"].version(source.target.shell) is not None
         asked = shell.variable("CMAKE_BUILD_PARALLEL_LEVEL") or ""
         self._jobs = int(asked) if asked.isdecimal() and int(asked) else host.cpu_threads()
         self.has_idle_cores = source.lean and self._jobs >= _CORES_TO_SHARE
         self._known: dict[str, Build | Broken] = {}
         self._inputs: dict[str, Inputs] = {}
-        store.rename_key(keys.clone_build_key, keys.build_key)
-        journal.rename_key(keys.clone_build_key, keys.build_key)
-        journal.rename_key(keys.clone_settings_key, keys.settings_key)
 
     def find(self, tree: str, *, retry_failure: bool = False) -> Build | Broken | None:
         """What is known of the tree without compiling."""
         if tree not in self._known:
-            if build := self._stored(tree) or self._equivalent(tree):
-                self._known[tree] = build
-            elif not (retry_failure or self._fresh):
-                last = self._journal.last_build(self.keys.build_key, tree)
-                if last and last.failure:
-                    self._known[tree] = Broken(last.failure, last.log)
+            known: Build | Broken | None = self._store.take(self._key, tree) or self._equivalent(tree)
+            if not (known or retry_failure or self._request.options.fresh):
+                known = self._journal.last_failure(self._key, tree)
+            self._known |= {tree: known} if known else {}
         return self._known.get(tree)
 
     def compile(
-        self,
-        commits: Mapping[str, str],
-        kernels: frozenset[str] | None,
-        target_run_id: str,
-        *,
-        anew: bool = False,
+        self, commits: Mapping[str, str], kernels: Set[str] | None, run_id: str, *, anew: bool
     ) -> None:
         """Build each tree at its commit, for `find` to give. `anew`: do not settle for an equivalent."""
 
         def compile_missing(tree: str) -> None:
             if anew or not self.find(tree, retry_failure=True):
-                self._known[tree] = self._compile(tree, commits[tree], kernels, target_run_id)
+                self._known[tree] = self._compile(tree, commits[tree], kernels, run_id)
 
         with ThreadPoolExecutor(None if self.has_idle_cores else 1) as pool:
             try:
@@ -88,7 +76,7 @@ class Builder:
         self._store.trim()
 
     def discard(self, build: Build) -> None:
-        self._store.discard(self.keys.build_key, build.tree)
+        self._store.discard(self._key, build.tree)
         self._known = {tree: known for tree, known in self._known.items() if known != build}
 
     def inputs_of(self, build: Build | Stamp) -> Inputs | None:
@@ -96,33 +84,20 @@ class Builder:
             self._inputs[build.tree] = Inputs(self.source.repository, build.tree, build.inputs)
         return self._inputs.get(build.tree)
 
-    def _stored(self, tree: str) -> Build | None:
-        if not (stamp := self._store.take(self.keys.build_key, tree)):
-            return None
-        return Build(
-            self._store.files(self.keys.build_key, tree), tree, stamp.commit, stamp.identity, stamp.inputs
-        )
-
     def _equivalent(self, tree: str) -> Build | None:
-        for stamp in (stamp for stamp in self._store.stamps(self.keys.build_key) if stamp.inputs):
+        for stamp in (stamp for stamp in self._store.stamps(self._key) if stamp.inputs):
             # The build may come from another clone, with a tree that this one lacks.
             with contextlib.suppress(GitFailed):
                 changes = self.source.repository.changed(stamp.tree, tree)
                 inputs = changes.keys().isdisjoint(stamp.inputs) and self.inputs_of(stamp)
-                if inputs and not inputs.touched_by(changes) and (build := self._stored(stamp.tree)):
+                is_same = inputs and not inputs.touched_by(changes)
+                if is_same and (build := self._store.take(self._key, stamp.tree)):
                     return build
         return None
 
-    def _compile(
-        self, tree: str, commit: str, kernels: frozenset[str] | None, target_run_id: str
-    ) -> Build | Broken:
-        source, keys, started = self.source, self.keys, time.monotonic()
-
-        def journal(failure: str | None = None, log: str = "") -> None:
-            spent = time.monotonic() - started
-            names = target_run_id, keys.settings_key, keys.build_key
-            self._journal.add_build(BuildOutcome(*names, tree, commit, spent, failure, log))
-
+    def _compile(self, tree: str, commit: str, kernels: Set[str] | None, run_id: str) -> Build | Broken:
+        source, started = self.source, time.monotonic()
+        outcome = partial(BuildOutcome, run_id, self.settings_key, self._key, tree, commit)
         self._shell.budget.check()
         with free_slot(home() / "work" / source.repository.key) as slot:
             context, checked_out = self._context(slot, tree, commit, kernels), False
@@ -133,19 +108,19 @@ class Builder:
             except Broken as failure:
                 faults.check_build_failure(failure)
                 if checked_out:  # what this clone lacks, another may have
-                    journal(failure.reason, failure.log)
+                    self._journal.add_build(outcome(time.monotonic() - started, failure.reason, failure.log))
                 return failure
             identity = info.identity or _content_hash(context.keep)
             stamp = Stamp(tree=tree, commit=commit, identity=identity, inputs=sorted(info.inputs))
-            self._store.put(keys.build_key, context.keep.parent, stamp)
-            (context.scratch / digest(keys.build_key, tree, commit)).touch()
-        journal()
-        return self._stored(tree) or Broken("the build vanished from the store")
+            self._store.put(self._key, context.keep.parent, stamp)
+            (context.scratch / digest(self._key, tree, commit)).touch()
+        self._journal.add_build(outcome(time.monotonic() - started))
+        return self._store.take(self._key, tree) or Broken("the build vanished from the store")
 
-    def _context(self, slot: Path, tree: str, commit: str, kernels: frozenset[str] | None) -> BuildContext:
+    def _context(self, slot: Path, tree: str, commit: str, kernels: Set[str] | None) -> BuildContext:
         scratch, keep = slot / "build", slot / "staging" / "files"
         # Incremental only to add kernels: CMake's cache would carry one commit's defaults into the next.
-        finished = scratch / digest(self.keys.build_key, tree, commit)
+        finished = scratch / digest(self._key, tree, commit)
         if kernels is None or not finished.exists():
             shutil.rmtree(scratch, ignore_errors=True)
         finished.unlink(missing_ok=True)
@@ -159,8 +134,8 @@ class Builder:
             # ccache cannot see what -march=native means, and remote storage is shared between machines.
             "CCACHE_NAMESPACE": digest(host.cpu_name()),
         }
-        if self._remote_ccache:
-            ccache |= {"CCACHE_REMOTE_STORAGE": self._remote_ccache, "CCACHE_COMPILERCHECK": "content"}
+        if remote := self._request.config.cache.remote_storage:
+            ccache |= {"CCACHE_REMOTE_STORAGE": remote, "CCACHE_COMPILERCHECK": "content"}
         shell = self._shell.with_variables(**{**ccache, **self._shell.env})
         return BuildContext(slot / "source", scratch, keep, tree, shell, self._ccache, self._jobs, kernels)
 

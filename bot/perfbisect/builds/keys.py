@@ -1,34 +1,33 @@
-"""What sets builds apart."""
+"""What sets builds apart. Each key comes with a twin that also names the clone.
 
-from dataclasses import dataclass
+Runs go by the twins, and so did the builds of journal 1, which are renamed when they are first needed.
+"""
 
 from perfbisect.builds.source import BuildSource
 from perfbisect.digest import digest
+from perfbisect.journal.journal import Journal
 from perfbisect.system import host
 
 _VARIABLES = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "CUDAFLAGS", "HIPFLAGS", "LDFLAGS", "SOURCE_DATE_EPOCH")
 
 
-@dataclass(frozen=True)
-class BuildKeys:
-    """Each key has a twin that also names the clone. Runs go by those, as builds did in journal 1."""
+def settings_key(source: BuildSource, journal: Journal) -> str:
+    """Names the builds that cost about the same, without asking any compiler."""
+    project = source.kind
+    if project == "custom":  # told apart by their first commit
+        tip = source.repository.default_tip
+        project = source.repository.git("rev-list", "--max-parents=0", "--first-parent", tip, "--")
+    key = digest(project, source.settings())
+    journal.rename_key(_clone_settings_key(source), key)
+    return key
 
-    settings_key: str  # builds that cost about the same; known without a compiler
-    clone_settings_key: str
-    build_key: str = ""  # builds that differ only in their tree
-    clone_build_key: str = ""
 
-
-def build_keys(source: BuildSource, kind: str, commit: str, *, ask_toolchain: bool = True) -> BuildKeys:
-    repository, settings, shell = source.repository, source.settings(), source.target.shell
-    # Custom projects are told apart by their first commit.
-    project = (
-        repository.git("rev-list", "--max-parents=0", "--first-parent", commit, "--")
-        if kind == "custom"
-        else kind
-    )
-    settings_key, clone_key = digest(project, settings), digest(repository.key, kind, settings)
-    if not ask_toolchain:
-        return BuildKeys(settings_key, clone_key)
+def build_keys(source: BuildSource) -> tuple[str, str]:
+    """Names the builds that differ only in their tree."""
+    shell = source.target.shell
     tools = source.toolchain(), [*map(shell.variable, _VARIABLES)], shell.wrapper, host.cpu_name()
-    return BuildKeys(settings_key, clone_key, digest(kind, settings, *tools), digest(clone_key, *tools))
+    return digest(source.kind, source.settings(), *tools), digest(_clone_settings_key(source), *tools)
+
+
+def _clone_settings_key(source: BuildSource) -> str:
+    return digest(source.repository.key, source.kind, source.settings())

@@ -4,7 +4,7 @@ Its library is linked with the missing functions undefined and bound lazily. Wha
 exactly as in a full build, and calling a missing function stops the program with a symbol error.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ _FILE = "lean-kernels.txt"
 
 @dataclass(frozen=True)
 class KernelList:
-    compiled: frozenset[str]
+    compiled: Set[str]
     missing: Mapping[str, Collection[str]]
 
     @classmethod

@@ -1,9 +1,10 @@
 """Where a build comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from perfbisect.config.tables import ProjectTable
 from perfbisect.history.repository import Repository
@@ -20,7 +21,7 @@ class BuildContext:
     shell: Shell  # carries ccache's settings
     ccache: bool
     jobs: int
-    kernels: frozenset[str] | None = None  # the only kernel files to compile. None: all
+    kernels: Set[str] | None = None  # the only kernel files to compile. None: all
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Build:
 class BuildSource(ABC):
     """Makes a project's builds for one target."""
 
+    kind: ClassVar[str]
     repository: Repository
     target: Target
     table: ProjectTable

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from perfbisect.builds.source import Build
 from perfbisect.system.home import home
 from perfbisect.system.locks import try_lock
 
@@ -38,7 +39,7 @@ class Store:
             if stamp := _read_stamp(entry):
                 yield stamp
 
-    def take(self, build_key: str, tree: str) -> Stamp | None:
+    def take(self, build_key: str, tree: str) -> Build | None:
         """A whole build, safe from eviction until `close`."""
         entry = self._root / build_key / tree
         try:
@@ -51,7 +52,7 @@ class Store:
                 (entry / "files" / name).lstat().st_size == size for name, size in stamp.sizes.items()
             ):
                 os.utime(entry)
-                return stamp
+                return Build(entry / "files", tree, stamp.commit, stamp.identity, stamp.inputs)
         except FileNotFoundError:
             pass
         self.discard(build_key, tree)

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from perfbisect.errors import BadInput
-from perfbisect.options import SYNTAX, Options, Syntax, field_name
+from perfbisect.options import SYNTAX, Options, Syntax
 
 _USAGE = """perfbisect GOOD BAD [options] [-- WORKLOAD ARGS]
        perfbisect COMMAND ..."""
@@ -33,7 +33,7 @@ _OPERANDS |= dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
 @dataclass(frozen=True)
 class Invocation:
     command: str
-    operands: list[str]
+    operands: tuple[str, ...]
     options: Options
     words: tuple[str, ...]
 
@@ -50,7 +50,7 @@ def parse(argv: list[str]) -> Invocation:
     named = own[0] if own and own[0] in _OPERANDS else None
     command = named or "run"
     operands = _OPERANDS[command]
-    options = [flag for flag, syntax in SYNTAX.items() if command in syntax.commands]
+    options = [flag for flag, syntax in SYNTAX.items() if command in syntax.uses]
     parser = _Parser(
         prog=f"perfbisect {named}" if named else "perfbisect",
         usage=f"perfbisect {named} {operands} [options]" if named else _USAGE,
@@ -62,9 +62,7 @@ def parse(argv: list[str]) -> Invocation:
     parser.add_argument("operands", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="store_true", help="print perfbisect's version")
     for flag in options:
-        parser.add_argument(
-            flag, help=SYNTAX[flag].help + "; repeatable" * SYNTAX[flag].repeated, **_settings(SYNTAX[flag])
-        )
+        parser.add_argument(flag, default=argparse.SUPPRESS, **_settings(SYNTAX[flag]))
     parsed, unknown = parser.parse_known_intermixed_args(_with_cmake_values(own[bool(named) :]))
     if unknown:
         raise BadInput(_unknown(unknown[0], options))
@@ -73,16 +71,9 @@ def parse(argv: list[str]) -> Invocation:
     if len(parsed.operands) > len(operands.split()):
         extra = parsed.operands[len(operands.split())]
         parser.error(f"{extra!r} is one word too many; put quotes around a version that has spaces")
-    values = {field_name(flag): getattr(parsed, field_name(flag)) for flag in options}
-    given: dict[str, Any] = {
-        name: tuple(x) if isinstance(x, list) else x for name, x in values.items() if x is not None
-    }
-    return Invocation(
-        "version" if parsed.version else command,
-        parsed.operands,
-        Options(args=tuple(args), **given),
-        tuple(words),
-    )
+    given: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(parsed).items()}
+    command = "version" if given.pop("version") else command
+    return Invocation(command, given.pop("operands"), Options(args=tuple(args), **given), tuple(words))
 
 
 def _settings(syntax: Syntax) -> dict[str, Any]:
@@ -92,10 +83,11 @@ def _settings(syntax: Syntax) -> dict[str, Any]:
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
-    if syntax.is_switch:
-        return {"action": "store_true"}
-    action = "append" if syntax.repeated else "store"
-    return {"action": action, "type": parse, "metavar": syntax.metavar, "choices": syntax.choices or None}
+    if not syntax.value:
+        return {"action": "store_true", "help": syntax.help}
+    value = {"choices": syntax.choices, "type": str.lower} if syntax.choices else {"type": parse}
+    more = {"action": "append", "help": f"{syntax.help}; repeatable"} if syntax.repeated else {}
+    return {"help": syntax.help, "metavar": syntax.value, **value, **more}
 
 
 def _with_cmake_values(words: list[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
 
 from perfbisect.cli import stored
 from perfbisect.cli.arguments import Invocation
@@ -64,11 +63,6 @@ def _doctor(options: Options) -> int:
     return run_doctor(config, resolve_targets(config, options), options.against, options.json)
 
 
-def _version() -> int:
-    print(f"perfbisect {version('perfbisect')}")
-    return 0
-
-
 COMMANDS: dict[str, Callable[[Invocation], int]] = {
     "run": lambda given: run_and_deliver(bisect, _request(given)),
     "compare": lambda given: run_and_deliver(compare, _request(given)),
@@ -78,5 +72,4 @@ COMMANDS: dict[str, Callable[[Invocation], int]] = {
     "runs": lambda given: stored.list_runs(given.options),
     "report": lambda given: stored.report("".join(given.operands), given.options),
     "clean": lambda given: stored.clean(given.options),
-    "version": lambda _: _version(),
 }

@@ -19,7 +19,7 @@ from perfbisect.report.files import render_json, write_reports
 from perfbisect.report.terminal import print_result
 from perfbisect.request import Request
 from perfbisect.result import Result
-from perfbisect.system.home import home, run_folder
+from perfbisect.system.home import run_folder
 
 
 def run_and_deliver(work: Callable[[Request, Listener], Result], request: Request) -> int:
@@ -58,7 +58,7 @@ def check_out(out: Path | None) -> None:
 
 
 def deliver(result: Result, options: Options) -> None:
-    with closing(Journal(home())) as journal:
+    with closing(Journal()) as journal:
         launches = readings(journal, result.run)
     folder = run_folder(result.run)
     write_reports(result, launches, folder)

@@ -14,9 +14,8 @@ def message_for(error: BaseException) -> str:
     if isinstance(error, OSError):
         where = f" ({error.filename})" if error.filename else ""
         return f"{error.strerror or error}{where}. The work done is kept; fix that and run this again."
-    return (
-        f"This is a bug in perfbisect. The work done is kept.\n{''.join(traceback.format_exception(error))}"
-    )
+    trace = "".join(traceback.format_exception(error))
+    return f"This is a bug in perfbisect. The work done is kept.\n{trace}"
 
 
 def fail(error: BaseException) -> int:

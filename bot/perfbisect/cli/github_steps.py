@@ -70,13 +70,8 @@ def _bisect(plan: JobPlan, target: str, out: Path) -> int:
             with closing(open_history(config, plan.repository, plan.pull_head)) as history:
                 check_ends(history, config, (plan.good, plan.bad), plan.pull_head)
             share = {"--false-blame": variable("PERFBISECT_FALSE_BLAME")} if plan.verb == "run" else {}
-            options = replace(
-                read_options(plan.options | share),
-                target=(target,),
-                args=tuple(plan.args),
-                budget=plan.budget,
-                out=out,
-            )
+            options = replace(read_options(plan.options | share), args=tuple(plan.args), budget=plan.budget)
+            options = replace(options, target=(target,), out=out)
             request = Request(plan.good, plan.bad, config, options, tuple(plan.argv([target])))
             status = run_and_deliver(bisect if plan.verb == "run" else compare, request)
         except Exception as error:

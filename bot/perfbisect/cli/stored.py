@@ -18,26 +18,14 @@ from perfbisect.system.home import home
 from perfbisect.system.locks import locked
 
 _REBUILDABLE = ("builds", "work", "ccache", "claims")
-_THE_REST = (
-    "clones",
-    "models",
-    "kernels",
-    "demo",
-    "runs",
-    *(f"journal.sqlite{x}" for x in ("", "-wal", "-shm")),
-)
+_JOURNAL = ("journal.sqlite", "journal.sqlite-wal", "journal.sqlite-shm")
+_THE_REST = ("clones", "models", "kernels", "demo", "runs", *_JOURNAL)
 
 
 def list_runs(options: Options) -> int:
     rows = [
-        {
-            "run": run.id,
-            "at": run.at,
-            "verdict": _verdicts(run),
-            "title": run.title,
-            "command": run.command,
-            "folder": run.folder,
-        }
+        {"run": run.id, "at": run.at, "verdict": _verdicts(run), "title": run.title}
+        | {"command": run.command, "folder": run.folder}
         for run in _runs()
     ]
     if options.json:
@@ -80,7 +68,7 @@ def clean(options: Options) -> int:
 
 
 def _runs() -> list[StoredRun]:
-    with closing(Journal(home())) as journal:
+    with closing(Journal()) as journal:
         return journal.runs()
 
 

@@ -8,10 +8,10 @@ from perfbisect.machine.targets import Target, resolve_targets
 from perfbisect.models.resolve import check_model
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
-from perfbisect.workloads.workload import Benchmark
+from perfbisect.workloads.workload import Workload
 
 
-def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Benchmark], list[str]]:
+def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Workload], list[str]]:
     """Also gives notices about the user's arguments."""
     config, options = request.config, request.options
     if options.request is not None and options.request not in config.requests:
@@ -20,20 +20,18 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Ben
     if commits.project.needs_model:
         check_model(options.model, config.models)
     elif options.model or options.cmake:
-        raise BadInput(
-            "--model and --cmake are for llama.cpp and KoboldCpp. Use the commands in config.toml."
-        )
+        raise BadInput("--model and --cmake are for llama.cpp and KoboldCpp. Use the config's commands.")
     benchmarks = [benchmark_on(target, request, commits) for target in resolve_targets(config, options)]
     notices = [notice for benchmark in benchmarks for notice in check(benchmark, request, commits)]
     return benchmarks, list(dict.fromkeys(notices))
 
 
-def benchmark_on(target: Target, request: Request, commits: CommitRange) -> Benchmark:
+def benchmark_on(target: Target, request: Request, commits: CommitRange) -> Workload:
     options = replace(request.options, args=(*target.table.args, *request.options.args))
     return commits.project.benchmark(options)(commits.repository, target, request.config, options)
 
 
-def check(benchmark: Benchmark, request: Request, commits: CommitRange) -> Sequence[str]:
+def check(benchmark: Workload, request: Request, commits: CommitRange) -> Sequence[str]:
     """Notices, or `BadInput` unless both ends can be built and run as asked."""
     commits.project.build_source(benchmark, request.options).check([commits.good, commits.bad])
     return benchmark.check([commits.good, commits.bad])

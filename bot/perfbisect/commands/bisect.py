@@ -14,7 +14,6 @@ from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
 from perfbisect.result import Result, TargetResult
 from perfbisect.stats.protocol import Goal
-from perfbisect.workloads.workload import Benchmark
 
 # How `false_blame` is divided, when there is an upstream search to pay for too.
 _UPSTREAM_SHARE = 0.4
@@ -52,7 +51,7 @@ def bisect(request: Request, listener: Listener) -> Result:
         return result
 
 
-def _search(run: Run, runner: Runner[Benchmark], goal: Goal) -> TargetResult:
+def _search(run: Run, runner: Runner, goal: Goal) -> TargetResult:
     try:
         return search_line(run, runner, run.commits, goal, "search", "bisect")
     except BadInput:

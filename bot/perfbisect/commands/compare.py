@@ -13,7 +13,6 @@ from perfbisect.request import Request
 from perfbisect.result import Change, Result, TargetResult
 from perfbisect.stats.compare import compare as compare_nodes
 from perfbisect.stats.protocol import EndFailed
-from perfbisect.workloads.workload import Benchmark
 
 # A sweep shows where a gap is. One cell can then be measured closely.
 _ROUNDS, _ROUNDS_A_CELL = 20, 6
@@ -25,16 +24,12 @@ def compare(request: Request, listener: Listener) -> Result:
         run = Run("compare", request, listener, held)
         across = run.commits.good == run.commits.bad
         if across and len(set(options.target)) < 2:
-            raise BadInput(
-                "There is nothing to compare: give two different versions, or one and two --target."
-            )
+            raise BadInput("There is nothing to compare: give two versions, or one and two --target.")
         runners = run.start([options.sweep, options.target if across else None])
         pairs = [(runners[0] if across else runner, runner) for runner in runners[across:]]
         grids = [after.workload.sweep(run.commits.line) if options.sweep else [()] for _, after in pairs]
         if not all(grids):
-            raise BadInput(
-                "--sweep knows no settings of this workload. Compare with arguments after `--` instead."
-            )
+            raise BadInput("--sweep knows no settings of this workload. Give your own after `--` instead.")
         targets = []
         for done, ((before, after), grid) in enumerate(zip(pairs, grids, strict=True)):
             with run.budget.share(1 / (len(pairs) - done)):
@@ -42,14 +37,11 @@ def compare(request: Request, listener: Listener) -> Result:
         return run.save(targets)
 
 
-def _compare_on(
-    run: Run, before: Runner[Benchmark], after: Runner[Benchmark], grid: Sequence[tuple[str, ...]]
-) -> TargetResult:
+def _compare_on(run: Run, before: Runner, after: Runner, grid: Sequence[tuple[str, ...]]) -> TargetResult:
     after.progress.step = "compare"
     if before is not after:
-        before = run.runner(
-            run.commits.project, before.workload, after.progress
-        )  # one result holds the work of both
+        # One result holds the work of both.
+        before = run.runner(run.commits.project, before.workload, after.progress)
     target = TargetResult(name=after.progress.name, verdict="compared")
     for cell in grid:
         try:
@@ -70,9 +62,7 @@ def _compare_on(
     return target
 
 
-def _measure(
-    run: Run, before: Runner[Benchmark], after: Runner[Benchmark], cell: tuple[str, ...]
-) -> list[Change]:
+def _measure(run: Run, before: Runner, after: Runner, cell: tuple[str, ...]) -> list[Change]:
     commits, measurer = run.commits, run.measurer(after, run.commits, cell)
     ends = measurer.node(commits.good, args=cell, runner=before), measurer.node(commits.bad, args=cell)
     measurer.require(*ends)

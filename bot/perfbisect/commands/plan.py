@@ -5,7 +5,7 @@ from contextlib import closing
 
 from pydantic import BaseModel
 
-from perfbisect.builds.keys import build_keys
+from perfbisect.builds.keys import settings_key
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import checked_benchmarks
@@ -17,8 +17,7 @@ from perfbisect.measure.progress import LAUNCHES_A_PROBE, LAUNCHES_BESIDES
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.request import Request
 from perfbisect.result import FORMAT
-from perfbisect.system.home import home
-from perfbisect.workloads.workload import Benchmark
+from perfbisect.workloads.workload import Workload
 
 
 class Forecast(BaseModel):
@@ -48,7 +47,7 @@ class Plan(BaseModel):
 
 def make_plan(request: Request) -> Plan:
     commits = open_range(request)
-    with closing(commits.repository), closing(Journal(home())) as journal:
+    with closing(commits.repository), closing(Journal()) as journal:
         benchmarks, notices = checked_benchmarks(request, commits)
         Patches(commits.repository, request.options.patch)  # refuses a bad one
         targets = [_plan_target(request, commits, benchmark, journal) for benchmark in benchmarks]
@@ -70,26 +69,18 @@ def make_plan(request: Request) -> Plan:
         )
 
 
-def _plan_target(
-    request: Request, commits: CommitRange, benchmark: Benchmark, journal: Journal
-) -> TargetPlan:
-    project, target, line = commits.project, benchmark.target, commits.line
-    keys = build_keys(
-        project.build_source(benchmark, request.options), project.kind, commits.bad, ask_toolchain=False
-    )
-    journal.rename_key(keys.clone_settings_key, keys.settings_key)
-    earlier, store = finished_builds(journal, keys.settings_key), Store(request.config.cache.max_size)
-    built = {
-        sha
-        for key, tree, sha in earlier[["build_key", "tree", "sha"]].values
-        if store.files(key, tree).is_dir()
-    }
+def _plan_target(request: Request, commits: CommitRange, benchmark: Workload, journal: Journal) -> TargetPlan:
+    target, line = benchmark.target, commits.line
+    key = settings_key(commits.project.build_source(benchmark, request.options), journal)
+    earlier, store = finished_builds(journal, key), Store(request.config.cache.max_size)
+    places = earlier[["sha", "build_key", "tree"]].values
+    built = {sha for sha, build_key, tree in places if store.files(build_key, tree).is_dir()}
     probes = math.ceil(math.log2(len(line) - 1))
     builds = len({commits.good, commits.bad} - built) + max(0, probes - len(built.intersection(line[1:-1])))
     launches, seconds = probes * LAUNCHES_A_PROBE + LAUNCHES_BESIDES, None
     if not earlier.empty:
         # An earlier run shows what a launch takes here, and how many the noise calls for.
-        latest = latest_launches(journal, keys.settings_key, machine_key(fingerprint(target)), line)
+        latest = latest_launches(journal, key, machine_key(fingerprint(target)), line)
         if latest["purpose"].eq("confirm").any():
             launches = round(math.sqrt(launches * len(latest)))
         launching = 0 if latest.empty else launches * latest["seconds"].mean()

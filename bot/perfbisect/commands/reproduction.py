@@ -7,10 +7,10 @@ from pathlib import Path
 from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
-from perfbisect.workloads.workload import Benchmark
+from perfbisect.workloads.workload import Workload
 
 
-def command_line(kind: str, request: Request, commits: CommitRange, benchmark: Benchmark) -> str:
+def command_line(kind: str, request: Request, commits: CommitRange, benchmark: Workload) -> str:
     if request.words[:1] == ("demo",):
         return "perfbisect demo"
     options, model = request.options, request.options.model
@@ -19,19 +19,14 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: B
         "--model": model if not model or model.startswith("hf:") else Path(model).name,
         "--devices": ",".join(map(str, options.devices)) or (),
     }
-    words = [
-        "perfbisect",
-        *[kind] * (kind != "bisect"),
-        *dict.fromkeys((commits.good[:12], commits.bad[:12])),
-    ]
+    words = ["perfbisect", *[kind] * (kind != "bisect")]
+    words += dict.fromkeys((commits.good[:12], commits.bad[:12]))
     for flag, syntax in SYNTAX.items():
         value = public.get(flag, getattr(options, field_name(flag)))
-        if syntax.reproduces and value != getattr(Options(), field_name(flag)):
+        if "reproduction" in syntax.uses and value != getattr(Options(), field_name(flag)):
             for each in value if isinstance(value, tuple) else [value]:
-                text = each.name if isinstance(each, Path) else str(each)
+                given = [flag] if each is True else [flag, each.name if isinstance(each, Path) else str(each)]
                 # Attached, since a CMake option may start with a hyphen.
-                words += (
-                    [flag] if syntax.is_switch else [f"{flag}={text}"] if flag == "--cmake" else [flag, text]
-                )
+                words += ["=".join(given)] if flag == "--cmake" else given
     args = replace(benchmark, options=options).shown_args()
     return shlex.join([*words, *["--"] * bool(args), *args])

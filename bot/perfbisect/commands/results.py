@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from perfbisect.history.versions import describe
 from perfbisect.journal.journal import Journal
-from perfbisect.journal.tables import launches_of
 from perfbisect.machine.facts import describe_machine
+from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Commit, Finding, Model, TargetResult
-from perfbisect.workloads.workload import Benchmark
 
 _DISTURBED = {
     "repeated": "{count} rounds were measured again because {reason}.",
@@ -16,10 +15,8 @@ _DISTURBED = {
 }
 
 
-def with_facts(
-    target: TargetResult, benchmark: Benchmark, bad: str, journal: Journal, target_run_id: str
-) -> TargetResult:
-    model = benchmark.model
+def with_facts(target: TargetResult, runner: Runner, bad: str, journal: Journal) -> TargetResult:
+    benchmark, model, target_run_id = runner.workload, runner.workload.model, runner.progress.target_run_id
     disturbances = [
         text.format(count=int(count), reason=reason)
         for kind, text in _DISTURBED.items()
@@ -27,15 +24,13 @@ def with_facts(
     ]
     facts = {
         "builds": journal.build_count(target_run_id),
-        "launches": len(launches_of(journal, target_run_id)),
+        "launches": journal.launch_count(target_run_id),
         "notices": target.notices + disturbances,
         "backend": benchmark.target.backend,
         "workload": benchmark.describe(bad),
         "model": model and Model(name=model.name, sha256=model.sha256, generated=model.generated),
         "machine": describe_machine(benchmark.target),
-        "seconds": {
-            name: round(spent, 1) for name, spent in journal.tallies(target_run_id, "seconds").items()
-        },
+        "seconds": {name: round(x, 1) for name, x in journal.tallies(target_run_id, "seconds").items()},
     }
     return target.model_copy(update=facts)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Literal
 
 from perfbisect.builds.builder import Builder
-from perfbisect.builds.keys import build_keys
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import checked_benchmarks
@@ -21,11 +20,11 @@ from perfbisect.history.process import without_credentials
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import StoredRun, now
 from perfbisect.machine.targets import check_devices
-from perfbisect.measure.measurer import JournaledMeasurer, launch_key
+from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.progress import TargetProgress
 from perfbisect.measure.replay import Replay
 from perfbisect.measure.rounds import Rounds
-from perfbisect.measure.runner import Runner, W
+from perfbisect.measure.runner import Runner
 from perfbisect.models.resolve import resolve_model
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.projects.project import Project
@@ -35,7 +34,7 @@ from perfbisect.system.budget import Budget
 from perfbisect.system.home import home, run_folder
 from perfbisect.system.locks import MachineLock, locked
 from perfbisect.system.processes import reap_orphans
-from perfbisect.workloads.workload import Benchmark
+from perfbisect.workloads.workload import Workload
 
 
 class Run:
@@ -49,25 +48,24 @@ class Run:
         self.commits = open_range(request, ordered=kind == "bisect")
         held.enter_context(closing(self.commits.repository))
         held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
-        self._journal = held.enter_context(closing(Journal(home())))
+        self._journal = held.enter_context(closing(Journal()))
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
         self._say(*self.commits.resolutions, *self.commits.notices)
         self.patches = Patches(self.commits.repository, request.options.patch)
         if orphans := reap_orphans():
             self._say(f"Ended {orphans} processes that a killed run had left behind.")
 
-    def start(self, terms: object) -> list[Runner[Benchmark]]:
+    def start(self, terms: object) -> list[Runner]:
         """Check all the input, then announce the run. `terms` holds what else sets this run apart."""
         request, commits = self._request, self.commits
         benchmarks, self._notices = checked_benchmarks(request, commits)
         self._say(*self._notices)
         self._runners = {each.target.name: self._first_runner(each) for each in benchmarks}
+        ids = {}
         for name, runner in self._runners.items():
-            key = digest(self._kind, terms, commits.good, commits.bad, name, launch_key(runner, self.patches))
-            runner.progress.target_run_id = digest(
-                key, self._journal.generation(key, advance=request.options.fresh)
-            )
-        ids = {name: runner.progress.target_run_id for name, runner in self._runners.items()}
+            key = digest(self._kind, terms, commits.good, commits.bad, name, runner.launch_key(self.patches))
+            generation = self._journal.generation(key, advance=request.options.fresh)
+            ids[name] = runner.progress.target_run_id = digest(key, generation)
         self._id = digest(ids)[:10]
         self.folder = run_folder(self._id)
         try:
@@ -83,40 +81,35 @@ class Run:
         self._listener(Started(self._id, repo, commits.good, commits.bad, commits.count, tuple(ids)))
         return list(self._runners.values())
 
-    def runner(self, project: Project, workload: W, progress: TargetProgress) -> Runner[W]:
+    def runner(self, project: Project, workload: Workload, progress: TargetProgress) -> Runner:
         source = project.build_source(workload, self._request.options)
-        keys = build_keys(source, project.kind, self.commits.bad)
         shell = replace(workload.target.shell, budget=self.budget)
-        builder = Builder(source, keys, shell, self._store, self._journal, self._request)
+        builder = Builder(source, self._request, shell, self._store, self._journal)
         return Runner(workload, builder, shell, self._lock, progress)
 
-    def measurer(self, runner: Runner[Benchmark], commits: CommitRange, topic: object) -> JournaledMeasurer:
+    def measurer(self, runner: Runner, commits: CommitRange, topic: object) -> JournaledMeasurer:
         """Measurers with the same runner and topic share their answers in the journal."""
         target_run_id = runner.progress.target_run_id
-        experiment = digest(target_run_id, launch_key(runner, self.patches), topic)
-        replay = Replay(self._journal, experiment, target_run_id, runner.builder.keys.settings_key)
+        experiment = digest(target_run_id, runner.launch_key(self.patches), topic)
+        replay = Replay(self._journal, experiment, target_run_id, runner.builder.settings_key)
         rounds = Rounds(runner.workload.target, self._request.config, self._lock, runner.progress)
         return JournaledMeasurer(runner, commits, self.patches, rounds, replay)
 
     def save(self, targets: list[TargetResult]) -> Result:
         """Keep the result so far, so that nothing that follows can lose it."""
         request, commits = self._request, self.commits
-        runners = [self._runners[target.name] for target in targets]
         result = Result(
             run=self._id,
             repo=commits.repository.name,
             find=request.options.find,
             good=commits.good,
             bad=commits.bad,
-            targets=[
-                with_facts(target, runner.workload, commits.bad, self._journal, runner.progress.target_run_id)
-                for target, runner in zip(targets, runners, strict=True)
-            ],
+            targets=[with_facts(t, self._runners[t.name], commits.bad, self._journal) for t in targets],
             kind=self._kind,
             project=commits.project.kind,
             web_url=commits.repository.web_url,
             upstream_web_url=commits.project.upstream.project.home_url if commits.project.upstream else None,
-            command=command_line(self._kind, request, commits, runners[0].workload),
+            command=command_line(self._kind, request, commits, self._runners[targets[0].name].workload),
             min_effect=request.config.search.min_effect,
             commit_count=commits.count,
             commits=named_commits(commits, targets),
@@ -125,15 +118,14 @@ class Run:
         self._journal.finish_run(self._id, result.model_dump_json())
         return result
 
-    def _first_runner(self, benchmark: Benchmark) -> Runner[Benchmark]:
+    def _first_runner(self, benchmark: Workload) -> Runner:
         project, target = self.commits.project, benchmark.target
         check_devices(target, strict=project.needs_model)
         if project.needs_model:
             model = resolve_model(benchmark.options.model, benchmark.config.models, target.backend)
             benchmark = replace(benchmark, model=model)
-        return self.runner(
-            project, benchmark, TargetProgress(target.name, self.commits, self._journal, self._listener)
-        )
+        progress = TargetProgress(target.name, self.commits, self._journal, self._listener)
+        return self.runner(project, benchmark, progress)
 
     def _say(self, *notices: str) -> None:
         for text in notices:

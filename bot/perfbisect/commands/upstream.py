@@ -27,9 +27,8 @@ def follow_upstream(run: Run, request: Request, culprit: Culprit, goal: Goal) ->
 
 def _follow(run: Run, request: Request, upstream: Upstream, culprit: Culprit, goal: Goal) -> list[Culprit]:
     project, repository = upstream.project, culprit.commits.repository
-    asked = [
-        (f, upstream.merged(culprit.runner.workload, f.parent, f.commits, f.metric)) for f in culprit.findings
-    ]
+    benchmark = culprit.runner.workload
+    asked = [(f, upstream.merged(benchmark, f.parent, f.commits, f.metric)) for f in culprit.findings]
     findings = [finding for finding, merged in asked if merged]
     if not (merged := next((merged for _, merged in asked if merged), None)):
         return []

@@ -15,13 +15,12 @@ from perfbisect.result import Dip, Finding, Probe, Span, TargetResult
 from perfbisect.stats.protocol import EndFailed, Goal, HugeGap, Node, Outcome, Step
 from perfbisect.stats.search import search
 from perfbisect.system.files import write_whole
-from perfbisect.workloads.workload import Benchmark
 
 _TOO_FAST = "over 3 times as fast as both ends, so it cannot be doing the work"
 
 
 def search_line(
-    run: Run, runner: Runner[Benchmark], commits: CommitRange, goal: Goal, topic: object, log_name: str
+    run: Run, runner: Runner, commits: CommitRange, goal: Goal, topic: object, log_name: str
 ) -> TargetResult:
     """Each step gets a bisect log, named `log_name` and a number."""
     measurer, folder = run.measurer(runner, commits, topic), run.folder / runner.progress.name

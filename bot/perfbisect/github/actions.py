@@ -53,9 +53,8 @@ class WorkflowRun:
 
     def api_for(self, repository: str) -> GitHubClient:
         """The workflow's own token reaches no other repository."""
-        return (
-            self.api if repository == self.repository else GitHubClient(read_token("PERFBISECT_ISSUES_TOKEN"))
-        )
+        is_own = repository == self.repository
+        return self.api if is_own else GitHubClient(read_token("PERFBISECT_ISSUES_TOKEN"))
 
     def jobs(self) -> dict[str, Job]:
         def fetch() -> dict[str, Job]:

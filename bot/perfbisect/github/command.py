@@ -33,7 +33,7 @@ _TYPOGRAPHY = str.maketrans(
 )
 _VERSION = re.compile(r"[\w#][\w#./:+~^() -]{0,199}", re.ASCII)
 _METRIC = re.compile(r"\w[\w .,:@+=/()\[\]-]{0,99}")
-_OPTIONS = [flag for flag, syntax in SYNTAX.items() if syntax.in_comments]
+_OPTIONS = [flag for flag, syntax in SYNTAX.items() if "comment" in syntax.uses]
 
 
 @dataclass
@@ -106,7 +106,7 @@ def _read_words(command: Command, words: list[str]) -> None:
             option = choose("option", typed, _OPTIONS)
         except BadInput as error:
             raise BadInput(f"{error} Workload arguments go after a lone --.") from error
-        if SYNTAX[option].is_switch:
+        if not SYNTAX[option].value:
             if value:
                 raise BadInput(f"{option} takes no value.")
             command.options[option] = ""

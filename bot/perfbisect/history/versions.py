@@ -71,12 +71,7 @@ def resolve(repository: Repository, text: str, naming: Naming) -> Resolved:
     if not steps:
         return found
     if sha := repository.find_commit(found.sha + steps[2]):
-        return Resolved(
-            sha,
-            f"{steps[2]} from {found.how} {found.sha[:9]}"
-            if found.how == "commit"
-            else f"{steps[2]} from {found.how}",
-        )
+        return Resolved(sha, f"reached by {steps[2]} from {base}")
     raise BadInput(f"{name!r} leads out of the history of {repository.name}. {_fetch_advice(repository)}")
 
 

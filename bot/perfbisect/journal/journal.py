@@ -5,23 +5,24 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple
-from pathlib import Path
 from typing import Any
 
-from perfbisect.errors import MachineFailure
+from perfbisect.errors import Broken, MachineFailure
 from perfbisect.journal.records import BuildOutcome, Launch, Question, StoredRun
 from perfbisect.journal.schema import migrate, storable
+from perfbisect.system.home import home
 
 _ASKED = "experiment = ? AND question = ? AND serial = ?"
+sqlite3.register_converter("JSON", json.loads)
 
 
 class Journal:
-    def __init__(self, home: Path) -> None:
-        home.mkdir(parents=True, exist_ok=True)
-        self._path = home / "journal.sqlite"
+    def __init__(self) -> None:
+        home().mkdir(parents=True, exist_ok=True)
+        self._path = home() / "journal.sqlite"
         self._lock = threading.RLock()
-        self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
+        options: dict[str, Any] = {"timeout": 60, "isolation_level": None, "check_same_thread": False}
+        self._db = sqlite3.connect(self._path, detect_types=sqlite3.PARSE_DECLTYPES, **options)
         with self._using():
             migrate(self._db, self._path)
         # A sync for every round would disturb the next one, and cost more than the round.
@@ -33,7 +34,7 @@ class Journal:
 
     def sql(self, statement: str, *values: object) -> list[Any]:
         with self._using():
-            return self._db.execute(statement, [storable(value) for value in values]).fetchall()
+            return list(self._db.execute(statement, [storable(value) for value in values]))
 
     def generation(self, key: str, *, advance: bool) -> int:
         """How many times these measurements were begun afresh."""
@@ -43,7 +44,7 @@ class Journal:
 
     def begin_run(self, run: StoredRun) -> None:
         again = "(id) DO UPDATE SET (at, command, folder) = (excluded.at, excluded.command, excluded.folder)"
-        self._insert("runs", *astuple(run), otherwise=again)
+        self._insert("runs", *run, otherwise=again)
 
     def finish_run(self, run_id: str, result: str) -> None:
         self.sql("UPDATE runs SET result = ? WHERE id = ?", result, run_id)
@@ -53,26 +54,26 @@ class Journal:
         return [StoredRun(run, at, title, json.loads(ids), *rest) for run, at, title, ids, *rest in rows]
 
     def add_build(self, outcome: BuildOutcome) -> None:
-        self._insert("builds", *astuple(outcome))
+        self._insert("builds", *outcome)
 
-    def last_build(self, build_key: str, tree: str) -> BuildOutcome | None:
-        rows = self.sql(
-            "SELECT * FROM builds WHERE build_key = ? AND tree = ? ORDER BY rowid", build_key, tree
-        )
-        return BuildOutcome(*rows[-1]) if rows else None
+    def last_failure(self, build_key: str, tree: str) -> Broken | None:
+        """Unless the tree has built since."""
+        where = "build_key = ? AND tree = ? ORDER BY rowid"
+        rows = self.sql(f"SELECT failure, log FROM builds WHERE {where}", build_key, tree)
+        return Broken(*rows[-1]) if rows and rows[-1][0] else None
 
     def build_count(self, target_run_id: str) -> int:
-        return len(
-            self.sql("SELECT DISTINCT build_key, tree FROM builds WHERE target_run_id = ?", target_run_id)
-        )
+        distinct = "SELECT DISTINCT build_key, tree FROM builds WHERE target_run_id = ?"
+        return len(self.sql(distinct, target_run_id))
+
+    def launch_count(self, target_run_id: str) -> int:
+        query = "SELECT count(*) FROM rounds JOIN launches ON round = id WHERE target_run_id = ?"
+        return int(self.sql(query, target_run_id)[0][0])
 
     def rename_key(self, old: str, new: str) -> None:
-        for table, column in (
-            ("builds", "build_key"),
-            ("builds", "settings_key"),
-            ("rounds", "settings_key"),
-        ):
-            self.sql(f"UPDATE {table} SET {column} = ? WHERE {column} = ?", new, old)
+        self.sql("UPDATE builds SET build_key = ? WHERE build_key = ?", new, old)
+        for table in ("builds", "rounds"):
+            self.sql(f"UPDATE {table} SET settings_key = ? WHERE settings_key = ?", new, old)
 
     def answer(self, question: Question) -> Any:
         rows = self.sql(f"SELECT answer FROM answers WHERE {_ASKED}", *question)
@@ -82,37 +83,16 @@ class Journal:
         self._insert("answers", *question, json.dumps(answer))
 
     def round(self, question: Question) -> list[Launch]:
-        rows = self.sql(
-            "SELECT node, sha, machine, args, at, seconds, metrics, settings, failure, log "
-            f"FROM rounds JOIN launches ON round = id WHERE {_ASKED} ORDER BY position",
-            *question,
-        )
-        return [
-            Launch(
-                node,
-                sha,
-                machine,
-                json.loads(args),
-                at,
-                seconds,
-                *map(json.loads, (metrics, settings)),
-                *rest,
-            )
-            for node, sha, machine, args, at, seconds, metrics, settings, *rest in rows
-        ]
+        query = f"SELECT launches.* FROM rounds JOIN launches ON round = id WHERE {_ASKED} ORDER BY position"
+        return [Launch(*fields) for _round, _position, *fields in self.sql(query, *question)]
 
     def add_round(
-        self,
-        target_run_id: str,
-        settings_key: str,
-        question: Question,
-        purpose: str,
-        launches: Sequence[Launch],
+        self, keys: Sequence[str], question: Question, purpose: str, launches: list[Launch]
     ) -> None:
-        """One transaction, so half a round is never kept."""
+        """`keys`: the target run's id and the settings key. Half a round is never kept."""
         with self._using(), self._db:
             self.sql("BEGIN IMMEDIATE")
-            self._insert("rounds", None, target_run_id, settings_key, *question, purpose)
+            self._insert("rounds", None, *keys, *question, purpose)
             [(round_id,)] = self.sql(f"SELECT id FROM rounds WHERE {_ASKED}", *question)
             for position, launch in enumerate(launches, 1):
                 self._insert("launches", round_id, position, *vars(launch).values())
@@ -129,9 +109,8 @@ class Journal:
         return dict(self.sql(f"SELECT name, amount FROM tallies WHERE {where}", target_run_id, kind))
 
     def _insert(self, table: str, *values: object, otherwise: str = "DO NOTHING") -> None:
-        self.sql(
-            f"INSERT INTO {table} VALUES ({', '.join('?' * len(values))}) ON CONFLICT {otherwise}", *values
-        )
+        marks = ", ".join("?" * len(values))
+        self.sql(f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT {otherwise}", *values)
 
     @contextmanager
     def _using(self) -> Iterator[None]:

@@ -26,20 +26,18 @@ class Launch:
     log: str = ""
 
 
-@dataclass(frozen=True)
-class BuildOutcome:
+class BuildOutcome(NamedTuple):
     target_run_id: str
     settings_key: str
     build_key: str
     tree: str
     commit: str
     seconds: float
-    failure: str | None
-    log: str
+    failure: str | None = None
+    log: str = ""
 
 
-@dataclass(frozen=True)
-class StoredRun:
+class StoredRun(NamedTuple):
     id: str
     at: str
     title: str

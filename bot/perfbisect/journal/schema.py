@@ -36,8 +36,8 @@ CREATE TABLE rounds (
 CREATE INDEX rounds_by_target_run ON rounds (target_run_id);
 INSERT INTO rounds SELECT id, owner, recipe, experiment, question, serial, purpose FROM whole_rounds;
 CREATE TABLE launches (
-    round INTEGER REFERENCES rounds, position INTEGER, node TEXT, sha TEXT, machine TEXT, args TEXT, at TEXT,
-    seconds REAL, metrics TEXT, settings TEXT, failure TEXT, log TEXT, PRIMARY KEY (round, position));
+    round INTEGER REFERENCES rounds, position INTEGER, node TEXT, sha TEXT, machine TEXT, args JSON, at TEXT,
+    seconds REAL, metrics JSON, settings JSON, failure TEXT, log TEXT, PRIMARY KEY (round, position));
 CREATE INDEX launches_by_commit ON launches (sha, machine);
 INSERT INTO launches SELECT
     whole_rounds.id, key + 1, field(value, 'node'), field(value, 'commit'),

@@ -31,9 +31,7 @@ _HOST = "Install a C and C++ compiler (build-essential, or Xcode's command line 
 TOOLS = {
     "cc": Tool("cc", _HOST, "CC"),
     "c++": Tool("c++", _HOST, "CXX"),
-    "cuda": Tool(
-        "nvcc", "Put the CUDA toolkit's bin on PATH, set CUDACXX, or pass --backend cpu.", "CUDACXX"
-    ),
+    "cuda": Tool("nvcc", "Install the CUDA toolkit with its bin on PATH, or pass --backend cpu.", "CUDACXX"),
     "hip": Tool("hipconfig", "Install ROCm's HIP SDK and put its bin on PATH, or pass --backend cpu."),
     "sycl": Tool("icpx", "Install Intel's oneAPI and source its setvars.sh, or pass --backend cpu."),
     "glslc": Tool("glslc", "Install the Vulkan SDK, or the packages glslc and libvulkan-dev."),

@@ -1,6 +1,7 @@
 """The search's `Measurer`, on real builds and launches."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
@@ -15,40 +16,13 @@ from perfbisect.measure.rounds import Rounds, Subject
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.stats.protocol import Costs, Node, Purpose, Stage, Trial
-from perfbisect.workloads.workload import Benchmark
-
-
-def launch_key(runner: Runner[Benchmark], patches: Patches) -> str:
-    """All that could change a launch."""
-    benchmark, options = runner.workload, runner.workload.options
-    return digest(
-        runner.builder.keys.clone_build_key,
-        runner.fingerprint,
-        benchmark.target.env,
-        benchmark.config.workload.model_dump(exclude={"check", "timeout"}, exclude_defaults=True),
-        benchmark.model and benchmark.model.sha256,
-        [
-            options.args,
-            benchmark.expanded_args(),
-            options.workload,
-            options.prompt_tokens,
-            options.gen_tokens,
-        ],
-        [benchmark.request_fields, options.metric, benchmark.all_metrics],
-        patches.texts,
-    )
 
 
 class JournaledMeasurer:
     """A node is a commit's SHA, or a name that `node` gave, which starts with one."""
 
     def __init__(
-        self,
-        runner: Runner[Benchmark],
-        commits: CommitRange,
-        patches: Patches,
-        rounds: Rounds,
-        replay: Replay,
+        self, runner: Runner, commits: CommitRange, patches: Patches, rounds: Rounds, replay: Replay
     ) -> None:
         self._runner, self._commits, self._patches = runner, commits, patches
         self._rounds, self._replay = rounds, replay
@@ -63,17 +37,12 @@ class JournaledMeasurer:
         self._ends = set(ends)
 
     def node(
-        self,
-        commit: str,
-        *,
-        tree: str | None = None,
-        args: Sequence[str] = (),
-        runner: Runner[Benchmark] | None = None,
+        self, commit: str, *, tree: str | None = None, args: Sequence[str] = (), runner: Runner | None = None
     ) -> Node:
         """Name another tree at a commit, other arguments, or another target."""
         runner = runner or self._runner
         subject = Subject(runner, commit, self._patches.tree(tree or commit), tuple(args))
-        terms = launch_key(runner, self._patches), runner.workload.target.name, subject.tree, subject.args
+        terms = runner.launch_key(self._patches), runner.workload.target.name, subject.tree, subject.args
         self._named[name := f"{commit}-{digest(*terms)}"] = subject
         return name
 
@@ -86,9 +55,7 @@ class JournaledMeasurer:
             return [(each.reason, each.log) if isinstance(each, Broken) else None for each in builds]
 
         def ends_built(failures: Sequence[object]) -> bool:
-            return not any(
-                failure for node, failure in zip(nodes, failures, strict=True) if node in self._ends
-            )
+            return self._ends.isdisjoint(compress(nodes, failures))
 
         failures = self._replay.answer(["build", *nodes], build_now, ends_built)
         for node, failure in zip(nodes, failures, strict=True):
@@ -144,10 +111,8 @@ class JournaledMeasurer:
 
     def _ends_ran(self, launches: Sequence[Launch]) -> bool:
         """Raises `BadInput` if one ran without giving the metric that was asked for."""
-        ends, metric = (
-            [each for each in launches if each.node in self._ends],
-            self._runner.workload.options.metric,
-        )
+        ends = [launch for launch in launches if launch.node in self._ends]
+        metric = self._runner.workload.options.metric
         if any(launch.failure for launch in ends):
             return False
         for launch in ends:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import TypeVar
 
 from perfbisect.journal.journal import Journal
@@ -10,39 +10,28 @@ from perfbisect.journal.records import Launch, Question
 from perfbisect.stats.protocol import Trial
 
 T = TypeVar("T")
+Keep = Callable[[T], bool]  # whether a new answer is to be journalled
+Round = list[Launch]
 
 
-@dataclass
 class Replay:
-    """Nothing is journalled that is not `lasting`."""
+    def __init__(self, journal: Journal, experiment: str, target_run_id: str, settings_key: str) -> None:
+        self._journal, self._experiment, self._keys = journal, experiment, (target_run_id, settings_key)
+        self._asked: Counter[str] = Counter()
 
-    _journal: Journal
-    _experiment: str
-    _target_run_id: str
-    _settings_key: str
-    _asked: Counter[str] = field(default_factory=Counter)
-
-    def answer(
-        self, words: Sequence[object], ask: Callable[[], T], lasting: Callable[[T], bool] = lambda _: True
-    ) -> T:
+    def answer(self, words: Sequence[object], ask: Callable[[], T], keep: Keep[T] = lambda _: True) -> T:
         question = self._question(words)
         recorded = self._journal.answer(question)
         answer: T = ask() if recorded is None else recorded
-        if recorded is None and lasting(answer):
+        if recorded is None and keep(answer):
             self._journal.add_answer(question, answer)
         return answer
 
-    def round(
-        self,
-        purpose: str,
-        nodes: Sequence[str],
-        run: Callable[[], list[Launch]],
-        lasting: Callable[[list[Launch]], bool],
-    ) -> list[Launch]:
+    def round(self, purpose: str, nodes: Sequence[str], run: Callable[[], Round], keep: Keep[Round]) -> Round:
         question = self._question([purpose, *sorted(nodes)])
         launches = self._journal.round(question)
-        if not launches and lasting(launches := run()):
-            self._journal.add_round(self._target_run_id, self._settings_key, question, purpose, launches)
+        if not launches and keep(launches := run()):
+            self._journal.add_round(self._keys, question, purpose, launches)
         return launches
 
     def note(self, trial: Trial) -> None:

@@ -19,7 +19,6 @@ from perfbisect.measure.progress import TargetProgress
 from perfbisect.measure.runner import Runner, completing
 from perfbisect.system.home import home
 from perfbisect.system.locks import MachineLock
-from perfbisect.workloads.workload import Benchmark
 
 _ATTEMPTS = 3
 _REPEATS_WHEN_DISTURBED = 3
@@ -33,7 +32,7 @@ _coin = random.SystemRandom()
 class Subject:
     """What a node of the search stands for."""
 
-    runner: Runner[Benchmark]
+    runner: Runner
     commit: str
     tree: str
     args: tuple[str, ...] = ()

@@ -5,11 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.lean import KernelList
+from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
+from perfbisect.digest import digest
 from perfbisect.errors import Broken
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.measure.progress import TargetProgress
@@ -19,7 +21,6 @@ from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Reading, Workload
 
 T = TypeVar("T")
-W = TypeVar("W", bound=Workload)
 
 # Each finds at least one kernel more. A tree that still lacks some after this many is built whole.
 _MOST_COMPLETIONS = 6
@@ -41,16 +42,30 @@ def completing(launches: Callable[[], T]) -> T:
             incomplete.complete()
 
 
-class Runner(Generic[W]):
+class Runner:
     def __init__(
-        self, workload: W, builder: Builder, shell: Shell, lock: MachineLock, progress: TargetProgress
+        self, workload: Workload, builder: Builder, shell: Shell, lock: MachineLock, progress: TargetProgress
     ) -> None:
         self.workload, self.builder, self.progress = workload, builder, progress
         self._shell, self._lock = shell, lock
         self._needed = NeededKernels(workload, builder.source, shell)
         self._completions: Counter[str] = Counter()
-        self.fingerprint = fingerprint(workload.target)
-        self.machine = machine_key(self.fingerprint)
+        self._fingerprint = fingerprint(workload.target)
+        self.machine = machine_key(self._fingerprint)
+
+    def launch_key(self, patches: Patches) -> str:
+        """All that could change a launch."""
+        workload, asked = self.workload, self.workload.options
+        return digest(
+            self.builder.clone_key,
+            self._fingerprint,
+            workload.target.env,
+            workload.config.workload.model_dump(exclude={"check", "timeout"}, exclude_defaults=True),
+            workload.model and workload.model.sha256,
+            [asked.args, workload.expanded_args(), asked.workload, asked.prompt_tokens, asked.gen_tokens],
+            [workload.request_fields, asked.metric, workload.all_metrics],
+            patches.texts,
+        )
 
     def obtain(self, commits: Mapping[str, str], *, retry_failure: bool = False) -> list[Build | Broken]:
         """The build of each tree, made at its commit where there is none yet."""
@@ -74,7 +89,9 @@ class Runner(Generic[W]):
                 raise _Incomplete(partial(self._complete, build, kernels, missing[1], args)) from failure
             raise
 
-    def launch_unmeasured(self, tree: str, commit: str) -> Reading:
+    def output(self, tree: str, commit: str) -> str:
+        """Of one unmeasured launch. Raises `Broken`."""
+
         def launch() -> Reading:
             [build] = self.obtain({tree: commit})
             if isinstance(build, Broken):
@@ -82,7 +99,7 @@ class Runner(Generic[W]):
             with self._lock.hold(measuring=False):
                 return self.launch(build, self.workload.config.workload.timeout)
 
-        return completing(launch)
+        return completing(launch).output
 
     def _compile(self, commits: Mapping[str, str]) -> None:
         # The first goes alone: the rest then find its objects in ccache, and know which kernels run.
@@ -101,7 +118,7 @@ class Runner(Generic[W]):
 
     def _build(self, commits: Mapping[str, str]) -> None:
         kernels = self._needed.files() if self.builder.source.lean else None
-        self.builder.compile(commits, kernels, self.progress.target_run_id)
+        self.builder.compile(commits, kernels, self.progress.target_run_id, anew=False)
 
     def _complete(self, build: Build, kernels: KernelList, symbol: str, args: Sequence[str]) -> None:
         self.progress.say("adding kernels to a build")

@@ -19,13 +19,9 @@ from perfbisect.workloads.workload import Workload
 
 class NeededKernels:
     def __init__(self, workload: Workload, source: BuildSource, shell: Shell) -> None:
-        self._workload, self._shell, options = workload, shell, workload.options
-        use = [
-            workload.model and workload.model.sha256,
-            options.args,
-            options.prompt_tokens,
-            options.gen_tokens,
-        ]
+        self._workload, self._shell = workload, shell
+        asked, model = workload.options, workload.model
+        use = [model and model.sha256, asked.args, asked.prompt_tokens, asked.gen_tokens]
         self._file = home() / "kernels" / digest(source.settings(), use)
 
     @property

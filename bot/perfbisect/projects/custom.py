@@ -9,15 +9,18 @@ from pathlib import Path
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.toolchain import TOOLS, Tool
+from perfbisect.options import BuildOptions
 from perfbisect.projects.project import Project
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
-from perfbisect.workloads.workload import Benchmark, OutputCheck, Reading
+from perfbisect.workloads.workload import Reading, Workload
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
 
 
 class CommandBuild(BuildSource):
+    kind = "custom"
+
     def settings(self) -> object:
         return [self.table.build, self.table.keep, self.target.table.env]
 
@@ -30,18 +33,14 @@ class CommandBuild(BuildSource):
 
     def check(self, commits: Sequence[str]) -> None:
         if not self.table.build:
-            raise BadInput(
-                "A custom project needs project.build, project.keep and a [workload] in config.toml."
-            )
+            raise BadInput("A custom project needs project.build, project.keep and [workload] in its config.")
         for pattern in self.table.keep:
             if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
                 raise BadInput(f"project.keep: {pattern!r} is outside the checkout. Use a relative path.")
 
     def build(self, context: BuildContext) -> BuildInfo:
-        project = self.table
-        context.shell.run(project.build or "", context.source, timeout=project.build_timeout).checked(
-            "the build"
-        )
+        project, shell = self.table, context.shell
+        shell.run(project.build or "", context.source, timeout=project.build_timeout).checked("the build")
         for pattern in project.keep:
             matches = glob(pattern, root_dir=context.source, recursive=True)  # noqa: PTH207 - `**` matches files
             for name in matches:
@@ -57,7 +56,7 @@ class CommandBuild(BuildSource):
         return BuildInfo()
 
 
-class CommandBenchmark(Benchmark):
+class CommandWorkload(Workload):
     def check(self, commits: Sequence[str]) -> list[str]:
         options = self.options
         if options.workload or options.prompt_tokens or options.gen_tokens or self.request_fields:
@@ -77,9 +76,7 @@ class CommandBenchmark(Benchmark):
         return command_line(self.config.workload, self.options.args)
 
 
-class CommandCheck(OutputCheck):
-    tolerance = 0.001
-
+class CommandCheck(Workload):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         if not self.config.workload.check:
             raise BadInput("there is no check; set `workload.check` to a command that prints a result")
@@ -89,12 +86,10 @@ class CommandCheck(OutputCheck):
         return Reading(output=f"{finished.stdout.strip()}\n{'passed' if finished.status == 0 else 'failed'}")
 
 
+def _build_source(workload: Workload, _options: BuildOptions) -> CommandBuild:
+    return CommandBuild(workload.repository, workload.target, workload.config.project)
+
+
 CUSTOM = Project(
-    "custom",
-    benchmark=lambda _: CommandBenchmark,
-    output_check=CommandCheck,
-    build_source=lambda workload, _: CommandBuild(
-        workload.repository, workload.target, workload.config.project
-    ),
-    needs_model=False,
+    "custom", lambda _: CommandWorkload, CommandCheck, _build_source, needs_model=False, tolerance=0.001
 )

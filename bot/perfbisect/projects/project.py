@@ -7,14 +7,14 @@ from perfbisect.builds.source import BuildSource
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import Naming
 from perfbisect.options import BuildOptions, Kind, WorkloadOptions
-from perfbisect.workloads.workload import Benchmark, OutputCheck, Workload
+from perfbisect.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
 class Merged:
     """The upstream commits that a finding brought in, and an equivalent benchmark for them."""
 
-    benchmark: Benchmark
+    benchmark: Workload
     good: str
     bad: str
 
@@ -23,15 +23,16 @@ class Merged:
 class Upstream:
     project: "Project"
     # From a finding's benchmark, parent, commits and metric.
-    merged: Callable[[Benchmark, str, Sequence[str], str], Merged | None]
+    merged: Callable[[Workload, str, Sequence[str], str], Merged | None]
 
 
 @dataclass(frozen=True)
 class Project:
     kind: Kind
-    benchmark: Callable[[WorkloadOptions], type[Benchmark]]
-    output_check: type[OutputCheck]
+    benchmark: Callable[[WorkloadOptions], type[Workload]]
+    output_check: type[Workload]
     build_source: Callable[[Workload, BuildOptions], BuildSource]
+    tolerance: float = 0.01  # numbers that the output check gives are the same if they are this close
     markers: tuple[str, ...] = ()  # each of its commits has one of these files
     naming: Naming = field(default_factory=Naming)
     home_url: str | None = None  # cloned when the user names no repository

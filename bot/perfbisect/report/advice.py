@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator
 
 from perfbisect.report import changes
-from perfbisect.report.answer import Step, sought, steps, upstream_steps
-from perfbisect.report.document import Line, literal
+from perfbisect.report.answer import Findings, sought, steps, upstream_steps
 from perfbisect.report.findings import explanations
 from perfbisect.report.names import Names
+from perfbisect.report.text import Line, literal
 from perfbisect.result import Result, TargetResult
 
 WORTH_USING = 0.5  # the part of a step that a setting must bring back to be advised
@@ -32,7 +32,7 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
         yield from _after_comparison(result, target)
 
 
-def _after_step(result: Result, step: Step) -> Iterator[Line]:
+def _after_step(result: Result, step: Findings) -> Iterator[Line]:
     name = Names(result).name(step[0].commits[-1])
     if step[0].kind == "range":
         yield [

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from perfbisect.report import changes
-from perfbisect.report.document import Line, literal, plural, series, strong
 from perfbisect.report.names import Names
+from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Finding, Result, TargetResult, Verdict
 
 MAX_NAMED = 3
@@ -18,28 +18,28 @@ STATES: dict[Verdict, str] = {
     "compared": "compared",
 }
 
-Step = list[Finding]  # the findings of one commit or range, one a metric
+Findings = list[Finding]  # of one step, which is a commit or a range; one for each metric
 
 
-def steps(findings: Iterable[Finding]) -> list[Step]:
-    by_commits: dict[tuple[str, ...], Step] = {}
+def steps(findings: Iterable[Finding]) -> list[Findings]:
+    by_commits: dict[tuple[str, ...], Findings] = {}
     for finding in findings:
         if finding.commits:
             by_commits.setdefault(tuple(finding.commits), []).append(finding)
     return list(by_commits.values())
 
 
-def upstream_steps(step: Step) -> list[Step]:
+def upstream_steps(step: Findings) -> list[Findings]:
     return steps(finding.upstream for finding in step if finding.upstream)
 
 
-def names_a_commit(step: Step) -> bool:
+def names_a_commit(step: Findings) -> bool:
     return any(part[0].kind == "commit" for part in (step, *upstream_steps(step)))
 
 
-def steps_across(result: Result) -> list[tuple[Step, list[str]]]:
+def steps_across(result: Result) -> list[tuple[Findings, list[str]]]:
     """Each step as its first target found it, with the names of all the targets that did."""
-    seen: dict[tuple[str, ...], tuple[Step, list[str]]] = {}
+    seen: dict[tuple[str, ...], tuple[Findings, list[str]]] = {}
     for target in result.targets:
         for step in steps(target.findings):
             seen.setdefault(tuple(step[0].commits), (step, []))[1].append(target.name)
@@ -100,7 +100,7 @@ def sought(measured: Sequence[Change], result: Result) -> list[Change]:
     return [c for c in measured if changes.moved(c, result) and changes.worse(c) == (result.find == "slower")]
 
 
-def identify(step: Step, names: Names, *, link: bool) -> Line:
+def identify(step: Findings, names: Names, *, link: bool) -> Line:
     """Who did it: a commit, a range, or a merge through a commit of llama.cpp."""
     first = step[0]
     through = [] if names.upstream else upstream_steps(step)
@@ -123,7 +123,7 @@ def sides(result: Result, target: TargetResult) -> tuple[Line, Line]:
     return Names(result).name(result.good), Names(result).name(result.bad)
 
 
-def _found(result: Result, found: list[tuple[Step, list[str]]], *, first_line: bool) -> Line:
+def _found(result: Result, found: list[tuple[Findings, list[str]]], *, first_line: bool) -> Line:
     found = sorted(found, key=lambda entry: not names_a_commit(entry[0]))
     named = sum(names_a_commit(step) for step, _ in found)
     noun = "culprit" if result.find == "slower" else "speed-up"

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from perfbisect.report.document import Grid, Line, literal, plural, series, strong
+from perfbisect.report.document import Grid
 from perfbisect.report.escape import one_line
+from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Result
 
 MAX_ROWS = 12  # with more metrics than this, those that moved together share a row

@@ -13,24 +13,11 @@ from perfbisect.report.answer import (
     still_open,
     target_answer,
 )
-from perfbisect.report.document import (
-    Block,
-    Bullets,
-    Folded,
-    Grid,
-    Line,
-    Listing,
-    Paragraph,
-    Rank,
-    capped,
-    literal,
-    plural,
-    series,
-    strong,
-)
+from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph, Rank
 from perfbisect.report.escape import safe_label
 from perfbisect.report.findings import step_blocks
 from perfbisect.report.names import Names
+from perfbisect.report.text import Line, capped, literal, plural, series, strong
 from perfbisect.result import Result, TargetResult
 
 MAX_STEPS = 10

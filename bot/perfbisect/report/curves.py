@@ -2,9 +2,10 @@
 
 from perfbisect.report import changes
 from perfbisect.report.answer import sought
-from perfbisect.report.document import Grid, Line, Plot, Point, Rank, literal
+from perfbisect.report.document import Grid, Plot, Point, Rank
 from perfbisect.report.escape import one_line
 from perfbisect.report.names import Names
+from perfbisect.report.text import Line, literal
 from perfbisect.result import Change, Probe, Result, TargetResult
 
 MAX_BARS = 20

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from perfbisect.quantities import format_duration
 from perfbisect.report.changes import figure
 from perfbisect.report.curves import in_order, telling
-from perfbisect.report.document import Block, Bullets, Folded, Grid, Line, capped, literal, plural, series
+from perfbisect.report.document import Block, Bullets, Folded, Grid
 from perfbisect.report.escape import one_line
 from perfbisect.report.names import Names
+from perfbisect.report.text import Line, capped, literal, plural, series
 from perfbisect.result import Probe, Result, TargetResult
 
 MAX_PROBES = 150

@@ -2,8 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from pandas import DataFrame
 from pydantic import BaseModel
 
 from perfbisect.report.escape import spreadsheet_text
@@ -12,11 +12,8 @@ from perfbisect.report.markdown import render_markdown
 from perfbisect.result import Result
 from perfbisect.system.files import write_whole
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
-
-def write_reports(result: Result, launches: "DataFrame", folder: Path) -> None:
+def write_reports(result: Result, launches: DataFrame, folder: Path) -> None:
     write_whole(folder / "result.json", render_json(result).encode())
     write_whole(folder / "report.md", render_markdown(result).encode())
     write_whole(folder / "report.html", render_html(result).encode())
@@ -27,7 +24,7 @@ def render_json(result: Result) -> str:
     return json.dumps(result, default=_fields, indent=2) + "\n"
 
 
-def render_csv(launches: "DataFrame") -> str:
+def render_csv(launches: DataFrame) -> str:
     safe = launches.map(lambda value: spreadsheet_text(value) if isinstance(value, str) else value)
     return safe.to_csv(index=False, lineterminator="\n")
 

@@ -3,28 +3,16 @@
 from collections.abc import Iterator
 
 from perfbisect.report import changes
-from perfbisect.report.answer import Step, identify, upstream_steps
-from perfbisect.report.document import (
-    Block,
-    Bullets,
-    Folded,
-    Line,
-    Listing,
-    Paragraph,
-    Rank,
-    capped,
-    literal,
-    plural,
-    series,
-    strong,
-)
+from perfbisect.report.answer import Findings, identify, upstream_steps
+from perfbisect.report.document import Block, Bullets, Folded, Listing, Paragraph, Rank
 from perfbisect.report.names import Names
+from perfbisect.report.text import Line, capped, literal, plural, series, strong
 from perfbisect.result import Change, Check, Explanation, Remedy
 
 MAX_HUNKS = 10
 
 
-def step_blocks(step: Step, names: Names, lead: Line, *, named_above: bool) -> Iterator[Block]:
+def step_blocks(step: Findings, names: Names, lead: Line, *, named_above: bool) -> Iterator[Block]:
     first, result = step[0], names.result
     last = first.commits[-1]
     if first.kind == "commit":
@@ -59,13 +47,13 @@ def step_blocks(step: Step, names: Names, lead: Line, *, named_above: bool) -> I
         yield from step_blocks(inner, Names(result, upstream=True), lead, named_above=True)
 
 
-def explanations(step: Step) -> list[Explanation]:
+def explanations(step: Findings) -> list[Explanation]:
     """The metrics of one step often share theirs."""
     distinct = {repr(f.explanation): f.explanation for f in step if f.explanation}
     return list(distinct.values())[:3]
 
 
-def _facts(step: Step, names: Names) -> Iterator[Line]:
+def _facts(step: Findings, names: Names) -> Iterator[Line]:
     first, result = step[0], names.result
     if not names.upstream:
         yield _share(step)
@@ -91,7 +79,7 @@ def _facts(step: Step, names: Names) -> Iterator[Line]:
     yield from checks.values()
 
 
-def _share(step: Step) -> Line:
+def _share(step: Findings) -> Line:
     if len(step) > 3:
         shares = sorted(finding.share for finding in step)
         spread = dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1]))

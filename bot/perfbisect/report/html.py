@@ -7,8 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from perfbisect.report.changes import figure
 from perfbisect.report.compose import compose
 from perfbisect.report.curves import axis, fraction
-from perfbisect.report.document import Plot, Point, fragments
+from perfbisect.report.document import Plot, Point
 from perfbisect.report.escape import lines, one_line
+from perfbisect.report.text import fragments
 from perfbisect.result import Result
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 700, 25, 205  # the drawing area in a picture of 720 by 240
@@ -32,19 +33,13 @@ def render_html(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "fragments": fragments,
-        "lines": lines,
-        "one_line": one_line,
-        "figure": figure,
-        "draw": _draw,
-    }
+    environment.filters |= {each.__name__: each for each in (fragments, lines, one_line, figure, draw)}
     environment.filters["kind"] = lambda block: type(block).__name__
     area = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
     return environment.get_template("page.html").render(blocks=compose(result), run=result.run, **area)
 
 
-def _draw(plot: Plot) -> Drawing:
+def draw(plot: Plot) -> Drawing:
     low, high = axis(plot)
     first, last = plot.points[0].position, plot.points[-1].position
 

@@ -5,19 +5,9 @@ from itertools import groupby
 
 from perfbisect.report.compose import compose
 from perfbisect.report.curves import axis, thinned
-from perfbisect.report.document import (
-    Block,
-    Bullets,
-    Folded,
-    Fragment,
-    Grid,
-    Line,
-    Listing,
-    Paragraph,
-    Plot,
-    fragments,
-)
+from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph, Plot
 from perfbisect.report.escape import cell, code, fence, joined, prose, safe_label
+from perfbisect.report.text import Fragment, Line, fragments
 from perfbisect.result import Result
 
 CUT = "Some detail is left out to fit; report.html has it."

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from perfbisect.report.document import Fragment, Line, literal, plural, series
+from perfbisect.report.text import Fragment, Line, literal, plural, series
 from perfbisect.result import Commit, Hunk, Result
 
 _REPOSITORY_URL = re.compile(r"https?://[A-Za-z0-9.-]+(:[0-9]+)?(/(?!\.\.?(/|$))[A-Za-z0-9._-]{1,100}){2}")

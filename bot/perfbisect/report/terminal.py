@@ -11,8 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from perfbisect.report.compose import compose
-from perfbisect.report.document import Block, Bullets, Folded, Grid, Line, Listing, Paragraph, fragments
+from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph
 from perfbisect.report.escape import lines
+from perfbisect.report.text import Line, fragments
 from perfbisect.result import Result
 
 LOG_WIDTH = 200

@@ -31,6 +31,9 @@ _COLOUR = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\(B)")
 _QUESTION_SECONDS = 120  # a wrapper may have to start a container first
 _serials = itertools.count()
 
+CommandLine = Sequence[str] | str  # a string goes to `sh -c`
+Watch = Callable[[int], None]
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -50,7 +53,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Shell:
-    """Runs commands for one target. A command that is one string goes to `sh -c`."""
+    """Runs commands for one target."""
 
     env: Mapping[str, str] = field(default_factory=dict)
     wrapper: Sequence[str] = ()
@@ -87,14 +90,7 @@ class Shell:
             return None
         return None if finished.status else (finished.stdout or finished.stderr).strip()
 
-    def run(
-        self,
-        command: Sequence[str] | str,
-        cwd: Path,
-        *,
-        timeout: float,
-        watch: Callable[[int], None] | None = None,
-    ) -> Finished:
+    def run(self, command: CommandLine, cwd: Path, *, timeout: float, watch: Watch | None = None) -> Finished:
         """Run to the end, calling `watch` with the pid 20 times a second. Raises `Broken` past a limit."""
         with self.start(command, cwd, timeout=timeout) as process:
             while not process.wait(_POLL_SECONDS):
@@ -103,7 +99,7 @@ class Shell:
             return process.finished()
 
     @contextmanager
-    def start(self, command: Sequence[str] | str, cwd: Path, *, timeout: float) -> Iterator["Process"]:
+    def start(self, command: CommandLine, cwd: Path, *, timeout: float) -> Iterator["Process"]:
         """Leaving the block ends the process and all that it started."""
         self.budget.check()
         words = [*self.wrapper, *(["sh", "-c", command] if isinstance(command, str) else command)]

@@ -46,7 +46,7 @@ def launch_command(
         except ValueError as error:
             raise Broken(f"metric `{metric.name}`: {error}", log) from error
         values |= {name: Value(amount, metric.unit, metric.better) for name, amount in amounts.items()}
-    return Reading(values, log=log)
+    return Reading(values)
 
 
 def _cleared(folder: Path, name: str) -> Path:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from perfbisect.config.workload import MetricTable
 from perfbisect.workloads.numbers import read_number
 
-LabelledNumber = tuple[dict[str, str], float]
+Labelled = tuple[dict[str, str], float]
 
 _DOCUMENT_START = re.compile(r'^[ \t]*(?=\{\s*"|\[\s*[\[{"]|\[[-+\d.eE,\s]+\]$)', re.MULTILINE)
 _WHOLE_TEXT = re.compile(r"(?P<value>.*)", re.DOTALL)
 
 
-def find_rows(metric: MetricTable, text: str) -> Iterator[LabelledNumber]:
+def find_rows(metric: MetricTable, text: str) -> Iterator[Labelled]:
     """Raises `ValueError` at a value that is no number."""
     if metric.pattern:
         for match in re.finditer(metric.pattern, text, re.MULTILINE):
@@ -39,7 +39,7 @@ def _documents(text: str) -> Iterator[object]:
 
 def _walk(
     metric: MetricTable, node: object, keys: Sequence[str], labels: dict[str, str]
-) -> Iterator[LabelledNumber]:
+) -> Iterator[Labelled]:
     if not keys:
         yield labels, _number(metric, node)
         return

@@ -45,6 +45,9 @@ class Sizes:
     def __str__(self) -> str:
         return f"{self.prompt} prompt tokens, {self.generated} generated"
 
+    def describe(self, fields: Collection[str]) -> str:
+        return f"{self}, with {', '.join(fields)}" if fields else str(self)
+
 
 @dataclass(frozen=True)
 class Timing:

@@ -13,6 +13,8 @@ from perfbisect.models.resolve import ModelFile
 from perfbisect.options import WorkloadOptions
 from perfbisect.system.shell import Shell
 
+Settings = Mapping[str, str]
+
 
 @dataclass(frozen=True)
 class Value:
@@ -25,8 +27,7 @@ class Value:
 class Reading:
     values: Mapping[str, Value] = field(default_factory=dict)
     # The settings that the program says it ran with. A moved default shows here.
-    settings: Mapping[str, str] = field(default_factory=dict)
-    log: str = ""
+    settings: Settings = field(default_factory=dict)
     output: str = ""  # what an output check computed
 
 
@@ -42,16 +43,15 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Workload(ABC):
+    """A benchmark or an output check. Only `launch` is required."""
+
     repository: Repository
     target: Target
     config: Config
     options: WorkloadOptions  # its `args` start with the target's
     model: ModelFile | None = None  # None for a custom project, and while planning
     all_metrics: bool = False  # also load time and memory
-
-    @abstractmethod
-    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        """One launch, with `args` overriding the user's. Raises `Broken` unless the right thing ran."""
+    source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
 
     @property
     def request_fields(self) -> Mapping[str, object]:
@@ -61,23 +61,17 @@ class Workload(ABC):
     def model_name(self) -> str:
         return self.model.name if self.model else "MODEL"
 
-
-class OutputCheck(Workload):
-    """Computes something from a fixed input."""
-
-    tolerance: ClassVar[float] = 0.01  # numbers in two outputs that are this close are the same
-
-
-class Benchmark(Workload):
-    source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
-
     @abstractmethod
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        """One launch, with `args` overriding the user's. Raises `Broken` unless the right thing ran."""
+
     def check(self, commits: Sequence[str]) -> list[str]:
         """Notices about the user's arguments at these commits, or `BadInput`. Needs no compiler or model."""
+        return []
 
-    @abstractmethod
     def describe(self, commit: str) -> str:
         """The launch as a command for people: no secrets, and the model by its file name."""
+        return ""
 
     def expanded_args(self) -> tuple[str, ...]:
         """The workload arguments, with the content of any settings file that they name."""
@@ -87,9 +81,7 @@ class Benchmark(Workload):
         """The workload arguments as a report may show them."""
         return self.expanded_args()
 
-    def alternatives(
-        self, before: Mapping[str, str], after: Mapping[str, str], tree: str
-    ) -> list[Alternative]:
+    def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         """Ways to run `tree`, which has the settings `after`, with the other values of those that moved."""
         return []
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from perfbisect.commands.explain.culprit import Culprit
 from perfbisect.commands.run import Run
 from perfbisect.measure.runner import Runner
-from perfbisect.workloads.workload import Benchmark
 
 # Memory hardly varies between launches.
 _ROUNDS_FOR_RESOURCES = 3
@@ -17,18 +16,14 @@ def other_metrics(run: Run, culprit: Culprit) -> None:
     if not project.needs_model or runner.builder.source.lean:
         return
     runner = run.runner(project, replace(runner.workload, all_metrics=True), runner.progress)
-    measurer = culprit.measurer(run, "metrics", runner)
-    changes = measurer.seen.changes(
-        culprit.compare(measurer, culprit.parent, culprit.sha, _ROUNDS_FOR_RESOURCES)
-    )
+    changes = culprit.changes(culprit.measurer(run, "metrics", runner), _ROUNDS_FOR_RESOURCES)
     for finding in culprit.findings:
         known = {change.metric for change in finding.metrics}
         finding.metrics += [change for change in changes if change.metric not in known]
 
 
-def other_target(run: Run, culprit: Culprit, other: Runner[Benchmark]) -> None:
+def other_target(run: Run, culprit: Culprit, other: Runner) -> None:
     other.progress.step = "explain"
-    measurer = culprit.measurer(run, "elsewhere", other)
-    changes = measurer.seen.changes(culprit.compare(measurer, culprit.parent, culprit.sha))
+    changes = culprit.changes(culprit.measurer(run, "elsewhere", other))
     for finding in culprit.findings:
         finding.other_targets[other.progress.name] = changes

@@ -1,7 +1,7 @@
 """The findings of one commit, with what is needed to measure more about it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from perfbisect.commands.run import Run
@@ -9,17 +9,16 @@ from perfbisect.errors import Broken
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Finding
+from perfbisect.result import Change, Finding
 from perfbisect.stats.compare import compare
 from perfbisect.stats.protocol import EndFailed, Goal, Node, Shift
-from perfbisect.workloads.workload import Benchmark
 
 
 @dataclass(frozen=True)
 class Culprit:
-    runner: Runner[Benchmark]
+    runner: Runner
     commits: CommitRange  # where it was found, which may be upstream
-    findings: Sequence[Finding]
+    findings: list[Finding]
     goal: Goal
 
     @property
@@ -35,7 +34,7 @@ class Culprit:
     def sha(self) -> str:
         return self.lead.commits[-1]
 
-    def measurer(self, run: Run, topic: str, runner: Runner[Benchmark] | None = None) -> JournaledMeasurer:
+    def measurer(self, run: Run, topic: str, runner: Runner | None = None) -> JournaledMeasurer:
         return run.measurer(runner or self.runner, self.commits, [topic, self.parent, self.sha])
 
     def compare(
@@ -48,6 +47,9 @@ class Culprit:
         except EndFailed as failure:
             raise measurer.seen.failures.get(failure.node, Broken("gives other metrics")) from failure
 
+    def changes(self, measurer: JournaledMeasurer, rounds: int = 10) -> list[Change]:
+        return measurer.seen.changes(self.compare(measurer, self.parent, self.sha, rounds))
+
     def note(self, text: str) -> None:
         for finding in self.findings:
             finding.notes.append(text)
@@ -58,9 +60,7 @@ def step_of(finding: Finding) -> float:
     return math.log1p(finding.change) * (-1 if finding.better == "higher" else 1)
 
 
-def culprits_of(
-    runner: Runner[Benchmark], commits: CommitRange, findings: Sequence[Finding], goal: Goal
-) -> list[Culprit]:
+def culprits_of(runner: Runner, commits: CommitRange, findings: list[Finding], goal: Goal) -> list[Culprit]:
     groups: dict[tuple[str, ...], list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.parent, *finding.commits), []).append(finding)

@@ -22,19 +22,14 @@ def changed_defaults(run: Run, culprit: Culprit) -> None:
     measurer.measure([culprit.parent, culprit.sha], "compare")
     before, after = (measurer.seen.settings.get(sha, {}) for sha in (culprit.parent, culprit.sha))
     for alternative in culprit.runner.workload.alternatives(before, after, run.patches.tree(culprit.sha)):
-        measurer = culprit.measurer(run, shlex.join(alternative.args))
+        args = shlex.join(alternative.args)
+        measurer = culprit.measurer(run, args)
         try:
             shifts = culprit.compare(measurer, culprit.sha, measurer.node(culprit.sha, args=alternative.args))
         except Broken:
             shifts = {}
         for finding in culprit.findings:
             shift = shifts.get(finding.metric)
-            finding.remedies.append(
-                Remedy(
-                    setting=alternative.setting,
-                    was=alternative.was,
-                    now=alternative.now,
-                    args=shlex.join(alternative.args),
-                    recovers=-shift.change / step_of(finding) if shift else None,
-                )
-            )
+            recovers = -shift.change / step_of(finding) if shift else None
+            facts = vars(alternative) | {"args": args, "recovers": recovers}
+            finding.remedies.append(Remedy.model_validate(facts))

@@ -30,33 +30,23 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
     def node(subset: Sequence[Piece]) -> Node:
         return measurer.node(culprit.parent, tree=with_pieces(repository, *trees, subset))
 
-    files = [
-        list(hunks) for _, hunks in groupby(_reachable(run, culprit, pieces), key=lambda piece: piece.path)
-    ]
+    def carries_it(subset: Sequence[Piece]) -> bool | None:
+        return carries(measurer, culprit.parent, node(subset), culprit.sha, metric, culprit.goal)
+
+    by_file = groupby(_reachable(run, culprit, pieces), key=lambda piece: piece.path)
     with run.budget.share(_SEARCH_SHARE_OF_BUDGET):
-        reduced = reduce(
-            files,
-            lambda subset: carries(measurer, culprit.parent, node(subset), culprit.sha, metric, culprit.goal),
-        )
-    kept = list(reduced.items)
-    check = (
-        _confirmed(culprit, measurer, node(kept))
-        if len(kept) < len(pieces)
-        else Check(status="yes", summary="")
-    )
+        reduced = reduce([list(hunks) for _, hunks in by_file], carries_it)
+    kept, whole = list(reduced.items), Check(status="yes", summary="")
+    check = _confirmed(culprit, measurer, node(kept)) if len(kept) < len(pieces) else whole
     paths = len({piece.path for piece in kept}), len({piece.path for piece in pieces})
     size = "its only hunk" if len(pieces) == 1 else f"{len(kept)} of its {len(pieces)} hunks"
     size += f", in {paths[0]} of its {paths[1]} files" * (paths[1] > 1)
     if check.status == "no":
-        return Check(
-            status="unknown", summary=f"The search ended at {size}, but fresh launches did not confirm them."
-        )
+        return Check(status="unknown", summary=f"The search ended at {size}; fresh launches disagree.")
     check.summary = f"The change in {metric} comes from {size}{check.summary}."
     if not reduced.complete:
         check.summary += " The budget ended the search there; the same command goes on."
-    explanation.hunks = [
-        Hunk(path=piece.path, start=piece.start, lines=piece.lines, diff=piece.diff) for piece in kept
-    ]
+    explanation.hunks = [Hunk.model_validate(piece, from_attributes=True) for piece in kept]
     rest = with_pieces(repository, *trees, [piece for piece in pieces if piece not in kept])
     folder = run.folder / culprit.runner.progress.name
     explanation.patch = write_file(folder, f"undo-{culprit.sha[:9]}.patch", diff(repository, trees[1], rest))
@@ -65,18 +55,11 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
 
 def _reachable(run: Run, culprit: Culprit, pieces: list[Piece]) -> list[Piece]:
     """Without the files that neither build read."""
-    runner = culprit.runner
-    builds = runner.obtain({run.patches.tree(sha): sha for sha in (culprit.parent, culprit.sha)})
-    inputs = [
-        found for build in builds if isinstance(build, Build) and (found := runner.builder.inputs_of(build))
-    ]
+    builds = culprit.runner.obtain({run.patches.tree(sha): sha for sha in (culprit.parent, culprit.sha)})
+    inputs = [culprit.runner.builder.inputs_of(build) for build in builds if isinstance(build, Build)]
     changes = culprit.commits.repository.changed(culprit.parent, culprit.sha)
-    read = [
-        piece
-        for piece in pieces
-        if any(each.touched_by({piece.path: changes[piece.path]}) for each in inputs)
-    ]
-    return read or pieces
+    read = {path for path in changes for each in inputs if each and each.touched_by({path: changes[path]})}
+    return [piece for piece in pieces if piece.path in read] or pieces
 
 
 def _confirmed(culprit: Culprit, measurer: JournaledMeasurer, node: Node) -> Check:
@@ -84,13 +67,10 @@ def _confirmed(culprit: Culprit, measurer: JournaledMeasurer, node: Node) -> Che
     try:
         shifts = confirm_change(measurer, culprit.parent, node, metric, culprit.goal)
     except OutOfBudget:
-        return Check(
-            status="unknown", summary=", as far as the search could tell; there was no time to confirm it"
-        )
+        return Check(status="unknown", summary=", though there was no time to confirm it")
     if not shifts:
         return Check(status="no", summary="")
     share = shifts[metric].change / step_of(culprit.lead)
     change = measurer.seen.change(metric, shifts[metric])
-    return Check(
-        status="yes", summary=f", which alone give {change.change:+.1%}", measured=change, recovers=share
-    )
+    summary = f", which alone give {change.change:+.1%}"
+    return Check(status="yes", summary=summary, measured=change, recovers=share)

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import fields
+from itertools import zip_longest
 
 from perfbisect.commands.explain.culprit import Culprit
 from perfbisect.commands.run import Run
@@ -14,10 +15,8 @@ _NUMBER = re.compile(r"(-?\b\d+\.\d+(?:[eE][-+]?\d+)?\b)")
 def same_output(run: Run, culprit: Culprit) -> Check:
     project, benchmark = culprit.commits.project, culprit.runner.workload
     check = project.output_check(*(getattr(benchmark, each.name) for each in fields(benchmark)))
-    runner, tolerance = run.runner(project, check, culprit.runner.progress), check.tolerance
-    before, after = (
-        runner.launch_unmeasured(run.patches.tree(sha), sha).output for sha in (culprit.parent, culprit.sha)
-    )
+    runner, tolerance = run.runner(project, check, culprit.runner.progress), project.tolerance
+    before, after = (runner.output(run.patches.tree(sha), sha) for sha in (culprit.parent, culprit.sha))
     difference = _first_difference(before, after, tolerance)
     if not difference:
         return Check(
@@ -33,9 +32,7 @@ def same_output(run: Run, culprit: Culprit) -> Check:
 
 def _first_difference(before: str, after: str, tolerance: float) -> tuple[str, str] | None:
     """Decimal numbers may differ by rounding. Whole numbers, such as checksums, and words may not."""
-    for one, other in zip(
-        [*before.splitlines(), "(nothing)"], [*after.splitlines(), "(nothing)"], strict=False
-    ):
+    for one, other in zip_longest(before.splitlines(), after.splitlines(), fillvalue="(nothing)"):
         ones, others = _NUMBER.split(one), _NUMBER.split(other)
         if ones[::2] != others[::2] or not all(
             math.isclose(float(a), float(b), rel_tol=tolerance)

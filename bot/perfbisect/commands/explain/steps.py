@@ -13,10 +13,9 @@ from perfbisect.commands.run import Run
 from perfbisect.errors import Broken, OutOfBudget
 from perfbisect.measure.runner import Runner
 from perfbisect.result import Check, Explanation
-from perfbisect.workloads.workload import Benchmark
 
 
-def always(run: Run, culprit: Culprit, runners: Sequence[Runner[Benchmark]]) -> None:
+def always(run: Run, culprit: Culprit, runners: Sequence[Runner]) -> None:
     """What needs little or no compiling."""
     culprit.runner.progress.step = "explain"
     questions: dict[str, Callable[[], object]] = {
@@ -42,9 +41,8 @@ def on_request(run: Run, culprit: Culprit) -> None:
     explanation.same_output = _answer("The outputs were not compared", lambda: same_output(run, culprit))
     explanation.revert = _answer("The revert was not measured", lambda: revert(run, culprit))
     explanation.tip = _answer("The branch tip cannot be compared", lambda: branch_tip(run, culprit))
-    explanation.lines = _answer(
-        "The lines were not narrowed", lambda: responsible_lines(run, culprit, explanation)
-    )
+    lines = partial(responsible_lines, run, culprit, explanation)
+    explanation.lines = _answer("The lines were not narrowed", lines)
 
 
 def _answer(otherwise: str, ask: Callable[[], Check]) -> Check:

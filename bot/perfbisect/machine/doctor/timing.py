@@ -59,6 +59,4 @@ def _cpu() -> Iterator[Diagnosis]:
     else:
         yield Diagnosis("ok", "cpu use", "The CPU is idle")
     if host.on_battery():
-        yield Diagnosis(
-            "warning", "battery", "The machine is on battery, which lowers its clocks.", "Plug it in."
-        )
+        yield Diagnosis("warning", "battery", "On battery, the machine lowers its clocks.", "Plug it in.")

@@ -1,8 +1,8 @@
-"""GPUs, whoever made them. Each vendor has a module."""
+"""GPUs, whoever made them."""
 
 from collections.abc import Collection, Sequence
 
-from perfbisect.machine.gpus import amd, gaudi, nvidia, portable
+from perfbisect.machine.gpus import amd, nvidia, others
 from perfbisect.machine.gpus.device import Activity, Gpu
 from perfbisect.options import Backend
 from perfbisect.system import processes
@@ -16,11 +16,11 @@ def describe(backend: Backend, gpus: Sequence[Gpu], shell: Shell) -> dict[str, s
         case "hip":
             return amd.describe(gpus, shell)
         case "vulkan":
-            return portable.describe_vulkan(shell)
+            return others.describe_vulkan(shell)
         case "sycl":
-            return portable.describe_sycl(shell)
+            return others.describe_sycl(shell)
         case _:
-            return gaudi.describe(shell)
+            return others.describe_gaudi(shell)
 
 
 def activity(gpu: Gpu) -> Activity:

@@ -40,6 +40,8 @@ def library_name(target: Target, makefile: str) -> str:
 
 
 class MakeBuild(BuildSource):
+    kind = "koboldcpp"
+
     def settings(self) -> object:
         return {"backend": self.target.backend, "arch": self.target.arch, "make": self._make_args()}
 

@@ -23,6 +23,7 @@ KOBOLDCPP = Project(
     benchmark=lambda _: KoboldServer,
     output_check=TokenProbabilities,
     build_source=_build_source,
+    tolerance=0.1,
     markers=(SCRIPT,),
     home_url="https://github.com/LostRuins/koboldcpp",
     upstream=Upstream(LLAMA_CPP, merged_llama_cpp),

@@ -4,7 +4,7 @@ import contextlib
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from perfbisect.builds.source import Build
@@ -23,14 +23,14 @@ from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving
 from perfbisect.workloads.server_log import ALL_LAYERS, check_offload
 from perfbisect.workloads.server_speed import Sizes, check_request, measure_speed
-from perfbisect.workloads.workload import Alternative, Benchmark, OutputCheck, Reading
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Workload
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
 # The script would take these as its passwords, and print them.
 _NO_PASSWORDS = {"KCPP_PASSWORD": "", "KCPP_ADMINPASSWORD": ""}
 
 
-class KoboldServer(Benchmark):
+class KoboldServer(Workload):
     def check(self, commits: Sequence[str]) -> list[str]:
         if self.options.workload not in (None, "server"):
             raise BadInput("KoboldCpp is measured through its server. Leave out --workload.")
@@ -61,22 +61,18 @@ class KoboldServer(Benchmark):
             values = measure_speed(KoboldApi(server, context, self.request_fields), Sizes.of(self))
             if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", server.printed()):
                 resolved["threads"] = threads[1]
-            return Reading(values | server.resources(), resolved, server.process.log())
+            return Reading(values | server.resources(), resolved)
 
     def describe(self, commit: str) -> str:
-        flags = command_line(
-            self._settings(), ScriptVersion.read(self.repository, commit).options, self.target
-        )
-        fields = f", with {', '.join(self.request_fields)}" if self.request_fields else ""
+        options = ScriptVersion.read(self.repository, commit).options
+        flags = command_line(self._settings(), options, self.target)
         command = shlex.join(["python3", SCRIPT, "--model", self.model_name, *flags])
-        return f"{command}  # POST /api/v1/generate: {Sizes.of(self)}{fields}"
+        return f"{command}  # POST /api/v1/generate: {Sizes.of(self).describe(self.request_fields)}"
 
     def expanded_args(self) -> tuple[str, ...]:
         return tuple(joined([plainly(name, value) for name, value in self._given.settings.items()]))
 
-    def alternatives(
-        self, before: Mapping[str, str], after: Mapping[str, str], tree: str
-    ) -> list[Alternative]:
+    def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         options = ScriptVersion.read(self.repository, tree).options
         found = []
         for name, now in after.items():
@@ -101,7 +97,7 @@ class KoboldServer(Benchmark):
 
     @contextlib.contextmanager
     def _serving(
-        self, build: Build, shell: Shell, timeout: float, settings: Mapping[str, str], *extra: str
+        self, build: Build, shell: Shell, timeout: float, settings: Settings, *extra: str
     ) -> Iterator[Server]:
         """Raises `Broken` unless the right library ran, with its layers where they were meant to be."""
         version = ScriptVersion.read(self.repository, build.tree)
@@ -143,9 +139,7 @@ class KoboldServer(Benchmark):
         return settings
 
 
-class TokenProbabilities(KoboldServer, OutputCheck):
-    tolerance = 0.1
-
+class TokenProbabilities(KoboldServer):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         with self._serving(build, shell, timeout, self._settings(), "--debugmode") as server:
             return Reading(output=KoboldApi(server, _SMALLEST_DEFAULT_CONTEXT, {}).confidence())

@@ -13,7 +13,7 @@ from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Merged
 from perfbisect.workloads.server_speed import Sizes
-from perfbisect.workloads.workload import Benchmark
+from perfbisect.workloads.workload import Workload
 
 _SAME_MEANING = {"threads": "-t", "gpulayers": "-ngl", "maingpu": "-mg", "splitmode": "-sm"}
 _SAME_MEANING |= {"moecpu": "-ncmoe", "overridetensors": "-ot"}
@@ -21,7 +21,7 @@ _SWITCHES = {"mmq": "-mmq", "flashattention": "-fa", "mmap": "-mmp", "lowvram": 
 _CACHE_TYPES = {"1": "q8_0", "2": "q4_0", "3": "bf16"}
 
 
-def merged_llama_cpp(server: Benchmark, parent: str, commits: Sequence[str], metric: str) -> Merged | None:
+def merged_llama_cpp(server: Workload, parent: str, commits: Sequence[str], metric: str) -> Merged | None:
     assert isinstance(server, KoboldServer)
     repository, sizes = server.repository, Sizes.of(server)
     span = _merged_span(repository, parent, commits[-1])

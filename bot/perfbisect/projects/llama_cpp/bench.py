@@ -2,16 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.projects.llama_cpp.bench_flags import SOURCE_FOLDERS, BenchFlags, FlagError, dialect_at, words
+from perfbisect.projects.llama_cpp.bench_flags import SOURCE_FOLDERS, BenchFlags, dialect_at, words
 from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
-from perfbisect.workloads.workload import Alternative, Benchmark, Reading
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Workload
 
 _LARGE_MODEL_BYTES = {True: 1 << 30, False: 8 << 30}  # by whether the target is the CPU
 # A setting that llama-bench echoes: its flag, and the values to try when it is new.
@@ -35,7 +35,7 @@ _SETTINGS: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 
 
-class LlamaBench(Benchmark):
+class LlamaBench(Workload):
     source_folders = SOURCE_FOLDERS
 
     def check(self, commits: Sequence[str]) -> list[str]:
@@ -52,28 +52,23 @@ class LlamaBench(Benchmark):
         for commit in commits:
             try:
                 notices += dialect_at(self.repository, commit).translate(self.options.args)[1]
-            except FlagError as error:
+            except Broken as error:
                 raise BadInput(f"At {commit[:9]}, {error}.") from error
         return list(dict.fromkeys(notices))
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         assert self.model
-        try:
-            flags = self._flags(build.tree, args)
-        except FlagError as error:
-            raise Broken(str(error)) from error
+        flags = self._flags(build.tree, args)
         watch = MemoryWatch(self.target, wanted_resources(self))
         command = [str(build.folder / "llama-bench"), "-m", str(self.model.path), *words(flags), "-o", "json"]
         finished = shell.loading_from(build.folder).run(command, build.folder, timeout=timeout, watch=watch)
         reading = read_bench(finished, build.commit, self.target)
-        return Reading({**reading.values, **watch.values()}, reading.settings, reading.log)
+        return Reading({**reading.values, **watch.values()}, reading.settings)
 
     def describe(self, commit: str) -> str:
         return shlex.join(["llama-bench", "-m", self.model_name, *words(self._flags(commit))])
 
-    def alternatives(
-        self, before: Mapping[str, str], after: Mapping[str, str], tree: str
-    ) -> list[Alternative]:
+    def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         found = []
         for setting, (flag, choices) in _SETTINGS.items():
             was, now = before.get(setting), after.get(setting)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 
+from perfbisect.errors import Broken
 from perfbisect.flags import split_flags
 from perfbisect.history.repository import Repository
 
@@ -16,10 +17,7 @@ _ON_OFF = {"on": "1", "true": "1", "enabled": "1", "off": "0", "false": "0", "di
 # llama-bench reads any word given to these as 0, without complaint.
 _SWITCHES = {"-fa", "-mmp", "-mmq", "-nkvo", "-dio", "-nopo", "-embd", "-lv", "--no-host", "--cpu-strict"}
 # As llama-cli and llama-server spell them, which is how people paste them.
-_OTHER_TOOLS: dict[str, tuple[str, str | None]] = {
-    "--no-mmap": ("-mmp", "0"),
-    "--gpu-layers": ("-ngl", None),
-}
+_OTHER_TOOLS: dict[str, tuple[str, str | None]] = {"--no-mmap": ("-mmp", "0"), "--gpu-layers": ("-ngl", None)}
 _REFUSED = {
     "-m": "name the model with --model",
     "-hf": "use --model hf:OWNER/REPO/FILE",
@@ -28,10 +26,6 @@ _REFUSED = {
     "-h": "it measures nothing",
     "--list-devices": "it measures nothing",
 }
-
-
-class FlagError(Exception):
-    """A flag that this commit lacks, or that cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,7 @@ class Dialect:
             name, fixed = _OTHER_TOOLS.get(typed, (typed, None))
             name = self.names.get(name, name)
             if name in _REFUSED:
-                raise FlagError(f"`{typed}` cannot be passed to llama-bench: {_REFUSED[name]}")
+                raise Broken(f"`{typed}` cannot be passed to llama-bench: {_REFUSED[name]}")
             if name in ("-o", "-oe"):
                 notices.append(f"`{typed}` was left out: perfbisect reads llama-bench's JSON.")
                 continue
@@ -85,12 +79,12 @@ class Dialect:
             return self._substitute(name, value)
         if name in self.bare:
             if value is not None:
-                raise FlagError(f"`{name}` takes no value, but {value!r} follows it")
+                raise Broken(f"`{name}` takes no value, but {value!r} follows it")
             return name, None
         if name in _SWITCHES:
             return name, ",".join(self._switch(name, word) for word in (value or "1").split(","))
         if value is None:
-            raise FlagError(f"`{name}` needs a value")
+            raise Broken(f"`{name}` needs a value")
         if name == "-ngl" and value in ("-1", "all"):
             return name, "999"
         if name == "-ts" and not re.search(r"[/;]", value):
@@ -102,7 +96,7 @@ class Dialect:
         if name == "-fa" and word in ("auto", "-1") and self.auto_flash_attention:
             return "auto"
         if word not in ("0", "1"):
-            raise FlagError(f"llama-bench would silently read `{name} {word}` as off; write `{name} 0` or 1")
+            raise Broken(f"llama-bench would silently read `{name} {word}` as off; write `{name} 0` or 1")
         return word
 
     def _substitute(self, name: str, value: str | None) -> tuple[str, str | None]:
@@ -113,7 +107,7 @@ class Dialect:
         if name in ("-mmp", "--mmap") and "-lm" in self.names and value in ("0", "1"):
             return "-lm", "mmap" if value == "1" else "none"
         nearest = get_close_matches(name, self.names, n=1, cutoff=0.8)
-        raise FlagError(f"llama-bench has no `{name}`" + "".join(f" (did you mean `{x}`?)" for x in nearest))
+        raise Broken(f"llama-bench has no `{name}`" + "".join(f" (did you mean `{x}`?)" for x in nearest))
 
 
 @lru_cache(maxsize=64)
@@ -121,7 +115,7 @@ def dialect_at(repository: Repository, tree: str) -> Dialect:
     for folder in SOURCE_FOLDERS:
         if source := repository.read(tree, f"{folder}llama-bench.cpp"):
             return Dialect.of(source)
-    raise FlagError("there is no llama-bench; it arrived in b1003, so choose a later commit")
+    raise Broken("there is no llama-bench; it arrived in b1003, so choose a later commit")
 
 
 def words(flags: BenchFlags) -> list[str]:
@@ -140,5 +134,5 @@ def _shown(name: str, value: str | None) -> str:
 def _pairs(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     for name, values, _ in split_flags(args):
         if stray := values[1:] if name else values:
-            raise FlagError(f"{stray[0]!r} follows no flag; pass only llama-bench's flags after `--`")
+            raise Broken(f"{stray[0]!r} follows no flag; pass only llama-bench's flags after `--`")
         yield name.replace("_", "-"), values[0] if values else None

@@ -46,7 +46,7 @@ def read_bench(finished: Finished, commit: str, target: Target) -> Reading:
     except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
         raise Broken(f"llama-bench's output could not be read ({error})", finished.log) from error
     shared = {name: value for name, value in settings[0].items() if name not in varied}
-    return Reading(values, shared, finished.log)
+    return Reading(values, shared)
 
 
 def _test_name(row: Row) -> str:

@@ -8,12 +8,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.history.repository import Repository
 from perfbisect.machine.toolchain import compilers, required_versions
-from perfbisect.projects.llama_cpp.cmake_options import (
-    backend_option,
-    cmake_options,
-    declared_options,
-    user_options,
-)
+from perfbisect.projects.llama_cpp.cmake_options import cmake_options, declared_options, user_options
 from perfbisect.projects.llama_cpp.kernels import CUDA_FOLDER
 from perfbisect.projects.llama_cpp.lean import build_lean
 from perfbisect.projects.llama_cpp.ninja import NinjaBuild
@@ -22,14 +17,13 @@ from perfbisect.system import host
 
 def program_name(repository: Repository, tree: str, tool: str) -> str:
     """All but llama-bench gained their prefix in 2024."""
-    lists = (
-        repository.read(tree, f"{folder}/{tool}/CMakeLists.txt") or "" for folder in ("tools", "examples")
-    )
+    lists = (repository.read(tree, f"{top}/{tool}/CMakeLists.txt") or "" for top in ("tools", "examples"))
     return f"llama-{tool}" if tool == "bench" or any(f"llama-{tool}" in text for text in lists) else tool
 
 
 @dataclass(frozen=True)
 class CMakeBuild(BuildSource):
+    kind = "llama.cpp"
     tool: str = "bench"
     cmake: Sequence[str] = ()  # the user's options
 
@@ -45,7 +39,7 @@ class CMakeBuild(BuildSource):
         for commit in commits:
             declared = declared_options(self.repository, commit)
             try:
-                backend_option(declared, self.target)
+                cmake_options(declared, self.target, ccache=False, server=False)
                 user_options(declared, self.cmake)
             except Broken as error:
                 raise BadInput(f"At {commit[:9]}, {error.reason}.") from error

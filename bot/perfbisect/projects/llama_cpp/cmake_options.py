@@ -30,7 +30,7 @@ def declared_options(repository: Repository, treeish: str) -> set[str]:
     return {option or cached for text in texts for option, cached in _DECLARATION.findall(text)}
 
 
-def backend_option(declared: set[str], target: Target) -> dict[str, str]:
+def _backend_option(declared: set[str], target: Target) -> dict[str, str]:
     if target.backend == "cpu":
         return {name: "OFF" for name in _BACKEND_OPTIONS["metal"] if name in declared}
     name = next((name for name in _BACKEND_OPTIONS[target.backend] if name in declared), None)
@@ -69,7 +69,7 @@ def cmake_options(declared: set[str], target: Target, *, ccache: bool, server: b
     if target.backend == "metal":
         wanted |= {"GGML_METAL_EMBED_LIBRARY": "ON", "LLAMA_METAL_EMBED_LIBRARY": "ON"}
     options |= {name: value for name, value in wanted.items() if name in declared}
-    options |= backend_option(declared, target)
+    options |= _backend_option(declared, target)
     if ccache:
         options |= {
             f"CMAKE_{language}_COMPILER_LAUNCHER": "ccache" for language in ("C", "CXX", "CUDA", "HIP")

@@ -1,7 +1,7 @@
 """Build ggml-cuda with only some of its kernel files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from perfbisect.builds.lean import KernelList
@@ -15,7 +15,7 @@ _LINKER_FLAGS = {
 }
 
 
-def build_lean(ninja: NinjaBuild, options: Mapping[str, str], wanted: frozenset[str]) -> bool:
+def build_lean(ninja: NinjaBuild, options: Mapping[str, str], wanted: Set[str]) -> bool:
     """False: the tree has to be built whole."""
     source, keep = ninja.context.source, ninja.context.keep
     kernels = Kernels.of(source)

@@ -9,13 +9,13 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
 from perfbisect.projects.llama_cpp.build import program_name
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.workload import OutputCheck, Reading
+from perfbisect.workloads.workload import Reading, Workload
 
 _SENTENCE = "A river runs down from the hills and the people of the town count {} boats on the water. "
 _TEXT = "".join(_SENTENCE.format(number * number) for number in range(120))
 
 
-class Perplexity(OutputCheck):
+class Perplexity(Workload):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         assert self.model
         name = program_name(self.repository, build.tree, "perplexity")
@@ -24,9 +24,8 @@ class Perplexity(OutputCheck):
             text.write_text(_TEXT)
             command = [str(build.folder / name), "-m", str(self.model.path), "-f", str(text), "--chunks", "2"]
             command += ["-c", "256", "-b", "256", "-ngl", "0" if self.target.backend == "cpu" else "999"]
-            finished = (
-                shell.loading_from(build.folder).run(command, build.folder, timeout=timeout).checked(name)
-            )
+            shell = shell.loading_from(build.folder)
+            finished = shell.run(command, build.folder, timeout=timeout).checked(name)
         # Each chunk prints the running figure, also when it is not a number and no final estimate follows.
         figures = re.findall(r"\[\d+\](-?(?:[\d.]+|nan|inf)),", finished.stdout + finished.stderr)
         if not figures:

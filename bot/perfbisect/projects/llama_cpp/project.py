@@ -8,12 +8,12 @@ from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.projects.project import Project
 from perfbisect.workloads.resources import RESOURCE_METRICS
-from perfbisect.workloads.workload import Benchmark, Workload
+from perfbisect.workloads.workload import Workload
 
 _TOOLS: dict[type[Workload], str] = {LlamaBench: "bench", LlamaServer: "server", Perplexity: "perplexity"}
 
 
-def _benchmark(options: WorkloadOptions) -> type[Benchmark]:
+def _benchmark(options: WorkloadOptions) -> type[Workload]:
     return LlamaServer if options.workload == "server" or options.metric == "load_time" else LlamaBench
 
 

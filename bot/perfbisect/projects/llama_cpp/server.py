@@ -14,7 +14,7 @@ from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving
 from perfbisect.workloads.server_log import ALL_LAYERS, check_offload, logged_settings
 from perfbisect.workloads.server_speed import Sizes, Timing, check_request, measure_speed, number
-from perfbisect.workloads.workload import Alternative, Benchmark, Reading
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Workload
 
 _FIXED_FIELDS = {"ignore_eos": True, "cache_prompt": False, "stream": False}
 # As JSON, as key=value, and as "build: 4000 (c02e5ab2)" or "b9180-1a2b3c4d5".
@@ -32,7 +32,7 @@ _FLAG_OF_SETTING = {
 _OTHER_VALUES = {"flash_attn": ("off", "on"), "split_mode": ("layer", "row")}
 
 
-class LlamaServer(Benchmark):
+class LlamaServer(Workload):
     @property
     def _flags(self) -> ServerFlags:
         return parse_flags(self.options.args)[0]
@@ -44,60 +44,38 @@ class LlamaServer(Benchmark):
             try:
                 self._arguments(ServerSource.read(self.repository, commit), self._flags)
             except Broken as error:
-                raise BadInput(
-                    f"At {commit[:9]}, {error.reason}. Change the arguments or the range."
-                ) from error
+                raise BadInput(f"At {commit[:9]}, {error}. Change the arguments or the range.") from error
         dropped = ", ".join(dict.fromkeys(parse_flags(self.options.args)[1]))
         reason = "perfbisect chooses the server's model, address and log"
         return [f"Left out {dropped}: {reason}."] if dropped else []
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         assert self.model
-        source, flags = (
-            ServerSource.read(self.repository, build.tree),
-            {**self._flags, **parse_flags(args)[0]},
-        )
-        command = [
-            str(build.folder / source.program),
-            "-m",
-            str(self.model.path),
-            *self._arguments(source, flags),
-        ]
-        command += ["-lv", "4"] if source.hides_loading else []
-        with serving(
-            command, build.folder, shell.loading_from(build.folder), timeout, self, "/health"
-        ) as server:
-            values = (
-                measure_speed(_LlamaApi(server, self.request_fields), Sizes.of(self)) | server.resources()
-            )
+        source, flags = ServerSource.read(self.repository, build.tree), self._flags | parse_flags(args)[0]
+        command = [str(build.folder / source.program), "-m", str(self.model.path)]
+        command += self._arguments(source, flags) + ["-lv", "4"] * source.hides_loading
+        shell = shell.loading_from(build.folder)
+        with serving(command, build.folder, shell, timeout, self, "/health") as server:
+            values = measure_speed(_LlamaApi(server, self.request_fields), Sizes.of(self))
+            values |= server.resources()
             log = server.printed()
             if (said := _COMMIT.search(log)) and not build.commit.startswith(said[1]):
                 raise Broken(f"the server says that it is commit {said[1]}, not {build.commit[:9]}")
             layers = "".join(flags.get("-ngl", ()))
-            check_offload(
-                log, self.target, int(layers) if layers.isdecimal() else 1 if layers else ALL_LAYERS
-            )
-            return Reading(values, self._settings(source, flags, log), server.process.log())
+            offloaded = int(layers) if layers.isdecimal() else 1 if layers else ALL_LAYERS
+            check_offload(log, self.target, offloaded)
+            return Reading(values, self._settings(source, flags, log))
 
     def describe(self, commit: str) -> str:
         source = ServerSource.read(self.repository, commit)
-        words = [
-            source.program,
-            "-m",
-            self.model_name,
-            *map(_without_folder, self._arguments(source, self._flags)),
-        ]
-        fields = f", with {', '.join(self.request_fields)}" if self.request_fields else ""
-        return f"{shlex.join(words)}  # POST /completion: {Sizes.of(self)}{fields}"
+        flags = map(_without_folder, self._arguments(source, self._flags))
+        command = shlex.join([source.program, "-m", self.model_name, *flags])
+        return f"{command}  # POST /completion: {Sizes.of(self).describe(self.request_fields)}"
 
     def shown_args(self) -> tuple[str, ...]:
-        return tuple(
-            _without_folder(word) for name, values in self._flags.items() for word in (name, *values)
-        )
+        return tuple(_without_folder(word) for name in self._flags for word in (name, *self._flags[name]))
 
-    def alternatives(
-        self, before: Mapping[str, str], after: Mapping[str, str], tree: str
-    ) -> list[Alternative]:
+    def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         source = ServerSource.read(self.repository, tree)
         found = []
         for setting, flag in _FLAG_OF_SETTING.items():
@@ -131,9 +109,7 @@ class LlamaServer(Benchmark):
         words: list[str] = []
         for name, values in {**added, **flags}.items():
             if (spelled := source.spell(name, values)) is None:
-                raise Broken(
-                    f"{source.program} has no {' '.join((name, *values)) if name == '-fa' else name}"
-                )
+                raise Broken(" ".join([source.program, "has no", name, *values * (name == "-fa")]))
             words += spelled
         return words
 
@@ -142,9 +118,8 @@ class LlamaServer(Benchmark):
         if threads := re.search(r'n_threads"?(?: = |[:=])(\d+)', log):
             settings["n_threads"] = threads[1]
         if len(self.target.gpus) > 1:
-            settings["split_mode"] = "".join(
-                flags.get("-sm", ("layer" if source.spelling("-sm") else "row",))
-            )
+            default = "layer" if source.spelling("-sm") else "row"
+            settings["split_mode"] = "".join(flags.get("-sm", [default]))
         return settings
 
 

@@ -1,7 +1,7 @@
 """llama-server's flags: the user's, cleaned, and spelled for one commit."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from perfbisect.flags import split_flags
 from perfbisect.history.repository import Repository
 from perfbisect.projects.llama_cpp.build import program_name
 
-ServerFlags = Mapping[str, tuple[str, ...]]  # by the first of a flag's spellings
+ServerFlags = dict[str, tuple[str, ...]]  # by the first of a flag's spellings
 
 SERVER_FOLDERS = ("tools/server", "examples/server")
 _SPELLINGS = [
@@ -50,7 +50,7 @@ _COUNTS = ("-c", "-np")
 
 def parse_flags(args: Sequence[str]) -> tuple[ServerFlags, list[str]]:
     """The flags that go through, later ones winning, and the names of those that do not."""
-    flags: dict[str, tuple[str, ...]] = {}
+    flags: ServerFlags = {}
     dropped = []
     for written, values, _ in split_flags(args):
         if not written:
