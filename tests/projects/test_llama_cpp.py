@@ -197,3 +197,24 @@ def test_the_example_for_eight_mi300x(repo, run, tmp_path, monkeypatch):
     assert one["verdict"] == "not_reproduced", one.get("error")
     assert [finding["commits"] for finding in eight["findings"]] == [[culprit]]
     assert one["builds"] + eight["builds"] == 3
+
+
+def test_the_command_in_a_report_has_no_server_key(repo, run):
+    server = {"tools/server/CMakeLists.txt": "# llama-server", "common/arg.cpp": '"-t"'}
+    ends = repo.commit("Start", llama.files() | server), repo.commit("Later", llama.speed(900, 100))
+    ran = run(*ends, "--workload", "server", args=["--api-key", "hunter2", "-t", "1"])
+    assert ran.result["command"].endswith("--workload server -- -t 1") and "hunter2" not in ran.out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA and HIP run on Linux")
+def test_a_lean_build_that_cannot_name_what_it_lacks_is_built_whole(repo, run, gpu):
+    by_setting = kernels.dispatch()[name := f"{kernels.FOLDER}/ggml-cuda.cu"].replace("== 7", "== 1")
+    good = repo.commit("Start", llama.files() | kernels.files() | {name: by_setting})
+    bad = repo.commit("Slow down", llama.speed(1000, 70))
+    assert run("compare", good, bad).status == 0
+    assert compiled_kernels() == ["2 norm"] * 2
+    for listing in home().glob("builds/*/*/files/lean-kernels.txt"):
+        listing.write_text(listing.read_text().replace("_Z", "_Y"))
+
+    assert run("compare", good, bad, args=["-fa", "1"]).status == 0
+    assert compiled_kernels() == ["2 6 8 norm sort"] * 2
