@@ -19,5 +19,5 @@ def test_words_become_flags_with_their_values(typed, flags):
 
 
 def test_only_secrets_are_changed():
-    harmless = "a --gen-tokens=4 --nobostoken -t 2 -- x"
+    harmless = "a --gen-tokens=4 --nobostoken --sort-key name -- x"
     assert without_secrets(f"{harmless} -hft s".split()) == f"{harmless} -hft ***".split()

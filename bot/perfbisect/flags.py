@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 # Whatever follows one of these is its value, even if it starts with a hyphen.
 SECRET_FLAGS = ("--api-key", "--hf-token", "-hft", "--password", "--adminpassword", "--hordekey")
-_SOUNDS_SECRET = re.compile(r"(key|token|password|secret|hordeconfig)$", re.IGNORECASE)
+_SOUNDS_SECRET = re.compile(r"((api|auth|access|hf).?(key|token)|--token|password|secret|hordeconfig)$", re.I)
 
 
 class Flag(NamedTuple):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -44,9 +45,10 @@ def _option(*args: Any, default: object = None, **more: Any) -> Any:
 
 def _within(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        if not low <= kind(text) <= high:
-            raise ValueError(f"{text} is not between {low} and {high}")
-        return kind(text)
+        with suppress(ValueError):
+            if low <= kind(text) <= high:
+                return kind(text)
+        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number between {low} and {high}")
 
     return parse
 
@@ -61,12 +63,23 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+_MODEL_HELP = "a GGUF path, a name under [models] or hf:OWNER/REPO/FILE; default: generated"
 _tokens, _chance = _within(int, 0, 10_000_000), _within(float, 1e-9, 0.5)
 
 
 @dataclass(frozen=True)
+class TargetOptions:
+    repo: str | None = _option(_QUESTION, "default: project.repo, else the clone you are in", "PATH_OR_URL")
+    project: Kind | None = _option(_QUESTION, "default: detected", "|".join(get_args(Kind)))
+    config: Path | None = _option(_DOCTOR, "default: ./config.toml, else your own", "FILE", _path)
+    target: tuple[str, ...] = _option(_DOCTOR | _COMMENT, "a target of the config", "NAME", repeated=True)
+    backend: Backend | None = _option(_DOCTOR, "default: detected", "|".join(get_args(Backend)))
+    devices: tuple[int, ...] = _option(_DOCTOR, "GPU indices", "0,1,2", _devices, default=())
+
+
+@dataclass(frozen=True)
 class WorkloadOptions:
-    model: str | None = _option(_COMMENT, "a GGUF file, a name under [models] or hf:OWNER/REPO/FILE", "MODEL")
+    model: str | None = _option(_COMMENT, _MODEL_HELP, "MODEL")
     workload: str | None = _option(_COMMENT, "default: bench, or server for KoboldCpp", "bench|server")
     prompt_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
     gen_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
@@ -83,13 +96,7 @@ class BuildOptions:
 
 
 @dataclass(frozen=True)
-class Options(BuildOptions, WorkloadOptions):
-    repo: str | None = _option(_QUESTION, "default: project.repo, else the clone you are in", "PATH_OR_URL")
-    project: Kind | None = _option(_QUESTION, "default: detected", "|".join(get_args(Kind)))
-    config: Path | None = _option(_DOCTOR, "default: ./config.toml, else your own", "FILE", _path)
-    target: tuple[str, ...] = _option(_DOCTOR | _COMMENT, "a target of the config", "NAME", repeated=True)
-    backend: Backend | None = _option(_DOCTOR, "default: detected", "|".join(get_args(Backend)))
-    devices: tuple[int, ...] = _option(_DOCTOR, "GPU indices", "0,1,2", _devices, default=())
+class Options(BuildOptions, WorkloadOptions, TargetOptions):
     find: Direction = _option(_COMMENT, "default: slower", "slower|faster", default="slower")
     budget: float | None = _option(_EFFORT, "stop cleanly by then", "2h", parse_duration)
     fresh: bool = _option(_EFFORT, "measure anew instead of resuming")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from perfbisect.config.tables import Config
+from perfbisect.errors import BadInput
 from perfbisect.options import Options
 
 
@@ -13,3 +14,7 @@ class Request:
     config: Config
     options: Options = field(default_factory=Options)
     words: tuple[str, ...] = ()  # the command as it was given, after `perfbisect`
+
+    def __post_init__(self) -> None:
+        if self.options.prompt_tokens == 0 and self.options.gen_tokens == 0:
+            raise BadInput("With --prompt-tokens 0 and --gen-tokens 0 there is nothing to measure.")

@@ -87,6 +87,8 @@ def test_a_config_saved_on_windows(toy, cli, tmp_path):
         ("-x main", "cannot start with '-'"),
         ("main~2 main --budgett 1h", "Did you mean --budget"),
         ("main~2 main --budget soon", "soon"),
+        ("main~2 main --gen-tokens many", "'many' is not a whole number"),
+        ("main~2 main --prompt-tokens 0 --gen-tokens 0", "nothing to measure"),
         ("main~2 main --devices a", "GPU indices"),
         ("main~2 main --target big", "no target 'big'"),
         ("main~2 main --metric sped", "no metric 'sped'"),

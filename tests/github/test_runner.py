@@ -72,3 +72,8 @@ def test_a_pull_request_is_compared_in_a_store_that_is_thrown_away(bot, fork_hea
     assert not (tmp_path / "kept").exists()
     bot.step("report", PERFBISECT_HOME=str(tmp_path / "hosted"))
     assert "Compared" in bot.answer
+
+
+def test_sizes_that_measure_nothing_never_reach_a_runner(bot):
+    assert bot.say("/perfbisect v1 v5 --prompt-tokens 0 --gen-tokens 0") == {}
+    assert "nothing to measure" in bot.answer

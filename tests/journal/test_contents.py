@@ -44,7 +44,14 @@ def test_the_csv_has_a_row_for_each_metric_of_each_launch(toy, cli, tmp_path):
 def test_a_killed_run_keeps_its_command_without_secrets(toy, cli, tmp_path):
     toy.add(100, build=f"touch {tmp_path}/building; sleep 60")
     toy.add(50)
-    args = ["--size=3", "--api-key", "-hunter2", "--my-token=hunter2", "--url", "https://me:hunter2@host/a b"]
+    args = [
+        "--size=3",
+        "--api-key",
+        "-hunter2",
+        "--auth-token=hunter2",
+        "--url",
+        "https://me:hunter2@host/a b",
+    ]
     process = spawn("main~1", "main", "--metric", "speed", "--", *args)
     wait_for((tmp_path / "building").exists)
     process.terminate()
@@ -54,7 +61,7 @@ def test_a_killed_run_keeps_its_command_without_secrets(toy, cli, tmp_path):
 
     assert run["command"] == (
         "perfbisect 'main~1' main --metric speed -- "
-        "--size=3 --api-key '***' '--my-token=***' --url 'https://host/a b'"
+        "--size=3 --api-key '***' '--auth-token=***' --url 'https://host/a b'"
     )
     assert run["folder"] == str(tmp_path)
     assert run["command"] in cli("report", run["run"]).err
@@ -87,12 +94,19 @@ def test_another_project_with_the_same_build_command_has_its_own_forecast(toy, c
     assert cli("plan", *other.ends, "--repo", "other", "--json").result["forecast"]["seconds"] is None
 
 
-def test_a_file_that_one_clone_lacks_does_not_skip_the_commit_in_another(toy, cli, tmp_path):
+def test_a_failed_build_is_held_against_its_own_clone_alone(toy, cli, tmp_path):
     toy.add(100)
-    toy.add(50, files={"data": "only here"})
-    toy.add(50, files={"data": None})
-    shutil.copytree(toy.repo.path, tmp_path / "whole")
-    blob = toy.repo.git("rev-parse", "HEAD~1:data")
-    (toy.repo.path / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    toy.add(50, build=f"test -e {tmp_path}/installed")
+    toy.add(50)
+    shutil.copytree(toy.repo.path, tmp_path / "second")
     assert cli(*toy.ends, "--json").target["verdict"] == "range"
-    assert cli(*toy.ends, "--repo", "whole", "--json").blamed == [[toy.commits[1]]]
+    (tmp_path / "installed").touch()
+    assert cli(*toy.ends, "--json", "--", "again").target["verdict"] == "range"
+    assert cli(*toy.ends, "--repo", "second", "--json").blamed == [[toy.commits[1]]]
+
+
+def test_a_key_among_a_custom_workloads_arguments_is_neither_stored_nor_shown(toy, cli):
+    toy.history(100, 50)
+    ran = cli(*toy.ends, "--", "--api-key", "hunter2", "--sort-key", "name")
+    assert "--api-key '***' --sort-key name" in ran.out and "hunter2" not in ran.out + ran.err
+    assert not [path for path in home().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

@@ -10,8 +10,10 @@ from contextlib import closing
 
 import pytest
 
+from perfbisect.journal import schema
 from perfbisect.journal.schema import VERSION
 from perfbisect.system.home import home
+from perfbisect.system.locks import locked
 from tests.release.scene import HERE
 from tests.support.toy import finish, spawn
 
@@ -84,6 +86,20 @@ def test_a_kill_leaves_version_1_whole(cli, old_launches, statement):
 def test_several_commands_at_once_migrate_it_once(old_launches):
     assert [finish(run).status for run in [spawn("runs") for _ in range(3)]] == [0] * 3
     assert launches() == old_launches
+
+
+def test_it_is_left_alone_while_a_run_of_an_older_release_goes_on(cli, old_launches, monkeypatch):
+    monkeypatch.setattr(schema, "_WAIT_SECONDS", 0.1)
+    with locked(home(), shared=True):
+        ran = cli("runs")
+    assert ran.status == 2 and "another perfbisect is running" in ran.err
+    assert sql("PRAGMA user_version") == [(1,)]
+
+
+def test_a_key_in_an_old_result_stays_out_of_the_list_of_runs(cli, old_launches):
+    sql("UPDATE runs SET result = replace(result, ' --explain', ' -- --api-key hunter2')")
+    listed = cli("runs", "--json").out
+    assert "--api-key '***'" in listed and "hunter2" not in listed
 
 
 def test_a_newer_journal_is_refused_by_name_and_left_alone(toy, cli):

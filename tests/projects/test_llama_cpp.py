@@ -207,14 +207,20 @@ def test_the_command_in_a_report_has_no_server_key(repo, run):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA and HIP run on Linux")
-def test_a_lean_build_that_cannot_name_what_it_lacks_is_built_whole(repo, run, gpu):
+@pytest.mark.parametrize(
+    ("pattern", "new"),
+    [("_Z", "_Y"), (r"\n_Z.*", "")],
+    ids=["an unknown symbol", "a list of release 66031b0"],
+)
+def test_a_lean_build_whose_list_lacks_the_missing_kernel(repo, run, gpu, pattern, new):
     by_setting = kernels.dispatch()[name := f"{kernels.FOLDER}/ggml-cuda.cu"].replace("== 7", "== 1")
     good = repo.commit("Start", llama.files() | kernels.files() | {name: by_setting})
     bad = repo.commit("Slow down", llama.speed(1000, 70))
     assert run("compare", good, bad).status == 0
     assert compiled_kernels() == ["2 norm"] * 2
     for listing in home().glob("builds/*/*/files/lean-kernels.txt"):
-        listing.write_text(listing.read_text().replace("_Z", "_Y"))
+        listing.write_text(re.sub(pattern, new, listing.read_text()))
 
     assert run("compare", good, bad, args=["-fa", "1"]).status == 0
     assert compiled_kernels() == ["2 6 8 norm sort"] * 2
+    assert len(list(home().glob("builds/*/*/files/lean-kernels.txt"))) == (0 if new else 2)  # whole, or lean

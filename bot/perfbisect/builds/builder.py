@@ -53,7 +53,7 @@ class Builder:
         if tree not in self._known:
             known: Build | Broken | None = self._store.take(self._key, tree) or self._equivalent(tree)
             if not (known or retry_failure or self._request.options.fresh):
-                known = self._journal.last_failure(self._key, tree)
+                known = self._journal.last_failure(self._key, self.clone_key, tree)
             self._known |= {tree: known} if known else {}
         return self._known.get(tree)
 
@@ -97,24 +97,23 @@ class Builder:
 
     def _compile(self, tree: str, commit: str, kernels: Set[str] | None, run_id: str) -> Build | Broken:
         source, started = self.source, time.monotonic()
-        outcome = partial(BuildOutcome, run_id, self.settings_key, self._key, tree, commit)
+        outcome = partial(BuildOutcome, run_id, self.settings_key)
         self._shell.budget.check()
         with free_slot(home() / "work" / source.repository.key) as slot:
-            context, checked_out = self._context(slot, tree, commit, kernels), False
+            context = self._context(slot, tree, commit, kernels)
             try:
                 checkout(source.repository, tree, commit, context.source, source.left_out)
-                checked_out = True
                 info = source.build(context)
             except Broken as failure:
                 faults.check_build_failure(failure)
-                if checked_out:  # what this clone lacks, another may have
-                    self._journal.add_build(outcome(time.monotonic() - started, failure.reason, failure.log))
+                # Held against this clone alone: another may have what it lacked.
+                self._journal.add_build(outcome(self.clone_key, tree, commit, 0, failure.reason, failure.log))
                 return failure
             identity = info.identity or _content_hash(context.keep)
             stamp = Stamp(tree=tree, commit=commit, identity=identity, inputs=sorted(info.inputs))
             self._store.put(self._key, context.keep.parent, stamp)
             (context.scratch / digest(self._key, tree, commit)).touch()
-        self._journal.add_build(outcome(time.monotonic() - started))
+        self._journal.add_build(outcome(self._key, tree, commit, time.monotonic() - started))
         return self._store.take(self._key, tree) or Broken("the build vanished from the store")
 
     def _context(self, slot: Path, tree: str, commit: str, kernels: Set[str] | None) -> BuildContext:

@@ -1,6 +1,6 @@
 """What sets builds apart. Each key comes with a twin that also names the clone.
 
-Runs go by the twins, and so did the builds of journal 1, which are renamed when they are first needed.
+Runs and failed builds go by the twins. So did all builds of journal 1, which are renamed when first needed.
 """
 
 from perfbisect.builds.source import BuildSource

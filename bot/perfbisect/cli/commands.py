@@ -36,8 +36,6 @@ def _request(invocation: Invocation) -> Request:
         ends = ends * 2
     if len(ends) != 2:
         raise BadInput("Give two versions, the older first: perfbisect GOOD BAD. See `perfbisect --help`.")
-    if options.prompt_tokens == 0 and options.gen_tokens == 0:
-        raise BadInput("With --prompt-tokens 0 and --gen-tokens 0 there is nothing to measure.")
     return Request(ends[0], ends[1], _config(options), options, invocation.words)
 
 

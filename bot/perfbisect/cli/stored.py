@@ -91,6 +91,6 @@ def _find_result(name: str) -> Result:
         raise BadInput(f"{len(matches) or 'No'} runs match {name!r}. `perfbisect runs` lists their ids.")
     [run] = matches
     if not run.result:
-        command = f" It was given in {run.folder}: {run.command}" if run.command else ""
+        command = f" In {run.folder}, with *** for any secret, it was: {run.command}" if run.command else ""
         raise BadInput(f"Run {run.id} has no result yet. Its command goes on from where it stopped.{command}")
     return Result.model_validate_json(run.result)

@@ -47,6 +47,7 @@ class Run:
         self.budget = Budget(request.options.budget)
         self.commits = open_range(request, ordered=kind == "bisect")
         held.enter_context(closing(self.commits.repository))
+        Journal().close()  # an upgrade needs the home to itself
         held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
         self._journal = held.enter_context(closing(Journal()))
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))

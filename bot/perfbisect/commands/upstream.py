@@ -45,9 +45,8 @@ def _follow(run: Run, request: Request, upstream: Upstream, culprit: Culprit, go
         if not steps:
             finding.notes.append(_why_not(found, project.kind, finding.metric, len(line) - 1))
         for other in (step for step in steps if step is not finding.upstream):
-            finding.notes.append(
-                f"{project.kind} commit {other.commits[-1][:9]} also moves it, by {other.change:+.1%}."
-            )
+            commit = f"{project.kind} commit {other.commits[-1][:9]}"
+            finding.notes.append(f"{commit} also moves it, by {other.change:+.1%}.")
     return culprits_of(runner, commits, [each.upstream for each in findings if each.upstream], goal)
 
 
@@ -61,6 +60,4 @@ def _why_not(found: TargetResult, kind: str, metric: str, commits: int) -> str:
             f"The search of {merged} for {metric} stopped between {span.good[:9]} and {span.bad[:9]}. "
             "The same command goes on from there."
         )
-    return (
-        f"{kind} alone does not show the change in {metric} over {merged}, which points at the merge itself."
-    )
+    return f"{kind} alone shows no change in {metric} over {merged}. That points at the merge itself."

@@ -102,7 +102,7 @@ def allowed_arguments(words: Sequence[str], program: str, table: GithubTable) ->
     } | {flag: _Rule(flag, values, program == "llama-bench") for flag, values in table.args.items()}
     plain: list[str] = []
     cases: Counter[str] = Counter()
-    for typed, given, _ in split_flags(words):
+    for typed, given, _ in split_flags(word.removesuffix("=") if is_flag(word) else word for word in words):
         for word in given:
             if not typed or is_flag(word) or word.split() != [word]:
                 raise BadInput(f"After -- come flags, each with its value as a plain word, not {word!r}.")

@@ -56,10 +56,10 @@ class Journal:
     def add_build(self, outcome: BuildOutcome) -> None:
         self._insert("builds", *outcome)
 
-    def last_failure(self, build_key: str, tree: str) -> Broken | None:
+    def last_failure(self, build_key: str, clone_key: str, tree: str) -> Broken | None:
         """Unless the tree has built since."""
-        where = "build_key = ? AND tree = ? ORDER BY rowid"
-        rows = self.sql(f"SELECT failure, log FROM builds WHERE {where}", build_key, tree)
+        where = "build_key IN (?, ?) AND tree = ? ORDER BY rowid"
+        rows = self.sql(f"SELECT failure, log FROM builds WHERE {where}", build_key, clone_key, tree)
         return Broken(*rows[-1]) if rows and rows[-1][0] else None
 
     def build_count(self, target_run_id: str) -> int:
@@ -71,7 +71,7 @@ class Journal:
         return int(self.sql(query, target_run_id)[0][0])
 
     def rename_key(self, old: str, new: str) -> None:
-        self.sql("UPDATE builds SET build_key = ? WHERE build_key = ?", new, old)
+        self.sql("UPDATE builds SET build_key = ? WHERE build_key = ? AND failure IS NULL", new, old)
         for table in ("builds", "rounds"):
             self.sql(f"UPDATE {table} SET settings_key = ? WHERE settings_key = ?", new, old)
 
@@ -86,14 +86,12 @@ class Journal:
         query = f"SELECT launches.* FROM rounds JOIN launches ON round = id WHERE {_ASKED} ORDER BY position"
         return [Launch(*fields) for _round, _position, *fields in self.sql(query, *question)]
 
-    def add_round(
-        self, keys: Sequence[str], question: Question, purpose: str, launches: list[Launch]
-    ) -> None:
+    def add_round(self, keys: Sequence[str], asked: Question, purpose: str, launches: list[Launch]) -> None:
         """`keys`: the target run's id and the settings key. Half a round is never kept."""
         with self._using(), self._db:
             self.sql("BEGIN IMMEDIATE")
-            self._insert("rounds", None, *keys, *question, purpose)
-            [(round_id,)] = self.sql(f"SELECT id FROM rounds WHERE {_ASKED}", *question)
+            self._insert("rounds", None, *keys, *asked, purpose)
+            [(round_id,)] = self.sql(f"SELECT id FROM rounds WHERE {_ASKED}", *asked)
             for position, launch in enumerate(launches, 1):
                 self._insert("launches", round_id, position, *vars(launch).values())
 

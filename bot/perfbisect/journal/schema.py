@@ -1,12 +1,16 @@
 """The journal's tables, as the migrations that lead to them. A released migration never changes."""
 
 import json
+import shlex
 import sqlite3
+import time
 from pathlib import Path
 from typing import Any
 
 from perfbisect.errors import BadInput
+from perfbisect.flags import without_secrets
 from perfbisect.machine.facts import machine_key
+from perfbisect.system.locks import try_lock
 
 _VERSION_1 = """
 CREATE TABLE runs (id TEXT PRIMARY KEY, at TEXT, title TEXT, owners TEXT, result TEXT);
@@ -24,7 +28,7 @@ _VERSION_2 = """
 ALTER TABLE runs RENAME owners TO target_run_ids;
 ALTER TABLE runs ADD command TEXT;
 ALTER TABLE runs ADD folder TEXT;
-UPDATE runs SET command = json_extract(result, '$.command');
+UPDATE runs SET command = command_of(result) WHERE result IS NOT NULL;
 ALTER TABLE builds RENAME owner TO target_run_id;
 ALTER TABLE builds RENAME recipe TO settings_key;
 ALTER TABLE builds RENAME family TO build_key;
@@ -49,20 +53,31 @@ DROP TABLE whole_rounds"""
 
 _MIGRATIONS = (_VERSION_1, _VERSION_2)
 VERSION = len(_MIGRATIONS)
+_WAIT_SECONDS = 5  # for another command that is doing the same upgrade
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
+    """Only with the home to itself: a run of an older perfbisect would fail on the new tables."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while _version(db, path) < VERSION:
+        if alone := try_lock(path.parent):
+            with alone:
+                _upgrade(db, _version(db, path))
+        elif time.monotonic() > deadline:
+            raise BadInput(f"{path} must be upgraded, but another perfbisect is running. Wait for it to end.")
+        else:
+            time.sleep(0.05)
+
+
+def _upgrade(db: sqlite3.Connection, version: int) -> None:
     """One transaction, so a kill leaves the older version whole."""
-    if _version(db, path) == VERSION:
-        return
     db.create_function("field", 2, lambda launch, name: storable(json.loads(launch)[name]))
     db.create_function("machine_of", 2, _machine_of)
+    db.create_function("command_of", 1, _command_of)
     with db:
         db.execute("BEGIN IMMEDIATE")
-        # Asked again, since another run may have held the lock to do the same.
-        for migration in _MIGRATIONS[_version(db, path) :]:
-            for statement in migration.split(";"):
-                db.execute(statement)
+        for statement in ";".join(_MIGRATIONS[version:]).split(";"):
+            db.execute(statement)
         db.execute(f"PRAGMA user_version = {VERSION}")
 
 
@@ -81,6 +96,10 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
             f"version {VERSION}. Upgrade perfbisect, or set PERFBISECT_HOME to another folder."
         )
     return version
+
+
+def _command_of(result: str) -> str:
+    return shlex.join(without_secrets(shlex.split(json.loads(result)["command"])))
 
 
 def _machine_of(result: str | None, target_name: str) -> str | None:

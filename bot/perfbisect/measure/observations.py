@@ -35,9 +35,7 @@ class Observations:
 
     def change(self, metric: str, shift: Shift) -> Change:
         # An interval of two launches can be wider than a float.
-        low, high = sorted(
-            self.value(metric, max(-50, min(50, cost))) - 1 for cost in (shift.low, shift.high)
-        )
+        low, high = sorted(self.value(metric, max(-50, min(50, end))) - 1 for end in (shift.low, shift.high))
         unit, better = self._units[metric]
         return Change(
             metric=metric,

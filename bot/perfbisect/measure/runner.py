@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import TypeVar
 
@@ -124,9 +124,11 @@ class Runner:
         self.progress.say("adding kernels to a build")
         self._completions[build.tree] += 1
         with self.progress.spending("building"), self._lock.hold(measuring=False):
-            wanted = None
+            wanted: Set[str] | None = None
             if symbol in kernels.missing and self._completions[build.tree] <= _MOST_COMPLETIONS:
                 self._needed.trace(build, kernels, args, symbol)
                 wanted = kernels.compiled | self._needed.files()
+            elif not kernels.missing and self._completions[build.tree] == 1:
+                wanted = kernels.compiled  # stored before lean builds listed what they lack
             self.builder.discard(build)
             self.builder.compile({build.tree: build.commit}, wanted, self.progress.target_run_id, anew=True)

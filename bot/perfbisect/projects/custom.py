@@ -73,7 +73,7 @@ class CommandWorkload(Workload):
         return launch_command(self.config.workload, build.folder, shell, timeout, [*self.options.args, *args])
 
     def describe(self, commit: str) -> str:
-        return command_line(self.config.workload, self.options.args)
+        return command_line(self.config.workload, self.shown_args())
 
 
 class CommandCheck(Workload):

@@ -20,9 +20,7 @@ def interruptible() -> Iterator[None]:
     handlers = {}
     if threading.current_thread() is threading.main_thread():
         # nohup ignores SIGHUP on purpose.
-        wanted = (
-            each for each in _SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN
-        )
+        wanted = (n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
         handlers = {each: signal.signal(each, interrupt) for each in wanted}
     try:
         yield

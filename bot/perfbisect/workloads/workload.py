@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from perfbisect.builds.source import Build
 from perfbisect.config.tables import Config
+from perfbisect.flags import without_secrets
 from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.resolve import ModelFile
@@ -79,7 +80,7 @@ class Workload(ABC):
 
     def shown_args(self) -> tuple[str, ...]:
         """The workload arguments as a report may show them."""
-        return self.expanded_args()
+        return tuple(without_secrets(self.expanded_args()))
 
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         """Ways to run `tree`, which has the settings `after`, with the other values of those that moved."""

@@ -75,9 +75,8 @@ def _cuda(target: Target, shell: Shell, version: str) -> Iterator[Diagnosis]:
         else:
             older = "Use CUDA 12" if 50 <= arch < min(known) else "Use an older CUDA"
             fix = f"{older if arch < min(known) else 'Use a newer CUDA'}, with its nvcc first on PATH."
-            yield Diagnosis(
-                "error", "architecture", f"{version} cannot compile for architecture {arch}.", fix
-            )
+            found = f"{version} cannot compile for architecture {arch}."
+            yield Diagnosis("error", "architecture", found, fix)
     driver = nvidia.driver_cuda_version()
     major = int(re.findall(r"\d+", version)[0])
     if driver and driver[0] < major:
@@ -91,9 +90,7 @@ def _disk() -> Diagnosis:
     folder = next(path for path in (home(), *home().parents) if os.access(path, os.F_OK))
     elsewhere = "set PERFBISECT_HOME to another folder."
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        return Diagnosis(
-            "error", "disk", "perfbisect's folder is not writable.", f"Make it so, or {elsewhere}"
-        )
+        return Diagnosis("error", "disk", "The home is not writable.", f"Make it so, or {elsewhere}")
     free = shutil.disk_usage(folder).free
     found = f"{free / _GB:.1f} GB free for builds and models"
     if free >= _AMPLE_DISK:

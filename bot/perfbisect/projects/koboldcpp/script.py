@@ -35,10 +35,8 @@ def declared_options(source: str) -> ScriptOptions:
             keywords = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
             choices = keywords.get("choices")
             listed = tuple(map(str, choices)) if isinstance(choices, list | tuple) else ()
-            for name in call.args:
-                options[str(_literal(name))] = ScriptOption(
-                    listed, keywords.get("default"), keywords.get("nargs")
-                )
+            option = ScriptOption(listed, keywords.get("default"), keywords.get("nargs"))
+            options |= {str(_literal(name)): option for name in call.args}
     return options
 
 
