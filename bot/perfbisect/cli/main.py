@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib.metadata import version
 
 from perfbisect.cli.arguments import parse
 from perfbisect.cli.failures import fail
@@ -28,6 +27,8 @@ def _dispatch(argv: list[str]) -> int:
         return github_steps.main(argv[1:])
     invocation = parse(argv)
     if invocation.command == "version":
+        from importlib.metadata import version
+
         print(f"perfbisect {version('perfbisect')}")
         return 0
     from perfbisect.cli.commands import COMMANDS
