@@ -29,7 +29,7 @@ def declared_options(source: str) -> ScriptOptions:
             module = ast.parse(source)
     except (SyntaxError, ValueError) as error:
         raise Broken(f"{SCRIPT} is not valid Python ({error})") from error
-    options = {}
+    options: dict[str, ScriptOption] = {}
     for call in ast.walk(module):
         if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "add_argument":
             keywords = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
