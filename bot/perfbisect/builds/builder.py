@@ -54,7 +54,8 @@ class Builder:
             known: Build | Broken | None = self._store.take(self._key, tree) or self._equivalent(tree)
             if not (known or retry_failure or self._request.options.fresh):
                 known = self._journal.last_failure(self._key, self.clone_key, tree)
-            self._known |= {tree: known} if known else {}
+            if known:
+                self._known[tree] = known
         return self._known.get(tree)
 
     def compile(
@@ -62,18 +63,20 @@ class Builder:
     ) -> None:
         """Build each tree at its commit, for `find` to give. `anew`: do not settle for an equivalent."""
 
-        def compile_missing(tree: str) -> None:
-            if anew or not self.find(tree, retry_failure=True):
+        def compile_missing(tree: str) -> bool:
+            if is_missing := anew or not self.find(tree, retry_failure=True):
                 self._known[tree] = self._compile(tree, commits[tree], kernels, run_id)
+            return is_missing
 
         with ThreadPoolExecutor(None if self.has_idle_cores else 1) as pool:
             try:
-                list(pool.map(compile_missing, commits))
+                compiled = list(pool.map(compile_missing, commits))
             except BaseException:
                 with self._shell.budget.share(0):
                     pool.shutdown()
                 raise
-        self._store.trim()
+        if any(compiled):
+            self._store.trim()
 
     def discard(self, build: Build) -> None:
         self._store.discard(self._key, build.tree)

@@ -12,6 +12,7 @@ from perfbisect.journal.records import BuildOutcome, Launch, Question, StoredRun
 from perfbisect.journal.schema import migrate, storable
 from perfbisect.system.home import home
 
+LAUNCHES = "rounds JOIN launches ON round = rounds.id"
 _ASKED = "experiment = ? AND question = ? AND serial = ?"
 sqlite3.register_converter("JSON", json.loads)
 
@@ -67,7 +68,7 @@ class Journal:
         return len(self.sql(distinct, target_run_id))
 
     def launch_count(self, target_run_id: str) -> int:
-        query = "SELECT count(*) FROM rounds JOIN launches ON round = id WHERE target_run_id = ?"
+        query = f"SELECT count(*) FROM {LAUNCHES} WHERE target_run_id = ?"
         return int(self.sql(query, target_run_id)[0][0])
 
     def rename_key(self, old: str, new: str) -> None:
@@ -83,7 +84,7 @@ class Journal:
         self._insert("answers", *question, json.dumps(answer))
 
     def round(self, question: Question) -> list[Launch]:
-        query = f"SELECT launches.* FROM rounds JOIN launches ON round = id WHERE {_ASKED} ORDER BY position"
+        query = f"SELECT launches.* FROM {LAUNCHES} WHERE {_ASKED} ORDER BY position"
         return [Launch(*fields) for _round, _position, *fields in self.sql(query, *question)]
 
     def add_round(self, keys: Sequence[str], asked: Question, purpose: str, launches: list[Launch]) -> None:

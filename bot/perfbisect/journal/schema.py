@@ -4,6 +4,7 @@ import json
 import shlex
 import sqlite3
 import time
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
 def _upgrade(db: sqlite3.Connection, version: int) -> None:
     """One transaction, so a kill leaves the older version whole."""
     db.create_function("field", 2, lambda launch, name: storable(json.loads(launch)[name]))
-    db.create_function("machine_of", 2, _machine_of)
+    db.create_function("machine_of", 2, lru_cache(_machine_of))  # asked for each launch
     db.create_function("command_of", 1, _command_of)
     with db:
         db.execute("BEGIN IMMEDIATE")

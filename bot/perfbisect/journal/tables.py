@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 from pandas import DataFrame
 
-from perfbisect.journal.journal import Journal
-
-_LAUNCHES = "rounds JOIN launches ON round = rounds.id"
+from perfbisect.journal.journal import LAUNCHES, Journal
 
 
 def latest_launches(journal: Journal, settings_key: str, machine: str, commits: Sequence[str]) -> DataFrame:
     """Of the last run on this machine that launched any of `commits`, or else of its last run."""
-    rows = f"{_LAUNCHES} WHERE settings_key = ? AND coalesce(machine = ?, 1) ORDER BY round"
+    rows = f"{LAUNCHES} WHERE settings_key = ? AND coalesce(machine = ?, 1) ORDER BY round"
     launches = _table(journal, "target_run_id, sha, purpose, seconds", rows, settings_key, machine)
     nearby = launches[launches["sha"].isin(commits)]
     last = (launches if nearby.empty else nearby)["target_run_id"].tail(1)
@@ -27,7 +25,7 @@ def finished_builds(journal: Journal, settings_key: str) -> DataFrame:
 
 def readings(journal: Journal, run_id: str) -> DataFrame:
     """launches.csv: a row for each metric of each launch of a run."""
-    rows = f"runs, json_each(target_run_ids) AS targets, {_LAUNCHES} WHERE target_run_id = targets.value"
+    rows = f"runs, json_each(target_run_ids) AS targets, {LAUNCHES} WHERE target_run_id = targets.value"
     rows += " AND runs.id = ? ORDER BY targets.id, round, position"
     table = _table(journal, "key, round, position, purpose, sha, args, metrics, launches.at", rows, run_id)
     table = table.rename(columns={"key": "target", "position": "order", "sha": "commit", "launches.at": "at"})
