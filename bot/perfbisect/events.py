@@ -22,6 +22,15 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Writing:
+    """A model with random weights, in bytes."""
+
+    name: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Speed:
     """One metric at two commits."""
 
@@ -52,7 +61,7 @@ class Withdrawn:
 @dataclass(frozen=True)
 class Progress:
     target: str
-    step: str  # reproduce, search, confirm, look for more, upstream, explain, compare
+    step: str  # sweep, reproduce, search, confirm, look for more, upstream, explain, compare
     doing: str  # "building b1422", "measuring"
     low: str  # the suspected span, as labels or short hashes
     high: str
@@ -64,5 +73,5 @@ class Progress:
     speeds: Sequence[Speed] = ()  # at the two ends
 
 
-Event = Started | Notice | Progress | Found | Withdrawn
+Event = Started | Notice | Writing | Progress | Found | Withdrawn
 Listener = Callable[[Event], None]

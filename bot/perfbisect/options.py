@@ -18,7 +18,7 @@ _BISECT = {"run", "plan"}
 _MEASURE = _BISECT | {"compare"}
 _QUESTION = _MEASURE | {"reproduction"}
 _COMMENT = _QUESTION | {"comment"}
-_DOCTOR = _QUESTION | {"doctor"}
+_MACHINE = _QUESTION | {"doctor", "model"}
 _EFFORT = _MEASURE | {"demo", "comment"}
 _EXPLAIN = _BISECT | {"demo", "resume", "comment", "reproduction"}
 _OUTPUT = _MEASURE | {"demo", "report", "resume"}
@@ -63,23 +63,29 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-_MODEL_HELP = "a GGUF path, a name under [models] or hf:OWNER/REPO/FILE; default: generated"
+_MODEL_HELP = (
+    "a GGUF path, a name under [models], hf:OWNER/REPO:QUANT, generated:SHAPE-QUANT, "
+    "or twin:MODEL for random weights in its shape; default: generated"
+)
+_SWEEP_HELP = "if the ends do not differ, look for a model and settings where they do; in compare, a grid"
 _tokens, _chance = _within(int, 0, 10_000_000), _within(float, 1e-9, 0.5)
+_layers = _within(int, 1, 1024)
 
 
 @dataclass(frozen=True)
 class TargetOptions:
     repo: str | None = _option(_QUESTION, "default: project.repo, else the clone you are in", "PATH_OR_URL")
     project: Kind | None = _option(_QUESTION, "default: detected", "|".join(get_args(Kind)))
-    config: Path | None = _option(_DOCTOR, "default: ./config.toml, else your own", "FILE", _path)
-    target: tuple[str, ...] = _option(_DOCTOR | _COMMENT, "a target of the config", "NAME", repeated=True)
-    backend: Backend | None = _option(_DOCTOR, "default: detected", "|".join(get_args(Backend)))
-    devices: tuple[int, ...] = _option(_DOCTOR, "GPU indices", "0,1,2", _devices, default=())
+    config: Path | None = _option(_MACHINE, "default: ./config.toml, else your own", "FILE", _path)
+    target: tuple[str, ...] = _option(_MACHINE | _COMMENT, "a target of the config", "NAME", repeated=True)
+    backend: Backend | None = _option(_MACHINE, "default: detected", "|".join(get_args(Backend)))
+    devices: tuple[int, ...] = _option(_MACHINE, "GPU indices", "0,1,2", _devices, default=())
 
 
 @dataclass(frozen=True)
 class WorkloadOptions:
-    model: str | None = _option(_COMMENT, _MODEL_HELP, "MODEL")
+    model: str | None = _option(_COMMENT | {"clean"}, _MODEL_HELP, "MODEL")
+    layers: int | None = _option(_COMMENT | {"model"}, "cut a twin or a generated model", "N", _layers)
     workload: str | None = _option(_COMMENT, "default: bench, or server for KoboldCpp", "bench|server")
     prompt_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
     gen_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
@@ -103,9 +109,12 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
     false_blame: float | None = _option(_BISECT, "overrides search.false_blame", "P", _chance)
     allow_huge_gap: bool = _option(_BISECT | {"reproduction"}, "go on when the ends are over 100 times apart")
     explain: bool = _option(_EXPLAIN, "also check the output, the revert, the branch tip and the lines")
-    sweep: bool = _option({"compare", "reproduction"}, "compare over a grid of workload settings")
+    sweep: bool = _option(_COMMENT, _SWEEP_HELP)
     issue: str | None = _option(_OUTPUT, "post there, with GITHUB_TOKEN or GH_TOKEN", "OWNER/REPO#N")
-    out: Path | None = _option(_OUTPUT, "where result.json, the reports and the logs go", "DIR", _path)
+    out: Path | None = _option(
+        _OUTPUT | {"model"}, "the folder for reports and logs, or model's file", "PATH", _path
+    )
+    header: bool = _option({"model"}, "write only the header: no weights, and no path")
     json: bool = _option(_OUTPUT | {"doctor", "runs"}, "print the result, and nothing else, on stdout")
     against: Path | None = _option({"doctor"}, "compare with that run's machine", "RESULT_JSON", _path)
     all: bool = _option({"clean"}, "also delete clones, models, journals and reports")

@@ -32,6 +32,11 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * unit)
 
 
+def format_size(size: float) -> str:
+    power = min(max(len(str(round(size * 1.0005))) - 1, 3) // 3, 4)
+    return f"{size / 1000**power:.3g} {' kMGT'[power]}B"
+
+
 def format_clock(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -143,6 +143,29 @@ class Model(ResultModel):
     name: str
     sha256: str
     generated: bool = False
+    twin: bool = False  # random weights in another model's shape
+    size: int = 0  # bytes
+
+
+class SweepCell(ResultModel):
+    """The two ends under one model and setting."""
+
+    model: str | None = None  # as --model takes it; None for the run's own
+    setting: str = ""  # more workload arguments
+    metrics: list[Change] = Field(default_factory=list)
+    metric: str | None = None  # it showed a gap, and `metrics` are those of fresh launches
+    chosen: bool = False  # they showed it too, so it was bisected
+    skipped: str | None = None  # why it could not be measured
+
+
+class Sweep(ResultModel):
+    cells: list[SweepCell]
+    untried: int = 0
+    stopped: str | None = None  # why, if it was neither finished nor had found a gap
+
+    @property
+    def chosen(self) -> SweepCell | None:
+        return next((cell for cell in self.cells if cell.chosen), None)
 
 
 class TargetResult(ResultModel):
@@ -167,6 +190,7 @@ class TargetResult(ResultModel):
     lean: bool = False  # builds left out the code that the workload does not run
     workload: str = ""  # the benchmark's command line, for people to run by hand
     model: Model | None = None
+    sweep: Sweep | None = None
     machine: dict[str, str] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
 

@@ -9,7 +9,7 @@ from perfbisect.models.resolve import ModelFile
 from perfbisect.options import WorkloadOptions
 from perfbisect.system.home import home
 
-UNREAD_MODEL = ModelFile(Path("/models/tiny.gguf"), "tiny.gguf", "0" * 64, False, 1)
+UNREAD_MODEL = ModelFile(Path("/models/tiny.gguf"), "tiny.gguf", "0" * 64, "trained", 1)
 
 
 def workload_for(kind, repo, args="", *, backend="cpu", gpus=(), arch=None, request=None, **options):

@@ -5,19 +5,23 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from perfbisect.builds.copies import WorkingCopies
 from perfbisect.builds.source import Build
+from perfbisect.models.stored import stored_models
 from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
 from perfbisect.system.locks import try_lock
 
 _STAMP = "stamp.json"
+_SHARE_OF_BUILDS = 0.1  # of the cap, that no model pushes out: for their size, builds cost far more
 
 
 class Stamp(BaseModel):
@@ -28,6 +32,14 @@ class Stamp(BaseModel):
     sizes: dict[str, int] = {}
     slot: str | None = None  # where it was built; the first release did not say
     outside: dict[str, str] = {}  # the hash of each file that it wrote elsewhere and needs
+
+
+class _Item(NamedTuple):
+    can_stay: bool
+    last_used: float
+    size: int
+    is_build: bool
+    remove: Callable[[], bool]
 
 
 class Store:
@@ -96,22 +108,21 @@ class Store:
         self.trim()
 
     def trim(self) -> None:
-        """Evict down to the cap, sparing builds that a live run uses."""
-        entries = []
+        """Evict builds and models down to the cap, sparing those that a live run uses."""
+        cap = self._max_bytes
+        items = [
+            _Item(each.size <= cap, each.last_used, each.size, False, each.remove) for each in stored_models()
+        ]
         for entry in self._root.glob("*/*"):
             with contextlib.suppress(FileNotFoundError):
                 stamp = read_stamp(entry / "files")
                 size = sum(stamp.sizes.values()) if stamp else 0
-                entries.append((bool(stamp), entry.stat().st_mtime, entry, size))
-        total = sum(size for *_, size in entries)
-        for is_stamped, _, entry, size in sorted(entries):
-            if is_stamped and total <= self._max_bytes:
-                return
-            with contextlib.suppress(FileNotFoundError):
-                if (pin := try_lock(entry)) is not None:
-                    with pin:
-                        _remove(entry)
-                    total -= size
+                items.append(_Item(bool(stamp), entry.stat().st_mtime, size, True, partial(_evict, entry)))
+        total, builds = sum(each.size for each in items), sum(each.size * each.is_build for each in items)
+        for item in sorted(items, key=lambda each: (each.can_stay, each.last_used)):
+            is_spared = total <= cap or (item.is_build and builds <= cap * _SHARE_OF_BUILDS)
+            if not (item.can_stay and is_spared) and item.remove():
+                total, builds = total - item.size, builds - item.size * item.is_build
 
     def _entries(self, build_key: str, tree: str = "[!.]") -> Iterator[tuple[Path, Stamp]]:
         for entry in sorted((self._root / build_key).glob(f"{tree}*")):
@@ -129,6 +140,15 @@ def read_stamp(files: Path) -> Stamp | None:
 
 def write_stamp(files: Path, stamp: Stamp) -> None:
     write_whole(files.parent / _STAMP, json.dumps(vars(stamp)).encode())
+
+
+def _evict(entry: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        if (pin := try_lock(entry)) is None:
+            return False
+        with pin:
+            _remove(entry)
+    return True
 
 
 def _remove(entry: Path) -> None:

@@ -23,12 +23,13 @@ commands:
   runs            list runs
   resume [RUN]    go on with a run; default: the latest
   report RUN      render or post a run again
-  clean           free disk
+  model SPEC      write a model with random weights, or only its header
+  clean           free disk; with --model, of that one alone
   github          the steps that the bot's workflow calls"""
 _EXITS = """exit codes: 0 a commit was confirmed, 1 no single commit is to blame, 2 bad input,
 3 the machine, an end or GitHub failed, 4 inconclusive, 130 interrupted"""
 _OPERANDS = {"run": "GOOD BAD", "plan": "GOOD BAD", "compare": "A [B]", "report": "RUN", "resume": "[RUN]"}
-_OPERANDS |= dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
+_OPERANDS |= {"model": "SPEC"} | dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
 
 
 @dataclass(frozen=True)

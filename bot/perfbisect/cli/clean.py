@@ -4,7 +4,9 @@ import sys
 
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import JOURNAL_FILES, is_damaged
+from perfbisect.models.stored import StoredModel, stored_models
 from perfbisect.options import Options
+from perfbisect.quantities import format_size
 from perfbisect.system.files import remove, set_aside
 from perfbisect.system.home import home
 from perfbisect.system.locks import locked
@@ -28,6 +30,8 @@ def clean(options: Options) -> int:
     def refuse(_seconds: float) -> None:
         raise BadInput("Another perfbisect is running. Clean up when it has finished.")
 
+    if options.model:
+        return _clean_model(options)
     if options.all and not options.yes and not _confirmed():
         print("Nothing was deleted.")
         return 0
@@ -41,7 +45,31 @@ def clean(options: Options) -> int:
             journal, *_ = [set_aside(home() / name) for name in JOURNAL_FILES if (home() / name).exists()]
             print(f"The journal was damaged, and is now {journal}. The next run starts a new one.")
     print(f"Freed {freed / 1e6:,.0f} MB in {home()}.")
+    if kept := stored_models():
+        print("These models are kept. `clean --model NAME` deletes one, and `clean --models` all.")
+        print(_listed(kept))
     return 0
+
+
+def _clean_model(options: Options) -> int:
+    if options.all or options.models:
+        raise BadInput("--model deletes one model, so it goes with neither --all nor --models.")
+    stored = stored_models()
+    if not (
+        named := [model for model in stored if str(options.model).lower() in map(str.lower, model.names)]
+    ):
+        kept = f"It keeps:\n{_listed(stored)}" if stored else "It keeps none."
+        raise BadInput(f"perfbisect has not fetched or written the model {options.model!r}. {kept}")
+    for model in named:
+        if not model.remove():
+            raise BadInput(f"A run is using {model.names[0]}. Clean up when it has finished.")
+        print(f"Deleted {model.names[0]}, {format_size(model.size)}.")
+    return 0
+
+
+def _listed(models: list[StoredModel]) -> str:
+    largest_first = sorted(models, key=lambda model: -model.size)
+    return "\n".join(f"{format_size(model.size):>9}  {model.names[0]}" for model in largest_first)
 
 
 def _confirmed() -> bool:

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 
-from perfbisect.cli import stored
+from perfbisect.cli import model, stored
 from perfbisect.cli.arguments import Invocation
 from perfbisect.cli.clean import clean
 from perfbisect.cli.delivery import run_and_deliver
@@ -13,14 +13,14 @@ from perfbisect.cli.doctor import run_doctor
 from perfbisect.cli.resume import stored_invocation
 from perfbisect.commands.bisect import bisect
 from perfbisect.commands.compare import compare
-from perfbisect.commands.plan import make_plan
+from perfbisect.commands.plan import ModelPlan, make_plan
 from perfbisect.config.load import find_config, load_config
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import split_range
 from perfbisect.machine.targets import resolve_targets
 from perfbisect.options import Options
-from perfbisect.quantities import format_duration
+from perfbisect.quantities import format_duration, format_size
 from perfbisect.request import Request
 
 
@@ -54,9 +54,22 @@ def _plan(request: Request) -> int:
         time = "" if target.seconds is None else f", {format_duration(target.seconds)}"
         print(f"{target.name} ({target.backend}): about {work}{time}")
         print(f"  {target.workload}")
+        if target.model:
+            print(f"  {_model_text(target.model)}")
+        if target.sweep_cells:
+            print(f"  If the ends do not differ, --sweep tries up to {target.sweep_cells} other choices.")
     if plan.forecast.seconds is None:
         print("The time can be forecast once this machine has built the project.")
     return 0
+
+
+def _model_text(model: ModelPlan) -> str:
+    what = "a twin, with random weights" if model.twin else "generated" if model.generated else "real weights"
+    fetched = f"{format_size(model.download)} to download" if model.download else "nothing to download"
+    if model.twin and model.download:
+        fetched = f"only its header is downloaded, {format_size(model.download)}"
+    size = f"{format_size(model.size)}; {fetched}" if model.size else "all of it to download"
+    return f"Model: {model.name}, {what}, {size}" + ", still to be written" * bool(model.write) + "."
 
 
 def _doctor(options: Options) -> int:
@@ -78,5 +91,6 @@ COMMANDS: dict[str, Callable[[Invocation], int]] = {
     "runs": lambda given: stored.list_runs(given.options),
     "resume": _resume,
     "report": lambda given: stored.report("".join(given.operands), given.options),
+    "model": lambda given: model.write("".join(given.operands), given.options, _config(given.options)),
     "clean": lambda given: clean(given.options),
 }

@@ -8,15 +8,15 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from perfbisect.events import Event, Found, Listener, Notice, Progress, Started, Withdrawn
-from perfbisect.quantities import format_clock, format_forecast
+from perfbisect.events import Event, Found, Listener, Notice, Progress, Started, Withdrawn, Writing
+from perfbisect.quantities import format_clock, format_forecast, format_size
 from perfbisect.report.changes import speeds_text
 from perfbisect.report.text import plural
 
-_WIDTH = 80
+_WIDTH, _BAR = 80, 10
 _INDENT = " " * 8
 _SECONDS_BETWEEN_LINES = 20  # when piped, and only the counts have moved
-_WITHOUT_SPAN = ("compare", "explain", "look for more")
+_WITHOUT_SPAN = ("compare", "explain", "look for more", "sweep")
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def showing_progress() -> Iterator[Listener]:
 class _Display:
     def __init__(self, console: Console) -> None:
         self._console, self._began = console, time.monotonic()
-        self._now: Progress | None = None
+        self._now: Progress | Writing | None = None
         self._names_targets = False
         self._found: set[tuple[str, str]] = set()
         self._printed: tuple[object, float, list[str]] = None, 0, []
@@ -57,25 +57,32 @@ class _Display:
                 self._found.discard((event.target, event.name))
                 where = f" on {event.target}" * self._names_targets
                 self._print(_fitted(f"{self._clock()}  Withdrawn{where}: {event.name} does not explain BAD"))
-            case Progress():
+            case Progress() | Writing():
                 self._now = event
                 if not self._console.is_terminal:
                     self._print_news(event)
 
-    def _print_news(self, now: Progress) -> None:
+    def _print_news(self, now: Progress | Writing) -> None:
         state, printed_at, printed = self._printed
-        news = now.target, now.step, now.doing, now.low, now.high, now.seconds_left is None
+        if isinstance(now, Writing):
+            news: tuple[object, ...] = now.name, now.done == now.total
+        else:
+            news = now.target, now.step, now.doing, now.low, now.high, now.seconds_left is None
         if news != state or time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
             first, *others = lines = self._lines(now)
             for line in (first, *(line for line in others if line not in printed)):
                 self._print(line)
             self._printed = news, time.monotonic(), lines
 
-    def _lines(self, now: Progress) -> list[str]:
+    def _lines(self, now: Progress | Writing) -> list[str]:
+        if isinstance(now, Writing):
+            bar = ("#" * (_BAR * now.done // now.total)).ljust(_BAR, ".")
+            ending = f" [{bar}] {now.done / now.total:.0%} of {format_size(now.total)}"
+            return [_fitted(f"{self._clock()}  writing {now.name}", ending)]
         doing = f"{self._clock()}  {f'{now.target}: ' * self._names_targets}{now.step}, {now.doing}"
         ending = f" [{now.compiler}]" * bool(now.compiler)
         ending += "" if now.seconds_left is None else f" | about {format_forecast(now.seconds_left)} to go"
-        span = f"{now.low}..{now.high}, {now.commits_left} left | " * (now.step not in _WITHOUT_SPAN)
+        span = f"{now.low}..{now.high}, {now.commits_left} left | " * (not now.step.startswith(_WITHOUT_SPAN))
         lines = [
             _fitted(doing, ending),
             _fitted(f"{_INDENT}{span}{plural(now.builds, 'build')}, {plural(now.launches, 'launch')}"),

@@ -8,13 +8,14 @@ from functools import partial
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
 from perfbisect.commands.explain.steps import always, on_request
 from perfbisect.commands.run import Run
+from perfbisect.commands.sweep import Sweeper
 from perfbisect.commands.upstream import follow_upstream
 from perfbisect.commands.verdict import search_line
-from perfbisect.errors import BadInput, PerfbisectError
+from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
-from perfbisect.result import Result, TargetResult
+from perfbisect.result import Result, Span, Sweep, TargetResult
 from perfbisect.stats.protocol import Goal
 
 # How `false_blame` is divided, when there is an upstream search to pay for too.
@@ -36,7 +37,7 @@ def bisect(request: Request, listener: Listener) -> Result:
             options.allow_huge_gap,
             options.explain,
         )
-        runners = run.start([goal.find, goal.min_effect, goal.false_blame])
+        runners = run.start([goal.find, goal.min_effect, goal.false_blame, *["sweep"] * options.sweep])
         bisection = _Bisection(run, request, runners, goal, upstream_allowance)
         for done, runner in enumerate(runners):
             with run.budget.share(1 / (len(runners) - done)):
@@ -57,15 +58,29 @@ class _Bisection:
     culprits: list[Culprit] = field(default_factory=list)
 
     def search(self, runner: Runner) -> None:
-        run = self.run
+        run, goal, swept = self.run, self.goal, None
         try:
+            if self.request.options.sweep:
+                sweeper = Sweeper(run, self.request, runner, goal)
+                if chosen := (swept := sweeper.sweep()).chosen:
+                    run.adopt(varied := sweeper.runner_for(chosen))
+                    runner, goal = varied, goal if varied is runner else replace(goal, metric=chosen.metric)
+            if swept and swept.stopped:
+                raise OutOfBudget
             found = search_line(
-                run, runner, run.commits, self.goal, "search", "bisect", partial(self._early, runner)
+                run, runner, run.commits, goal, "search", "bisect", partial(self._early, runner, swept)
+            )
+        except OutOfBudget as spent:
+            ends = [Span(good=run.commits.good, bad=run.commits.bad)]
+            stopped = (swept and swept.stopped) or spent.advice
+            found = TargetResult(
+                name=runner.progress.name, verdict="inconclusive", remaining=ends, stopped=stopped
             )
         except BadInput:
             raise
         except PerfbisectError as error:
             found = TargetResult(name=runner.progress.name, verdict="error", error=str(error))
+        found.sweep = swept
         self.targets.append(found)
         run.save(self.targets)
         self.culprits += self._with_upstream(runner, found)
@@ -77,7 +92,8 @@ class _Bisection:
             result = self.run.save(self.targets)
         return result
 
-    def _early(self, runner: Runner, so_far: TargetResult) -> None:
+    def _early(self, runner: Runner, swept: Sweep | None, so_far: TargetResult) -> None:
+        so_far.sweep = swept
         # A run that is only replayed has its result already, and perhaps a fuller one.
         if is_new := runner.progress.new_launches:
             self.run.save([*self.targets, so_far])

@@ -2,6 +2,8 @@
 
 import math
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from pydantic import BaseModel
@@ -9,20 +11,20 @@ from pydantic import BaseModel
 from perfbisect.builds.keys import settings_key
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.store import Store
-from perfbisect.commands.benchmarks import checked_benchmarks
+from perfbisect.commands.benchmarks import Checked, checked_benchmarks
+from perfbisect.commands.cells import stages
 from perfbisect.history.line import count_candidates
 from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import Work
 from perfbisect.journal.tables import finished_builds, latest_launches
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.measure.forecast import launch_seconds, launches_left
-from perfbisect.models.resolve import model_bytes
+from perfbisect.models.choice import ModelChoice
+from perfbisect.models.resolve import ModelFile
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.request import Request
 from perfbisect.result import FORMAT
 from perfbisect.stats.protocol import Stage
 from perfbisect.system.secrets import hide_within
-from perfbisect.workloads.workload import Workload
 
 
 class Forecast(BaseModel):
@@ -31,10 +33,21 @@ class Forecast(BaseModel):
     seconds: float | None  # None until this machine has built the project once
 
 
+class ModelPlan(BaseModel):
+    name: str
+    generated: bool
+    twin: bool
+    size: int  # in bytes, like the rest; 0 if the hub did not answer
+    download: int
+    write: int
+
+
 class TargetPlan(Forecast):
     name: str
     backend: str
     workload: str
+    model: ModelPlan | None
+    sweep_cells: int
 
 
 class Plan(BaseModel):
@@ -75,7 +88,10 @@ def make_plan(request: Request) -> Plan:
     return hide_within(plan)
 
 
-def _plan_target(request: Request, commits: CommitRange, benchmark: Workload, journal: Journal) -> TargetPlan:
+def _plan_target(request: Request, commits: CommitRange, checked: Checked, journal: Journal) -> TargetPlan:
+    benchmark, model = checked
+    if model:
+        benchmark = replace(benchmark, model=ModelFile(Path(), model.name, "", model.weights, model.size))
     target, line = benchmark.target, commits.line
     key = settings_key(commits.project.build_source(benchmark, request.options), journal)
     earlier, store = finished_builds(journal, key), Store(request.config.cache.max_size)
@@ -87,7 +103,7 @@ def _plan_target(request: Request, commits: CommitRange, benchmark: Workload, jo
     launches = round(launches_left(stage, len(line) - 1))
     if not earlier.empty:
         # An earlier run shows what a launch takes here, and how many the noise calls for.
-        work, known = _work(request, benchmark, commits.bad), journal.work()
+        work, known = benchmark.work(commits.bad), journal.work()
         alike = [name for name in known if known[name].command == work.command]
         latest = latest_launches(journal, key, machine_key(fingerprint(target)), alike, line)
         if latest["purpose"].eq("confirm").any():
@@ -99,9 +115,23 @@ def _plan_target(request: Request, commits: CommitRange, benchmark: Workload, jo
         )
         seconds = round(builds * earlier["seconds"].tail(20).mean() + launches * fmean([*times] or [0]), 1)
     names = {"name": target.name, "backend": target.backend, "workload": benchmark.describe(commits.bad)}
-    return TargetPlan(builds=builds, launches=launches, seconds=seconds, **names)
+    cells = sum(map(len, stages(benchmark, [commits.good, commits.bad])[1:])) if request.options.sweep else 0
+    return TargetPlan(
+        builds=builds,
+        launches=launches,
+        seconds=seconds,
+        model=_plan_model(model) if model else None,
+        sweep_cells=cells,
+        **names,
+    )
 
 
-def _work(request: Request, benchmark: Workload, commit: str) -> Work:
-    size = model_bytes(request.options.model, request.config.models, benchmark.target.backend)
-    return benchmark.work(commit)._replace(model_bytes=size)
+def _plan_model(model: ModelChoice) -> ModelPlan:
+    return ModelPlan(
+        name=model.name,
+        generated=model.weights in ("generated", "default"),
+        twin=model.weights == "twin",
+        size=model.size,
+        download=model.download,
+        write=model.size * (bool(model.parts) and not model.is_here),
+    )

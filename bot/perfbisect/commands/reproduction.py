@@ -1,8 +1,10 @@
 """The command that repeats a run, without this machine's paths or the user's secrets."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
+from perfbisect.models.choice import HUB, TWIN
 from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
@@ -16,7 +18,7 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
     options, model = request.options, request.options.model
     public = {
         "--repo": commits.repository.name if options.repo and commits.repository.clone.url else None,
-        "--model": model if not model or model.startswith("hf:") else Path(model).name,
+        "--model": model and _without_folder(model),
         "--devices": ",".join(map(str, options.devices)) or (),
     }
     words = ["perfbisect", *[kind] * (kind != "bisect")]
@@ -30,3 +32,8 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
                 words += ["=".join(given)] if flag == "--cmake" else given
     args = replace(benchmark, options=options).shown_args()
     return shown_command([*words, *["--"] * bool(args), *args])
+
+
+def _without_folder(model: str) -> str:
+    is_twin, rest = model.lower().startswith(TWIN), re.sub(f"(?i)^{TWIN}", "", model)
+    return TWIN * is_twin + (rest if rest.lower().startswith(HUB) else Path(rest).name)

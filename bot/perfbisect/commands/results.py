@@ -7,6 +7,7 @@ from perfbisect.history.versions import describe
 from perfbisect.journal.journal import Journal
 from perfbisect.machine.facts import describe_machine
 from perfbisect.measure.runner import Runner
+from perfbisect.models.resolve import ModelFile
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Commit, Finding, Model, TargetResult
 
@@ -39,11 +40,21 @@ def with_facts(target: TargetResult, runner: Runner, bad: str, journal: Journal)
         "backend": benchmark.target.backend,
         "lean": runner.builder.source.lean,
         "workload": benchmark.describe(bad),
-        "model": model and Model(name=model.name, sha256=model.sha256, generated=model.generated),
+        "model": model and _model(model),
         "machine": describe_machine(benchmark.target),
         "seconds": {name: round(x, 1) for name, x in journal.tallies(target_run_id, "seconds").items()},
     }
     return target.model_copy(update=facts)
+
+
+def _model(model: ModelFile) -> Model:
+    return Model(
+        name=model.name,
+        sha256=model.sha256,
+        generated=model.weights in ("generated", "default"),
+        twin=model.weights == "twin",
+        size=model.size,
+    )
 
 
 def _retried(failed: Counter[str], reasons: Counter[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Literal
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.store import Store
-from perfbisect.commands.benchmarks import checked_benchmarks
+from perfbisect.commands.benchmarks import Checked, checked_benchmarks
 from perfbisect.commands.fresh import Generations
 from perfbisect.commands.reproduction import command_line
 from perfbisect.commands.results import named_commits, with_facts
@@ -23,7 +23,9 @@ from perfbisect.measure.progress import TargetProgress
 from perfbisect.measure.replay import Replay
 from perfbisect.measure.rounds import Rounds
 from perfbisect.measure.runner import Runner
-from perfbisect.models.resolve import resolve_model
+from perfbisect.models.choice import ModelChoice
+from perfbisect.models.resolve import ModelFile, resolve_model
+from perfbisect.models.stored import use
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
@@ -56,6 +58,9 @@ class Run:
         self._generations = Generations(self._journal, fresh=request.options.fresh)
         self._saved: list[TargetResult] = []
         held.push(self._end)
+        self._downloads = held.enter_context(
+            ExitStack()
+        )  # outlive the last trim: they cost most to get again
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
         self._say(*self.commits.resolutions, *self.commits.notices)
         self.patches = Patches(self.commits.repository, request.options.patch)
@@ -67,7 +72,7 @@ class Run:
         request, commits = self._request, self.commits
         benchmarks, self._notices = checked_benchmarks(request, commits)
         self._say(*self._notices)
-        self._runners = {each.target.name: self._first_runner(each) for each in benchmarks}
+        self._runners = {each.benchmark.target.name: self._first_runner(each) for each in benchmarks}
         ids = {}
         for name, runner in self._runners.items():
             whole = ["full builds"] * (
@@ -112,6 +117,20 @@ class Run:
             source, self._request, replace(shell, hear=progress.hear_build), self._store, self._journal
         )
         return Runner(workload, builder, shell, self._lock, progress, self._journal)
+
+    def model(self, choice: ModelChoice) -> ModelFile:
+        """Fetched or written if need be, and kept until the run ends."""
+        is_written = choice.weights != "trained"
+        with ExitStack() as writing:
+            if is_written and not choice.is_here:
+                writing.enter_context(MachineLock(self._say_waiting).hold(measuring=False))
+            model = resolve_model(choice, self.listener)
+        (self._held if is_written else self._downloads).enter_context(use(model.path, choice.asked_as))
+        return model
+
+    def adopt(self, runner: Runner) -> None:
+        """From now on, its target's result describes this one."""
+        self._runners[runner.progress.name] = runner
 
     def measurer(self, runner: Runner, commits: CommitRange, topic: object) -> JournaledMeasurer:
         """Measurers with the same runner and topic share their answers in the journal."""
@@ -160,12 +179,11 @@ class Run:
         if not (error_type or self.budget.ran_out or would_get_further):
             self._generations.end()
 
-    def _first_runner(self, benchmark: Workload) -> Runner:
-        project, target = self.commits.project, benchmark.target
+    def _first_runner(self, checked: Checked) -> Runner:
+        project, (benchmark, model), target = self.commits.project, checked, checked.benchmark.target
         check_devices(target, strict=project.needs_model)
-        if project.needs_model:
-            model = resolve_model(benchmark.options.model, benchmark.config.models, target.backend)
-            benchmark = replace(benchmark, model=model)
+        if model:
+            benchmark = replace(benchmark, model=self.model(model))
         progress = TargetProgress(target.name, self.commits, self._journal, self.listener)
         return self.runner(project, benchmark, progress)
 
@@ -175,6 +193,9 @@ class Run:
 
     def _waiting(self, seconds: float) -> None:
         self.budget.check()
+        self._say_waiting(seconds)
+
+    def _say_waiting(self, seconds: float) -> None:
         if seconds > 2 and not self._said_waiting:
             self._said_waiting = True
             self._say("Waiting for another perfbisect run on this machine.")

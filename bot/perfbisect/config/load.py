@@ -67,5 +67,6 @@ def _anchored(config: Config, folder: Path) -> Config:
         return str(path.absolute()) if path.exists() else text
 
     project = config.project.model_copy(update={"repo": config.project.repo and anchor(config.project.repo)})
-    models = {name: anchor(source) for name, source in config.models.items()}
+    twins = {name: "twin:" * source.startswith("twin:") for name, source in config.models.items()}
+    models = {name: twins[name] + anchor(x.removeprefix("twin:")) for name, x in config.models.items()}
     return config.model_copy(update={"project": project, "models": models})

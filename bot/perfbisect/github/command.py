@@ -23,7 +23,8 @@ USAGE = """\
 /perfbisect help
 
 Options: --metric NAME, --find slower|faster, --workload bench|server, --prompt-tokens N,
---gen-tokens N, --request NAME, --budget 2h, --fresh, --explain"""
+--gen-tokens N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep
+Models: NAME, twin:NAME, or generated:SHAPE-QUANT, such as generated:moe-q4_k_m"""
 
 # Four spaces would make it a code block.
 _START = re.compile(r"(?:[ \t]*\n)* {0,3}/perfbisect(?![^\s:])\:?(.*)", re.IGNORECASE)

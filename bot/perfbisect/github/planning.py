@@ -15,6 +15,8 @@ from perfbisect.github.pull_requests import accepted_commits, named_pull_request
 from perfbisect.github.trigger import Trigger
 from perfbisect.github.trust import check_ends, open_history
 from perfbisect.machine.targets import Target
+from perfbisect.models.choice import GENERATED, TWIN
+from perfbisect.models.shapes import shape_and_quant
 from perfbisect.options import Options, read_options
 from perfbisect.projects.commit_range import open_range
 from perfbisect.projects.koboldcpp.server import KoboldServer
@@ -32,9 +34,10 @@ def served_targets(config: Config) -> list[str]:
 def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHubClient) -> JobPlan:
     targets = _targets(command, config)
     options = {option: value for option, value in command.options.items() if option != ACCEPT}
-    for option, names in (("--model", config.models), ("--request", config.requests)):
-        if option in options:
-            options[option] = choose(option.removeprefix("--"), options[option], names)
+    if "--model" in options:
+        options["--model"] = _model(options["--model"], config)
+    if "--request" in options:
+        options["--request"] = choose("request", options["--request"], config.requests)
     budget = _budget(options.pop("--budget", None), config)
     pull = named_pull_request(command, trigger, config, api)
     pull_head = pull.head if pull else None
@@ -98,6 +101,16 @@ def _targets(command: Command, config: Config) -> list[str]:
     if not served:
         raise BadInput("No target has a runner. Give a [targets.NAME] table of config.toml its runs_on.")
     return list(dict.fromkeys(choose("target", name, served) for name in command.targets)) or served
+
+
+def _model(typed: str, config: Config) -> str:
+    """Never a path or an address: only what the config names, its twin, or a generated shape."""
+    prefix, colon, rest = typed.partition(":")
+    if typed not in config.models and prefix.lower() + colon == GENERATED:
+        return GENERATED + "-".join(shape_and_quant(rest))
+    if typed not in config.models and prefix.lower() + colon == TWIN:
+        return TWIN + choose("model", rest, config.models)
+    return choose("model", typed, config.models)
 
 
 def _budget(text: str | None, config: Config) -> float:

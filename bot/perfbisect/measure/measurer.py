@@ -14,7 +14,7 @@ from perfbisect.history.trees import reverted
 from perfbisect.journal.records import Launch
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.probes import ProbePicker
-from perfbisect.measure.replay import Replay
+from perfbisect.measure.replay import Keep, Replay
 from perfbisect.measure.rounds import Rounds, Subject, shuffled
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
@@ -94,8 +94,8 @@ class JournaledMeasurer:
                 bad, usual, seen.seconds[bad], metrics, roughly=roughly
             )
 
-    def remembered(self, question: str, ask: Callable[[], str]) -> str:
-        return self._replay.answer([question], ask)
+    def remembered(self, question: str, ask: Callable[[], str], keep: Keep[str] = lambda _: True) -> str:
+        return self._replay.answer([question], ask, keep)
 
     def rounding(self, node: Node) -> Costs:
         return self.seen.rounding(node)

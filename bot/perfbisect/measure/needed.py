@@ -11,10 +11,10 @@ from perfbisect.workloads.workload import Workload
 
 
 class NeededParts:
-    def __init__(self, workload: Workload, source: BuildSource) -> None:
+    def __init__(self, workload: Workload, source: BuildSource, *purpose: str) -> None:
         asked, model = workload.options, workload.model
         use = [model and model.sha256, asked.args, asked.prompt_tokens, asked.gen_tokens]
-        self._file = home() / "kernels" / digest("parts", source.settings(), use)
+        self._file = home() / "kernels" / digest("parts", source.settings(), use, *purpose)
         self._likely = source.likely_parts(model.architecture) if model else set()
 
     @property

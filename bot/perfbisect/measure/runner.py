@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -74,6 +75,35 @@ class Runner:
         texts = [workload.config.workload.command, workload.options.args, target.table.wrapper, target.env]
         libraries = {name: os.environ[name] for name in _LIBRARY_PATHS if name in os.environ}
         self._surroundings = Surroundings(texts, libraries, target, journal)
+
+    def for_sweep(self) -> "Runner":
+        """Its variations pool the parts that they need, apart from those of a plain run."""
+        runner = self.varied(self.workload)
+        runner._needed = NeededParts(self.workload, self.builder.source, "sweep")
+        return runner
+
+    def varied(self, workload: Workload) -> "Runner":
+        """The same builds, with another model or more arguments."""
+        runner = copy(self)
+        runner.workload, runner._ran, runner._completions = workload, set(), Counter()
+        return runner
+
+    def rehearse(self, variations: Sequence["Runner"], commits: Mapping[str, str]) -> None:
+        """Add the kernels of all at once. Left to itself, each would take several builds to find its own."""
+        for tree in commits if self.builder.source.lacks_kernels else ():
+            unsure = variations
+            for _ in range(2 * _MOST_COMPLETIONS):
+                [build] = self.obtain({tree: commits[tree]})
+                if not (isinstance(build, Build) and (held := Parts.read(build.folder))):
+                    break
+                if lacked := self._needed.parts().compiled - held.compiled:
+                    self._completions.clear()
+                    self._complete(build, held, lacked)
+                elif not unsure:
+                    break
+                else:
+                    with self.progress.spending("building"), self._lock.hold(measuring=False):
+                        unsure = [each for each in unsure if not all(map(is_kernel, each._learn(build)))]
 
     def launch_key(self, patches: Patches) -> str:
         """All that could change a launch."""
@@ -155,19 +185,22 @@ class Runner:
             self._build({first: commits[first]})
             if not (learning and isinstance(build := self.builder.find(first), Build)):
                 break
-            self.progress.say("finding the kernels that run")
-            lacked: set[str] = set()
-            with suppress(Broken):
-                self._launch(build, self.workload.config.workload.timeout, (), lacked)
-            lacked -= self._needed.parts().compiled
-            self._needed.add(lacked)
-            if lacked:
+            if lacked := self._learn(build):
                 self.builder.discard(build)
             if all(map(is_kernel, lacked)):
                 break
         self._build(
             {tree: sha for tree, sha in commits.items() if tree != first or not self.builder.find(tree)}
         )
+
+    def _learn(self, build: Build) -> set[str]:
+        """The parts that one unmeasured launch lacks."""
+        self.progress.say("finding the kernels that run")
+        lacked: set[str] = set()
+        with suppress(Broken):
+            self._launch(build, self.workload.config.workload.timeout, (), lacked)
+        self._needed.add(lacked)
+        return lacked - (Parts.read(build.folder) or Parts()).compiled
 
     def _build(self, commits: Mapping[str, str]) -> None:
         if not commits:

@@ -1,4 +1,4 @@
-"""The generated model's SentencePiece vocabulary."""
+"""The generated models' SentencePiece vocabulary."""
 
 from itertools import chain, islice, product
 from string import ascii_lowercase
@@ -7,6 +7,7 @@ SIZE = 32000
 SPACE = "▁"
 CONTROL = ("<unk>", "<s>", "</s>")
 BYTES = tuple(f"<0x{byte:02X}>" for byte in range(256))
+NORMAL, _UNKNOWN, _CONTROL, _BYTE = 1, 2, 3, 6  # GGUF's types of token
 
 _TEXT = """
     the of and to in is that it was for on are as with they at be this from have or by one had not but
@@ -30,7 +31,22 @@ _TEXT = """
 WORDS = tuple(_TEXT.split())
 
 
-def pieces() -> list[str]:
+def settings() -> dict[str, str | int | list[str] | list[float]]:
+    """GGUF's keys under `tokenizer.ggml`."""
+    pieces = _pieces()
+    kinds: list[float] = [_UNKNOWN, _CONTROL, _CONTROL, *[_BYTE] * len(BYTES)]
+    return {
+        "model": "llama",
+        "tokens": pieces,
+        "scores": [_score(piece) for piece in pieces],
+        "token_type": kinds + [NORMAL] * (len(pieces) - len(kinds)),
+        "unknown_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+
+
+def _pieces() -> list[str]:
     """Every token, in the order of its id."""
     # SentencePiece only joins neighbours into a known piece, so a word needs all its beginnings.
     beginnings = (SPACE + word[:length] for word in WORDS for length in range(len(word) + 1))
@@ -40,6 +56,6 @@ def pieces() -> list[str]:
     return list(islice(dict.fromkeys(ordered), SIZE))
 
 
-def score(piece: str) -> float:
+def _score(piece: str) -> float:
     """The higher is joined first: a word grows from its start before its other letters pair up."""
     return 0.0 if piece.startswith(SPACE) else -1.0

@@ -80,10 +80,17 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
     if result.project == "custom" and not target.metrics:
         yield "If the ends should differ, add what the workload reads to `keep` under `[project]`."
     if target.model and target.model.generated:
-        yield "Give the model that showed the change with `--model`, and its flags after `--`."
-    if result.project != "custom":
-        command = literal(f"perfbisect compare {_ends(result)} --sweep")
-        yield [command, ", with the same options, looks for the gap under other settings."]
+        yield (
+            "Give the model that showed the change with `--model`, and its flags after `--`. "
+            "`--model twin:MODEL` needs only its header."
+        )
+    if target.model and target.model.twin:
+        yield "Try the real model, with all its layers: a twin hides a change that depends on the weights."
+    if result.project != "custom" and not target.sweep:
+        command = literal(
+            f"perfbisect {_ends(result)} --sweep" + " --find faster" * (result.find == "faster")
+        )
+        yield [command, ", with the same options, looks for the gap under other models and settings."]
     if result.project == "llama.cpp" and "llama-bench" in target.workload:
         yield "If it showed in the server, add `--workload server`."
     yield "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."

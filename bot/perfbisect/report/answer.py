@@ -161,8 +161,9 @@ def _found(result: Result, found: list[tuple[Findings, list[str]]], *, first_lin
 
 
 def _on_generated(target: TargetResult) -> str:
-    generated = target.verdict == "not_reproduced" and target.model and target.model.generated
-    return " on the generated model" if generated else ""
+    if target.verdict != "not_reproduced" or not (model := target.model):
+        return ""
+    return " on a twin" if model.twin else " on the generated model" * model.generated
 
 
 def _possible(target: TargetResult, what: str = "change") -> Line:

@@ -17,6 +17,7 @@ from perfbisect.report.caveats import caveats
 from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph, Rank
 from perfbisect.report.escape import safe_label
 from perfbisect.report.findings import step_blocks
+from perfbisect.report.models import model_line, sweep_summary
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, plural, series, strong
 from perfbisect.result import Result, TargetResult
@@ -93,7 +94,8 @@ def _folded_target(result: Result, target: TargetResult) -> Folded:
 
 
 def _evidence(result: Result, target: TargetResult) -> list[Block]:
-    return [*_findings(result, target), *_ends(result, target), *curves.plots(result, target)]
+    swept = [sweep_summary(target.sweep, result)] if target.sweep else []
+    return [*_findings(result, target), *swept, *_ends(result, target), *curves.plots(result, target)]
 
 
 def _findings(result: Result, target: TargetResult) -> Iterator[Block]:
@@ -133,10 +135,8 @@ def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
 
 
 def _closing(result: Result) -> Iterator[Block]:
-    # A result that is not reproduced has said it in its first words.
-    measured = (target for target in result.targets if target.verdict not in ("error", "not_reproduced"))
-    if any(target.model and target.model.generated for target in measured):
-        yield Paragraph("Measured on the generated model, which has random weights.")
+    measured = [(model_line(t.model), t.name) for t in result.targets if t.model and t.verdict != "error"]
+    yield from map(Paragraph, _once(result, measured)[:MAX_COLUMNS])
     notices = _once(
         result, [(line, t.name) for t in result.targets for line in (*caveats(result, t), *t.notices)]
     )

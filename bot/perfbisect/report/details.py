@@ -7,6 +7,7 @@ from perfbisect.report.changes import figure
 from perfbisect.report.curves import in_order, telling
 from perfbisect.report.document import Block, Bullets, Folded, Grid
 from perfbisect.report.escape import one_line
+from perfbisect.report.models import sweep_table
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, plural, series
 from perfbisect.result import Probe, Result, TargetResult
@@ -17,6 +18,8 @@ MAX_COLUMNS = 4
 
 def folded(result: Result, target: TargetResult) -> Iterator[Folded]:
     skips = [_skip(probe, Names(result)) for probe in in_order(target) if probe.skipped]
+    if target.sweep:
+        yield sweep_table(target.sweep, result)
     if target.probes:
         blocks: list[Block] = [_probes(result, target)]
         blocks += [Bullets("Skipped:", capped(skips, MAX_PROBES))] if skips else []

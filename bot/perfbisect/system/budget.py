@@ -13,6 +13,10 @@ class Budget:
         self._deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         self.ran_out = False  # the whole or a share
 
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
     def check(self) -> None:
         if time.monotonic() >= self._deadline:
             self.ran_out = True

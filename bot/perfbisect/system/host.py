@@ -57,6 +57,12 @@ def cpu_quota() -> float | None:
     return int(limit[1]) / int(limit[2]) if limit else None
 
 
+def memory() -> int:
+    """Bytes that this process may use."""
+    limit = read(ROOT / "sys/fs/cgroup/memory.max")
+    return min([psutil.virtual_memory().total, *([int(limit)] if limit.isdecimal() else [])])
+
+
 def governors() -> list[str]:
     files = ROOT.glob("sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
     return sorted(set(map(read, files)) - {""})

@@ -46,6 +46,14 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class Variation:
+    """Workload arguments under which a gap may show that the usual ones hide."""
+
+    args: tuple[str, ...]
+    concerns_weights: bool = False  # chooses the kernels that multiply them, so each quantisation differs
+
+
+@dataclass(frozen=True)
 class Workload(ABC):
     """A benchmark or an output check. Only `launch` is required."""
 
@@ -53,7 +61,7 @@ class Workload(ABC):
     target: Target
     config: Config
     options: WorkloadOptions  # its `args` start with the target's
-    model: ModelFile | None = None  # None for a custom project, and while planning
+    model: ModelFile | None = None  # None for a custom project
     all_metrics: bool = False  # also load time and memory
     source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
     revision: ClassVar[int] = 0  # raised when readings change meaning, so that older launches are not reused
@@ -65,6 +73,11 @@ class Workload(ABC):
     @property
     def model_name(self) -> str:
         return self.model.name if self.model else "MODEL"
+
+    @property
+    def speculates(self) -> bool:
+        """Whether its arguments ask for speculative decoding."""
+        return False
 
     @abstractmethod
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
@@ -111,5 +124,9 @@ class Workload(ABC):
         return []
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
-        """The cells of --sweep: workload arguments that all these commits understand."""
+        """The cells of compare's --sweep: workload arguments that all these commits understand."""
+        return []
+
+    def variations(self, commits: Sequence[str]) -> list[Variation]:
+        """The same for a bisect's, the likeliest first. They leave the user's own settings alone."""
         return []

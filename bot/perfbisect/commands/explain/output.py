@@ -15,6 +15,8 @@ _NUMBER = re.compile(r"(-?\b\d+\.\d+(?:[eE][-+]?\d+)?\b)")
 
 def same_output(run: Run, culprit: Culprit) -> Check:
     project, benchmark = culprit.commits.project, culprit.runner.workload
+    if benchmark.model and benchmark.model.weights in ("twin", "generated"):
+        return Check(status="unknown", summary="The outputs were not compared: that needs real weights.")
     check = project.output_check(*(getattr(benchmark, each.name) for each in fields(benchmark)))
     runner, tolerance = run.runner(project, check, culprit.runner.progress), project.tolerance
     journal = culprit.measurer(run, f"output {benchmark.config.workload.check}")

@@ -23,13 +23,18 @@ from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving
 from perfbisect.workloads.server_log import ALL_LAYERS, check_offload, emulated_gpu
 from perfbisect.workloads.server_speed import Sizes, check_request, measure_speed
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Workload
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
+_CHOOSE_KERNELS = ("blasbatchsize", "mmq")
 _GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would generate 80% of the context
 
 
 class KoboldServer(Workload):
+    @property
+    def speculates(self) -> bool:
+        return self._given.settings.get("usemtp") == "on"
+
     def check(self, commits: Sequence[str]) -> list[str]:
         if self.options.workload not in (None, "server"):
             raise BadInput("KoboldCpp is measured through its server. Leave out --workload.")
@@ -91,13 +96,26 @@ class KoboldServer(Workload):
         return found
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
+        return [plainly(name, value) for name, value in self._cells(commits)]
+
+    def variations(self, commits: Sequence[str]) -> list[Variation]:
+        given, found = self._given.settings, []
+        for name, value in self._cells(commits, quantkv=("1", "2")):
+            # A quantised cache needs flash attention.
+            more = plainly("flashattention", "on") * (name == "quantkv" and "flashattention" not in given)
+            found += [Variation((*plainly(name, value), *more), name in _CHOOSE_KERNELS)] * (
+                name not in given
+            )
+        return found
+
+    def _cells(self, commits: Sequence[str], **more: tuple[str, str]) -> list[tuple[str, str]]:
         backend = self.target.backend
-        grid = {"flashattention": ("off", "on"), "blasbatchsize": ("64", "512")}
+        grid = {"flashattention": ("off", "on"), "blasbatchsize": ("64", "512"), **more}
         grid |= {"mmq": ("off", "on")} if backend in ("cuda", "hip") else {}
         grid |= {"splitmode": ("layer", "row")} if len(self.target.gpus) > 1 else {}
         versions = [ScriptVersion.read(self.repository, commit) for commit in commits]
         return [
-            plainly(name, value)
+            (name, value)
             for name, values in grid.items()
             if all(spell(name, value, each.options) is not None for value in values for each in versions)
             for value in values

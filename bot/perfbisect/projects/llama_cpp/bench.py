@@ -14,7 +14,7 @@ from perfbisect.projects.llama_cpp.bench_parser import SOURCE_FOLDERS, parser_at
 from perfbisect.projects.llama_cpp.row_split import can_split_by_row, check_row_split
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Workload
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
 
 _LARGE_MODEL_BYTES = {True: 1 << 30, False: 8 << 30}  # by whether the target is the CPU
 # A setting that llama-bench echoes: its flag, and the values to try when it is new.
@@ -106,6 +106,21 @@ class LlamaBench(Workload):
         known = {flag: axis for flag, axis in axes.items() if all(flag in each.names for each in parsers)}
         cells = product(*([(flag, value) for value in axis] for flag, axis in known.items()))
         return [tuple(chain(*cell)) for cell in cells]
+
+    def variations(self, commits: Sequence[str]) -> list[Variation]:
+        parsers = [parser_at(self.repository, commit) for commit in commits]
+        on_cpu, given = self.target.backend == "cpu", translate(parsers[-1], self.options.args)[0]
+        known = set.intersection({"-ub", *parsers[0].names}, {"-ub", *parsers[-1].names}) - given.keys()
+        if self.options.prompt_tokens is not None or self.options.metric:
+            known.discard("-p")
+        deep = {"-d" if all("-d" in each.names for each in parsers) else "-p": "512" if on_cpu else "4096"}
+        batches = [{"-ub": "8"}, *([] if on_cpu else [{"-ub": "128"}, {"-ub": "2048", "-p": "2048"}])]
+        cells = [{"-fa": "1", **deep}, {"-fa": "0", **deep}, *batches]
+        cells += [{"-fa": "1", "-ctk": cache, "-ctv": cache, **deep} for cache in ("q8_0", "q4_0")]
+        by_row = all(can_split_by_row(self.repository, commit, self.target.backend) for commit in commits)
+        cells += [{"-sm": "row"}] * (len(self.target.gpus) > 1 and by_row)
+        found = (tuple(chain(*(pair for pair in cell.items() if pair[0] in known))) for cell in cells)
+        return [Variation(args, "-ub" in args) for args in dict.fromkeys(found) if args]
 
     def _flags(self, treeish: str, args: Sequence[str] = ()) -> BenchFlags:
         """Nothing but the test sizes is pinned: a default that moved may be the cause."""

@@ -29,7 +29,7 @@ _OTHER_SPELLINGS: dict[str, tuple[str, str | None]] = {
 }
 _REFUSED = {
     "-m": "name the model with --model",
-    "-hf": "use --model hf:OWNER/REPO/FILE",
+    "-hf": "use --model hf:OWNER/REPO:QUANT",
     "-hff": "use --model hf:OWNER/REPO/FILE",
     "-hft": "set HF_TOKEN instead",
     "-h": "it measures nothing",

@@ -21,12 +21,13 @@ from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving
 from perfbisect.workloads.server_log import ALL_LAYERS, check_offload, logged_settings
 from perfbisect.workloads.server_speed import Sizes, Timing, check_request, measure_speed, number
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Workload
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
 
 _FIXED_FIELDS = {"ignore_eos": True, "cache_prompt": False, "stream": False}
 # As JSON, as key=value, and as "build: 4000 (c02e5ab2)" or "b9180-1a2b3c4d5".
 _COMMIT = re.compile(r'(?:commit"?[:=]"|build(?::| =)? \d+ \(|build_info: b\d+-)([0-9a-f]{7,40})\b')
 _SHORTEST_TRAINED_CONTEXT = 2048
+_SPECULATION = re.compile(r"-md|-hfr?d|--model-draft|--spec-(type|default|draft-model|draft-hf)")
 _FLAG_OF_SETTING = {
     "n_ctx": "-c",
     "n_batch": "-b",
@@ -45,6 +46,12 @@ class LlamaServer(Workload):
     @property
     def _flags(self) -> ServerFlags:
         return parse_flags(self.options.args)[0]
+
+    @property
+    def speculates(self) -> bool:
+        return any(
+            _SPECULATION.fullmatch(name) and values != ("none",) for name, values in self._flags.items()
+        )
 
     def check(self, commits: Sequence[str]) -> list[str]:
         wanted_resources(self)
@@ -108,6 +115,18 @@ class LlamaServer(Workload):
         by_row = all(can_split_by_row(self.repository, commit, self.target.backend) for commit in commits)
         cells += [("-sm", "layer"), ("-sm", "row")] if len(self.target.gpus) > 1 and by_row else []
         return [cell for cell in cells if all(source.spelling(cell[0]) for source in sources)]
+
+    def variations(self, commits: Sequence[str]) -> list[Variation]:
+        sources = [ServerSource.read(self.repository, commit) for commit in commits]
+        cells = [cell for cell in self.sweep(commits) if cell[1] not in ("512", "layer")]
+        cells += [("-fa", "on", "-ctk", cache, "-ctv", cache) for cache in ("q8_0", "q4_0")]
+        return [
+            Variation(cell, cell[0] in ("-ub", "-b"))
+            for cell in cells
+            if all(
+                source.spelling(flag) and flag not in self._flags for flag in cell[::2] for source in sources
+            )
+        ]
 
     def _arguments(self, treeish: str, flags: ServerFlags) -> list[str]:
         """Adds only what the measurement cannot do without, since a moved default may be the cause."""

@@ -1,4 +1,4 @@
-"""Write a Llama model with random weights: as costly to run as a trained one, with no download."""
+"""Write the default model: a Llama with random weights, whose bytes stored runs depend on."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfbisect.models import vocabulary
+from perfbisect.models.choice import DEFAULT_TITLE
 
 HEAD_SIZE = 64
 HEADS_PER_KEY = 4
@@ -22,10 +23,10 @@ _ALL_ONES = 0x99
 Weights = NDArray[np.void] | NDArray[np.float32]
 
 
-def write_model(path: Path, width: int, layers: int, feed_forward: int) -> None:
+def write_default(path: Path, width: int, layers: int, feed_forward: int) -> None:
     """The same bytes on every machine."""
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_name("perfbisect random weights")
+    writer.add_name(DEFAULT_TITLE)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     writer.add_quantization_version(2)
     writer.add_context_length(CONTEXT)
@@ -36,7 +37,9 @@ def write_model(path: Path, width: int, layers: int, feed_forward: int) -> None:
     writer.add_head_count_kv(width // HEAD_SIZE // HEADS_PER_KEY)
     writer.add_rope_dimension_count(HEAD_SIZE)
     writer.add_layer_norm_rms_eps(1e-5)
-    _add_vocabulary(writer)
+    for key, value in vocabulary.settings().items():
+        add = {str: writer.add_string, int: writer.add_uint32, list: writer.add_array}[type(value)]
+        add(f"tokenizer.ggml.{key}", value)  # type: ignore[operator]
     for name, weights in _tensors(width, layers, feed_forward):
         if weights.dtype == _BLOCK:
             writer.add_tensor(
@@ -48,20 +51,6 @@ def write_model(path: Path, width: int, layers: int, feed_forward: int) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def _add_vocabulary(writer: gguf.GGUFWriter) -> None:
-    pieces = vocabulary.pieces()
-    kinds = [gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.CONTROL]
-    kinds += [gguf.TokenType.BYTE] * len(vocabulary.BYTES)
-    kinds += [gguf.TokenType.NORMAL] * (len(pieces) - len(kinds))
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(pieces)
-    writer.add_token_scores([vocabulary.score(piece) for piece in pieces])
-    writer.add_token_types([int(kind) for kind in kinds])
-    writer.add_unk_token_id(0)
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
 
 
 def _tensors(width: int, layers: int, feed_forward: int) -> Iterator[tuple[str, Weights]]:

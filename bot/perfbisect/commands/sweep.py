@@ -1,0 +1,151 @@
+"""--sweep on a bisect: look for a model and settings under which the ends differ."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perfbisect.commands.cells import Cell, stages
+from perfbisect.commands.model import checked_model
+from perfbisect.commands.run import Run
+from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget
+from perfbisect.measure.runner import Runner
+from perfbisect.request import Request
+from perfbisect.result import Sweep, SweepCell
+from perfbisect.stats.protocol import EndFailed, Goal
+from perfbisect.stats.screen import WIDE_GAP, screen
+
+_ROUNDS, _ROUNDS_TO_CONFIRM = 6, 12
+_SHARE_FOR_SEARCH = 0.5  # of the budget, once there is a gap to search
+
+
+class Sweeper:
+    """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
+
+    def __init__(self, run: Run, request: Request, runner: Runner, goal: Goal) -> None:
+        self._run, self._request, self._given, self._goal = run, request, runner, goal
+        self._ends = run.commits.good, run.commits.bad
+        self._stages = stages(runner.workload, self._ends)
+        self._family = runner.for_sweep()
+        self._runners: dict[Cell, Runner] = {}
+        self._tried: dict[Cell, SweepCell] = {}
+        self._gaps: dict[
+            Cell, tuple[float, str]
+        ] = {}  # not yet measured again: the least size, and the metric
+        self._reserve = run.budget.seconds_left * _SHARE_FOR_SEARCH
+
+    def sweep(self) -> Sweep:
+        """A choice is journalled: going on must not lead to another, and leave a search half done."""
+        self._given.progress.step = "sweep"
+        journal = self._run.measurer(self._given, self._run.commits, "sweep")
+        try:
+            found = journal.remembered(
+                "choice",
+                lambda: self._choose().model_dump_json(),
+                keep=lambda text: bool(Sweep.model_validate_json(text).chosen),
+            )
+        finally:
+            self._given.progress.step = None
+        return Sweep.model_validate_json(found)
+
+    def runner_for(self, chosen: SweepCell) -> Runner:
+        cell = Cell(chosen.model, tuple(shlex.split(chosen.setting)))
+        return self._given if cell == Cell(None) else self._runner(cell, chosen.metric)
+
+    def _choose(self) -> Sweep:
+        stopped = None
+        try:
+            for stage in self._stages:
+                self._try(stage)
+                # What the user asked about comes before a wider gap elsewhere.
+                if self._confirm(0 if stage == [Cell(None)] or self._is_late() else WIDE_GAP):
+                    break
+                if self._tried[Cell(None)].skipped:
+                    break  # the search will say why
+            else:
+                self._confirm(0)
+        except OutOfBudget as spent:
+            stopped = spent.advice
+        untried = sum(map(len, self._stages)) - len(self._tried)
+        return Sweep(cells=list(self._tried.values()), untried=untried, stopped=stopped)
+
+    def _try(self, stage: Sequence[Cell]) -> None:
+        for cell in stage:
+            try:
+                self._runners[cell] = self._runner(cell)
+            except (BadInput, MachineFailure) as error:
+                self._tried[cell] = _described(cell, skipped=str(error))
+        runnable = [cell for cell in stage if cell in self._runners]
+        if len(runnable) > 1:
+            self._rehearse(runnable)
+        for cell in runnable:
+            if self._is_late() and self._confirm(0):
+                return
+            self._tried[cell], gap = self._look(cell, "look", _ROUNDS)
+            if gap:
+                self._gaps[cell] = gap
+
+    def _is_late(self) -> bool:
+        return self._run.budget.seconds_left < self._reserve
+
+    def _confirm(self, least: float) -> bool:
+        """The clearest gap of at least this size that fresh launches show again."""
+        for cell, (size, metric) in sorted(self._gaps.items(), key=lambda item: item[1], reverse=True):
+            if size < least or any(each.chosen for each in self._tried.values()):
+                break
+            del self._gaps[cell]
+            again, gap = self._look(cell, "again", _ROUNDS_TO_CONFIRM, metric)
+            self._tried[cell] = again.model_copy(update={"metric": metric, "chosen": bool(gap)})
+        return any(each.chosen for each in self._tried.values())
+
+    def _look(
+        self, cell: Cell, topic: str, rounds: int, metric: str | None = None
+    ) -> tuple[SweepCell, tuple[float, str] | None]:
+        def sought(name: str) -> bool:
+            # A depth or a setting follows the test's name.
+            return name == metric if metric else self._goal.metric in (None, name, name.partition(" ")[0])
+
+        self._given.progress.step = f"sweep {_title(cell)}"
+        measurer = self._run.measurer(self._runners[cell], self._run.commits, ["sweep", topic])
+        if cell == Cell(None):
+            measurer.require(*self._ends)
+        try:
+            look = screen(measurer, *self._ends, self._goal, sought, rounds)
+        except EndFailed as failure:
+            reason = measurer.seen.failures.get(failure.node, Broken("gives no metric")).reason
+            return _described(cell, skipped=f"{self._run.commits.label(failure.node)} {reason}"), None
+        gap = max(((size, name) for name, size in look.gaps.items()), default=None)
+        return _described(cell, metrics=measurer.seen.changes(look.shifts)), gap
+
+    def _runner(self, cell: Cell, metric: str | None = None) -> Runner:
+        given = self._given.workload
+        options = replace(
+            given.options,
+            model=cell.model or given.options.model,
+            args=(*given.options.args, *cell.args),
+            metric=metric if metric and given.options.metric else given.options.metric,
+        )
+        workload = replace(given, options=options)
+        workload.check(self._ends)
+        if cell.model:
+            choice = checked_model(workload, self._request, self._run.commits)
+            if not choice.is_here:
+                self._run.budget.check()
+            workload = replace(workload, model=self._run.model(choice))
+        return self._family.varied(workload)
+
+    def _rehearse(self, cells: Sequence[Cell]) -> None:
+        def rehearse() -> str:
+            trees = {self._run.patches.tree(end): end for end in self._ends}
+            self._family.rehearse([self._runners[cell] for cell in cells], trees)
+            return "done"
+
+        self._given.progress.step = "sweep"
+        self._run.measurer(self._given, self._run.commits, ["sweep", cells]).remembered("rehearsal", rehearse)
+
+
+def _described(cell: Cell, **facts: object) -> SweepCell:
+    return SweepCell.model_validate({"model": cell.model, "setting": shlex.join(cell.args), **facts})
+
+
+def _title(cell: Cell) -> str:
+    return " ".join([(cell.model or "").removeprefix("generated:"), *cell.args]).strip() or "as given"

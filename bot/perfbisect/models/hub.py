@@ -1,0 +1,181 @@
+"""Models on Hugging Face: which file is meant, its header alone, and the whole of it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from perfbisect.digest import digest
+from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
+from perfbisect.models.files import header_of, part_names
+from perfbisect.models.header import Header, merged, read_header
+from perfbisect.system.files import write_whole
+from perfbisect.system.home import home
+
+_ADDRESS = re.compile(
+    r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?:(?:blob|resolve)/main/)?(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+)|/?)",
+    re.IGNORECASE,
+)
+# llama.cpp's rules for -hf.
+_NOT_THE_MODEL = re.compile(r"mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
+_USUAL_QUANTS = ("Q4_K_M", "Q8_0")
+_SECONDS_TO_ANSWER = 30
+
+
+class Unreachable(MachineFailure):
+    """The hub gave no answer, so what is on this machine will have to do."""
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    file: str  # of a split model, the first part
+    header: Header | None = None  # None if the hub is out of reach
+    size: int = 0
+    header_bytes: int = 0  # that were fetched
+
+    @property
+    def address(self) -> tuple[str, str]:
+        return self.repo, self.file
+
+    @property
+    def name(self) -> str:
+        return self.file.rpartition("/")[2]
+
+    def downloaded(self) -> list[Path]:
+        """Its parts, if all are here."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = [try_to_load_from_cache(self.repo, name, downloads()) for name in part_names(self.file)]
+        paths = [Path(each) for each in found if isinstance(each, str)]
+        return paths if len(paths) == len(found) else []
+
+    def download(self) -> list[Path]:
+        from huggingface_hub import hf_hub_download
+
+        with _plain_errors(self.repo, self.file):
+            names = part_names(self.file)
+            return [Path(str(hf_hub_download(self.repo, name, cache_dir=downloads()))) for name in names]
+
+
+def downloads() -> Path:
+    return home() / "models" / "hf"
+
+
+def find(location: str) -> HubModel:
+    """Asks the hub only where the location leaves the file open."""
+    address = _ADDRESS.fullmatch(location)
+    if not address or ".." in location.split("/"):
+        raise BadInput(
+            f"{location!r} does not name a model. Write hf:OWNER/REPO:QUANT or hf:OWNER/REPO/FILE.gguf."
+        )
+    repo = address["repo"]
+    file = address["file"] or _chosen(repo, _listing(repo, home()), address["quant"])
+    return HubModel(repo, part_names(file)[0])
+
+
+@cache
+def with_header(repo: str, file: str, kept_in: Path) -> HubModel:
+    """The last answer is kept, so that a run can go on with no network."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    note = kept_in / "models" / "hub" / digest(repo, file)
+    headers, size = [], 0
+
+    def parts() -> Iterator[Header]:
+        nonlocal size
+        for name in part_names(file):
+            with _plain_errors(repo, name):
+                url = hf_hub_url(repo, name)
+                size += get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER).size or 0
+                header = read_header(f"hf:{repo}/{name}", partial(_extended, url))
+            headers.append(header.length)
+            yield header
+
+    try:
+        header = merged(f"hf:{repo}/{file}", parts())
+    except Unreachable:
+        if not note.is_file():
+            raise
+        kept = header_of([note], with_weights=False)
+        return HubModel(repo, file, kept, kept.file_size)
+    if header.is_current:
+        write_whole(note, b"".join(header.laid_out().encoded()))
+    return HubModel(repo, file, header, size, sum(headers))
+
+
+@cache
+def _listing(repo: str, kept_in: Path) -> Sequence[str]:
+    from huggingface_hub import list_repo_files
+
+    note = kept_in / "models" / "hub" / digest(repo)
+    try:
+        with _plain_errors(repo, "list"):
+            files = list(list_repo_files(repo))
+    except Unreachable:
+        if not note.is_file():
+            raise
+        return list(json.loads(note.read_bytes()))
+    write_whole(note, json.dumps(files).encode())
+    return files
+
+
+def _chosen(repo: str, files: Sequence[str], quant: str | None) -> str:
+    models = [
+        path
+        for path in files
+        if path.endswith(".gguf")
+        and not _NOT_THE_MODEL.search(path.rpartition("/")[2])
+        and path == next(iter(part_names(path)))
+    ]
+    if not models:
+        raise BadInput(f"{repo} has no GGUF model. Look for a repository whose name ends in -GGUF.")
+    for tag in [quant] if quant else _USUAL_QUANTS:
+        for path in models:
+            if re.search(rf"{re.escape(tag)}[.-]", path, re.IGNORECASE):
+                return path
+    if quant:
+        raise BadInput(f"{repo} has no {quant} model. It has: {', '.join(models[:30])}.")
+    return models[0]
+
+
+def _extended(url: str, data: bytes, size: int) -> bytes:
+    import requests
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    asked = {**build_hf_headers(), "Range": f"bytes={len(data)}-{size - 1}", "Accept-Encoding": "identity"}
+    with requests.get(url, headers=asked, stream=True, timeout=_SECONDS_TO_ANSWER) as answer:
+        if answer.status_code == requests.codes.range_not_satisfiable:
+            return data
+        answer.raise_for_status()
+        # A server that ignores Range sends the whole file. Closing the answer stops it.
+        start = data if answer.status_code == requests.codes.partial_content else b""
+        return start + answer.raw.read(size - len(start))
+
+
+@contextmanager
+def _plain_errors(repo: str, file: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except PerfbisectError:
+        raise
+    except errors.GatedRepoError as error:
+        raise BadInput(f"{repo} is gated. Accept its terms on Hugging Face, and set HF_TOKEN.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise BadInput(
+            f"Hugging Face has no repository {repo}. Check the name; for a private one, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # its HTTP library, and so its errors, differ between versions
+        is_local = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not is_local:
+            raise BadInput(f"{repo} has no file {file}. Check the name in its file list.") from error
+        cause = str(error.__cause__ if is_local else error).strip().partition("\n")[0]
+        raise Unreachable(
+            f"Cannot get {repo} from Hugging Face ({cause}). "
+            "Check the network and run this again, or give a downloaded file's path."
+        ) from error

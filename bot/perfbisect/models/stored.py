@@ -1,0 +1,79 @@
+"""The models that perfbisect has fetched or written, which it may delete again."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfbisect.digest import digest
+from perfbisect.models.files import part_names
+from perfbisect.models.hub import downloads
+from perfbisect.system.files import write_whole
+from perfbisect.system.home import home
+from perfbisect.system.locks import try_lock
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    parts: tuple[Path, ...]
+    size: int
+    last_used: float
+
+    @property
+    def names(self) -> list[str]:
+        """Its file's, and each --model that has led to it."""
+        return [self.parts[0].name, *_asked(self.parts[0])]
+
+    def remove(self) -> bool:
+        """Unless a run is using it."""
+        with suppress(FileNotFoundError):
+            if (lock := try_lock(self.parts[0])) is None:
+                return False
+            with lock:
+                for part in self.parts:
+                    # A download is a link to its content.
+                    part.resolve().unlink(missing_ok=True)
+                    part.unlink(missing_ok=True)
+        return True
+
+
+def written() -> Path:
+    """Holds twins and generated shapes."""
+    return home() / "models" / "random"
+
+
+def stored_models() -> list[StoredModel]:
+    found = []
+    for path in _first_parts():
+        with suppress(FileNotFoundError):
+            parts = [part for name in part_names(path.name) if (part := path.with_name(name)).exists()]
+            size = sum(part.stat().st_size for part in parts)
+            found.append(StoredModel(tuple(parts), size, path.stat().st_atime))
+    return found
+
+
+def use(path: Path, asked_as: str | None) -> ExitStack:
+    """Keep it from being deleted, until what is returned is closed. Leaves the user's own files alone."""
+    if path not in _first_parts():
+        return ExitStack()
+    # The time of its last change stays, as that says whether its hash still holds.
+    os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+    if asked_as and asked_as not in _asked(path):
+        write_whole(_note(path), os.fsencode("\n".join([*_asked(path), asked_as])))
+    return try_lock(path, shared=True) or ExitStack()
+
+
+def _first_parts() -> Iterator[Path]:
+    paths = [*home().glob("models/random-llama-*.gguf"), *written().glob("*.gguf")]
+    paths += downloads().glob("models--*/snapshots/*/**/*.gguf")
+    return (path for path in paths if path.name == part_names(path.name)[0])
+
+
+def _asked(path: Path) -> list[str]:
+    return os.fsdecode(_note(path).read_bytes()).split("\n") if _note(path).is_file() else []
+
+
+def _note(path: Path) -> Path:
+    return home() / "models" / "asked" / digest(path.relative_to(home()))

@@ -1,0 +1,82 @@
+"""Write a model from its header alone, or the header alone from a model."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from perfbisect.errors import BadInput
+from perfbisect.models.header import Header, Value
+from perfbisect.models.tensor_types import TYPES
+from perfbisect.models.weights import Weights
+from perfbisect.quantities import format_size
+
+MARK = "perfbisect.weights"  # the key that says of a file, wherever it goes, that it is a twin or generated
+_MOST_BYTES = 8 * 1000**4
+_FILE_KEYS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
+_PATH = re.compile(rb"(?!https?://\S+\Z).*[/\\]", re.DOTALL)
+
+
+def twin_header(name: str, header: Header) -> Header:
+    """Raises `BadInput` unless llama.cpp could read a file with this header."""
+    if problem := next(_problems(header), None):
+        raise BadInput(f"No twin can be made of {name}: {problem}.")
+    return replace(header, metadata={**header.metadata, MARK: Value.of("twin")}).laid_out()
+
+
+def without_paths(header: Header) -> Header:
+    """Only notes can hold one: what llama.cpp needs to run the model is left alone."""
+    needed = (f"{header.architecture}.", "tokenizer.ggml.", "tokenizer.chat_template")
+    metadata = {
+        key: value
+        for key, value in header.metadata.items()
+        if key.startswith(needed) or not (key in _FILE_KEYS or any(map(_PATH.match, value.texts())))
+    }
+    return replace(header, metadata=metadata).laid_out()
+
+
+def size_of(header: Header) -> int:
+    """Of the file that `write_twin` makes."""
+    return header.padded(header.file_size)
+
+
+def write_twin(header: Header, path: Path, tell: Callable[[int], None]) -> str:
+    """Gives the file's SHA-256, and tells how many bytes are written so far."""
+    sha256 = hashlib.sha256()
+    with path.open("wb") as file, ThreadPoolExecutor(1) as beside:
+        hashed = beside.submit(sha256.update, b"")
+        for chunk in _chunks(header):
+            hashed.result()
+            hashed = beside.submit(sha256.update, chunk)
+            file.write(chunk)
+            tell(file.tell())
+    return sha256.hexdigest()
+
+
+def _chunks(header: Header) -> Iterator[bytes | memoryview]:
+    yield from header.encoded()
+    yield bytes(-header.length % header.alignment)
+    weights = Weights(header)
+    for tensor in header.tensors:
+        yield from (chunk.data for chunk in weights.of(tensor))
+        yield bytes(-tensor.size % header.alignment)
+
+
+def _problems(header: Header) -> Iterator[str]:
+    if not header.is_current:
+        yield "it is big-endian, or of GGUF's first version. Convert it again"
+    if "split.count" in header.metadata and max(header.metadata["split.count"].numbers(), default=0) > 1:
+        yield "it is only a part of a split model. Give the parts their own names, in one folder"
+    if not (header.architecture and header.tensors):
+        yield f"it has no {'tensors' if header.architecture else 'architecture'}"
+    if len({tensor.name for tensor in header.tensors}) < len(header.tensors):
+        yield "it is damaged, with two tensors of one name"
+    for tensor in header.tensors:
+        if tensor.type not in TYPES:
+            yield f"{tensor.name!r} has the type {tensor.type}, a fork's own or newer than perfbisect"
+        if not (tensor.shape and all(tensor.shape)) or tensor.shape[0] % TYPES[tensor.type].weights:
+            yield f"it is damaged, as no {TYPES[tensor.type].name} tensor has the shape {tensor.shape}"
+    if sum(header.padded(tensor.size) for tensor in header.tensors) > _MOST_BYTES:
+        yield f"it is damaged, and claims over {format_size(_MOST_BYTES)} of weights"

@@ -1,0 +1,51 @@
+"""Which model was measured, and which others a sweep tried."""
+
+
+from perfbisect.quantities import format_size
+from perfbisect.report import changes
+from perfbisect.report.document import Folded, Grid, Paragraph
+from perfbisect.report.escape import one_line
+from perfbisect.report.text import Line, literal, plural
+from perfbisect.result import Model, Result, Sweep, SweepCell
+
+MAX_CELLS = 80
+
+
+def model_line(model: Model) -> Line:
+    named: Line = [literal(model.name), f" ({format_size(model.size)})" if model.size else ""]
+    if model.twin:
+        return [
+            "Measured on a twin, with the shapes and types of the real model and random weights: ",
+            named,
+            ".",
+        ]
+    if model.generated:
+        return ["Measured on the generated model, which has random weights: ", named, "."]
+    return ["Measured on ", named, "."]
+
+
+def sweep_summary(sweep: Sweep, result: Result) -> Paragraph:
+    measured = sum(bool(cell.metrics) for cell in sweep.cells)
+    tried = f"`--sweep` compared the ends under {plural(measured, 'choice')} of model and settings"
+    tried += f", and left {sweep.untried} untried" * bool(sweep.untried)
+    if chosen := sweep.chosen:
+        options = [f"--model {chosen.model}"] * bool(chosen.model) + [f"-- {chosen.setting}"] * bool(
+            chosen.setting
+        )
+        gap = changes.brief([each for each in chosen.metrics if each.metric == chosen.metric], result)
+        where: Line = ["with ", literal(" ".join(options))] if options else "as given"
+        return Paragraph(
+            [f"{tried}. It bisected the clearest gap, seen again on fresh launches: ", gap, " ", where, "."]
+        )
+    return Paragraph(f"{tried}. None showed a gap that lasted.")
+
+
+def sweep_table(sweep: Sweep, result: Result) -> Folded:
+    rows = [_row(cell, result) for cell in sweep.cells[:MAX_CELLS]]
+    return Folded("What the sweep tried", [Grid("", ["Model", "Setting", "Change"], "lll", rows)])
+
+
+def _row(cell: SweepCell, result: Result) -> list[Line]:
+    outcome: Line = one_line(cell.skipped, 200) if cell.skipped else changes.brief(cell.metrics, result)
+    note = ": bisected" if cell.chosen else ", on a second look" if cell.metric else ""
+    return [*(literal(text) if text else "as given" for text in (cell.model, cell.setting)), [outcome, note]]
