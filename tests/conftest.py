@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from perfbisect.workloads.server import Server
+from tests.support.ggufs import small_shapes  # noqa: F401
 from tests.support.repos import Repo
 from tests.support.toy import Toy, run_cli
 

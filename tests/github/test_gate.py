@@ -37,6 +37,14 @@ def test_without_a_target_all_that_have_a_runner_run(bot):
     assert (bot.plan.targets, bot.plan.options) == (["narrow", "wide"], {"--model": "Small"})
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("Twin:small", "twin:Small"), ("generated:MoE-Q4_K", "generated:moe-q4_k_m")]
+)
+def test_a_comment_may_ask_for_random_weights(bot, typed, meant):
+    bot.say(f"{COMMAND} --model {typed} --layers 2 --sweep")
+    assert bot.plan.argv([])[3:] == [f"--model={meant}", "--layers=2", "--sweep"]
+
+
 @pytest.mark.parametrize("body", [COMMAND, "/perfbisect cancel", "/perfbisect help"])
 @pytest.mark.parametrize("permission", ["read", "none"])
 def test_others_get_a_reaction_and_nothing_else(bot, github, permission, body):
@@ -93,6 +101,9 @@ def test_a_stored_write_that_failed_makes_no_second_answer(bot, github):
         ("v1 v5 --target wdie", "Did you mean wide?"),
         ("v1 v5 --target laptop", "narrow, wide"),
         ("v1 v5 --model hf:owner/repo/x.gguf", "no model"),
+        ("v1 v5 --model twin:hf:owner/repo", "no model"),
+        ("v1 v5 --model twin:/models/x.gguf", "no model"),
+        ("v1 v5 --model generated:../x", "no generated shape"),
         ("v1 v5 --request x", "names none"),
         ("v1 v5 --metric speed", "no metric"),
         ("v1 v5 --budget 3d", "max_budget"),

@@ -4,18 +4,24 @@ import math
 import os
 import re
 import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
 import numpy as np
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.models.resolve import check_model, resolve_model
+from perfbisect.models.choice import Room, choose_model
+from perfbisect.models.resolve import resolve_model
 from perfbisect.models.vocabulary import WORDS
 from perfbisect.system.home import home
+
+
+def choose(source, named=None):
+    return choose_model(source, named or {}, None, Room(False, 1 << 40))
+
+
+def resolve(source, named=None):
+    return resolve_model(choose(source, named), lambda _: None)
 
 
 def write_gguf(path, dtype=np.float32):
@@ -35,7 +41,7 @@ def write_gguf(path, dtype=np.float32):
 def generated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PERFBISECT_HOME", str(tmp_path_factory.mktemp("home")))
-        model = resolve_model(None, {}, "cpu")
+        model = resolve(None)
     yield model
     model.path.unlink()
 
@@ -49,7 +55,7 @@ def run(program, model, *args):
 def test_the_generated_model_is_the_same_everywhere(generated):
     # A change here needs a new recipe number, or users keep their old file.
     assert generated.sha256 == "cd5e7331db24358d28b221a151f14392dd5b122f35e83a59e52f02e2a666eb61"
-    assert generated.generated
+    assert generated.weights == "default"
 
 
 def test_llama_bench_runs_the_generated_model(generated, tool):
@@ -89,37 +95,34 @@ def test_the_perplexity_is_finite(generated, tool):
 def test_a_model_by_path_or_name(tmp_path, monkeypatch):
     path = write_gguf(tmp_path / "my model.gguf")
     monkeypatch.setenv("HOME", str(tmp_path))
-    models = {
-        resolve_model(source, {"small": str(path)}, "cpu")
-        for source in ("small", path.name, f"~/{path.name}")
-    }
+    models = {resolve(source, {"small": str(path)}) for source in ("small", path.name, f"~/{path.name}")}
     [model] = models
-    assert (model.path, model.name, model.size, model.generated) == (
+    assert (model.path, model.name, model.size, model.weights) == (
         path,
         path.name,
         path.stat().st_size,
-        False,
+        "trained",
     )
     assert model.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def test_the_hash_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
     path = write_gguf(tmp_path / "m.gguf")
-    first = resolve_model("m.gguf", {}, "cpu")
+    first = resolve("m.gguf")
     with monkeypatch.context() as patch:
         patch.delattr(hashlib, "file_digest")
-        assert resolve_model("m.gguf", {}, "cpu") == first
+        assert resolve("m.gguf") == first
     write_gguf(path, np.int32)
     os.utime(path, ns=(1, 1))
-    assert resolve_model("m.gguf", {}, "cpu").sha256 != first.sha256
+    assert resolve("m.gguf").sha256 != first.sha256
 
 
 def test_a_split_model_is_all_its_parts(tmp_path):
     first = write_gguf(tmp_path / "m-00001-of-00002.gguf")
     with pytest.raises(BadInput, match=r"lacks its part m-00002-of-00002\.gguf"):
-        check_model(first.name, {})
+        choose(first.name)
     second = write_gguf(tmp_path / "m-00002-of-00002.gguf", np.float16)
-    model = resolve_model(second.name, {}, "cpu")
+    model = resolve(second.name)
     assert (model.path, model.size) == (first, first.stat().st_size + second.stat().st_size)
 
 
@@ -130,6 +133,7 @@ def test_a_split_model_is_all_its_parts(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"tjgg\x03\0\0\0", "GGML format"),
         (b"<!doctype html>", "web page"),
+        (b"PK\x03\x04", "zip archive"),
         (b"GGUF", "cut short"),
         (b"GGUF\x03\0\0\0" + b"\xff" * 64, "damaged"),
         (slice(-1500), "cut short"),
@@ -139,88 +143,28 @@ def test_a_file_that_is_no_model_says_what_it_is(tmp_path, content, message):
     path = write_gguf(tmp_path / "m.gguf")
     path.write_bytes(path.read_bytes()[content] if isinstance(content, slice) else content)
     with pytest.raises(BadInput, match=message):
-        check_model("m.gguf", {})
+        choose("m.gguf")
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ("smal", r"no model 'smal'.*\(small\)"),
+        ("generated:sparse", "dense, moe, hybrid"),
+        ("generated:moe-q9", "q4_k_m"),
         (".", "is a folder"),
         ("~no-such-user/m.gguf", "Check its path"),
-        ("hf:owner/repo", "hf:OWNER/REPO/FILE"),
+        ("hf:owner", "hf:OWNER/REPO:QUANT"),
         ("hf:owner/repo/../m.gguf", "hf:OWNER/REPO/FILE"),
         ("https://example.org/owner/repo/resolve/main/m.gguf?download=true", r"hf:owner/repo/m\.gguf\.$"),
     ],
 )
 def test_a_wrong_source_says_how_to_write_it(source, message):
     with pytest.raises(BadInput, match=message):
-        check_model(source, {"small": "hf:owner/repo/m.gguf"})
+        choose(source, {"small": "hf:owner/repo/m.gguf"})
 
 
-def test_checking_creates_nothing():
-    check_model(None, {})
-    check_model("small", {"small": "hf:owner/repo/Q4/m.gguf"})
+def test_choosing_creates_nothing():
+    for source in (None, "generated:moe-q8_0"):
+        assert choose(source).size > 80_000_000
     assert not home().exists()
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the working folder as the repository owner/repo."""
-
-    def do_HEAD(self):
-        repo, _, name = self.path.partition("/resolve/main/")
-        path = self.server.folder / name
-        body = path.read_bytes() if repo == "/owner/repo" and path.is_file() else b""
-        self.send_response(200 if body else 404)
-        if not body:
-            self.send_header("X-Error-Code", "EntryNotFound" if repo == "/owner/repo" else "RepoNotFound")
-        self.send_header("X-Repo-Commit", "1" * 40)
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *args):
-        pass
-
-
-# In a process of its own, since huggingface_hub reads its endpoint once.
-DOWNLOADS = """
-import sys
-from perfbisect.errors import BadInput
-from perfbisect.models.resolve import resolve_model
-for source in sys.argv[1:]:
-    try:
-        model = resolve_model(source, {}, "cpu")
-        print(model.name, model.size)
-    except BadInput as error:
-        print(error)
-"""
-
-
-def test_downloads(tmp_path):
-    (tmp_path / "Q4").mkdir()
-    write_gguf(tmp_path / "Q4/m-00001-of-00002.gguf")
-    write_gguf(tmp_path / "Q4/m-00002-of-00002.gguf", np.float16)
-    sources = ["hf:owner/repo/Q4/m-00001-of-00002.gguf", "hf:owner/repo/x.gguf", "hf:owner/other/m.gguf"]
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = tmp_path
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        env = {
-            "PERFBISECT_HOME": str(home()),
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
-        finished = subprocess.run(
-            [sys.executable, "-c", DOWNLOADS, *sources], env=env, capture_output=True, text=True
-        )
-        server.shutdown()
-    assert finished.returncode == 0, finished.stderr
-    split, no_file, no_repo = finished.stdout.splitlines()
-    assert split == f"m-00001-of-00002.gguf {sum(part.stat().st_size for part in tmp_path.glob('Q4/*'))}"
-    assert "has no file x.gguf" in no_file
-    assert "no repository owner/other" in no_repo

@@ -48,6 +48,7 @@ int main(int argc, char **argv) {
     int sizes[2] = {512, 128}, flash_attention = 0, rows = 0;
     const char *split = default_split(), *gpus = "";
     for (int i = 1; i + 1 < argc; i += 2) {
+        if (!strcmp(argv[i], "-m")) setenv("STANDIN_MODEL", argv[i + 1], 1);
         if (!strcmp(argv[i], "-p")) sizes[0] = atoi(argv[i + 1]);
         if (!strcmp(argv[i], "-n")) sizes[1] = atoi(argv[i + 1]);
         if (!strcmp(argv[i], "-fa")) flash_attention = atoi(argv[i + 1]);
@@ -85,10 +86,12 @@ PERPLEXITY = '#include <stdio.h>\n#include "llama.h"\nint main(void) { printf("[
 
 
 def speed(pp, tg, *, split="row", perplexity=7.5):
-    """`pp` and `tg` are C expressions, which may use `split` and `flash_attention`."""
+    """`pp` and `tg` are C expressions, which may use `split`, `flash_attention` and `MODEL("word")`."""
     return {
-        "src/speed.c": f"""#include <string.h>
+        "src/speed.c": f"""#include <stdlib.h>
+#include <string.h>
 #include "llama.h"
+#define MODEL(word) strstr(strrchr(getenv("STANDIN_MODEL"), '/'), word)
 double speed(int generating, const char *split, int flash_attention) {{
     return generating ? ({tg}) : ({pp});
 }}

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
@@ -14,6 +16,9 @@ from perfbisect.models.files import header_of, part_names
 from perfbisect.models.header import Header, merged, read_header
 from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
+
+if TYPE_CHECKING:
+    import requests
 
 _ADDRESS = re.compile(
     r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?:(?:blob|resolve)/main/)?(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+)|/?)",
@@ -109,18 +114,30 @@ def with_header(repo: str, file: str, kept_in: Path) -> HubModel:
 
 @cache
 def _listing(repo: str, kept_in: Path) -> Sequence[str]:
-    from huggingface_hub import list_repo_files
-
     note = kept_in / "models" / "hub" / digest(repo)
     try:
         with _plain_errors(repo, "list"):
-            files = list(list_repo_files(repo))
+            files = list(_files(repo))
     except Unreachable:
         if not note.is_file():
             raise
         return list(json.loads(note.read_bytes()))
     write_whole(note, json.dumps(files).encode())
     return files
+
+
+def _files(repo: str) -> Iterator[str]:
+    """The library's own listing tries again for half a minute when there is no network."""
+    from huggingface_hub import constants
+
+    url = f"{constants.ENDPOINT}/api/models/{repo}/tree/main?recursive=true"
+    while url.startswith(f"{constants.ENDPOINT}/"):  # the token goes nowhere else
+        with _get(url) as answer:
+            if answer.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND):
+                raise _no_repository(repo)
+            answer.raise_for_status()
+            yield from (str(entry["path"]) for entry in answer.json())
+            url = answer.links.get("next", {}).get("url", "")
 
 
 def _chosen(repo: str, files: Sequence[str], quant: str | None) -> str:
@@ -143,17 +160,31 @@ def _chosen(repo: str, files: Sequence[str], quant: str | None) -> str:
 
 
 def _extended(url: str, data: bytes, size: int) -> bytes:
-    import requests
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    asked = {**build_hf_headers(), "Range": f"bytes={len(data)}-{size - 1}", "Accept-Encoding": "identity"}
-    with requests.get(url, headers=asked, stream=True, timeout=_SECONDS_TO_ANSWER) as answer:
-        if answer.status_code == requests.codes.range_not_satisfiable:
+    with _get(url, {"Range": f"bytes={len(data)}-{size - 1}", "Accept-Encoding": "identity"}) as answer:
+        if answer.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return data
         answer.raise_for_status()
         # A server that ignores Range sends the whole file. Closing the answer stops it.
-        start = data if answer.status_code == requests.codes.partial_content else b""
+        start = data if answer.status_code == HTTPStatus.PARTIAL_CONTENT else b""
         return start + answer.raw.read(size - len(start))
+
+
+def _get(url: str, headers: Mapping[str, str] = {}) -> "requests.Response":
+    import requests
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    if constants.HF_HUB_OFFLINE:
+        raise ConnectionError("HF_HUB_OFFLINE is set")
+    return requests.get(
+        url, headers={**build_hf_headers(), **headers}, stream=True, timeout=_SECONDS_TO_ANSWER
+    )
+
+
+def _no_repository(repo: str) -> BadInput:
+    return BadInput(
+        f"Hugging Face has no repository {repo}. Check the name; for a private one, set HF_TOKEN."
+    )
 
 
 @contextmanager
@@ -167,9 +198,7 @@ def _plain_errors(repo: str, file: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise BadInput(f"{repo} is gated. Accept its terms on Hugging Face, and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise BadInput(
-            f"Hugging Face has no repository {repo}. Check the name; for a private one, set HF_TOKEN."
-        ) from error
+        raise _no_repository(repo) from error
     except Exception as error:  # its HTTP library, and so its errors, differ between versions
         is_local = isinstance(error, errors.LocalEntryNotFoundError)
         if isinstance(error, errors.EntryNotFoundError) and not is_local:

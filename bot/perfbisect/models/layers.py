@@ -24,7 +24,10 @@ _INFERRED = {
 }
 # Patterns of sliding windows and RoPE that are in llama.cpp's code, and need not be in the file.
 _PERIODS = {
-    "gpt-oss": 2, "modern-bert": 3, "gemma-embedding": 6, "plamo3": 8,
+    "gpt-oss": 2,
+    "modern-bert": 3,
+    "gemma-embedding": 6,
+    "plamo3": 8,
     **dict.fromkeys(("afmoe", "cohere2", "cohere2moe", "exaone-moe", "laguna", "llama4", "mellum"), 4),
     **dict.fromkeys(("muse-glimmer", "olmo2", "smallthinker", "smollm3"), 4),
 }

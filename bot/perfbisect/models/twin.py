@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from perfbisect.models.weights import Weights
 from perfbisect.quantities import format_size
 
 MARK = "perfbisect.weights"  # the key that says of a file, wherever it goes, that it is a twin or generated
+_CHUNKS_AHEAD = 16  # of the hash, which takes as long as making and writing them
 _MOST_BYTES = 8 * 1000**4
 _FILE_KEYS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
 _PATH = re.compile(rb"(?!https?://\S+\Z).*[/\\]", re.DOTALL)
@@ -46,10 +48,11 @@ def write_twin(header: Header, path: Path, tell: Callable[[int], None]) -> str:
     """Gives the file's SHA-256, and tells how many bytes are written so far."""
     sha256 = hashlib.sha256()
     with path.open("wb") as file, ThreadPoolExecutor(1) as beside:
-        hashed = beside.submit(sha256.update, b"")
+        hashing = deque[Future[None]]()
         for chunk in _chunks(header):
-            hashed.result()
-            hashed = beside.submit(sha256.update, chunk)
+            hashing.append(beside.submit(sha256.update, chunk))
+            if len(hashing) > _CHUNKS_AHEAD:
+                hashing.popleft().result()
             file.write(chunk)
             tell(file.tell())
     return sha256.hexdigest()

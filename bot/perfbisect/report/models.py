@@ -1,6 +1,5 @@
 """Which model was measured, and which others a sweep tried."""
 
-
 from perfbisect.quantities import format_size
 from perfbisect.report import changes
 from perfbisect.report.document import Folded, Grid, Paragraph
