@@ -45,6 +45,7 @@ def test_the_clearest_gap_is_bisected_and_a_second_run_launches_nothing(history,
     )
     report = cli("report", ran.result["run"]).out
     assert "with --model generated:moe-bf16" in report and "generated:hybrid-q4_k_m" in report
+    assert "also saw tg32 -15.0%. To bisect that, replace --sweep with --model generated:dense-q8_0" in report
     again = run("--sweep")
     assert (again.target["launches"], again.target["sweep"]) == (ran.target["launches"], sweep)
 

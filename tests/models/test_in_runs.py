@@ -1,5 +1,6 @@
 """What a run says of its model before it builds, and what it keeps afterwards."""
 
+import hashlib
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert ran.err.index("needs real weights") < ran.err.index("100% of") < ran.err.index("building")
     model, [stored] = ran.target["model"], stored_models()
     assert (model["twin"], model["generated"], model["size"]) == (True, False, stored.size)
+    assert model["sha256"] == hashlib.sha256(stored.parts[0].read_bytes()).hexdigest()
     assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "unknown"
     assert "--model twin:m.gguf --layers 2" in ran.result["command"] and "private" not in ran.out
     assert "Measured on a twin" in cli("report", ran.result["run"]).out

@@ -15,7 +15,8 @@ from perfbisect.stats.protocol import EndFailed, Goal
 from perfbisect.stats.screen import WIDE_GAP, screen
 
 _ROUNDS, _ROUNDS_TO_CONFIRM = 6, 12
-_SHARE_FOR_SEARCH = 0.5  # of the budget, once there is a gap to search
+# With this much of the budget left, any gap will do. A stage, once it has its kernels, is cheap to finish.
+_LATE_FOR_A_STAGE, _LATE_FOR_A_CELL = 0.5, 0.25
 
 
 class Sweeper:
@@ -31,7 +32,7 @@ class Sweeper:
         self._gaps: dict[
             Cell, tuple[float, str]
         ] = {}  # not yet measured again: the least size, and the metric
-        self._reserve = run.budget.seconds_left * _SHARE_FOR_SEARCH
+        self._seconds = run.budget.seconds_left
 
     def sweep(self) -> Sweep:
         """A choice is journalled: going on must not lead to another, and leave a search half done."""
@@ -57,7 +58,9 @@ class Sweeper:
             for stage in self._stages:
                 self._try(stage)
                 # What the user asked about comes before a wider gap elsewhere.
-                if self._confirm(0 if stage == [Cell(None)] or self._is_late() else WIDE_GAP):
+                if self._confirm(
+                    0 if stage == [Cell(None)] or self._is_late(_LATE_FOR_A_STAGE) else WIDE_GAP
+                ):
                     break
                 if self._tried[Cell(None)].skipped:
                     break  # the search will say why
@@ -78,14 +81,14 @@ class Sweeper:
         if len(runnable) > 1:
             self._rehearse(runnable)
         for cell in runnable:
-            if self._is_late() and self._confirm(0):
+            if self._is_late(_LATE_FOR_A_CELL) and self._confirm(0):
                 return
             self._tried[cell], gap = self._look(cell, "look", _ROUNDS)
             if gap:
                 self._gaps[cell] = gap
 
-    def _is_late(self) -> bool:
-        return self._run.budget.seconds_left < self._reserve
+    def _is_late(self, share: float) -> bool:
+        return self._run.budget.seconds_left < self._seconds * share
 
     def _confirm(self, least: float) -> bool:
         """The clearest gap of at least this size that fresh launches show again."""

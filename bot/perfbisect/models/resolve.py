@@ -1,6 +1,9 @@
 """The model that a workload runs: the user's file, a download, or one that perfbisect writes."""
 
 import hashlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -12,10 +15,12 @@ from perfbisect.models.files import header_of
 from perfbisect.models.header import Header
 from perfbisect.models.hub import HubModel, downloads
 from perfbisect.models.room import check_disk
-from perfbisect.models.twin import write_twin
+from perfbisect.models.twin import Chunk, twin_chunks
 from perfbisect.system.files import remove_drafts, replacing, write_whole
 from perfbisect.system.home import home
 from perfbisect.system.locks import locked
+
+_CHUNKS_AHEAD = 16  # of the hash
 
 
 @dataclass(frozen=True)
@@ -48,28 +53,41 @@ def resolve_model(choice: ModelChoice, listener: Listener) -> ModelFile:
     return ModelFile(parts[0], parts[0].name, sha256, choice.weights, size, header.architecture)
 
 
-def write_model(choice: ModelChoice, path: Path, listener: Listener) -> str:
-    """One with random weights. Gives its SHA-256."""
+def write_model(
+    choice: ModelChoice, path: Path, listener: Listener, also: Callable[[Chunk], None] = lambda _: None
+) -> None:
+    """One with random weights. `also` gets each chunk of a twin."""
     check_disk(choice, path.parent)
     with replacing(path) as draft:
-        if isinstance(choice.maker, Header):
-            return write_twin(
-                choice.maker, draft, lambda done: listener(Writing(path.name, done, choice.size))
-            )
-        from perfbisect.models.default import write_default
+        if isinstance(choice.maker, DefaultShape):
+            from perfbisect.models.default import write_default
 
-        assert isinstance(choice.maker, DefaultShape)
-        write_default(draft, *astuple(choice.maker))
-        return file_hash(draft)
+            write_default(draft, *astuple(choice.maker))
+            return
+        assert isinstance(choice.maker, Header)
+        with draft.open("wb") as file:
+            for chunk in twin_chunks(choice.maker):
+                also(chunk)
+                file.write(chunk)
+                listener(Writing(path.name, file.tell(), choice.size))
 
 
 def _store(choice: ModelChoice, listener: Listener) -> None:
-    path = choice.parts[0]
+    """Hashed on the way, since reading it back would take as long again."""
+    path, sha256, hashing = choice.parts[0], hashlib.sha256(), deque[Future[None]]()
+
+    def hash_later(chunk: Chunk) -> None:
+        hashing.append(beside.submit(sha256.update, chunk))
+        if len(hashing) > _CHUNKS_AHEAD:
+            hashing.popleft().result()
+
     with locked(path.parent):  # another run may be writing the same one
         remove_drafts(path.parent)
         if not path.is_file():
-            sha256 = write_model(choice, path, listener)
-            write_whole(_hash_note(path), sha256.encode())
+            with ThreadPoolExecutor(1) as beside:
+                write_model(choice, path, listener, hash_later)
+            if hashing:
+                write_whole(_hash_note(path), sha256.hexdigest().encode())
 
 
 def _sha256(path: Path) -> str:

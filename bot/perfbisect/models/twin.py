@@ -1,12 +1,8 @@
-"""Write a model from its header alone, or the header alone from a model."""
+"""A model from its header alone, and a header that is fit to pass on."""
 
-import hashlib
 import re
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from perfbisect.errors import BadInput
 from perfbisect.models.header import Header, Value
@@ -14,8 +10,9 @@ from perfbisect.models.tensor_types import TYPES
 from perfbisect.models.weights import Weights
 from perfbisect.quantities import format_size
 
+Chunk = bytes | memoryview
+
 MARK = "perfbisect.weights"  # the key that says of a file, wherever it goes, that it is a twin or generated
-_CHUNKS_AHEAD = 16  # of the hash, which takes as long as making and writing them
 _MOST_BYTES = 8 * 1000**4
 _FILE_KEYS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
 _PATH = re.compile(rb"(?!https?://\S+\Z).*[/\\]", re.DOTALL)
@@ -40,25 +37,12 @@ def without_paths(header: Header) -> Header:
 
 
 def size_of(header: Header) -> int:
-    """Of the file that `write_twin` makes."""
+    """Of a twin's file."""
     return header.padded(header.file_size)
 
 
-def write_twin(header: Header, path: Path, tell: Callable[[int], None]) -> str:
-    """Gives the file's SHA-256, and tells how many bytes are written so far."""
-    sha256 = hashlib.sha256()
-    with path.open("wb") as file, ThreadPoolExecutor(1) as beside:
-        hashing = deque[Future[None]]()
-        for chunk in _chunks(header):
-            hashing.append(beside.submit(sha256.update, chunk))
-            if len(hashing) > _CHUNKS_AHEAD:
-                hashing.popleft().result()
-            file.write(chunk)
-            tell(file.tell())
-    return sha256.hexdigest()
-
-
-def _chunks(header: Header) -> Iterator[bytes | memoryview]:
+def twin_chunks(header: Header) -> Iterator[Chunk]:
+    """The whole file, about a MiB at a time."""
     yield from header.encoded()
     yield bytes(-header.length % header.alignment)
     weights = Weights(header)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from perfbisect.report import changes
 from perfbisect.report.answer import Findings, sought, steps, upstream_steps
 from perfbisect.report.findings import explanations
+from perfbisect.report.models import options_of
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal
-from perfbisect.result import Result, TargetResult
+from perfbisect.result import Result, SweepCell, TargetResult
 
 WORTH_USING = 0.5  # the part of a step that a setting must bring back to be advised
+_MOST_GAPS = 2
 _AROUND = {
     "digits": "Have the benchmark print more digits, or give it more work if it prints a time.",
     "variation": "Build with `-falign-functions=64 -falign-loops=64`, which evens out code layout.",
@@ -25,6 +27,15 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
     parts = [part for step in found for part in (step, *upstream_steps(step))]
     if any(part[0].kind == "commit" for part in parts) and not any(map(explanations, parts)):
         yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
+    for cell in _other_gaps(result, target)[:_MOST_GAPS]:
+        gap = changes.brief(sought(cell.metrics, result), result)
+        yield [
+            "The sweep also saw ",
+            gap,
+            ". To bisect that, replace `--sweep` with ",
+            literal(options_of(cell)),
+            ".",
+        ]
     if target.slow_launches and target.slow_launches.beyond_chance:
         yield "To bisect slow launches, have the workload repeat its work some 20 times and report the mean."
     if target.obstacle:
@@ -43,6 +54,13 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
         ]
     elif target.verdict == "compared":
         yield from _after_comparison(result, target)
+
+
+def _other_gaps(result: Result, target: TargetResult) -> list[SweepCell]:
+    """The widest first. Their cause may be another commit."""
+    cells = target.sweep.cells if target.sweep and target.sweep.chosen else []
+    others = [cell for cell in cells if not cell.chosen and options_of(cell) and sought(cell.metrics, result)]
+    return sorted(others, key=lambda cell: -max(map(changes.size, sought(cell.metrics, result))))
 
 
 def _after_step(result: Result, step: Findings) -> Iterator[Line]:

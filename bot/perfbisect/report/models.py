@@ -28,11 +28,8 @@ def sweep_summary(sweep: Sweep, result: Result) -> Paragraph:
     tried = f"`--sweep` compared the ends under {plural(measured, 'choice')} of model and settings"
     tried += f", and left {sweep.untried} untried" * bool(sweep.untried)
     if chosen := sweep.chosen:
-        options = [f"--model {chosen.model}"] * bool(chosen.model) + [f"-- {chosen.setting}"] * bool(
-            chosen.setting
-        )
         gap = changes.brief([each for each in chosen.metrics if each.metric == chosen.metric], result)
-        where: Line = ["with ", literal(" ".join(options))] if options else "as given"
+        where: Line = ["with ", literal(options)] if (options := options_of(chosen)) else "as given"
         return Paragraph(
             [f"{tried}. It bisected the clearest gap, seen again on fresh launches: ", gap, " ", where, "."]
         )
@@ -42,6 +39,12 @@ def sweep_summary(sweep: Sweep, result: Result) -> Paragraph:
 def sweep_table(sweep: Sweep, result: Result) -> Folded:
     rows = [_row(cell, result) for cell in sweep.cells[:MAX_CELLS]]
     return Folded("What the sweep tried", [Grid("", ["Model", "Setting", "Change"], "lll", rows)])
+
+
+def options_of(cell: SweepCell) -> str:
+    return " ".join(
+        [f"--model {cell.model}"] * bool(cell.model) + [f"-- {cell.setting}"] * bool(cell.setting)
+    )
 
 
 def _row(cell: SweepCell, result: Result) -> list[Line]:
