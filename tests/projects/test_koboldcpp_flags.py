@@ -164,6 +164,15 @@ def test_advice_is_in_koboldcpps_spelling_where_it_has_one(repo, eras):
     assert advice("today") == [("--splitmode", "row")]
 
 
+def test_a_bisects_sweep_leaves_the_users_settings_alone(repo, eras):
+    server = workload_for(KoboldServer, repo, "--blasbatchsize 256", **TWO_GPUS)
+
+    varied = [each.args for each in server.variations([eras["today"]])]
+
+    assert ("--quantkv", "1", "--flashattention") in varied
+    assert not any("--blasbatchsize" in args for args in varied)
+
+
 def test_the_sweep_holds_only_what_both_commits_can_do(repo, eras):
     server = workload_for(KoboldServer, repo, **TWO_GPUS)
 

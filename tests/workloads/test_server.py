@@ -265,6 +265,8 @@ def test_moved_defaults_and_the_sweep(repo, eras):
     assert [each.args for each in found] == [("-b", "512"), ("-fa", "off")]
     assert {cell[0] for cell in workload.sweep(eras)} == {"-b", "-np"}
     assert {cell[0] for cell in workload.sweep(eras[1:])} == {"-fa", "-ub", "-np"}
+    varied = workload_for(LlamaServer, repo, "--parallel 2").variations(eras[1:])
+    assert {each.args[0] for each in varied} == {"-fa", "-ub"}
 
 
 @pytest.mark.parametrize("tokens", [16, 129, 6000])

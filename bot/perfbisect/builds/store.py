@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from perfbisect.builds.copies import WorkingCopies
 from perfbisect.builds.source import Build
-from perfbisect.models.stored import stored_models
+from perfbisect.models.stored import evictable
 from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
 from perfbisect.system.locks import try_lock
@@ -109,16 +109,15 @@ class Store:
 
     def trim(self) -> None:
         """Evict builds and models down to the cap, sparing those that a live run uses."""
-        cap = self._max_bytes
-        items = [
-            _Item(each.size <= cap, each.last_used, each.size, False, each.remove) for each in stored_models()
-        ]
+        cap, (models, spared) = self._max_bytes, evictable()
+        items = [_Item(each.size <= cap, each.last_used, each.size, False, each.remove) for each in models]
         for entry in self._root.glob("*/*"):
             with contextlib.suppress(FileNotFoundError):
                 stamp = read_stamp(entry / "files")
                 size = sum(stamp.sizes.values()) if stamp else 0
                 items.append(_Item(bool(stamp), entry.stat().st_mtime, size, True, partial(_evict, entry)))
-        total, builds = sum(each.size for each in items), sum(each.size * each.is_build for each in items)
+        total = spared + sum(each.size for each in items)
+        builds = sum(each.size for each in items if each.is_build)
         for item in sorted(items, key=lambda each: (each.can_stay, each.last_used)):
             is_spared = total <= cap or (item.is_build and builds <= cap * _SHARE_OF_BUILDS)
             if not (item.can_stay and is_spared) and item.remove():

@@ -42,7 +42,7 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
         check = _WEAK_OUTPUT_CHECK if choice.weights == "default" else _NO_OUTPUT_CHECK
         notices += [check] * request.options.explain
     if choice.maker and choice.size > (cap := request.config.cache.max_size):
-        notices.append(f"{choice.name} is over cache.max_size, {format_size(cap)}, so it will not be kept.")
+        notices.append(f"To keep {choice.name} for later runs, raise cache.max_size from {format_size(cap)}.")
     return replace(choice, notices=notices)
 
 

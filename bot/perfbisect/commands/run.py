@@ -58,9 +58,6 @@ class Run:
         self._generations = Generations(self._journal, fresh=request.options.fresh)
         self._saved: list[TargetResult] = []
         held.push(self._end)
-        self._downloads = held.enter_context(
-            ExitStack()
-        )  # outlive the last trim: they cost most to get again
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
         self._say(*self.commits.resolutions, *self.commits.notices)
         self.patches = Patches(self.commits.repository, request.options.patch)
@@ -120,12 +117,11 @@ class Run:
 
     def model(self, choice: ModelChoice) -> ModelFile:
         """Fetched or written if need be, and kept until the run ends."""
-        is_written = choice.weights != "trained"
         with ExitStack() as writing:
-            if is_written and not choice.is_here:
+            if choice.weights != "trained" and not choice.is_here:
                 writing.enter_context(MachineLock(self._say_waiting).hold(measuring=False))
             model = resolve_model(choice, self.listener)
-        (self._held if is_written else self._downloads).enter_context(use(model.path, choice.asked_as))
+        self._held.enter_context(use(model.path, choice.asked_as))
         return model
 
     def adopt(self, runner: Runner) -> None:

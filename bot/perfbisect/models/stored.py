@@ -54,6 +54,13 @@ def stored_models() -> list[StoredModel]:
     return found
 
 
+def evictable() -> tuple[list[StoredModel], int]:
+    """Also the size of the rest: a download that was the last to be used, and may have taken hours."""
+    models = sorted(stored_models(), key=lambda model: model.last_used)
+    spared = models.pop().size if models and models[-1].parts[0].is_relative_to(downloads()) else 0
+    return models, spared
+
+
 def use(path: Path, asked_as: str | None) -> ExitStack:
     """Keep it from being deleted, until what is returned is closed. Leaves the user's own files alone."""
     if path not in _first_parts():
