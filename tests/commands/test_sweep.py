@@ -72,7 +72,10 @@ def test_the_users_model_and_settings_stay_and_no_gap_is_said_so(history, cli):
     assert (ran.status, ran.target["verdict"]) == (1, "not_reproduced")
     assert tried(ran) == [(None, setting) for setting in ("", "-fa 1", "-fa 0", "-ub 8")]
     report = cli("report", ran.result["run"]).out
-    assert "None showed a gap" in report and "--sweep, with" not in report
+    assert (
+        "None showed a slowdown that lasted. Some differ the other way" in report
+        and "--sweep, with" not in report
+    )
 
 
 def test_a_sweep_that_runs_out_says_so_and_goes_on(history):

@@ -18,7 +18,7 @@ from perfbisect.errors import BadInput
 from perfbisect.models import layers
 from perfbisect.models.header import Header, Tensor, Value, read_header
 from perfbisect.models.tensor_types import TYPES
-from perfbisect.models.twin import twin_header, without_paths
+from perfbisect.models.twin import twin_header, without_notes
 from perfbisect.models.weights import Weights
 from tests.support import ggufs
 
@@ -57,7 +57,7 @@ def parse(data):
 
 def use(header):
     """All that is done with one, short of filling the disk."""
-    twin = without_paths(twin_header("m.gguf", header))
+    twin = without_notes(twin_header("m.gguf", header))
     layers.most_that_fit(twin, 1e6)
     for tensor in twin.tensors:
         list(islice(Weights(twin).of(tensor), 1))

@@ -36,6 +36,8 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "unknown"
     assert "--model twin:m.gguf --layers 2" in ran.result["command"] and "private" not in ran.out
     assert "Measured on a twin" in cli("report", ran.result["run"]).out
+    stored.parts[0].write_bytes(b"GGUF")
+    assert run("run", *words, "--json").target["model"] == model
 
 
 def test_a_name_of_the_config_may_be_a_twin_or_have_one(run, tmp_path):
@@ -98,9 +100,9 @@ def test_models_count_towards_the_cap_and_go_singly(run, cli, cxx_and_make):
     own = ggufs.write(home() / "models" / "mine.gguf")
     for model in ("generated:dense", "generated:moe", "generated:dense", own, "generated:hybrid"):
         assert run("compare", "--model", model).status == 0
-    assert kept() == ["generated:dense", "generated:hybrid"] and own.exists()
+    assert kept() == ["generated:dense-q4_k_m", "generated:hybrid-q4_k_m"] and own.exists()
     assert "generated-hybrid-q4_k_m" in cli("clean", "--model", "mine.gguf").err
     with use(next(home().glob("models/random/*dense*")), None):
         assert "A run is using" in cli("clean", "--model", "generated:dense").err
     assert cli("clean", "--model", "generated:dense").status == 0
-    assert kept() == ["generated:hybrid"] and "generated-hybrid-q4_k_m" in cli("clean").out
+    assert kept() == ["generated:hybrid-q4_k_m"] and "generated-hybrid-q4_k_m" in cli("clean").out

@@ -88,7 +88,8 @@ def test_a_header_has_no_weights_and_no_path_and_gives_the_same_weights(model):
         "general.name": r"D:\secret",
         "general.tags": ["~/secret"],
     }
-    kept = {"general.url": "https://example.org/m", "tokenizer.chat_template": "</s>"}
+    paths |= {"general.url": "https://me:secret@example.org/m", "general.author": "secret"}
+    kept = {"general.size_label": "1B", "tokenizer.chat_template": "</s>"}
     original = ggufs.write(Path("secret.gguf").absolute(), keys=paths | kept)
     assert "no weights and no path" in model(original, "--header", out="small.gguf").out
     content = Path("small.gguf").read_bytes()
@@ -126,6 +127,7 @@ def test_no_file_of_the_users_is_overwritten(model):
         ("gpt-oss", [EXPERTS] * 8, {}, 5, 4),
         ("new", [STATE, STATE, DENSE] * 4, {}, 8, 6),
         ("new", [STATE, STATE, DENSE] * 4, {}, 1, 3),
+        ("new", [STATE, STATE, STATE, DENSE] * 2, {}, 6, 4),
         ("new", [DENSE] * 12, {".attention.sliding_window_pattern": [True, True, False] * 4}, 7, 6),
         ("new", [DENSE] * 12, {".attention.sliding_window_pattern": 4}, 7, 4),
         ("new", [DENSE] * 2 + [EXPERTS] * 10, {".leading_dense_block_count": 2}, 1, 3),

@@ -169,7 +169,7 @@ def test_a_bisects_sweep_leaves_the_users_settings_alone(repo, eras):
 
     varied = [each.args for each in server.variations([eras["today"]])]
 
-    assert ("--quantkv", "1", "--flashattention") in varied
+    assert ("--flashattention",) in varied
     assert not any("--blasbatchsize" in args for args in varied)
 
 

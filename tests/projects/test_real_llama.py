@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import ggufs
 from tests.support.real_llama import RealLlama
 
 # conda-forge's build uses no AVX, so a token is dear: a launch computes as few as it can.
@@ -40,6 +41,14 @@ def test_a_bisect_with_llama_bench_blames_the_slow_commit(llama, run):
     assert (ran.status, ran.blamed) == (0, [[culprit]]), ran.err
     assert (ran.result["project"], ran.target["findings"][0]["metric"]) == ("llama.cpp", "tg1")
     assert ran.target["model"]["generated"]
+
+
+def test_a_model_that_does_not_load_is_reported_with_llama_cpps_reason(llama, run):
+    ggufs.write(Path("m.gguf"), "unheard-of")
+
+    ran = run([llama.commit("Start"), llama.commit("Tidy")], f"--model m.gguf {BENCH}")
+
+    assert ran.status == 3 and re.search("cannot load the model .*unheard-of", ran.target["error"])
 
 
 def test_pasted_spellings_take_effect_in_llama_bench(llama, run):

@@ -23,13 +23,16 @@ commands:
   runs            list runs
   resume [RUN]    go on with a run; default: the latest
   report RUN      render or post a run again
-  model SPEC      write a model with random weights, or only its header
+  model MODEL     write a model with random weights, or only its header
   clean           free disk; with --model, of that one alone
   github          the steps that the bot's workflow calls"""
+_DESCRIPTIONS = {
+    "model": "MODEL is twin:MODEL or generated:SHAPE-QUANT; with --header, any that --model takes."
+}
 _EXITS = """exit codes: 0 a commit was confirmed, 1 no single commit is to blame, 2 bad input,
 3 the machine, an end or GitHub failed, 4 inconclusive, 130 interrupted"""
 _OPERANDS = {"run": "GOOD BAD", "plan": "GOOD BAD", "compare": "A [B]", "report": "RUN", "resume": "[RUN]"}
-_OPERANDS |= {"model": "SPEC"} | dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
+_OPERANDS |= {"model": "MODEL"} | dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def parse(argv: list[str]) -> Invocation:
     parser = _Parser(
         prog=f"perfbisect {named}" if named else "perfbisect",
         usage=f"perfbisect {named} {operands} [options]" if named else _USAGE,
-        description=None if named else _ABOUT,
+        description=_DESCRIPTIONS.get(command) if named else _ABOUT,
         epilog=_EXITS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -68,7 +71,7 @@ def parse(argv: list[str]) -> Invocation:
         parser.add_argument(flag, default=argparse.SUPPRESS, **_settings(SYNTAX[flag]))
     parsed, unknown = parser.parse_known_intermixed_args(_with_cmake_values(own[bool(named) :]))
     if unknown:
-        raise BadInput(_unknown(unknown[0], options))
+        raise BadInput(_unknown(unknown[0], options, command))
     if args and operands not in ("GOOD BAD", "A [B]"):
         parser.error(f"{command} takes no workload arguments")
     if len(parsed.operands) > len(operands.split()):
@@ -101,9 +104,11 @@ def _with_cmake_values(words: list[str]) -> list[str]:
     ]
 
 
-def _unknown(word: str, options: list[str]) -> str:
+def _unknown(word: str, options: list[str], command: str) -> str:
     if nearest := get_close_matches(word.partition("=")[0], options, n=1, cutoff=0.7):
         return f"There is no option {word}. Did you mean {nearest[0]}?"
+    if command == "model":
+        return f"There is no option {word}. Write perfbisect model MODEL --out FILE."
     return (
         f"There is no option {word}. A version cannot start with '-', and workload arguments go after `--`."
     )

@@ -4,6 +4,7 @@ import sys
 
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import JOURNAL_FILES, is_damaged
+from perfbisect.models.choice import plainly
 from perfbisect.models.stored import StoredModel, stored_models
 from perfbisect.options import Options
 from perfbisect.quantities import format_size
@@ -56,7 +57,9 @@ def _clean_model(options: Options) -> int:
         raise BadInput("--model deletes one model, so it goes with neither --all nor --models.")
     stored = stored_models()
     if not (
-        named := [model for model in stored if str(options.model).lower() in map(str.lower, model.names)]
+        named := [
+            model for model in stored if plainly(str(options.model)).lower() in map(str.lower, model.names)
+        ]
     ):
         kept = f"It keeps:\n{_listed(stored)}" if stored else "It keeps none."
         raise BadInput(f"perfbisect has not fetched or written the model {options.model!r}. {kept}")

@@ -8,11 +8,11 @@ from perfbisect.commands.model import room_on
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import resolve_targets
-from perfbisect.models.choice import TWIN, ModelChoice, choose_model, weights_of
+from perfbisect.models.choice import TWIN, DefaultShape, ModelChoice, choose_model, weights_of
 from perfbisect.models.files import header_of, holds_only
 from perfbisect.models.header import Header
 from perfbisect.models.resolve import write_model
-from perfbisect.models.twin import without_paths
+from perfbisect.models.twin import without_notes
 from perfbisect.options import Options
 from perfbisect.quantities import format_size
 from perfbisect.system.files import write_whole
@@ -20,7 +20,7 @@ from perfbisect.system.files import write_whole
 
 def write(spec: str, options: Options, config: Config) -> int:
     if not (spec and (out := options.out)):
-        raise BadInput("Name a model and a file: perfbisect model SPEC --out FILE.")
+        raise BadInput("Name a model and a file: perfbisect model MODEL --out FILE.")
     _check_out(out, options.header)
     source = TWIN + spec.removeprefix(TWIN) if options.header else spec
     room = room_on(resolve_targets(config, options)[0])
@@ -28,7 +28,7 @@ def write(spec: str, options: Options, config: Config) -> int:
     print(*choice.notices, sep="\n", end="\n" * bool(choice.notices))
     if options.header:
         _write_header(choice, out)
-    elif choice.weights == "trained" or not choice.maker:
+    elif not isinstance(choice.maker, Header | DefaultShape):
         raise BadInput(
             f"{spec} has weights already. Write twin:{spec} for random ones, or add --header for none."
         )
@@ -36,15 +36,17 @@ def write(spec: str, options: Options, config: Config) -> int:
         with showing_progress() as show:
             write_model(choice, out, show)
         print(f"Wrote {out}: {format_size(out.stat().st_size)}, with random weights.")
+        if choice.weights == "twin":
+            print("It has all of the original's metadata. To share a private model, use --header.")
     return 0
 
 
 def _write_header(choice: ModelChoice, out: Path) -> None:
     if not isinstance(choice.maker, Header):
         raise BadInput("Every perfbisect has the default model. Leave out --header, or name another.")
-    write_whole(out, b"".join(without_paths(choice.maker).encoded()))
+    write_whole(out, b"".join(without_notes(choice.maker).encoded()))
     print(f"Wrote {out}: {format_size(out.stat().st_size)}, with no weights and no path.")
-    print(f"With it, anyone can run --model twin:{out.name}. To attach it to an issue, zip it first.")
+    print("Anyone can run it as --model twin:FILE. To attach it to an issue, zip it first.")
 
 
 def _check_out(out: Path, is_header: bool) -> None:

@@ -15,8 +15,7 @@ from perfbisect.github.pull_requests import accepted_commits, named_pull_request
 from perfbisect.github.trigger import Trigger
 from perfbisect.github.trust import check_ends, open_history
 from perfbisect.machine.targets import Target
-from perfbisect.models.choice import GENERATED, TWIN
-from perfbisect.models.shapes import shape_and_quant
+from perfbisect.models.choice import GENERATED, TWIN, plainly
 from perfbisect.options import Options, read_options
 from perfbisect.projects.commit_range import open_range
 from perfbisect.projects.koboldcpp.server import KoboldServer
@@ -107,7 +106,7 @@ def _model(typed: str, config: Config) -> str:
     """Never a path or an address: only what the config names, its twin, or a generated shape."""
     prefix, colon, rest = typed.partition(":")
     if typed not in config.models and prefix.lower() + colon == GENERATED:
-        return GENERATED + "-".join(shape_and_quant(rest))
+        return plainly(typed)
     if typed not in config.models and prefix.lower() + colon == TWIN:
         return TWIN + choose("model", rest, config.models)
     return choose("model", typed, config.models)

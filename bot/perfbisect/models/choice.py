@@ -23,6 +23,7 @@ TWIN, GENERATED, HUB = "twin:", "generated:", "hf:"
 DEFAULT = f"{GENERATED}default"
 DEFAULT_TITLE = "perfbisect random weights"
 _WEIGHTS_VERSION = 1  # raise it when the same header gets other weights
+_VOCABULARY_BYTES = 700_000
 _GPU_SHARE = 0.6  # of its memory that a generated model may take: a long context needs the rest
 
 
@@ -43,9 +44,9 @@ class DefaultShape:
 
     @property
     def size(self) -> int:
-        """Without its header."""
+        """Nearly."""
         weights = 2 * SIZE + self.layers * (2.5 * self.width + 3 * self.feed_forward)
-        return round(weights * self.width * 18 / 32)
+        return round(weights * self.width * 18 / 32) + _VOCABULARY_BYTES
 
 
 # A smaller model on a GPU would time little but kernel launches.
@@ -66,7 +67,9 @@ class ModelChoice:
 
     @property
     def is_here(self) -> bool:
-        return bool(self.parts) and self.parts[0].is_file()
+        """A twin that has been cut short is written again."""
+        path = next((path for path in self.parts if path.is_file()), None)
+        return bool(path and (path.stat().st_size == self.size or not isinstance(self.maker, Header)))
 
 
 def location_of(source: str, named: Mapping[str, str]) -> tuple[str, bool]:
@@ -74,6 +77,8 @@ def location_of(source: str, named: Mapping[str, str]) -> tuple[str, bool]:
     location, is_twin = _spelled(named.get(source, source)), False
     if location.startswith(TWIN):
         inner = location.removeprefix(TWIN).strip()
+        if not inner:
+            raise BadInput("Name the model after twin:, with no space, as in twin:model.gguf.")
         location, is_twin = _spelled(named.get(inner, inner)).removeprefix(TWIN), True
     return location, is_twin and not location.startswith(GENERATED)
 
@@ -96,7 +101,13 @@ def choose_model(source: str | None, named: Mapping[str, str], count: int | None
         raise BadInput(f"--layers cuts only random weights. Write --model twin:{source}.")
     else:
         choice = _on_hub(location) if location.startswith(HUB) else _own_file(local_parts(location, named))
-    return replace(choice, asked_as=source or DEFAULT)
+    return replace(choice, asked_as=plainly(source or DEFAULT))
+
+
+def plainly(source: str) -> str:
+    """One spelling for those that mean the same."""
+    is_shape = (source := _spelled(source)).startswith(GENERATED) and source.lower() != DEFAULT
+    return GENERATED + "-".join(shape_and_quant(source.removeprefix(GENERATED))) if is_shape else source
 
 
 def weights_of(header: Header) -> Weights:
@@ -154,10 +165,14 @@ def _own_file(parts: list[Path]) -> ModelChoice:
 def _on_hub(location: str) -> ModelChoice:
     model = hub.find(location)
     if parts := model.downloaded():
-        return replace(_own_file(parts), maker=model)
+        try:
+            return replace(_own_file(parts), maker=model)
+        except BadInput as error:
+            raise BadInput(f"{error} `perfbisect clean --model {model.name}` deletes this copy.") from error
     try:
         model = hub.with_header(*model.address, home())
     except hub.Unreachable:
         notice = f"Hugging Face did not answer, so the size and architecture of {model.name} are not known."
         return ModelChoice(model.name, "trained", None, 0, [], model, notices=[notice])
-    return ModelChoice(model.name, "trained", model.header, model.size, [], model, model.size)
+    assert model.header
+    return ModelChoice(model.name, weights_of(model.header), model.header, model.size, [], model, model.size)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 
 from perfbisect.errors import BadInput
@@ -9,6 +10,12 @@ from perfbisect.models.header import Header, cut_short, merged, read_header
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _HUB_PAGE = re.compile(r"https?://[^/]+/([^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+)")
+# With what would follow each, had the user not left it out.
+_PREFIXES = {
+    "hf": r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?",
+    "generated": r"(dense|moe|hybrid)(-\w+)?",
+    "twin": "",
+}
 
 
 def part_names(name: str) -> list[str]:
@@ -39,8 +46,8 @@ def local_parts(location: str, named: Mapping[str, str]) -> list[Path]:
     if not is_file:
         names = f"a name under [models] ({', '.join(named)})" if named else "a name under [models]"
         raise BadInput(
-            f"There is no model {location!r}. Give a .gguf file, {names}, hf:OWNER/REPO:QUANT "
-            "or generated:SHAPE-QUANT, or leave --model out for the default."
+            f"There is no model {location!r}.{_guess(location, named)} Give a .gguf file, {names}, "
+            "hf:OWNER/REPO:QUANT, twin:MODEL or generated:SHAPE-QUANT, or leave --model out for the default."
         )
     parts = [path.with_name(name) for name in part_names(path.name)]
     for part in parts:
@@ -56,6 +63,14 @@ def header_of(parts: list[Path], *, with_weights: bool) -> Header:
 
 def holds_only(header: Header, path: Path) -> bool:
     return bool(header.tensors) and path.stat().st_size <= header.padded(header.length)
+
+
+def _guess(location: str, named: Mapping[str, str]) -> str:
+    prefix, colon, rest = location.partition(":")
+    guesses = get_close_matches(location, named)
+    guesses += (f"{each}:{rest}" for each in get_close_matches(prefix, _PREFIXES) if colon)
+    guesses += (f"{each}:{location}" for each, form in _PREFIXES.items() if re.fullmatch(form, location))
+    return f" Did you mean {guesses[0]}?" if guesses else ""
 
 
 def _read(path: Path, with_weights: bool) -> Header:

@@ -146,11 +146,12 @@ def merged(name: str, parts: Iterator[Header]) -> Header:
         tensors += part.tensors
         if len(tensors) > MAX_ENTRIES:
             raise BadInput(f"The model {name} is damaged: its parts have over {MAX_ENTRIES} tensors.")
-    # A first part on its own keeps the keys that say so.
-    is_whole = "split.tensors.count" in first.metadata and len(tensors) in (
-        first.metadata["split.tensors.count"].numbers()
-    )
-    metadata = {key: x for key, x in first.metadata.items() if not (is_whole and key.startswith("split."))}
+    listed = first.metadata.get("split.tensors.count")
+    if listed and any(count > len(tensors) for count in listed.numbers()):
+        raise BadInput(
+            f"{name} is only a part of a split model. Give the parts their own names, in one folder."
+        )
+    metadata = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
     return replace(first, metadata=metadata, tensors=tensors)
 
 

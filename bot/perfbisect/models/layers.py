@@ -116,6 +116,11 @@ def _per_layer(header: Header) -> dict[str, Value]:
 
 
 def _period(kinds: Sequence[Hashable]) -> int:
-    """Of the last three quarters, since the first layers often differ. 1 if nothing repeats."""
-    rest = kinds[len(kinds) // 4 :]
-    return next((step for step in range(1, len(rest) // 2 + 1) if rest[step:] == rest[:-step]), 1)
+    """Failing all, of the last three quarters, since the first layers often differ. 1 if nothing repeats."""
+    steps = (
+        step
+        for part in (kinds, kinds[len(kinds) // 4 :])
+        for step in range(1, len(part) // 2 + 1)
+        if part[step:] == part[:-step]
+    )
+    return next(steps, 1)

@@ -83,7 +83,7 @@ def _store(choice: ModelChoice, listener: Listener) -> None:
 
     with locked(path.parent):  # another run may be writing the same one
         remove_drafts(path.parent)
-        if not path.is_file():
+        if not choice.is_here:
             with ThreadPoolExecutor(1) as beside:
                 write_model(choice, path, listener, hash_later)
             if hashing:

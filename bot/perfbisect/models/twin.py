@@ -14,8 +14,7 @@ Chunk = bytes | memoryview
 
 MARK = "perfbisect.weights"  # the key that says of a file, wherever it goes, that it is a twin or generated
 _MOST_BYTES = 8 * 1000**4
-_FILE_KEYS = ("quantize.imatrix.file", "quantize.imatrix.dataset")
-_PATH = re.compile(rb"(?!https?://\S+\Z).*[/\\]", re.DOTALL)
+_HARMLESS = ("general.architecture", "general.type", "general.name", "general.size_label", MARK)
 
 
 def twin_header(name: str, header: Header) -> Header:
@@ -25,15 +24,17 @@ def twin_header(name: str, header: Header) -> Header:
     return replace(header, metadata={**header.metadata, MARK: Value.of("twin")}).laid_out()
 
 
-def without_paths(header: Header) -> Header:
-    """Only notes can hold one: what llama.cpp needs to run the model is left alone."""
-    needed = (f"{header.architecture}.", "tokenizer.ggml.", "tokenizer.chat_template")
-    metadata = {
-        key: value
-        for key, value in header.metadata.items()
-        if key.startswith(needed) or not (key in _FILE_KEYS or any(map(_PATH.match, value.texts())))
-    }
-    return replace(header, metadata=metadata).laid_out()
+def without_notes(header: Header) -> Header:
+    """Any text that llama.cpp does not need may hold a path, an address or a person's name."""
+
+    def is_kept(key: str, value: Value) -> bool:
+        if key.startswith((f"{header.architecture}.", "tokenizer.ggml.", "tokenizer.chat_template")):
+            return True
+        return all(key in _HARMLESS and not re.search(rb"[/\\]", text) for text in value.texts())
+
+    return replace(
+        header, metadata={key: x for key, x in header.metadata.items() if is_kept(key, x)}
+    ).laid_out()
 
 
 def size_of(header: Header) -> int:
@@ -54,8 +55,6 @@ def twin_chunks(header: Header) -> Iterator[Chunk]:
 def _problems(header: Header) -> Iterator[str]:
     if not header.is_current:
         yield "it is big-endian, or of GGUF's first version. Convert it again"
-    if "split.count" in header.metadata and max(header.metadata["split.count"].numbers(), default=0) > 1:
-        yield "it is only a part of a split model. Give the parts their own names, in one folder"
     if not (header.architecture and header.tensors):
         yield f"it has no {'tensors' if header.architecture else 'architecture'}"
     if len({tensor.name for tensor in header.tensors}) < len(header.tensors):

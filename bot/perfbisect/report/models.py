@@ -1,10 +1,12 @@
 """Which model was measured, and which others a sweep tried."""
 
+import re
+
 from perfbisect.quantities import format_size
 from perfbisect.report import changes
 from perfbisect.report.document import Folded, Grid, Paragraph
 from perfbisect.report.escape import one_line
-from perfbisect.report.text import Line, literal, plural
+from perfbisect.report.text import Line, literal, plural, series
 from perfbisect.result import Model, Result, Sweep, SweepCell
 
 MAX_CELLS = 80
@@ -33,12 +35,16 @@ def sweep_summary(sweep: Sweep, result: Result) -> Paragraph:
         return Paragraph(
             [f"{tried}. It bisected the clearest gap, seen again on fresh launches: ", gap, " ", where, "."]
         )
-    return Paragraph(f"{tried}. None showed a gap that lasted.")
+    wanted, opposite = ("slowdown", "faster") if result.find == "slower" else ("speed-up", "slower")
+    moved = [each for cell in sweep.cells for each in cell.metrics if changes.moved(each, result)]
+    is_opposite = any(changes.worse(each) == (opposite == "slower") for each in moved)
+    other = f" Some differ the other way, which `--find {opposite}` looks for." * is_opposite
+    return Paragraph(f"{tried}. None showed a {wanted} that lasted.{other}")
 
 
 def sweep_table(sweep: Sweep, result: Result) -> Folded:
     rows = [_row(cell, result) for cell in sweep.cells[:MAX_CELLS]]
-    return Folded("What the sweep tried", [Grid("", ["Model", "Setting", "Change"], "lll", rows)])
+    return Folded("What the sweep tried", [Grid("", ["Model", "Setting", "Change", "Result"], "llll", rows)])
 
 
 def options_of(cell: SweepCell) -> str:
@@ -48,6 +54,16 @@ def options_of(cell: SweepCell) -> str:
 
 
 def _row(cell: SweepCell, result: Result) -> list[Line]:
-    outcome: Line = one_line(cell.skipped, 200) if cell.skipped else changes.brief(cell.metrics, result)
-    note = ": bisected" if cell.chosen else ", on a second look" if cell.metric else ""
-    return [*(literal(text) if text else "as given" for text in (cell.model, cell.setting)), [outcome, note]]
+    largest = changes.largest_first(cell.metrics)[:1]
+    shown = [each for each in cell.metrics if changes.moved(each, result)]
+    measured = series(([literal(x.metric), " ", changes.marked(x, result)] for x in shown or largest), most=2)
+    outcome = (
+        "bisected" if cell.chosen else "did not last" if cell.metric else "" if shown else "no clear change"
+    )
+    if cell.skipped:
+        outcome = one_line(re.split(r", which |\. ", cell.skipped)[0], 100)
+    return [
+        *(literal(text) if text else "as given" for text in (cell.model, cell.setting)),
+        measured,
+        outcome,
+    ]

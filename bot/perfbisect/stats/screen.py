@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfbisect.stats.estimate import Z_LIKELY
+from perfbisect.stats.estimate import Z_LIKELY, Z_SURE
 from perfbisect.stats.protocol import Goal, Measurer, Node, Shift
 from perfbisect.stats.samples import Samples
 
@@ -34,6 +34,8 @@ def screen(
         found = samples.estimate(before, after)
         low, is_large = found.low(Z_LIKELY), wanted & (found.change > goal.min_effect)
         is_shown = rounds >= ROUNDS_TO_SHOW and (is_large & (low > found.change / 2)).any()
-        if is_shown or not (is_large | (wanted & (found.high(Z_LIKELY) > WIDE_GAP))).any():
+        # A wide gap the other way is followed too, so that the report can say that it is there.
+        is_open = (found.high(Z_LIKELY) > WIDE_GAP) | ((found.change < -WIDE_GAP) & (found.high(Z_SURE) > 0))
+        if is_shown or not (is_large | (wanted & is_open)).any():
             break
     return Look(samples.shifts(before, after), samples.named(np.where(is_large & (low > 0), low, np.nan)))

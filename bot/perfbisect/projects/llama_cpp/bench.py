@@ -66,6 +66,11 @@ class LlamaBench(Workload):
         watch = MemoryWatch(self.target, wanted_resources(self))
         command = [str(build.folder / "llama-bench"), "-m", str(self.model.path), *words(flags), "-o", "json"]
         finished = shell.loading_from(build.folder).run(command, build.folder, timeout=timeout, watch=watch)
+        if "failed to load model" in finished.stderr and "-v" in parser_at(self.repository, build.tree).names:
+            # Only then does it say why.
+            finished = shell.loading_from(build.folder).run([*command, "-v"], build.folder, timeout=timeout)
+            cause = re.search(r"error loading model\b.*?: (.{1,200})", finished.stderr)
+            raise Broken(f"it cannot load the model{f' ({cause[1]})' if cause else ''}", finished.log)
         reading = read_bench(finished, build.commit, self.target)
         return Reading({**reading.values, **watch.values()}, reading.settings)
 
