@@ -113,7 +113,7 @@ def with_tensor(*shape, kind=0):
         (start(0, 1) + struct.pack("<Q", 2**40), "bytes in a name"),
         (start(0, 1) + struct.pack("<QIQ", 0, 8, 2**62), "over 64 MiB"),
         (start(0, 1) + struct.pack("<QIIQ", 0, 9, 8, 2**25), "over 64 MiB"),
-        (start(0, 1) + struct.pack("<QIIQ", 0, 9, 9, 1), "unknown type"),
+        (start(0, 1) + struct.pack("<QI", 0, 9) + struct.pack("<IQ", 9, 1) * 5000, "arrays within arrays"),
         (with_tensor(2**63, 2**63), "claims over 8 TB"),
         (with_tensor(2**40), "--layers cannot cut it"),
         (with_tensor(100, kind=12), "no Q4_K tensor has the shape"),

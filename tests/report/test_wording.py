@@ -143,7 +143,7 @@ def test_gradual_draws_the_curve_and_names_nobody():
 
 def test_a_sweep_is_suggested_only_where_there_is_one():
     sample = results.not_reproduced()
-    assert "`perfbisect compare b1000 b1040 --sweep`" in render_markdown(sample)
+    assert "`perfbisect b1000 b1040 --sweep`" in render_markdown(sample)
     sample.project = "custom"
     assert "--sweep" not in render_markdown(sample)
 

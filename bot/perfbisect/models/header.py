@@ -13,7 +13,7 @@ MAX_BYTES = 64 << 20  # llama.cpp's own limit for a remote header
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 _FIRST_READ = 1 << 20
 _MOST_DIMENSIONS, _LONGEST_NAME, _MOST_ALIGNMENT = 4, 1 << 10, 1 << 20
-_USUAL_ALIGNMENT = 32
+_USUAL_ALIGNMENT, _DEEPEST_ARRAY = 32, 4
 _MAGIC, _VERSION = b"GGUF", 3
 _UINT32, _INT32, _FLOAT32, _STRING, _ARRAY = 4, 5, 6, 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -44,8 +44,12 @@ class Value(NamedTuple):
         kind = _INT32 if items[0].kind == _UINT32 else items[0].kind
         return cls(kind, b"".join(each.encoded for each in items), len(items))
 
+    @property
+    def is_nested(self) -> bool:
+        return self.kind == _ARRAY
+
     def numbers(self) -> Iterator[float]:
-        if self.kind != _STRING:
+        if self.kind in _SCALARS:
             yield from (each for (each,) in struct.iter_unpack(f"<{_SCALARS[self.kind]}", self.encoded))
 
     def texts(self) -> Iterator[bytes]:
@@ -168,7 +172,7 @@ class _Parser:
     """Raises `EOFError` where more bytes could help, and `ValueError` where they cannot."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, len(_MAGIC)
+        self._data, self._at, self._inner_arrays = data, len(_MAGIC), 0
         # Only the version tells the byte order: it is a small number.
         self._order = ">" if data[4:6] == b"\0\0" else "<"
         self._count = "I" if self._number("I") == 1 else "Q"
@@ -178,7 +182,7 @@ class _Parser:
         metadata, architecture, alignment = {}, "", _USUAL_ALIGNMENT
         for _ in range(keys):
             key = self._name()
-            value = metadata[key] = self._value()
+            value = metadata[key] = self._value(self._number("I"))
             if (key, value.kind, value.length) == ("general.alignment", _UINT32, None):
                 alignment = struct.unpack(f"{self._order}I", value.encoded)[0] or alignment
             elif (key, value.kind, value.length) == ("general.architecture", _STRING, None):
@@ -189,8 +193,8 @@ class _Parser:
         is_current = (self._order, self._count) == ("<", "Q")
         return Header(metadata if is_current else {}, listed, architecture, alignment, self._at, is_current)
 
-    def _value(self) -> Value:
-        kind, length = self._number("I"), None
+    def _value(self, kind: int, depth: int = 0) -> Value:
+        length = None
         if kind == _ARRAY:
             kind, length = self._number("I"), self._length("items in an array", MAX_BYTES)
         start, items = self._at, 1 if length is None else length
@@ -198,6 +202,12 @@ class _Parser:
             self._skip_strings(items)
         elif kind in _SCALARS:
             self._skip(items * struct.calcsize(_SCALARS[kind]))
+        elif kind == _ARRAY:
+            self._inner_arrays += items
+            if depth == _DEEPEST_ARRAY or self._inner_arrays > MAX_ENTRIES:
+                raise ValueError("it has too many arrays within arrays")
+            for _ in range(items):
+                self._value(_ARRAY, depth + 1)
         else:
             raise ValueError(f"it has a value of the unknown type {kind}")
         return Value(kind, self._data[start : self._at], length)

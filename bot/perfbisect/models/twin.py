@@ -30,7 +30,9 @@ def without_notes(header: Header) -> Header:
     def is_kept(key: str, value: Value) -> bool:
         if key.startswith((f"{header.architecture}.", "tokenizer.ggml.", "tokenizer.chat_template")):
             return True
-        return all(key in _HARMLESS and not re.search(rb"[/\\]", text) for text in value.texts())
+        return not value.is_nested and all(
+            key in _HARMLESS and not re.search(rb"[/\\]", text) for text in value.texts()
+        )
 
     return replace(
         header, metadata={key: x for key, x in header.metadata.items() if is_kept(key, x)}
