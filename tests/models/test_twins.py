@@ -183,6 +183,7 @@ def test_llama_cpp_runs_the_twin_of_each_shape_with_finite_results(model, tool, 
     model(f"generated:{spec}", "--header", out="small.gguf")
     assert model("twin:small.gguf", "--layers", 2).status == 0
     assert len(json.loads(run("llama-bench", "-p", "8", "-n", "2", "-r", "1", "-o", "json").stdout)) == 2
-    text = " ".join(WORDS[:70])
-    said = run("llama-perplexity", "-c", "32", "-b", "32", "--chunks", "1", "--check-tensors", "-p", text)
-    assert 1 < float(re.search(rb"PPL = (\S+)", said.stdout + said.stderr)[1]) < math.inf
+    text = " ".join(WORDS[:140])
+    # The first chunk's, since llama.cpp may exit before its logger has printed the last lines.
+    said = run("llama-perplexity", "-c", "32", "-b", "32", "--chunks", "4", "--check-tensors", "-p", text)
+    assert 1 < float(re.search(rb"\[1\]([^,]+),", said.stdout + said.stderr)[1]) < math.inf

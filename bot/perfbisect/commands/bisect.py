@@ -62,19 +62,15 @@ class _Bisection:
         try:
             if self.request.options.sweep:
                 sweeper = Sweeper(run, self.request, runner, goal)
-                if chosen := (swept := sweeper.sweep()).chosen:
-                    run.adopt(varied := sweeper.runner_for(chosen))
-                    runner, goal = varied, goal if varied is runner else replace(goal, metric=chosen.metric)
-            if swept and swept.stopped:
-                raise OutOfBudget
+                swept = sweeper.sweep()
+                runner, goal = sweeper.search_terms(swept)
             found = search_line(
                 run, runner, run.commits, goal, "search", "bisect", partial(self._early, runner, swept)
             )
         except OutOfBudget as spent:
             ends = [Span(good=run.commits.good, bad=run.commits.bad)]
-            stopped = (swept and swept.stopped) or spent.advice
             found = TargetResult(
-                name=runner.progress.name, verdict="inconclusive", remaining=ends, stopped=stopped
+                name=runner.progress.name, verdict="inconclusive", remaining=ends, stopped=spent.advice
             )
         except BadInput:
             raise

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from perfbisect.commands.cells import Cell, stages
 from perfbisect.commands.model import checked_model
@@ -19,6 +20,11 @@ _ROUNDS, _ROUNDS_TO_CONFIRM = 6, 12
 _LATE_FOR_A_STAGE, _LATE_FOR_A_CELL = 0.5, 0.25
 
 
+class _Gap(NamedTuple):
+    least_size: float
+    metric: str
+
+
 class Sweeper:
     """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
 
@@ -29,9 +35,7 @@ class Sweeper:
         self._family = runner.for_sweep()
         self._runners: dict[Cell, Runner] = {}
         self._tried: dict[Cell, SweepCell] = {}
-        self._gaps: dict[
-            Cell, tuple[float, str]
-        ] = {}  # not yet measured again: the least size, and the metric
+        self._gaps: dict[Cell, _Gap] = {}  # that are yet to be measured again
         self._seconds = run.budget.seconds_left
 
     def sweep(self) -> Sweep:
@@ -48,9 +52,15 @@ class Sweeper:
             self._given.progress.step = None
         return Sweep.model_validate_json(found)
 
-    def runner_for(self, chosen: SweepCell) -> Runner:
-        cell = Cell(chosen.model, tuple(shlex.split(chosen.setting)))
-        return self._given if cell == Cell(None) else self._runner(cell, chosen.metric)
+    def search_terms(self, swept: Sweep) -> tuple[Runner, Goal]:
+        """What is to be bisected. Raises `OutOfBudget` if the sweep has not got that far."""
+        if swept.stopped:
+            raise OutOfBudget(swept.stopped)
+        if not (chosen := swept.chosen) or not (chosen.model or chosen.setting):
+            return self._given, self._goal
+        runner = self._runner(Cell(chosen.model, tuple(shlex.split(chosen.setting))), chosen.metric)
+        self._run.adopt(runner)
+        return runner, replace(self._goal, metric=chosen.metric)
 
     def _choose(self) -> Sweep:
         stopped = None
@@ -58,16 +68,15 @@ class Sweeper:
             for stage in self._stages:
                 self._try(stage)
                 # What the user asked about comes before a wider gap elsewhere.
-                if self._confirm(
-                    0 if stage == [Cell(None)] or self._is_late(_LATE_FOR_A_STAGE) else WIDE_GAP
-                ):
+                any_will_do = stage == [Cell(None)] or self._is_late(_LATE_FOR_A_STAGE)
+                if self._confirm(0 if any_will_do else WIDE_GAP):
                     break
                 if self._tried[Cell(None)].skipped:
                     break  # the search will say why
             else:
                 self._confirm(0)
         except OutOfBudget as spent:
-            stopped = spent.advice
+            stopped = str(spent)
         untried = sum(map(len, self._stages)) - len(self._tried)
         return Sweep(cells=list(self._tried.values()), untried=untried, stopped=stopped)
 
@@ -102,7 +111,7 @@ class Sweeper:
 
     def _look(
         self, cell: Cell, topic: str, rounds: int, metric: str | None = None
-    ) -> tuple[SweepCell, tuple[float, str] | None]:
+    ) -> tuple[SweepCell, _Gap | None]:
         def sought(name: str) -> bool:
             # A depth or a setting follows the test's name.
             return name == metric if metric else self._goal.metric in (None, name, name.partition(" ")[0])
@@ -116,7 +125,7 @@ class Sweeper:
         except EndFailed as failure:
             reason = measurer.seen.failures.get(failure.node, Broken("gives no metric")).reason
             return _described(cell, skipped=f"{self._run.commits.label(failure.node)} {reason}"), None
-        gap = max(((size, name) for name, size in look.gaps.items()), default=None)
+        gap = max((_Gap(size, name) for name, size in look.gaps.items()), default=None)
         return _described(cell, metrics=measurer.seen.changes(look.shifts)), gap
 
     def _runner(self, cell: Cell, metric: str | None = None) -> Runner:
