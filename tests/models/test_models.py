@@ -87,9 +87,9 @@ def test_stray_bytes_and_the_end_of_text_lose_even_with_a_head_start(generated, 
 def test_the_perplexity_is_finite(generated, tool):
     text = " ".join(WORDS[:24]) + "\n" + " ".join(WORDS[24:70])
     finished = run(
-        tool("llama-perplexity"), generated, "-c", "32", "-b", "32", "--chunks", "1", "-t", "1", "-p", text
+        tool("llama-perplexity"), generated, "-c", "32", "-b", "32", "--chunks", "2", "-t", "1", "-p", text
     )
-    assert 1 < float(re.search(rb"PPL = (\S+)", finished.stdout + finished.stderr)[1]) < math.inf
+    assert 1 < float(re.search(rb"\[1\]([^,]+),", finished.stdout + finished.stderr)[1]) < math.inf
 
 
 def test_a_model_by_path_or_name(tmp_path, monkeypatch):

@@ -30,4 +30,5 @@ class Perplexity(Workload):
         figures = re.findall(r"\[\d+\](-?(?:[\d.]+|nan|inf)),", finished.stdout + finished.stderr)
         if not figures:
             raise Broken(f"{name} printed no perplexity", finished.log)
-        return Reading(output=f"perplexity {figures[-1]}")
+        # The program may exit before its logger has printed the last one.
+        return Reading(output=f"perplexity {figures[0]}")
