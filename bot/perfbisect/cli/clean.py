@@ -55,12 +55,8 @@ def clean(options: Options) -> int:
 def _clean_model(options: Options) -> int:
     if options.all or options.models:
         raise BadInput("--model deletes one model, so it goes with neither --all nor --models.")
-    stored = stored_models()
-    if not (
-        named := [
-            model for model in stored if plainly(str(options.model)).lower() in map(str.lower, model.names)
-        ]
-    ):
+    stored, typed = stored_models(), plainly(str(options.model)).lower()
+    if not (named := [model for model in stored if typed in map(str.lower, model.names)]):
         kept = f"It keeps:\n{_listed(stored)}" if stored else "It keeps none."
         raise BadInput(f"perfbisect has not fetched or written the model {options.model!r}. {kept}")
     for model in named:

@@ -53,7 +53,7 @@ def _check_ends(choice: ModelChoice, commits: CommitRange) -> None:
     for end in (commits.bad, commits.good):
         if what := lacked(end):
             advice = "Choose another model, or other versions."
-            if not lacked(commits.bad) and commits.line[0] == commits.good:
+            if end != commits.bad and commits.line[0] == commits.good:
                 first = commits.line[bisect_left(commits.line, True, key=lambda commit: not lacked(commit))]
                 advice = (
                     f"The first commit that does is {commits.label(first)}: start there, or change the model."

@@ -1,10 +1,9 @@
 """The command that repeats a run, without this machine's paths or the user's secrets."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
-from perfbisect.models.choice import HUB, TWIN
+from perfbisect.models.choice import HUB, TWIN, spelled
 from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
@@ -35,5 +34,6 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
 
 
 def _without_folder(model: str) -> str:
-    is_twin, rest = model.lower().startswith(TWIN), re.sub(f"(?i)^{TWIN}", "", model)
-    return TWIN * is_twin + (rest if rest.lower().startswith(HUB) else Path(rest).name)
+    if (model := spelled(model)).startswith(TWIN):
+        return TWIN + _without_folder(model.removeprefix(TWIN))
+    return model if model.startswith(HUB) else Path(model).name

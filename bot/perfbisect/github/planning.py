@@ -104,11 +104,11 @@ def _targets(command: Command, config: Config) -> list[str]:
 
 def _model(typed: str, config: Config) -> str:
     """Never a path or an address: only what the config names, its twin, or a generated shape."""
-    prefix, colon, rest = typed.partition(":")
-    if typed not in config.models and prefix.lower() + colon == GENERATED:
-        return plainly(typed)
-    if typed not in config.models and prefix.lower() + colon == TWIN:
-        return TWIN + choose("model", rest, config.models)
+    model = "" if typed in config.models else plainly(typed)
+    if model.startswith(GENERATED):
+        return model
+    if model.startswith(TWIN):
+        return TWIN + choose("model", model.removeprefix(TWIN), config.models)
     return choose("model", typed, config.models)
 
 

@@ -74,12 +74,12 @@ class ModelChoice:
 
 def location_of(source: str, named: Mapping[str, str]) -> tuple[str, bool]:
     """Without names, and whether its twin is meant."""
-    location, is_twin = _spelled(named.get(source, source)), False
+    location, is_twin = spelled(named.get(source, source)), False
     if location.startswith(TWIN):
         inner = location.removeprefix(TWIN).strip()
         if not inner:
             raise BadInput("Name the model after twin:, with no space, as in twin:model.gguf.")
-        location, is_twin = _spelled(named.get(inner, inner)).removeprefix(TWIN), True
+        location, is_twin = spelled(named.get(inner, inner)).removeprefix(TWIN), True
     return location, is_twin and not location.startswith(GENERATED)
 
 
@@ -106,7 +106,7 @@ def choose_model(source: str | None, named: Mapping[str, str], count: int | None
 
 def plainly(source: str) -> str:
     """One spelling for those that mean the same."""
-    is_shape = (source := _spelled(source)).startswith(GENERATED) and source.lower() != DEFAULT
+    is_shape = (source := spelled(source)).startswith(GENERATED) and source.lower() != DEFAULT
     return GENERATED + "-".join(shape_and_quant(source.removeprefix(GENERATED))) if is_shape else source
 
 
@@ -118,7 +118,7 @@ def weights_of(header: Header) -> Weights:
     return marks.get(header.text(MARK), "trained")
 
 
-def _spelled(text: str) -> str:
+def spelled(text: str) -> str:
     return re.sub(rf"(?i)^({TWIN}|{GENERATED}|{HUB})", lambda prefix: prefix[0].lower(), text)
 
 
@@ -152,9 +152,9 @@ def _original(location: str, named: Mapping[str, str]) -> tuple[str, Header, int
     if not location.startswith(HUB):
         parts = local_parts(location, named)
         return parts[0].name, header_of(parts, with_weights=False), 0
-    model = hub.with_header(*hub.find(location).address, home())
-    assert model.header
-    return model.name, model.header, model.header_bytes
+    model = hub.find(location)
+    header, _, fetched = model.describe()
+    return model.name, header, fetched
 
 
 def _own_file(parts: list[Path]) -> ModelChoice:
@@ -170,9 +170,8 @@ def _on_hub(location: str) -> ModelChoice:
         except BadInput as error:
             raise BadInput(f"{error} `perfbisect clean --model {model.name}` deletes this copy.") from error
     try:
-        model = hub.with_header(*model.address, home())
+        header, size, _ = model.describe()
     except hub.Unreachable:
         notice = f"Hugging Face did not answer, so the size and architecture of {model.name} are not known."
         return ModelChoice(model.name, "trained", None, 0, [], model, notices=[notice])
-    assert model.header
-    return ModelChoice(model.name, weights_of(model.header), model.header, model.size, [], model, model.size)
+    return ModelChoice(model.name, weights_of(header), header, size, [], model, size)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
@@ -34,21 +34,23 @@ class Unreachable(MachineFailure):
     """The hub gave no answer, so what is on this machine will have to do."""
 
 
+class Described(NamedTuple):
+    header: Header
+    size: int
+    fetched: int = 0  # bytes of headers
+
+
 @dataclass(frozen=True)
 class HubModel:
     repo: str
     file: str  # of a split model, the first part
-    header: Header | None = None  # None if the hub is out of reach
-    size: int = 0
-    header_bytes: int = 0  # that were fetched
-
-    @property
-    def address(self) -> tuple[str, str]:
-        return self.repo, self.file
 
     @property
     def name(self) -> str:
         return self.file.rpartition("/")[2]
+
+    def describe(self) -> Described:
+        return _describe(self.repo, self.file, home())
 
     def downloaded(self) -> list[Path]:
         """Its parts, if all are here."""
@@ -83,7 +85,7 @@ def find(location: str) -> HubModel:
 
 
 @cache
-def with_header(repo: str, file: str, kept_in: Path) -> HubModel:
+def _describe(repo: str, file: str, kept_in: Path) -> Described:
     """The last answer is kept, so that a run can go on with no network."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
@@ -106,10 +108,10 @@ def with_header(repo: str, file: str, kept_in: Path) -> HubModel:
         if not note.is_file():
             raise
         kept = header_of([note], with_weights=False)
-        return HubModel(repo, file, kept, kept.file_size)
+        return Described(kept, kept.file_size)
     if header.is_current:
         write_whole(note, b"".join(header.laid_out().encoded()))
-    return HubModel(repo, file, header, size, sum(headers))
+    return Described(header, size, sum(headers))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from perfbisect.errors import BadInput
@@ -115,7 +116,7 @@ def generated_header(name: str, quant: str, *, for_gpu: bool) -> Header:
         "general.quantization_version": Value.of(2),
         MARK: Value.of("generated"),
         **{f"{shape.architecture}.{key}": Value.of(value) for key, value in _settings(shape).items()},
-        **{f"tokenizer.ggml.{key}": Value.of(value) for key, value in vocabulary.settings().items()},
+        **_tokenizer(),
     }
     words = (shape.width, vocabulary.SIZE)
     tensors = [Tensor("token_embd.weight", words, NUMBERS[mix.rest or mix.usual])]
@@ -127,6 +128,12 @@ def generated_header(name: str, quant: str, *, for_gpu: bool) -> Header:
         Tensor("output.weight", words, NUMBERS[mix.output]),
     ]
     return Header(values, tensors, shape.architecture).laid_out()
+
+
+@cache
+def _tokenizer() -> dict[str, Value]:
+    """A sweep asks for it in each of its cells."""
+    return {f"tokenizer.ggml.{key}": Value.of(value) for key, value in vocabulary.settings().items()}
 
 
 def _settings(shape: Shape) -> dict[str, float | list[int]]:

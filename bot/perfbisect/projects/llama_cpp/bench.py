@@ -11,7 +11,7 @@ from perfbisect.projects.llama_cpp import bench_work
 from perfbisect.projects.llama_cpp.bench_flags import BenchFlags, translate, words
 from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.projects.llama_cpp.bench_parser import SOURCE_FOLDERS, parser_at
-from perfbisect.projects.llama_cpp.row_split import can_split_by_row, check_row_split
+from perfbisect.projects.llama_cpp.row_split import check_row_split, rows_are_a_choice
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
@@ -103,8 +103,7 @@ class LlamaBench(Workload):
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
         axes = {"-fa": ("0", "1"), "-d": ("0", "512" if self.target.backend == "cpu" else "4096")}
-        by_row = all(can_split_by_row(self.repository, commit, self.target.backend) for commit in commits)
-        if len(self.target.gpus) > 1 and by_row:
+        if rows_are_a_choice(self, commits):
             axes["-sm"] = ("layer", "row")
         parsers = [parser_at(self.repository, commit) for commit in commits]
         axes["-ub" if all("-ub" in parser.names for parser in parsers) else "-b"] = ("16", "512")
@@ -122,8 +121,7 @@ class LlamaBench(Workload):
         batches = [{"-ub": "8"}, *([] if on_cpu else [{"-ub": "128"}, {"-ub": "2048", "-p": "2048"}])]
         cells = [{"-fa": "1", **deep}, {"-fa": "0", **deep}, *batches]
         cells += [{"-fa": "1", "-ctk": cache, "-ctv": cache, **deep} for cache in ("q8_0", "q4_0")]
-        by_row = all(can_split_by_row(self.repository, commit, self.target.backend) for commit in commits)
-        cells += [{"-sm": "row"}] * (len(self.target.gpus) > 1 and by_row)
+        cells += [{"-sm": "row"}] * rows_are_a_choice(self, commits)
         found = (tuple(chain(*(pair for pair in cell.items() if pair[0] in known))) for cell in cells)
         return [Variation(args, "-ub" in args) for args in dict.fromkeys(found) if args]
 

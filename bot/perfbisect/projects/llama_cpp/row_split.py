@@ -1,8 +1,11 @@
 """`-sm row`, which still parses where it no longer works."""
 
+from collections.abc import Sequence
+
 from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
 from perfbisect.options import Backend
+from perfbisect.workloads.workload import Workload
 
 
 def can_split_by_row(repository: Repository, tree: str, backend: Backend) -> bool:
@@ -19,3 +22,10 @@ def can_split_by_row(repository: Repository, tree: str, backend: Backend) -> boo
 def check_row_split(repository: Repository, tree: str, backend: Backend) -> None:
     if not can_split_by_row(repository, tree, backend):
         raise Broken(f"the {backend} backend has no `-sm row` any more, and would fail to load the model")
+
+
+def rows_are_a_choice(workload: Workload, commits: Sequence[str]) -> bool:
+    target = workload.target
+    return len(target.gpus) > 1 and all(
+        can_split_by_row(workload.repository, x, target.backend) for x in commits
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.projects.llama_cpp.row_split import can_split_by_row, check_row_split
+from perfbisect.projects.llama_cpp.row_split import check_row_split, rows_are_a_choice
 from perfbisect.projects.llama_cpp.server_flags import (
     DROPPED_VARIABLES,
     ServerFlags,
@@ -112,8 +112,7 @@ class LlamaServer(Workload):
         sources = [ServerSource.read(self.repository, commit) for commit in commits]
         batch = "-ub" if all(source.spelling("-ub") for source in sources) else "-b"
         cells = [("-fa", "off"), ("-fa", "on"), (batch, "64"), (batch, "512"), ("-np", "1"), ("-np", "4")]
-        by_row = all(can_split_by_row(self.repository, commit, self.target.backend) for commit in commits)
-        cells += [("-sm", "layer"), ("-sm", "row")] if len(self.target.gpus) > 1 and by_row else []
+        cells += [("-sm", "layer"), ("-sm", "row")] if rows_are_a_choice(self, commits) else []
         return [cell for cell in cells if all(source.spelling(cell[0]) for source in sources)]
 
     def variations(self, commits: Sequence[str]) -> list[Variation]:
