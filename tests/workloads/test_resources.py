@@ -1,6 +1,8 @@
 import os
 import sys
 
+import pytest
+
 from perfbisect.config.tables import TargetTable
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell
@@ -19,6 +21,22 @@ def test_a_childs_brief_spike_counts(tmp_path):
 
     assert list(watch.values()) == ["peak_ram"]
     assert 150 < watch.values()["peak_ram"].amount < 200
+
+
+@pytest.mark.parametrize(
+    ("program", "mebibytes"),
+    [
+        pytest.param("held = b'x' * (100 << 20); os.fork()", 100, id="inherited"),
+        pytest.param("held = b'x' * ((100 if os.fork() else 80) << 20)", 180, id="its own"),
+    ],
+)
+def test_a_child_adds_only_memory_of_its_own(tmp_path, program, mebibytes):
+    watch = MemoryWatch(target("cpu"), ["peak_ram"])
+    command = [sys.executable, "-c", f"import os, time; {program}; time.sleep(1)"]
+
+    Shell().run(command, tmp_path, timeout=30, watch=watch)
+
+    assert mebibytes < watch.values()["peak_ram"].amount < mebibytes + 50
 
 
 def test_vram_is_the_peak_of_what_the_driver_reports(monkeypatch):

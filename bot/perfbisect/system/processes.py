@@ -65,7 +65,11 @@ def ram_used(pids: Iterable[int]) -> int:
     together = largest = 0
     for pid in pids:
         with contextlib.suppress(psutil.Error, OSError):
-            together += psutil.Process(pid).memory_info().rss
+            process = psutil.Process(pid)
+            parents, own = psutil.Process(process.ppid()).memory_info(), process.memory_info()
+            # A child just forked has its parent's size, and shows its parent's pages as its own.
+            if own.vms != parents.vms:
+                together += own.rss
             # Linux keeps each process's own peak, which catches a spike between two looks.
             mark = re.search(rb"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes())
             largest = max(largest, int(mark[1]) * 1024 if mark else 0)
