@@ -31,7 +31,7 @@ def clean(options: Options) -> int:
     def refuse(_seconds: float) -> None:
         raise BadInput("Another perfbisect is running. Clean up when it has finished.")
 
-    if options.model:
+    if options.model is not None:
         return _clean_model(options)
     if options.all and not options.yes and not _confirmed():
         print("Nothing was deleted.")
