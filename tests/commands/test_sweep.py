@@ -34,6 +34,8 @@ def test_the_clearest_gap_is_bisected_and_a_second_run_launches_nothing(history,
     assert "--sweep tries up to" in cli("plan", commits[0], "main", "--repo", "repo", "--sweep").out
     ran = run("--sweep")
     assert (ran.status, ran.blamed) == (0, [[commits[1]]])
+    other_cells = ran.err[ran.err.index("sweep dense") : ran.err.index("reproduce,")]
+    assert "t/s" not in other_cells
     sweep = ran.target["sweep"]
     assert [(x["model"], x["metric"]) for x in sweep["cells"] if x["chosen"]] == [
         ("generated:moe-bf16", "tg32")

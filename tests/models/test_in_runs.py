@@ -79,7 +79,7 @@ def test_an_end_that_cannot_load_the_model_is_named_before_any_build(repo, cli, 
     repo.commit("Add it", new)
     repo.commit("Document", {"README.md": "b"})
     ran = cli(good, "main", "--repo", repo.path, "--model", model)
-    assert ran.status == 2 and f"b1 does not know {lacked}" in ran.err and "that does is b3" in ran.err
+    assert ran.status == 2 and f"b1 does not know {lacked}" in ran.err and "start at b3" in ran.err
     assert not (home() / "work").exists() and not stored_models()
 
 
@@ -102,6 +102,7 @@ def test_models_count_towards_the_cap_and_go_singly(run, cli, cxx_and_make):
         assert run("compare", "--model", model).status == 0
     assert kept() == ["generated:dense-q4_k_m", "generated:hybrid-q4_k_m"] and own.exists()
     assert "generated-hybrid-q4_k_m" in cli("clean", "--model", "mine.gguf").err
+    assert cli("clean", "--model", "").status == 2 and (home() / "builds").exists()
     with use(next(home().glob("models/random/*dense*")), None):
         assert "A run is using" in cli("clean", "--model", "generated:dense").err
     assert cli("clean", "--model", "generated:dense").status == 0

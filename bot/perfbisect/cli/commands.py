@@ -58,6 +58,7 @@ def _plan(request: Request) -> int:
             print(f"  {_model_text(target.model)}")
         if target.sweep_cells:
             print(f"  If the ends do not differ, --sweep tries up to {target.sweep_cells} other choices.")
+            print("  Their time, and the disk for their models, come on top of these figures.")
     if plan.forecast.seconds is None:
         print("The time can be forecast once this machine has built the project.")
     return 0

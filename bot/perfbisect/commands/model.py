@@ -55,7 +55,5 @@ def _check_ends(choice: ModelChoice, commits: CommitRange) -> None:
             advice = "Choose another model, or other versions."
             if end != commits.bad and commits.line[0] == commits.good:
                 first = commits.line[bisect_left(commits.line, True, key=lambda commit: not lacked(commit))]
-                advice = (
-                    f"The first commit that does is {commits.label(first)}: start there, or change the model."
-                )
+                advice = f"Change the model, or start at {commits.label(first)}, the first to lack nothing."
             raise BadInput(f"{commits.label(end)} does not know {what}, which {choice.name} needs. {advice}")

@@ -40,7 +40,7 @@ class Sweeper:
 
     def sweep(self) -> Sweep:
         """A choice is journalled: going on must not lead to another, and leave a search half done."""
-        self._given.progress.step = "sweep"
+        self._show("sweep")
         journal = self._run.measurer(self._given, self._run.commits, "sweep")
         try:
             found = journal.remembered(
@@ -49,7 +49,7 @@ class Sweeper:
                 keep=lambda text: bool(Sweep.model_validate_json(text).chosen),
             )
         finally:
-            self._given.progress.step = None
+            self._show(None)
         return Sweep.model_validate_json(found)
 
     def search_terms(self, swept: Sweep) -> tuple[Runner, Goal]:
@@ -96,6 +96,10 @@ class Sweeper:
             if gap:
                 self._gaps[cell] = gap
 
+    def _show(self, step: str | None) -> None:
+        """The speeds so far are those of another cell."""
+        self._given.progress.step, self._given.progress.speeds = step, ()
+
     def _is_late(self, share: float) -> bool:
         return self._run.budget.seconds_left < self._seconds * share
 
@@ -116,7 +120,7 @@ class Sweeper:
             # A depth or a setting follows the test's name.
             return name == metric if metric else self._goal.metric in (None, name, name.partition(" ")[0])
 
-        self._given.progress.step = f"sweep {_title(cell)}"
+        self._show(f"sweep {_title(cell)}")
         measurer = self._run.measurer(self._runners[cell], self._run.commits, ["sweep", topic])
         if cell == Cell(None):
             measurer.require(*self._ends)
@@ -151,7 +155,7 @@ class Sweeper:
             self._family.rehearse([self._runners[cell] for cell in cells], trees)
             return "done"
 
-        self._given.progress.step = "sweep"
+        self._show("sweep")
         self._run.measurer(self._given, self._run.commits, ["sweep", cells]).remembered("rehearsal", rehearse)
 
 

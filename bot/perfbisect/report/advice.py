@@ -108,7 +108,8 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
         command = literal(
             f"perfbisect {_ends(result)} --sweep" + " --find faster" * (result.find == "faster")
         )
-        yield [command, ", with the same options, looks for the gap under other models and settings."]
+        tries = "looks for the gap under other settings, and without `--model` under other models too"
+        yield [command, f", with the same options, {tries}."]
     if result.project == "llama.cpp" and "llama-bench" in target.workload:
         yield "If it showed in the server, add `--workload server`."
     yield "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."

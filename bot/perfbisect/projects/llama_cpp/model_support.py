@@ -15,7 +15,7 @@ def lacked_by(repository: Repository, commit: str, header: Header) -> str | None
     """What the model needs and the commit surely does not know."""
     loader, ggml = ("".join(repository.read(commit, x) or "" for x in paths) for paths in (_LOADER, _GGML))
     if header.is_current and re.search(r"define GGUF_VERSION +1\b", ggml):
-        return "any GGUF version but the first"
+        return "a newer GGUF version than 1"
     if not re.search(r'LLM_ARCH_LLAMA,\s*"llama"', loader):
         return None
     if header.architecture and f'"{header.architecture}"' not in loader:
