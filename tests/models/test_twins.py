@@ -118,6 +118,7 @@ def test_no_file_of_the_users_is_overwritten(model):
     assert Path("m.gguf").read_bytes() == before
     assert [model("twin:m.gguf").status for _ in range(2)] == [0, 0]
     assert "is the model to be read" in model("twin:./twin.gguf").err
+    assert "Check its path" in model("twin:~no-such-user/m.gguf").err
     assert "has weights already" in model("m.gguf").err
 
 

@@ -8,8 +8,17 @@ from perfbisect.commands.model import room_on
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import resolve_targets
-from perfbisect.models.choice import TWIN, DefaultShape, ModelChoice, choose_model, location_of, weights_of
-from perfbisect.models.files import header_of, holds_only
+from perfbisect.models.choice import (
+    GENERATED,
+    HUB,
+    TWIN,
+    DefaultShape,
+    ModelChoice,
+    choose_model,
+    location_of,
+    weights_of,
+)
+from perfbisect.models.files import header_of, holds_only, local_parts
 from perfbisect.models.header import Header
 from perfbisect.models.resolve import write_model
 from perfbisect.models.twin import without_notes
@@ -23,8 +32,9 @@ def write(spec: str, options: Options, config: Config) -> int:
         raise BadInput("Name a model and a file: perfbisect model MODEL --out FILE.")
     _check_out(out, options.header)
     source = TWIN + spec.removeprefix(TWIN) if options.header else spec
-    original = Path(location_of(source, config.models)[0]).expanduser()
-    if out.exists() and original.exists() and out.samefile(original):
+    location, _ = location_of(source, config.models)
+    originals = [] if location.startswith((HUB, GENERATED)) else local_parts(location, config.models)
+    if out.exists() and any(map(out.samefile, originals)):
         raise BadInput(f"--out {out} is the model to be read, and would be lost. Name another file.")
     room = room_on(resolve_targets(config, options)[0])
     choice = choose_model(source, config.models, options.layers, room)
