@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from perfbisect.models.stored import stored_models, use
+from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.system import host
 from perfbisect.system.home import home
+from perfbisect.workloads.workload import Reading
 from tests.support import ggufs
 from tests.support import llama_standin as llama
 
@@ -38,6 +40,19 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert "Measured on a twin" in cli("report", ran.result["run"]).out
     stored.parts[0].write_bytes(b"GGUF")
     assert run("run", *words, "--json").target["model"] == model
+
+
+def test_an_output_that_an_earlier_release_read_is_not_compared(run, monkeypatch, cxx_and_make):
+    def same_output():
+        ran = run("run", "--model", "m.gguf", "--explain", "--json")
+        return ran.target["findings"][0]["explanation"]["same_output"]["status"]
+
+    ggufs.write(Path("m.gguf"))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Perplexity, "revision", 0)
+        earlier.setattr(Perplexity, "launch", lambda _, build, *args: Reading(output=build.commit))
+        assert same_output() == "no"
+    assert same_output() == "yes"
 
 
 def test_a_name_of_the_config_may_be_a_twin_or_have_one(run, tmp_path):

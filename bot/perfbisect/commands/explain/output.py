@@ -19,7 +19,8 @@ def same_output(run: Run, culprit: Culprit) -> Check:
         return Check(status="unknown", summary="The outputs were not compared: that needs real weights.")
     check = project.output_check(*(getattr(benchmark, each.name) for each in fields(benchmark)))
     runner, tolerance = run.runner(project, check, culprit.runner.progress), project.tolerance
-    journal = culprit.measurer(run, f"output {benchmark.config.workload.check}")
+    revision = f" revision {check.revision}" * bool(check.revision)
+    journal = culprit.measurer(run, f"output {benchmark.config.workload.check}{revision}")
     before, after = (
         journal.remembered(sha, partial(runner.output, run.patches.tree(sha), sha))
         for sha in (culprit.parent, culprit.sha)

@@ -16,6 +16,8 @@ _TEXT = "".join(_SENTENCE.format(number * number) for number in range(120))
 
 
 class Perplexity(Workload):
+    revision = 1
+
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         assert self.model
         name = program_name(self.repository, build.tree, "perplexity")
