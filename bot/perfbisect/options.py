@@ -13,6 +13,7 @@ from perfbisect.quantities import parse_duration
 Backend = Literal["cpu", "cuda", "hip", "vulkan", "metal", "sycl"]
 Direction = Literal["slower", "faster"]
 Kind = Literal["llama.cpp", "koboldcpp", "custom"]
+_OTHER_NAMES = {"rocm": "hip", "llama_cpp": "llama.cpp", "llama-cpp": "llama.cpp", "embedding": "embeddings"}
 # Where an option appears: in commands, in the bot's comments, and in the command that reproduces a run.
 _BISECT = {"run", "plan"}
 _MEASURE = _BISECT | {"compare"}
@@ -59,6 +60,11 @@ def _devices(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
+def plain_choice(text: str) -> str:
+    """Of a backend, a project or a workload, as people write it."""
+    return _OTHER_NAMES.get(plain := text.strip().lower(), plain)
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -67,9 +73,10 @@ _MODEL_HELP = (
     "a GGUF path, a name under [models], hf:OWNER/REPO:QUANT, generated:SHAPE-QUANT, "
     "or twin:MODEL for random weights in its shape; default: generated"
 )
+_WORKLOAD_HELP = "default: by the program after --, else bench, or server for KoboldCpp"
 _SWEEP_HELP = "if the ends do not differ, look for a model and settings where they do; in compare, a grid"
 _tokens, _chance = _within(int, 0, 10_000_000), _within(float, 1e-9, 0.5)
-_layers = _within(int, 1, 1024)
+_layers, _requests = _within(int, 1, 1024), _within(int, 1, 256)
 
 
 @dataclass(frozen=True)
@@ -80,15 +87,18 @@ class TargetOptions:
     target: tuple[str, ...] = _option(_MACHINE | _COMMENT, "a target of the config", "NAME", repeated=True)
     backend: Backend | None = _option(_MACHINE, "default: detected", "|".join(get_args(Backend)))
     devices: tuple[int, ...] = _option(_MACHINE, "GPU indices", "0,1,2", _devices, default=())
+    variables: tuple[tuple[str, str], ...] = ()  # those that lead the command after `--`
 
 
 @dataclass(frozen=True)
 class WorkloadOptions:
     model: str | None = _option(_COMMENT | {"clean"}, _MODEL_HELP, "MODEL")
     layers: int | None = _option(_COMMENT | {"model"}, "cut a twin or a generated model", "N", _layers)
-    workload: str | None = _option(_COMMENT, "default: bench, or server for KoboldCpp", "bench|server")
+    workload: str | None = _option(_COMMENT, _WORKLOAD_HELP, "bench|server|embeddings")
     prompt_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
     gen_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
+    prompt_file: Path | None = _option(_QUESTION, "send a server this text", "FILE", _path)
+    concurrency: int | None = _option(_COMMENT, "send a server N requests at once", "N", _requests)
     request: str | None = _option(_COMMENT, "extra server request fields, from [requests.NAME]", "NAME")
     metric: str | None = _option(_COMMENT, "only this one: tg128, load_time, peak_ram, peak_vram", "NAME")
     args: tuple[str, ...] = ()  # what follows `--`
@@ -103,6 +113,7 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class Options(BuildOptions, WorkloadOptions, TargetOptions):
+    from_: str | None = _option(_BISECT, "take versions, flags and model from a bug report", "FILE_OR_ISSUE")
     find: Direction = _option(_COMMENT, "default: slower", "slower|faster", default="slower")
     budget: float | None = _option(_EFFORT | {"resume"}, "stop cleanly by then", "2h", parse_duration)
     fresh: bool = _option(_EFFORT, "measure anew instead of resuming")
@@ -119,14 +130,17 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
     against: Path | None = _option({"doctor"}, "compare with that run's machine", "RESULT_JSON", _path)
     all: bool = _option({"clean"}, "also delete clones, models, journals and reports")
     models: bool = _option({"clean"}, "delete only the models that perfbisect fetched or generated")
+    run: str | None = _option({"clean"}, "delete only this run: its launches and reports", "RUN")
+    dry_run: bool = _option({"clean"}, "show what takes the space and what would go, and delete nothing")
     yes: bool = _option({"clean"}, "do not ask before --all, even on a terminal")
 
 
-SYNTAX = {f"--{x.name.replace('_', '-')}": x.metadata["syntax"] for x in fields(Options) if x.metadata}
+_FIELDS = {f"--{x.name.rstrip('_').replace('_', '-')}": x for x in fields(Options) if x.metadata}
+SYNTAX = {flag: x.metadata["syntax"] for flag, x in _FIELDS.items()}
 
 
 def field_name(flag: str) -> str:
-    return flag[2:].replace("-", "_")
+    return _FIELDS[flag].name
 
 
 def read_options(flags: Mapping[str, str]) -> Options:
