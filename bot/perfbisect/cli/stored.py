@@ -2,11 +2,14 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from perfbisect.cli.delivery import deliver, deliver_file
 from perfbisect.cli.out_folder import check_out
+from perfbisect.cli.run_lines import run_lines
+from perfbisect.cli.run_summary import stored_result, summarize
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import StoredRun
@@ -15,18 +18,15 @@ from perfbisect.report.files import read_result
 from perfbisect.result import Result
 from perfbisect.system.secrets import hide_within, note_secrets
 
+_LAST = "last"
+
 
 def list_runs(options: Options) -> int:
-    rows = [
-        {"run": run.id, "at": run.at, "verdict": _verdicts(run), "title": run.title}
-        | {"command": run.command, "folder": run.folder}
-        for run in _runs()
-    ]
+    summaries = [summarize(run) for run in _runs()]
     if options.json:
-        print(json.dumps(rows, indent=2))
+        print(json.dumps([each.model_dump() for each in summaries], indent=2))
     else:
-        lines = ["{run}  {at}  {verdict:14}  {title}".format(**row) for row in rows]
-        print("\n".join(lines) or "There are no runs yet.")
+        print("\n".join(line for each in summaries for line in run_lines(each)) or "There are no runs yet.")
     return 0
 
 
@@ -51,21 +51,30 @@ def report(name: str, options: Options) -> int:
 
 
 def find_run(name: str | None) -> StoredRun:
-    """By its id or the start of that. None is the latest."""
+    """None is the latest."""
     runs = _runs()
-    if name is None and not runs:
+    run_id = run_id_of(_LAST if name is None else name, runs)
+    return next(run for run in runs if run.id == run_id)
+
+
+def run_id_of(name: str, runs: Sequence[StoredRun], more_ids: Sequence[str] = ()) -> str:
+    """`name` is an id, the start of one, or `last`."""
+    matches = _matching(name, runs, more_ids)
+    if not matches and name.strip().lower() == _LAST:
         raise BadInput("There are no runs yet.")
-    return runs[-1] if name is None else _only(_matching(runs, name), name)
-
-
-def _matching(runs: list[StoredRun], name: str) -> list[StoredRun]:
-    return [run for run in runs if name.strip() and run.id.startswith(name.strip().lower())]
-
-
-def _only(matches: list[StoredRun], name: str) -> StoredRun:
     if len(matches) != 1:
-        raise BadInput(f"{len(matches) or 'No'} runs match {name!r}. `perfbisect runs` lists their ids.")
-    return matches[0]
+        raise BadInput(
+            f"{len(matches) or 'No'} runs match {name!r}. `perfbisect runs` lists their ids, "
+            f"and `{_LAST}` is the latest."
+        )
+    return matches.pop()
+
+
+def _matching(name: str, runs: Sequence[StoredRun], more_ids: Sequence[str] = ()) -> set[str]:
+    typed, ids = name.strip().lower(), [run.id for run in runs]
+    if typed == _LAST:
+        return set(ids[-1:])
+    return {each for each in (*ids, *more_ids) if typed and each.startswith(typed)}
 
 
 def _runs() -> list[StoredRun]:
@@ -73,25 +82,17 @@ def _runs() -> list[StoredRun]:
         return journal.runs()
 
 
-def _verdicts(run: StoredRun) -> str:
-    if not run.result:
-        return "unfinished"
-    return ", ".join(target.verdict for target in Result.model_validate_json(run.result).targets)
-
-
 def _find_result(name: str) -> tuple[Result, Path | None]:
-    """By a run's id or the start of it, or from a result.json. With the file, unless a run equals it."""
+    """Of a run, or from a result.json. With the file, unless a run equals it."""
     runs = _runs()
-    matches = _matching(runs, name)
     file = Path(name) / "result.json" if Path(name).is_dir() else Path(name)
-    if name and not matches and file.is_file():
+    if name and not _matching(name, runs) and file.is_file():
         result = read_result(file)
-        stored = (
-            Result.model_validate_json(run.result) for run in runs if run.id == result.run and run.result
-        )
+        stored = (stored_result(run) for run in runs if run.id == result.run)
         return result, None if result in stored else file
-    run = _only(matches, name)
-    if not run.result:
-        command = f" In {run.folder}, with *** for any secret, it was: {run.command}" if run.command else ""
-        raise BadInput(f"Run {run.id} has no result yet. `perfbisect resume {run.id}` goes on.{command}")
-    return Result.model_validate_json(run.result), None
+    run = find_run(name)
+    if found := stored_result(run):
+        return found, None
+    state = "a damaged result" if run.result else "no result yet"
+    command = f" In {run.folder}, with *** for any secret, it was: {run.command}" if run.command else ""
+    raise BadInput(f"Run {run.id} has {state}. `perfbisect resume {run.id}` goes on.{command}")

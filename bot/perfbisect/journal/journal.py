@@ -3,31 +3,48 @@
 import json
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from perfbisect.digest import digest
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.journal.records import BuildOutcome, Launch, Question, StoredRun, Work
-from perfbisect.journal.schema import migrate, storable
+from perfbisect.journal.schema import migrate, migrate_copy, storable
 from perfbisect.system.home import home
 from perfbisect.system.secrets import without_secrets
 
 JOURNAL_FILES = ("journal.sqlite", "journal.sqlite-wal", "journal.sqlite-shm")
 LAUNCHES = "rounds JOIN launches ON round = rounds.id"
 _ASKED = "experiment = ? AND question = ? AND serial = ?"
+_ROWS_OF_A_TARGET_RUN = (
+    "answers WHERE experiment IN (SELECT experiment FROM rounds WHERE target_run_id = ?)",
+    "trials WHERE experiment IN (SELECT experiment FROM rounds WHERE target_run_id = ?)",
+    "launches WHERE round IN (SELECT id FROM rounds WHERE target_run_id = ?)",
+    "rounds WHERE target_run_id = ?",
+    "builds WHERE target_run_id = ? AND failure IS NOT NULL",
+    "work WHERE target_run_id = ?",
+    "tallies WHERE target_run_id = ?",
+)
 sqlite3.register_converter("JSON", json.loads)
 
 
 class Journal:
-    def __init__(self) -> None:
-        home().mkdir(parents=True, exist_ok=True)
+    def __init__(self, *, copy: bool = False) -> None:
+        """`copy`: work on one in memory, so that no file is made, upgraded or changed."""
         self._path = home() / JOURNAL_FILES[0]
         self._lock = threading.RLock()
         options: dict[str, Any] = {"timeout": 60, "isolation_level": None, "check_same_thread": False}
+        if not copy:
+            home().mkdir(parents=True, exist_ok=True)
         with self._using():
-            self._db = sqlite3.connect(self._path, detect_types=sqlite3.PARSE_DECLTYPES, **options)
-            migrate(self._db, self._path)
+            where = ":memory:" if copy else self._path
+            self._db = sqlite3.connect(where, detect_types=sqlite3.PARSE_DECLTYPES, **options)
+            if copy and self._path.is_file():
+                with closing(_read_only(self._path)) as stored:
+                    stored.backup(self._db)
+            (migrate_copy if copy else migrate)(self._db, self._path)
         # A sync for every round would disturb the next one, and cost more than the round.
         self.sql("PRAGMA journal_mode = WAL")
         self.sql("PRAGMA synchronous = NORMAL")
@@ -40,10 +57,15 @@ class Journal:
             return list(self._db.execute(statement, [storable(value) for value in values]))
 
     def generation(self, key: str, *, advance: bool) -> int:
-        """How many times these measurements were begun afresh."""
-        if advance:
-            self._insert("generations", key, 1, otherwise="(key) DO UPDATE SET number = number + 1")
-        return int(self.sql("SELECT coalesce(max(number), 0) FROM generations WHERE key = ?", key)[0][0])
+        """How many times these measurements were begun afresh, or were dropped."""
+        number = int(self.sql("SELECT coalesce(max(number), 0) FROM generations WHERE key = ?", key)[0][0])
+        while self.tallies(digest(key, number), "dropped"):  # the digest is a target_run_id
+            number += 1
+        if not advance:
+            return number
+        later = "(key) DO UPDATE SET number = max(number + 1, excluded.number)"
+        self._insert("generations", key, number + 1, otherwise=later)
+        return self.generation(key, advance=False)
 
     def begin_run(self, run: StoredRun) -> None:
         news = ", ".join(f"{name} = excluded.{name}" for name in ("at", "command", "folder", "good", "bad"))
@@ -59,8 +81,27 @@ class Journal:
         self.sql("UPDATE runs SET result = ? WHERE id = ?", result, run_id)
 
     def runs(self) -> list[StoredRun]:
-        rows = self.sql("SELECT * FROM runs ORDER BY at, rowid")
-        return [StoredRun(run, at, title, json.loads(ids), *rest) for run, at, title, ids, *rest in rows]
+        # As bytes, or one result that is no longer UTF-8 would fail the whole query.
+        columns = "id, at, title, target_run_ids, CAST(result AS BLOB), command, folder, good, bad"
+        rows = self.sql(f"SELECT {columns} FROM runs ORDER BY at, rowid")
+        return [
+            StoredRun(run, at, title, json.loads(ids), result and result.decode(errors="replace"), *rest)
+            for run, at, title, ids, result, *rest in rows
+        ]
+
+    def drop_run(self, run_id: str, target_run_ids: Iterable[str]) -> None:
+        """With all that was measured under those ids. The times of finished builds stay, for forecasts."""
+        with self._using(), self._db:
+            self.sql("BEGIN IMMEDIATE")
+            self.sql("DELETE FROM runs WHERE id = ?", run_id)
+            self.sql("DELETE FROM answers WHERE experiment = ?", run_id)
+            for target_run_id in target_run_ids:
+                for rows in _ROWS_OF_A_TARGET_RUN:
+                    self.sql(f"DELETE FROM {rows}", target_run_id)
+                # The answers of an experiment with no round cannot be traced, so the id is never used again.
+                self.tally(target_run_id, "dropped", "", 1)
+        with suppress(MachineFailure):  # it only gives the space back, and needs some to do so
+            self.sql("VACUUM")
 
     def add_build(self, outcome: BuildOutcome) -> None:
         self._insert("builds", *outcome)
@@ -139,14 +180,21 @@ class Journal:
             raise MachineFailure(f"Cannot use the journal {self._path}: {error}.{fix}") from error
 
 
-def is_damaged() -> bool:
+def is_damaged(*, read_only: bool) -> bool:
     if not (path := home() / JOURNAL_FILES[0]).is_file():
         return False
     try:
-        with closing(sqlite3.connect(path)) as db:
+        with closing(_read_only(path) if read_only else sqlite3.connect(path)) as db:
             return bool(db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",))
     except sqlite3.DatabaseError as error:
         return _means_damage(error)
+
+
+def _read_only(path: Path) -> sqlite3.Connection:
+    """With mode=ro alone, SQLite would still make or write the two files beside it."""
+    has_log = all(path.with_name(name).exists() for name in JOURNAL_FILES)
+    how = "readonly_shm=1" if has_log else "immutable=1"
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&{how}", uri=True, timeout=60)
 
 
 def _means_damage(error: sqlite3.DatabaseError) -> bool:

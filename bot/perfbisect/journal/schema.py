@@ -4,6 +4,7 @@ import json
 import shlex
 import sqlite3
 import time
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -76,11 +77,17 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
             time.sleep(0.05)
 
 
+def migrate_copy(db: sqlite3.Connection, path: Path) -> None:
+    """Of a copy of the journal at `path`, which nobody else has."""
+    if (version := _version(db, path)) < VERSION:
+        _upgrade(db, version)
+
+
 def _upgrade(db: sqlite3.Connection, version: int) -> None:
     """One transaction, so a kill leaves the older version whole."""
-    db.create_function("field", 2, lambda launch, name: storable(json.loads(launch)[name]))
-    db.create_function("machine_of", 2, lru_cache(_machine_of))  # asked for each launch
-    db.create_function("command_of", 1, _command_of)
+    db.create_function("field", 2, _or_null(lambda launch, name: storable(json.loads(launch)[name])))
+    db.create_function("machine_of", 2, lru_cache(_or_null(_machine_of)))  # asked for each launch
+    db.create_function("command_of", 1, _or_null(_command_of))
     with db:
         db.execute("BEGIN IMMEDIATE")
         for statement in ";".join(_MIGRATIONS[version:]).split(";"):
@@ -103,6 +110,18 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
             f"version {VERSION}. Upgrade perfbisect, or set PERFBISECT_HOME to another folder."
         )
     return version
+
+
+def _or_null(read: Callable[..., Any]) -> Callable[..., Any]:
+    """One damaged result must not keep the other runs from being upgraded."""
+
+    def tolerant(*values: object) -> Any:
+        try:
+            return read(*values)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    return tolerant
 
 
 def _command_of(result: str) -> str:

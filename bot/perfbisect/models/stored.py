@@ -67,9 +67,20 @@ def use(path: Path, asked_as: str | None) -> ExitStack:
         return ExitStack()
     # The time of its last change stays, as that says whether its hash still holds.
     os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
-    if asked_as and asked_as not in _asked(path):
-        write_whole(_note(path), os.fsencode("\n".join([*_asked(path), asked_as])))
+    if asked_as and (names := _asked(path)) != (more := [*dict.fromkeys([*names, *_spellings(asked_as)])]):
+        write_whole(_note(path), os.fsencode("\n".join(more)))
     return try_lock(path, shared=True) or ExitStack()
+
+
+def twin_of(source: str) -> str:
+    """The one spelling of a file's twin that holds in any folder, and after the file has gone."""
+    return f"twin:{os.path.realpath(Path(source).expanduser())}"
+
+
+def _spellings(asked_as: str) -> list[str]:
+    prefix, _, source = asked_as.partition(":")
+    is_of_a_file = prefix == "twin" and Path(source.strip()).expanduser().is_file()
+    return [asked_as, twin_of(source.strip())] if is_of_a_file else [asked_as]
 
 
 def _first_parts() -> Iterator[Path]:

@@ -15,6 +15,11 @@ def personal_config() -> Path:
     return user_config_path("perfbisect") / "config.toml"
 
 
+def claim_folder(target_run_id: str) -> Path:
+    """A run holds a lock on that of each of its targets."""
+    return home() / "claims" / target_run_id
+
+
 def run_folder(run_id: str) -> Path:
     """Holds a run's logs, patches and reports."""
     return home() / "runs" / run_id
