@@ -1,5 +1,6 @@
 import hashlib
 import itertools
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -68,6 +69,8 @@ def project(tmp_path_factory):
         (6, ["feature/x", f"{PAGE}/tree/feature/x"]),
         (7, ["origin/main"]),
         (8, ["HEAD", "main", "MAIN", "three weeks ago", "yesterday", "today"]),
+        (8, ["latest", "Latest master", "current", "newest", "the latest build", "2024-01", "Jan 2024"]),
+        (2, ["latest release", f"{PAGE}/releases/latest"]),
     ],
 )
 def test_versions_as_people_write_them(project, number, forms):
@@ -75,6 +78,76 @@ def test_versions_as_people_write_them(project, number, forms):
     sha = builds[number]
     texts = [form.format(sha=sha, short=sha[:8], upper=sha.upper()) for form in forms]
     assert {text: resolve(repository, text, BUILDS).sha for text in texts} == dict.fromkeys(texts, sha)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "server-intel-b3",
+        "ghcr.io/ggml-org/llama.cpp:server-cuda12-b3@sha256:" + "0a" * 32,
+        "ghcr.io/ggerganov/llama.cpp:full-cuda--b1-{short}",
+        "server-cuda (b3)",
+        "llama-master-{short}-bin-win-avx2-x64.zip",
+        "C:\\ai\\llama-b3-bin-win-cuda-12.4-x64\\llama-server.exe",
+        "/opt/llama-b3/build/bin/llama-bench",
+        "llama.cpp-b3.tar.gz",
+        "llama.cpp-vulkan-b3-1-x86_64.pkg.tar.zst",
+        "0.0.3",
+        "b3-1",
+        "{sha} is the first bad commit",
+        "{sha} is the first bad commit\ncommit {sha}\nAuthor: A <a@b.c>\n\n    Fixes #101",
+        "# first bad commit: [{sha}] change (#103)",
+        "commit {sha} (HEAD -> main, tag: b3, origin/main)",
+        "HEAD is now at {short} change (#103)",
+        "* {short} (tag: b3) change (#103)",
+        "{short} (#103)",
+        "#103 ({short})",
+        "b3 ({short})",
+        "{short} (#999)",
+        "version: 5 ({short}) built with cc (Ubuntu 11.4.0-1ubuntu1~22.04) 11.4.0",
+        "main @ {short}",
+        "org/project#103",
+        f"[b3]({PAGE}/releases/tag/b3)",
+        f"[this]({PAGE}/commit/{{sha}}).",
+        "b3 onward",
+        "**b3**,",
+        "- b3 (Jan 5, 2024) with Llama-3-8B",
+        "since build 3",
+        "around January 3rd, 2024",
+    ],
+)
+def test_a_version_inside_other_text(project, form):
+    repository, builds = project
+    assert resolve(repository, form.format(sha=builds[3], short=builds[3][:8]), BUILDS).sha == builds[3]
+
+
+def test_a_subject_names_nothing(project):
+    repository, builds = project
+    for subject in ('Revert "change (#103)" (#108)', 'Revert "change (#103)" (#1...'):
+        assert resolve(repository, f"{builds[8][:8]} {subject}", BUILDS).sha == builds[8]
+
+
+@pytest.mark.parametrize(
+    ("form", "numbers"),
+    [
+        ("b3 - latest", [3, 8]),
+        ("b3 to main", [3, 8]),
+        ("b3-b5", [3, 5]),
+        ("{short} (#105)", [3, 5]),
+        ("{short} change (#105)", [3, 5]),
+        ("#105 ({short})", [5, 3]),
+        ("b5 ({short})", [5, 3]),
+        ("b3 unlike 1.55.1", [3, 4]),
+        (f"[b3]({PAGE}/releases/tag/b2)", [3, 2]),
+        ("before b3", [3, 2]),
+    ],
+)
+def test_each_reading_is_listed_with_what_to_type(project, form, numbers):
+    repository, builds = project
+    with pytest.raises(BadInput, match="more than one way") as refusal:
+        resolve(repository, form.format(short=builds[3][:8]), BUILDS)
+    typed = re.findall(r"`(.+?)` for", str(refusal.value))
+    assert [resolve(repository, text, BUILDS).sha for text in typed] == [builds[n] for n in numbers]
 
 
 def test_says_what_it_resolved_through(project):
@@ -101,7 +174,23 @@ def test_says_what_it_resolved_through(project):
         ("a" * 100_000, "not a version"),
         ("a\0b", "not a version"),
         (":/change", "not a tag"),
-        ("main@{1}", "not a tag"),
+        ("main@{99}", "has no main@"),
+        ("main@{banana}", "has no main@"),
+        ("main@{2001-01-01}", "has no main@"),
+        ("@{upstream}", "no upstream configured"),
+        ("FETCH_HEAD", "has no FETCH_HEAD"),
+        ("pull/7/head", "git fetch origin pull/7/head"),
+        ("ghcr.io/ggml-org/llama.cpp:server-cuda", "names no build.*--version"),
+        (":server-cuda", "names no build"),
+        ("koboldai/koboldcpp:latest", "names no build"),
+        ("cudart-llama-bin-win-cuda-12.4-x64.zip", "names no build"),
+        ("b3-mix-0a1b2c3", "not a tag"),
+        ("llama-b3-windows-rocm-gfx1151-x64.zip", "not a tag"),
+        ("ik_llama.cpp b3", "not a tag"),
+        ("Vulkan 1.55.1", "not a tag"),
+        ("the current driver", "not a tag"),
+        ("0a1b2c3 (#103)", "(?s)'0a1b2c3' is not.*`#103` for"),
+        ("2999-01", "in the future"),
         ("banana weeks ago", "not a tag"),
         ("a " * 140, "not a tag"),
         ("other-1.55.1", "not a tag"),

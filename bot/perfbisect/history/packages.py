@@ -19,6 +19,7 @@ _IMAGE = re.compile(
     re.I,
 )
 _KOBOLDCPP = re.compile(r"(?<![\w-])koboldcpp(?P<variant>[_-][\w.-]*\w)", re.I)
+_CUDA_IMAGE = "cuda12"  # what the plain `-cuda` tags have held since before there was a choice
 # The first that matches counts: `koboldcpp_vulkan_noavx2` is Vulkan.
 _BACKENDS: tuple[tuple[str, Backend | None], ...] = (
     (r"cuda[\d.]*|cublas|cu\d+", "cuda"),
@@ -60,7 +61,8 @@ def llama_packages_in(text: str) -> list[Package]:
     for image in _IMAGE.finditer(text):
         version = image["build"] or image["hash"]
         if image["image"] or image["variant"] or version:  # or else it is the plain word
-            found.append(_package(image[0], version, image["variant"] or "cpu"))
+            variant = (image["variant"] or "cpu").lower()
+            found.append(_package(image[0], version, _CUDA_IMAGE if variant == "-cuda" else variant))
     return found
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,6 +87,10 @@ class Repository:
         sha, content = self._needed(f"{commit}^{{commit}}")
         header = as_text(content.partition(b"\n\n")[0])
         return [] if sha in self._cut_off else re.findall(r"^parent (\w+)$", header, re.MULTILINE)
+
+    def time(self, commit: str) -> datetime:
+        """When it was committed."""
+        return datetime.fromtimestamp(int(self.git("log", "-1", "--format=%ct", commit, "--") or 0), UTC)
 
     def entry(self, treeish: str, path: str) -> Entry | None:
         found: Entry | None = Entry(_FOLDER, self.tree(treeish))

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from perfbisect.errors import BadInput
 from perfbisect.history.clones import uncommitted
+from perfbisect.history.ends import resolve_ends
+from perfbisect.history.labels import label
 from perfbisect.history.line import line_between
 from perfbisect.history.repository import Repository, open_repository
-from perfbisect.history.versions import label, resolve
 from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KINDS, KNOWN
 from perfbisect.projects.project import Project
@@ -62,8 +63,8 @@ def open_range(request: Request, *, ordered: bool = True) -> CommitRange:
     repository = open_repository_for(request)
     project = _named_kind(request) or _detect(repository, repository.default_tip)
     naming = (project or CUSTOM).naming
-    ends = [resolve(repository, text, naming) for text in (request.good, request.bad)]
-    good, bad = (end.sha for end in ends)
+    ends = resolve_ends(repository, request.good, request.bad, naming, ordered=ordered)
+    good, bad = ends.good, ends.bad
     # One repository may hold two projects, so the ends decide, not the branch.
     project = _named_kind(request) or _detect(repository, bad)
     if not project:
@@ -73,16 +74,15 @@ def open_range(request: Request, *, ordered: bool = True) -> CommitRange:
         )
     if foreign := next((sha for sha in (good, bad) if not project.is_own(repository, sha)), None):
         raise BadInput(f"{foreign[:9]} holds no {project.kind}. Check the version, --repo and --project.")
-    resolutions = [
-        f"{text.strip()} is {end.sha[:9]} ({end.how})."
-        for text, end in dict(zip((request.good, request.bad), ends, strict=True)).items()
-    ]
-    notices = repository.notices + _uncommitted(repository, {request.good: good, request.bad: bad})
+    notices = repository.notices + ends.notices
+    notices += _uncommitted(repository, {request.good: good, request.bad: bad})
     if not ordered:
         notices += _behind(repository, request, good, bad)
-        return CommitRange(repository, project, [good, bad], 0, resolutions, notices)
+        return CommitRange(repository, project, [good, bad], 0, ends.resolutions, notices)
     line = line_between(repository, good, bad, lambda commit: project.is_own(repository, commit))
-    return CommitRange(repository, project, line.commits, line.total, resolutions, notices + line.notices)
+    return CommitRange(
+        repository, project, line.commits, line.total, ends.resolutions, notices + line.notices
+    )
 
 
 def _uncommitted(repository: Repository, ends: Mapping[str, str]) -> list[str]:

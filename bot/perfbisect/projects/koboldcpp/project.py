@@ -1,5 +1,6 @@
 """KoboldCpp as a project to bisect."""
 
+from perfbisect.history.naming import Naming, VersionFile
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.build import MakeBuild
 from perfbisect.projects.koboldcpp.script import SCRIPT
@@ -26,6 +27,9 @@ KOBOLDCPP = Project(
     build_source=_build_source,
     tolerance=0.1,
     markers=(SCRIPT,),
+    naming=Naming(
+        major=1, version_file=VersionFile(SCRIPT, "KcppVersion", ("concedo_experimental", "concedo"))
+    ),
     home_url="https://github.com/LostRuins/koboldcpp",
     upstream=Upstream(LLAMA_CPP, merged_llama_cpp),
 )
