@@ -61,7 +61,7 @@ class Withdrawn:
 @dataclass(frozen=True)
 class Progress:
     target: str
-    step: str  # sweep, reproduce, search, confirm, look for more, upstream, explain, compare
+    step: str  # look back, sweep, reproduce, search, confirm, look for more, upstream, explain, compare
     doing: str  # "building b1422", "measuring"
     low: str  # the suspected span, as labels or short hashes
     high: str

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.options import Options
+from perfbisect.result import Reported
 from perfbisect.system.secrets import note_secrets
 
 
@@ -18,6 +19,11 @@ class Request:
     words: tuple[str, ...] = ()  # the command as it was given, after `perfbisect`
     resumes: str | None = None  # the id of the run that this has to be
     was_interrupted: bool = False  # only gather what it had found
+    looks_back: bool = (
+        False  # GOOD is yet to be found. `good` is the oldest to try, or else the same as `bad`
+    )
+    notices: tuple[str, ...] = ()  # of reading a bug report
+    reported: tuple[Reported, ...] = ()  # its figures
 
     def __post_init__(self) -> None:
         note_secrets([self.words, self.options.args, self.options.repo, self.options.cmake, os.environ])

@@ -168,6 +168,35 @@ class Sweep(ResultModel):
         return next((cell for cell in self.cells if cell.chosen), None)
 
 
+class OlderCommit(ResultModel):
+    """One of those that a run with one version compared with BAD."""
+
+    commit: str
+    distance: int  # from BAD, along first parents
+    metrics: list[Change] = Field(default_factory=list)  # none if it builds the same files
+    skipped: str | None = None  # why it could not be measured
+
+
+class LookBack(ResultModel):
+    tried: list[OlderCommit] = Field(default_factory=list)
+    good: str | None = None  # the one that differed, and was bisected from
+    limit: str | None = None  # why no older one can be tried
+
+    @property
+    def farthest(self) -> OlderCommit | None:
+        """Of those that work, unless one was found."""
+        working = (each for each in self.tried if not each.skipped and self.good in (None, each.commit))
+        return max(working, key=lambda each: each.distance, default=None)
+
+
+class Reported(ResultModel):
+    """A bug report's own figures for one test, in tokens a second."""
+
+    metric: str
+    before: float | None = None
+    after: float | None = None
+
+
 class TargetResult(ResultModel):
     name: str
     verdict: Verdict
@@ -191,6 +220,7 @@ class TargetResult(ResultModel):
     workload: str = ""  # the benchmark's command line, for people to run by hand
     model: Model | None = None
     sweep: Sweep | None = None
+    look_back: LookBack | None = None
     machine: dict[str, str] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
 
@@ -212,6 +242,13 @@ class Result(ResultModel):
     commit_count: int = 0
     commits: dict[str, Commit] = Field(default_factory=dict)  # every commit named anywhere above
     notices: list[str] = Field(default_factory=list)
+    reported: list[Reported] | None = None
+
+    def with_farthest_good(self) -> "Result":
+        """With one version, GOOD is the oldest commit that a target got to."""
+        ends = (target.look_back.farthest for target in self.targets if target.look_back)
+        end = max(filter(None, ends), key=lambda each: each.distance, default=None)
+        return self.model_copy(update={"good": end.commit, "commit_count": end.distance}) if end else self
 
     def exit_code(self) -> int:
         verdicts = {target.verdict for target in self.targets}

@@ -79,7 +79,8 @@ def test_a_config_saved_on_windows(toy, cli, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("main~2", "Give two versions"),
+        ("run", "Give two versions"),
+        ("main~2", "no commit before"),
         ("main~2 nowhere", "'nowhere' is not a tag"),
         ("main main", "same"),
         ("main main~2", "older version first"),

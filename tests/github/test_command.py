@@ -15,6 +15,8 @@ from perfbisect.github.command import Command, command_line, parse_command
         "/perfbisect b1..b2 —target h100 —fresh — -fa 1",
         "/perfbisect `b1`..`b2` –target h100 –fresh – -fa\xa01",
         "/perfbisect: run “b1” ‘b2’ --fresh --target h100, -- -fa 1",
+        "Thanks!\n/perfbisect b1 b2 --target h100 --fresh -- -fa 1\n/perfbisect cancel",
+        "> /perfbisect b8\n\n```\n/perfbisect b8\n```\n/perfbisect b1 b2 --target h100 --fresh -- -fa 1",
         "/perfbisect b1…b2 --target h100 --fresh -- -fa 1",
         "/perfbisect https://example.invalid/org/project/compare/b1...b2 --target h100 --fresh -- -fa 1",
     ],
@@ -31,7 +33,12 @@ def test_commands_as_really_typed(body):
         "`/perfbisect b1 b2`",
         "    /perfbisect b1 b2",
         "\t/perfbisect b1 b2",
-        "Try this:\n/perfbisect b1 b2",
+        "Try this:\n~~~sh\n/perfbisect b1 b2\n~~~",
+        "> They wrote\n/perfbisect b1 b2",
+        "Try `this\n/perfbisect b1 b2`",
+        "See <!--\n/perfbisect b1 b2\n-->",
+        "<blockquote>\n\n/perfbisect b1 b2\n\n</blockquote>",
+        "Try /perfbisect b1 b2",
         "<!-- /perfbisect b1 b2 -->",
         "/perfbisection b1 b2",
         "",
@@ -42,7 +49,8 @@ def test_text_that_is_no_command(body):
 
 
 @pytest.mark.parametrize(
-    ("line", "verb"), [("", "help"), ("Help", "help"), ("CANCEL.", "cancel"), ("Compare #12 v2", "compare")]
+    ("line", "verb"),
+    [("", "suggest"), ("Help", "help"), ("CANCEL.", "cancel"), ("Compare #12 v2", "compare")],
 )
 def test_verbs(line, verb):
     assert parse_command(f"/perfbisect {line}").verb == verb
@@ -51,7 +59,7 @@ def test_verbs(line, verb):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("b1", "two versions"),
+        ("compare b1", "two versions"),
         ("b1 b2 please", "later line"),
         ("b1 b2 it's slow", "later line"),
         ("b1 b2 --taget x", "Did you mean --target"),
@@ -85,6 +93,7 @@ def allowed(line, program, **table):
     [
         ("llama-bench", "-fa 0,1 -d 4096 -ngl -1 -ts 1/1.5 -ctk q8_0 -pg 512,128 --no-warmup"),
         ("llama-server", "-fa -c 8192 -ts 3,1 --no-mmap"),
+        ("llama-server", r"-fit on -ngl auto -ot blk\.(1|2)\.=CUDA0,exps=CPU --temp 0.7 --jinja"),
         ("koboldcpp.py", "--usecublas mmq rowsplit --tensor_split 1 1 2 --gpulayers 99 --flashattention"),
     ],
 )
@@ -108,6 +117,8 @@ def test_flags_get_their_plain_spelling():
         ("llama-bench", "-fa 1 extra"),
         ("llama-bench", "X=1 -fa 1"),
         ("llama-server", "--log-file x"),
+        ("llama-server", "-ot exps=RPC[host:1]"),
+        ("llama-server", "-md draft.gguf"),
         ("llama-server", "--no-mmap x"),
         ("koboldcpp.py", "--onready date"),
         ("koboldcpp.py", "--con x.kcpps"),

@@ -31,7 +31,9 @@ def test_pasted_flags_are_translated_for_each_version(repo, eras):
     assert flags_at(server, eras["choice"]) == f"--usecublas normal mmq rowsplit {rest}"
     assert flags_at(server, eras["today"]) == f"--usecublas normal mmq --splitmode row {rest}"
     assert server.check(list(eras.values())) == [
-        f"{eras['layers'][:9]} cannot be told to split by row: it runs with its layer split."
+        "`--gpulayers 999` is added, or the model might stay on the CPU.",
+        "`--contextsize 8192` is added, as the default cannot hold 6000 prompt tokens, 128 generated.",
+        f"{eras['layers'][:9]} cannot be told to split by row: it runs with its layer split.",
     ]
     assert " ".join(server.shown_args()) == PASTED
 
@@ -81,7 +83,7 @@ def test_a_settings_file_gives_its_known_keys_and_no_more(repo, eras, tmp_path, 
     notices = " ".join(server.check(list(eras.values())))
 
     assert flags_at(server, eras["today"]) == (
-        "--usecublas normal mmq --threads 2 --blasbatchsize 128 --noflashattention --gpulayers 999"
+        "--usecublas normal mmq --gpulayers 999 --threads 2 --blasbatchsize 128 --noflashattention"
     )
     assert "host, onready, password, port, remotetunnel, hordeconfig, model_param" in notices
     shown = notices + " ".join(server.shown_args())
@@ -116,7 +118,7 @@ def test_dangerous_flags_are_dropped_by_name(repo, eras):
         ({"args": "--nommap yes"}, "takes no value"),
         ({"args": "--flashattention"}, "has no --flashattention"),
         ({"args": "--blasbatchsize 100"}, "has no --blasbatchsize 100"),
-        ({"args": "--contextsize 512", "prompt_tokens": 600}, "too small for 600 prompt tokens"),
+        ({"args": "--contextsize 512", "prompt_tokens": 2000}, "too small for 2000 prompt tokens"),
         ({"args": "--config missing.kcpps"}, "missing.kcpps is not a file"),
         ({"args": "--maingpu 1", "backend": "cuda"}, "has no --maingpu 1"),
         ({"backend": "vulkan"}, "has no --usevulkan"),

@@ -173,7 +173,6 @@ def test_the_backend_option_is_the_trees_own(backend, declared, on_option):
 
 
 def test_a_users_option_follows_the_renaming():
-    assert user_options({"LLAMA_NATIVE"}, set(), ["-DGGML_NATIVE=OFF", "CMAKE_C_FLAGS=-g"]) == {
-        "LLAMA_NATIVE": "OFF",
-        "CMAKE_C_FLAGS": "-g",
-    }
+    given = ["-DGGML_NATIVE=OFF", "CMAKE_C_FLAGS=-g", "GGML_GONE=ON"]
+    applied = {"LLAMA_NATIVE": "OFF", "CMAKE_C_FLAGS": "-g"}
+    assert user_options({"LLAMA_NATIVE"}, set(), given) == (applied, ["GGML_GONE"])

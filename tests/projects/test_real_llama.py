@@ -104,3 +104,31 @@ def test_a_flag_that_the_program_lacks_is_refused_before_any_build(llama, run, w
 
     assert (ran.status, llama.built) == (2, False)
     assert message in " ".join(ran.err.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "metrics", "logged"),
+    [
+        (
+            "--workload server --concurrency 3 --gen-tokens 2 --prompt-tokens 2",
+            ["pp2 x3", "tg2 x3"],
+            r"id +2 \| task",
+        ),
+        ("--workload server --prompt-file text --gen-tokens 0", ["pp_file"], r"task.n_tokens = 5\b"),
+        (
+            "--workload server --prompt-file text --gen-tokens 0 --prompt-tokens 9",
+            ["pp9"],
+            r"task.n_tokens = 9\b",
+        ),
+        ("--workload embeddings --prompt-tokens 4", ["embd4"], "/v1/embeddings"),
+    ],
+    ids=["concurrent", "a whole file", "a file to a size", "embeddings"],
+)
+def test_the_server_takes_each_shape_of_workload(llama, run, words, metrics, logged):
+    Path("text").write_text("\ufeffthe the the")
+    ends = llama.commit("Start"), llama.commit("Tidy")
+
+    ran = run(["compare", *ends], f"{words} -- llama-server -t 1 --no-warmup -c 1024 -np 3", TWO_ROUNDS)
+
+    assert (ran.status, [change["metric"] for change in ran.target["metrics"]]) == (0, metrics), ran.err
+    assert all(re.search(logged, log) for log in llama.server_logs()), llama.server_logs()[0][-3000:]

@@ -50,6 +50,7 @@ class FakeGitHub:
         self.url = ""
         self.logins = {"workflow-token": BOT, "personal-token": "maintainer"}
         self.permissions = {"maintainer": "write"}
+        self.issues = {}  # more fields of each, by its number
         self.comments = []
         self.reactions = []
         self.pull_heads = {}
@@ -189,7 +190,7 @@ class FakeGitHub:
 
     def _issue(self, request, repo, number, rest, login):
         if not rest:
-            return 200, {"number": number} | (
+            return 200, {"number": number, **self.issues.get(number, {})} | (
                 {"pull_request": {"url": ""}} if number in self.pull_heads else {}
             )
         if request.method == "POST":

@@ -15,7 +15,7 @@ from perfbisect.errors import BadInput, Broken
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.system.shell import Shell
 from perfbisect.workloads import server
-from perfbisect.workloads.server_speed import fitted_prompt
+from perfbisect.workloads.prompts import fitted_prompt
 from tests.support import server_standin
 from tests.support.serving import workload_for
 
@@ -221,7 +221,7 @@ def test_flags_are_spelled_for_each_commit(repo, eras):
         "llama-server -m tiny.gguf -ngl 999 -t 2 -ts 3,1 --no-mmap",
         "llama-server -m tiny.gguf -ngl 999 -t 2 -fa off -ts 3,1 --no-mmap",
     ]
-    assert "-ngl 999" in workload_for(LlamaServer, repo, "-ngl -1").describe(eras[0])
+    assert "-ngl 999" in workload_for(LlamaServer, repo, "-ngl all").describe(eras[0])
     switched_on = workload_for(LlamaServer, repo, "-fa")
     assert [switched_on.describe(commit).split()[3:5] for commit in eras[1:]] == [["-fa", "#"], ["-fa", "on"]]
 
@@ -230,11 +230,12 @@ def test_flags_are_spelled_for_each_commit(repo, eras):
     ("fields", "message"),
     [
         ({"args": "-fa on"}, "server has no -fa on"),
-        ({"args": "-ngl auto"}, "server has no -ngl auto"),
+        ({"args": "-t $THREADS"}, "Write it out"),
+        ({"metric": "embd16"}, "cannot show the metric"),
         ({"args": "--thread 2"}, "server has no --thread"),
         ({"args": "-c 64"}, "context of 64 tokens is too small"),
         ({"args": "-c lots"}, "one whole number"),
-        ({"args": "./llama-server -t 2"}, "Leave out the program's name"),
+        ({"args": "./llama-server -t 2"}, "neither a flag nor"),
         ({"request": {"n_predict": 5}}, "sets n_predict"),
         ({"metric": "peak_vram"}, "uses no VRAM"),
     ],

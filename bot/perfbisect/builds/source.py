@@ -77,8 +77,8 @@ class BuildSource(ABC):
         """The version of each build tool, or `BadInput` naming the one that is missing."""
 
     @abstractmethod
-    def check(self, commits: Sequence[str]) -> None:
-        """Raises `BadInput` if these commits cannot be built as asked. Needs no compiler."""
+    def check(self, commits: Sequence[str]) -> list[str]:
+        """Notices, or `BadInput` if these commits cannot be built as asked. Needs no compiler."""
 
     @abstractmethod
     def build(self, context: BuildContext) -> BuildInfo:

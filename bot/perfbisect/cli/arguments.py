@@ -7,12 +7,15 @@ from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from perfbisect.errors import BadInput
-from perfbisect.options import SYNTAX, Options, Syntax
+from perfbisect.options import SYNTAX, Options, Syntax, field_name, plain_choice
 
 _USAGE = """perfbisect GOOD BAD [options] [-- WORKLOAD ARGS]
+       perfbisect BAD [options] [-- WORKLOAD ARGS]
+       perfbisect --from FILE_OR_ISSUE [options]
        perfbisect COMMAND ..."""
 _ABOUT = """Find the commit that made llama.cpp, KoboldCpp or any benchmark slower.
-The same command again resumes.
+With one version, it looks back for a good one. WORKLOAD ARGS may be a whole
+pasted command. The same command again resumes.
 
 commands:
   run GOOD BAD    the same, for scripts and for refs named like a command
@@ -21,18 +24,18 @@ commands:
   doctor          check this machine, or compare it with another
   demo            the whole job on a small bundled project
   runs            list runs
-  resume [RUN]    go on with a run; default: the latest
+  resume [RUN]    go on with a run; default: the latest, which is also `last`
   report RUN      render or post a run again
   model MODEL     write a model with random weights, or only its header
-  clean           free disk; with --model, of that one alone
+  clean           free disk; with --run or --model, of that one alone
   github          the steps that the bot's workflow calls"""
 _DESCRIPTIONS = {
     "model": "MODEL is twin:MODEL or generated:SHAPE-QUANT; with --header, any that --model takes."
 }
 _EXITS = """exit codes: 0 a commit was confirmed, 1 no single commit is to blame, 2 bad input,
 3 the machine, an end or GitHub failed, 4 inconclusive, 130 interrupted"""
-_OPERANDS = {"run": "GOOD BAD", "plan": "GOOD BAD", "compare": "A [B]", "report": "RUN", "resume": "[RUN]"}
-_OPERANDS |= {"model": "MODEL"} | dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
+_OPERANDS = {"run": "[GOOD] BAD", "plan": "[GOOD] BAD", "compare": "A [B]", "report": "RUN"}
+_OPERANDS |= {"resume": "[RUN]", "model": "MODEL"} | dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class Invocation:
     options: Options
     words: tuple[str, ...]
     resumes: str | None = None  # a run's id
+
+    @property
+    def looks_back(self) -> bool:
+        from perfbisect.history.pages import split_range
+
+        return (
+            self.command in ("run", "plan") and len(self.operands) == 1 and not split_range(self.operands[0])
+        )
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,11 +79,11 @@ def parse(argv: list[str]) -> Invocation:
     parser.add_argument("operands", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="store_true", help="print perfbisect's version")
     for flag in options:
-        parser.add_argument(flag, default=argparse.SUPPRESS, **_settings(SYNTAX[flag]))
+        parser.add_argument(flag, dest=field_name(flag), default=argparse.SUPPRESS, **_settings(SYNTAX[flag]))
     parsed, unknown = parser.parse_known_intermixed_args(_with_cmake_values(own[bool(named) :]))
     if unknown:
         raise BadInput(_unknown(unknown[0], options, command))
-    if args and operands not in ("GOOD BAD", "A [B]"):
+    if args and operands not in ("[GOOD] BAD", "A [B]"):
         parser.error(f"{command} takes no workload arguments")
     if len(parsed.operands) > len(operands.split()):
         extra = parsed.operands[len(operands.split())]
@@ -91,7 +102,7 @@ def _settings(syntax: Syntax) -> dict[str, Any]:
 
     if not syntax.value:
         return {"action": "store_true", "help": syntax.help}
-    value = {"choices": syntax.choices, "type": str.lower} if syntax.choices else {"type": parse}
+    value = {"choices": syntax.choices, "type": plain_choice} if syntax.choices else {"type": parse}
     more = {"action": "append", "help": f"{syntax.help}; repeatable"} if syntax.repeated else {}
     return {"help": syntax.help, "metavar": syntax.value, **value, **more}
 

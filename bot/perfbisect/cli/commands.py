@@ -3,6 +3,8 @@
 import json
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from perfbisect.cli import model, stored
 from perfbisect.cli.arguments import Invocation
@@ -10,6 +12,7 @@ from perfbisect.cli.clean import clean
 from perfbisect.cli.delivery import run_and_deliver
 from perfbisect.cli.demo import demo_request
 from perfbisect.cli.doctor import run_doctor
+from perfbisect.cli.failures import printable
 from perfbisect.cli.resume import stored_invocation
 from perfbisect.commands.bisect import bisect
 from perfbisect.commands.compare import compare
@@ -32,14 +35,26 @@ def _config(options: Options) -> Config:
     return config
 
 
-def _request(invocation: Invocation) -> Request:
+def _request(invocation: Invocation, config: Config) -> Request:
     operands, options = invocation.operands, invocation.options
-    ends = (split_range(operands[0]) if len(operands) == 1 else None) or operands
-    if len(ends) == 1 and invocation.command == "compare":
-        ends = ends * 2
-    if len(ends) != 2:
-        raise BadInput("Give two versions, the older first: perfbisect GOOD BAD. See `perfbisect --help`.")
-    return Request(ends[0], ends[1], _config(options), options, invocation.words, invocation.resumes)
+    if not operands:
+        raise BadInput("Give two versions, the older first, or only the slow one. See `perfbisect --help`.")
+    good, bad = (split_range(operands[0]) if len(operands) == 1 else None) or (operands[0], operands[-1])
+    words, resumes = invocation.words, invocation.resumes
+    return Request(good, bad, config, options, words, resumes, looks_back=invocation.looks_back)
+
+
+def _with_request(work: Callable[[Request], int], invocation: Invocation) -> int:
+    config = _config(invocation.options)
+    if invocation.options.from_ is None:
+        return work(_request(invocation, config))
+    from perfbisect.cli.from_report import invocation_from
+
+    invocation, notices, reported = invocation_from(invocation, config)
+    try:
+        return work(replace(_request(invocation, config), notices=notices, reported=reported))
+    except BadInput as error:
+        raise BadInput("\n".join([str(error), *notices])) from error
 
 
 def _plan(request: Request) -> int:
@@ -47,7 +62,10 @@ def _plan(request: Request) -> int:
     if request.options.json:
         print(json.dumps(plan.model_dump(), indent=2))
         return 0
-    print(*plan.notices, sep="\n")
+    print(printable("\n".join(plan.notices)))
+    for each in plan.reported:
+        figures = " → ".join("?" if x is None else f"{x:g}" for x in (each.before, each.after))
+        print(f"Reported: {each.metric} {figures} t/s")
     print(f"{plan.project} in {plan.repo}: {plan.candidates} candidates of {plan.commits} commits.")
     for target in plan.targets:
         work = f"{target.builds} builds, {target.launches} launches"
@@ -84,9 +102,9 @@ def _resume(given: Invocation) -> int:
 
 
 COMMANDS: dict[str, Callable[[Invocation], int]] = {
-    "run": lambda given: run_and_deliver(bisect, _request(given)),
-    "compare": lambda given: run_and_deliver(compare, _request(given)),
-    "plan": lambda given: _plan(_request(given)),
+    "run": partial(_with_request, partial(run_and_deliver, bisect)),
+    "compare": partial(_with_request, partial(run_and_deliver, compare)),
+    "plan": partial(_with_request, _plan),
     "doctor": lambda given: _doctor(given.options),
     "demo": lambda given: run_and_deliver(bisect, demo_request(given.options, given.words)),
     "runs": lambda given: stored.list_runs(given.options),

@@ -66,7 +66,8 @@ def run_and_deliver(work: Callable[[Request, Listener], Result], request: Reques
 
 def _found_so_far(work: Callable[[Request, Listener], Result], request: Request, run: Started) -> Result:
     """By replaying the journal, since the interrupt may have come in the middle of anything."""
-    again = replace(request, good=run.good, bad=run.bad, resumes=run.run, was_interrupted=True)
+    good = run.bad if request.looks_back and request.good == request.bad else run.good
+    again = replace(request, good=good, bad=run.bad, resumes=run.run, was_interrupted=True)
     return work(again, lambda _: None)
 
 

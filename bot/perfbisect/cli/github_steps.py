@@ -79,7 +79,8 @@ def _bisect(plan: JobPlan, target: str, out: Path) -> int:
             share = {"--false-blame": variable("PERFBISECT_FALSE_BLAME")} if plan.verb == "run" else {}
             options = replace(read_options(plan.options | share), args=tuple(plan.args), budget=plan.budget)
             options = replace(options, target=(target,), out=out)
-            request = Request(plan.good, plan.bad, config, options, tuple(plan.argv([target])))
+            words = tuple(plan.argv([target]))
+            request = Request(plan.good, plan.bad, config, options, words, looks_back=plan.looks_back)
             status = run_and_deliver(bisect if plan.verb == "run" else compare, request)
         except Exception as error:
             status = fail(error)

@@ -30,6 +30,7 @@ def stored_invocation(name: str | None, given: Options) -> Invocation:
         for name, value in vars(replace(given, out=out)).items()
         if value != getattr(Options(), name)
     }
-    operands = (run.good, run.bad) if run.good and run.bad else stored.operands
+    ends = (run.good, run.bad) if run.good and run.bad else ()
+    operands = ends[stored.looks_back :] or stored.operands
     options = replace(stored.options, fresh=False, **changes)
     return replace(stored, operands=operands, options=options, resumes=run.id)

@@ -1,11 +1,14 @@
 """The request, as a checked benchmark for each target. Needs no compiler and no weights."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from perfbisect.commands.model import checked_model
 from perfbisect.errors import BadInput
+from perfbisect.history.packages import named_backend
 from perfbisect.machine.targets import Target, resolve_targets
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.commit_range import CommitRange
@@ -33,9 +36,13 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Che
     if options.sweep and not needs_model:
         raise BadInput("--sweep knows no settings of this workload. Give your own after `--` instead.")
     benchmarks = [benchmark_on(target, request, commits) for target in resolve_targets(config, options)]
-    notices = [notice for benchmark in benchmarks for notice in check(benchmark, request, commits)]
-    checked = [Checked(x, checked_model(x, request, commits) if needs_model else None) for x in benchmarks]
-    notices += [notice for _, model in checked if model for notice in model.notices]
+    checked, notices = [], list[str]()
+    for benchmark in benchmarks:
+        model = checked_model(benchmark, request, commits) if needs_model else None
+        benchmark, unsuited = benchmark.suited_to(model) if model else (benchmark, [])
+        notices += [*check_ends(benchmark, request, commits), *_other_backend(benchmark.target, request)]
+        notices += [*unsuited, *(model.notices if model else ())]
+        checked.append(Checked(benchmark, model))
     return checked, list(dict.fromkeys(notices))
 
 
@@ -44,7 +51,34 @@ def benchmark_on(target: Target, request: Request, commits: CommitRange) -> Work
     return commits.project.benchmark(options)(commits.repository, target, request.config, options)
 
 
-def check(benchmark: Workload, request: Request, commits: CommitRange) -> Sequence[str]:
+def check(benchmark: Workload, request: Request, commits: CommitRange, ends: Sequence[str]) -> list[str]:
     """Notices, or `BadInput` unless both ends can be built and run as asked."""
-    commits.project.build_source(benchmark, request.options).check([commits.good, commits.bad])
-    return benchmark.check([commits.good, commits.bad])
+    return [*commits.project.build_source(benchmark, request.options).check(ends), *benchmark.check(ends)]
+
+
+def check_ends(benchmark: Workload, request: Request, commits: CommitRange) -> list[str]:
+    """Where only GOOD is in the way, the refusal names one that is not."""
+
+    def works(commit: str) -> bool:
+        with suppress(BadInput):
+            check(benchmark, request, commits, [commit, commits.bad])
+            return True
+        return False
+
+    try:
+        return check(benchmark, request, commits, [commits.good, commits.bad])
+    except BadInput as error:
+        if len(commits.line) < 3 or not works(commits.line[-2]):
+            raise
+        first = commits.label(commits.line[bisect_left(commits.line, True, key=works)])
+        raise BadInput(f"{error} Or start at {first}, the first where this works.") from error
+
+
+def _other_backend(target: Target, request: Request) -> list[str]:
+    named = {named_backend(request.good), named_backend(request.bad)} - {None}
+    if len(named) != 1 or (backend := named.pop()) == target.backend:
+        return []
+    return [
+        f"The versions name {backend} builds, and target {target.name} uses {target.backend}, so it may not "
+        f"show the change. Add --backend {backend} where there is such a GPU."
+    ]

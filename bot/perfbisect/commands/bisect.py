@@ -7,6 +7,7 @@ from functools import partial
 
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
 from perfbisect.commands.explain.steps import always, on_request
+from perfbisect.commands.look_back import Lookout
 from perfbisect.commands.run import Run
 from perfbisect.commands.sweep import Sweeper
 from perfbisect.commands.upstream import follow_upstream
@@ -14,8 +15,9 @@ from perfbisect.commands.verdict import search_line
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
 from perfbisect.measure.runner import Runner
+from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
-from perfbisect.result import Result, Span, Sweep, TargetResult
+from perfbisect.result import LookBack, Result, Span, Sweep, TargetResult
 from perfbisect.stats.protocol import Goal
 
 # How `false_blame` is divided, when there is an upstream search to pay for too.
@@ -37,8 +39,9 @@ def bisect(request: Request, listener: Listener) -> Result:
             options.allow_huge_gap,
             options.explain,
         )
-        runners = run.start([goal.find, goal.min_effect, goal.false_blame, *["sweep"] * options.sweep])
-        bisection = _Bisection(run, request, runners, goal, upstream_allowance)
+        ways = ["sweep"] * options.sweep + ["look back"] * request.looks_back
+        runners = run.start([goal.find, goal.min_effect, goal.false_blame, *ways])
+        bisection = _Bisection(run, run.request, runners, goal, upstream_allowance)
         for done, runner in enumerate(runners):
             with run.budget.share(1 / (len(runners) - done)):
                 bisection.search(runner)
@@ -58,17 +61,23 @@ class _Bisection:
     culprits: list[Culprit] = field(default_factory=list)
 
     def search(self, runner: Runner) -> None:
-        run, goal, swept = self.run, self.goal, None
+        run, goal, commits, swept = self.run, self.goal, self.run.commits, None
+        lookout = Lookout(run, runner, goal) if self.request.looks_back else None
+        looked = lookout.seen if lookout else None
         try:
             if self.request.options.sweep:
                 sweeper = Sweeper(run, self.request, runner, goal)
                 swept = sweeper.sweep()
                 runner, goal = sweeper.search_terms(swept)
-            found = search_line(
-                run, runner, run.commits, goal, "search", "bisect", partial(self._early, runner, swept)
-            )
+            if lookout and (good := lookout.look()):
+                commits = commits.along(commits.line[commits.line.index(good) :])
+            if lookout and not lookout.seen.good:
+                found = lookout.without_good()
+            else:
+                early = partial(self._early, runner, commits, swept, looked)
+                found = search_line(run, runner, commits, goal, "search", "bisect", early)
         except OutOfBudget as spent:
-            ends = [Span(good=run.commits.good, bad=run.commits.bad)]
+            ends = [Span(good=commits.good, bad=commits.bad)]
             found = TargetResult(
                 name=runner.progress.name, verdict="inconclusive", remaining=ends, stopped=spent.advice
             )
@@ -76,10 +85,10 @@ class _Bisection:
             raise
         except PerfbisectError as error:
             found = TargetResult(name=runner.progress.name, verdict="error", error=str(error))
-        found.sweep = swept
+        found.sweep, found.look_back = swept, looked
         self.targets.append(found)
         run.save(self.targets)
-        self.culprits += self._with_upstream(runner, found)
+        self.culprits += self._with_upstream(runner, commits, found)
 
     def finish(self) -> Result:
         try:
@@ -88,19 +97,26 @@ class _Bisection:
             result = self.run.save(self.targets)
         return result
 
-    def _early(self, runner: Runner, swept: Sweep | None, so_far: TargetResult) -> None:
-        so_far.sweep = swept
+    def _early(
+        self,
+        runner: Runner,
+        commits: CommitRange,
+        swept: Sweep | None,
+        looked: LookBack | None,
+        so_far: TargetResult,
+    ) -> None:
+        so_far.sweep, so_far.look_back = swept, looked
         # A run that is only replayed has its result already, and perhaps a fuller one.
         if is_new := runner.progress.new_launches:
             self.run.save([*self.targets, so_far])
-        self._explain(self._with_upstream(runner, so_far))
+        self._explain(self._with_upstream(runner, commits, so_far))
         if is_new:
             self.run.save([*self.targets, so_far])
         for each in self.runners:
             each.progress.step = None
 
-    def _with_upstream(self, runner: Runner, found: TargetResult) -> list[Culprit]:
-        own = culprits_of(runner, self.run.commits, found, self.goal)
+    def _with_upstream(self, runner: Runner, commits: CommitRange, found: TargetResult) -> list[Culprit]:
+        own = culprits_of(runner, commits, found, self.goal)
         goal = replace(self.goal, false_blame=self.upstream_allowance / max(len(own), 1))
         return [*own, *(each for it in own for each in follow_upstream(self.run, self.request, it, goal))]
 

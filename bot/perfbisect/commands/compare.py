@@ -20,9 +20,9 @@ _ROUNDS, _ROUNDS_A_CELL = 20, 6
 
 
 def compare(request: Request, listener: Listener) -> Result:
-    options = request.options
     with ExitStack() as held:
         run = Run("compare", request, listener, held)
+        options = run.request.options
         across = run.commits.good == run.commits.bad
         if across and len(set(options.target)) < 2:
             raise BadInput("There is nothing to compare: give two versions, or one and two --target.")

@@ -34,8 +34,7 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
     """With notices. Raises `BadInput` if it cannot run at both ends."""
     room, asked = room_on(benchmark.target), benchmark.options
     choice = choose_model(asked.model, request.config.models, asked.layers, room)
-    if not request.options.patch:  # one may add the architecture
-        _check_ends(choice, commits)
+    _check_ends(choice, request, commits)
     notices = [*choice.notices, *check_memory(choice, room)]
     if choice.weights != "trained":
         notices += [_SPECULATION] * benchmark.speculates
@@ -46,9 +45,15 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
     return replace(choice, notices=notices)
 
 
-def _check_ends(choice: ModelChoice, commits: CommitRange) -> None:
+def lacked_at(commit: str, choice: ModelChoice, request: Request, commits: CommitRange) -> str | None:
+    if not choice.header or request.options.patch:  # one may add the architecture
+        return None
+    return lacked_by(commits.repository, commit, choice.header)
+
+
+def _check_ends(choice: ModelChoice, request: Request, commits: CommitRange) -> None:
     def lacked(commit: str) -> str | None:
-        return lacked_by(commits.repository, commit, choice.header) if choice.header else None
+        return lacked_at(commit, choice, request, commits)
 
     for end in (commits.bad, commits.good):
         if what := lacked(end):

@@ -13,6 +13,8 @@ from perfbisect.builds.patches import Patches
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import Checked, checked_benchmarks
 from perfbisect.commands.cells import stages
+from perfbisect.commands.opening import open_request
+from perfbisect.commands.reach import strides
 from perfbisect.history.line import count_candidates
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.tables import finished_builds, latest_launches
@@ -20,11 +22,13 @@ from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.measure.forecast import launch_seconds, launches_left
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.resolve import ModelFile
-from perfbisect.projects.commit_range import CommitRange, open_range
+from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
-from perfbisect.result import FORMAT
+from perfbisect.result import FORMAT, Reported
 from perfbisect.stats.protocol import Stage
 from perfbisect.system.secrets import hide_within
+
+_LAUNCHES_A_LOOK = 8
 
 
 class Forecast(BaseModel):
@@ -61,12 +65,19 @@ class Plan(BaseModel):
     forecast: Forecast
     targets: list[TargetPlan]
     notices: list[str]
+    looks_back: bool  # so `good` is only the oldest commit that may be tried
+    reported: list[Reported]
 
 
 def make_plan(request: Request) -> Plan:
-    commits = open_range(request)
+    request, commits = open_request(request)
     with closing(commits.repository), closing(Journal()) as journal:
         benchmarks, notices = checked_benchmarks(request, commits)
+        if request.looks_back:
+            notices.append(
+                f"With one version, it looks back for a GOOD as far as {commits.label(commits.good)}, and "
+                f"the figures are for going all that way. It can go no further. {commits.limit}"
+            )
         Patches(commits.repository, request.options.patch)  # refuses a bad one
         targets = [_plan_target(request, commits, benchmark, journal) for benchmark in benchmarks]
         known = [target.seconds for target in targets if target.seconds is not None]
@@ -83,7 +94,9 @@ def make_plan(request: Request) -> Plan:
                 seconds=sum(known) if len(known) == len(targets) else None,
             ),
             targets=targets,
-            notices=commits.resolutions + commits.notices + notices,
+            notices=[*request.notices, *commits.resolutions, *commits.notices, *notices],
+            looks_back=request.looks_back,
+            reported=list(request.reported),
         )
     return hide_within(plan)
 
@@ -101,6 +114,9 @@ def _plan_target(request: Request, commits: CommitRange, checked: Checked, journ
     builds = len({commits.good, commits.bad} - built) + max(0, probes - len(built.intersection(line[1:-1])))
     stage, seconds = Stage("reproduce", commits.good, commits.bad, len(line) - 1), None
     launches = round(launches_left(stage, len(line) - 1))
+    if request.looks_back:
+        looks = len([*strides(len(line) - 1)])
+        builds, launches = builds + looks - 1, launches + looks * _LAUNCHES_A_LOOK
     if not earlier.empty:
         # An earlier run shows what a launch takes here, and how many the noise calls for.
         work, known = benchmark.work(commits.bad), journal.work()

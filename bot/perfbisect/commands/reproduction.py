@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from perfbisect.machine.variables import HIDDEN, publishable
 from perfbisect.models.choice import HUB, TWIN, spelled
 from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
-from perfbisect.system.secrets import shown_command
+from perfbisect.system.secrets import STARS, shown_command
 from perfbisect.workloads.workload import Workload
 
 
@@ -21,7 +22,9 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
         "--devices": ",".join(map(str, options.devices)) or (),
     }
     words = ["perfbisect", *[kind] * (kind != "bisect")]
-    words += dict.fromkeys((commits.good[:12], commits.bad[:12]))
+    words += (
+        [commits.bad[:12]] if request.looks_back else dict.fromkeys((commits.good[:12], commits.bad[:12]))
+    )
     for flag, syntax in SYNTAX.items():
         value = public.get(flag, getattr(options, field_name(flag)))
         if "reproduction" in syntax.uses and value != getattr(Options(), field_name(flag)):
@@ -29,7 +32,8 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
                 given = [flag] if each is True else [flag, each.name if isinstance(each, Path) else str(each)]
                 # Attached, since a CMake option may start with a hyphen.
                 words += ["=".join(given)] if flag == "--cmake" else given
-    args = replace(benchmark, options=options).shown_args()
+    args = [f"{name}={STARS if publishable(name, x) == HIDDEN else x}" for name, x in options.variables]
+    args += replace(benchmark, options=options).shown_args()
     return shown_command([*words, *["--"] * bool(args), *args])
 
 

@@ -79,6 +79,7 @@ def named_commits(commits: CommitRange, targets: list[TargetResult]) -> dict[str
 
 def _commits_of(target: TargetResult) -> Iterator[str]:
     yield from (probe.commit for probe in target.probes)
+    yield from (older.commit for older in (target.look_back.tried if target.look_back else ()))
     yield from (sha for span in target.remaining for sha in (span.good, span.bad))
     for finding in target.findings:
         yield from _commits_of_finding(finding)

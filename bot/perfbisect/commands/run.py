@@ -10,13 +10,14 @@ from perfbisect.builds.patches import Patches
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import Checked, checked_benchmarks
 from perfbisect.commands.fresh import Generations
+from perfbisect.commands.opening import open_request
 from perfbisect.commands.reproduction import command_line
 from perfbisect.commands.results import named_commits, with_facts
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started
 from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import StoredRun, now
+from perfbisect.journal.records import Question, StoredRun, now
 from perfbisect.machine.targets import check_devices
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.progress import TargetProgress
@@ -26,12 +27,12 @@ from perfbisect.measure.runner import Runner
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.resolve import ModelFile, resolve_model
 from perfbisect.models.stored import use
-from perfbisect.projects.commit_range import CommitRange, open_range
+from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
-from perfbisect.result import Result, TargetResult
+from perfbisect.result import Reported, Result, TargetResult
 from perfbisect.system.budget import Budget
-from perfbisect.system.home import home, run_folder
+from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import MachineLock, locked
 from perfbisect.system.processes import reap_orphans
 from perfbisect.system.secrets import hide, hide_within, shown_command
@@ -43,14 +44,14 @@ class Run:
         self, kind: Literal["bisect", "compare"], request: Request, listener: Listener, held: ExitStack
     ) -> None:
         """`held` is closed when the run ends."""
-        self._kind, self._request, self.listener, self._held = kind, request, listener, held
+        self._kind, self.listener, self._held = kind, listener, held
         self._lock, self._said_waiting = MachineLock(self._waiting), False
         self.budget = (
             Budget(0, "The run was interrupted")
             if request.was_interrupted
             else Budget(request.options.budget)
         )
-        self.commits = open_range(request, ordered=kind == "bisect")
+        self.request, self.commits = open_request(request, ordered=kind == "bisect")
         held.enter_context(closing(self.commits.repository))
         Journal().close()  # an upgrade needs the home to itself
         held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
@@ -59,14 +60,14 @@ class Run:
         self._saved: list[TargetResult] = []
         held.push(self._end)
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
-        self._say(*self.commits.resolutions, *self.commits.notices)
+        self._say(*request.notices, *self.commits.resolutions, *self.commits.notices)
         self.patches = Patches(self.commits.repository, request.options.patch)
         if orphans := reap_orphans():
             self._say(f"Ended {orphans} processes that a killed run had left behind.")
 
     def start(self, terms: object) -> list[Runner]:
         """Check all the input, then announce the run. `terms` holds what else sets this run apart."""
-        request, commits = self._request, self.commits
+        request, commits = self.request, self.commits
         benchmarks, self._notices = checked_benchmarks(request, commits)
         self._say(*self._notices)
         self._runners = {each.benchmark.target.name: self._first_runner(each) for each in benchmarks}
@@ -90,13 +91,15 @@ class Run:
         try:
             # The same command in another terminal waits, and then finds the work done.
             for target_run_id in sorted(ids.values()):
-                self._held.enter_context(locked(home() / "claims" / target_run_id, self._waiting))
+                self._held.enter_context(locked(claim_folder(target_run_id), self._waiting))
         except OutOfBudget as spent:
             raise PerfbisectError("The same run is going on elsewhere, and outlasted the budget.") from spent
         repo = commits.repository.name
-        title = f"{self._kind} {commits.label(commits.good)} {commits.label(commits.bad)} in {repo}"
+        ends = [commits.bad] if request.looks_back else [commits.good, commits.bad]
+        title = f"{self._kind} {' '.join(map(commits.label, ends))} in {repo}"
         where = str(Path.cwd()), commits.good, commits.bad
         self._journal.begin_run(StoredRun(self._id, now(), title, ids, None, command, *where))
+        self._recall_bug_report()
         for name, runner in self._runners.items():
             self._journal.note_work(ids[name], runner.workload.work(commits.bad))
         self.listener(Started(self._id, repo, commits.good, commits.bad, commits.count, tuple(ids)))
@@ -108,10 +111,10 @@ class Run:
         return list(self._runners.values())
 
     def runner(self, project: Project, workload: Workload, progress: TargetProgress) -> Runner:
-        source = project.build_source(workload, self._request.options)
+        source = project.build_source(workload, self.request.options)
         shell = replace(workload.target.shell, budget=self.budget)
         builder = Builder(
-            source, self._request, replace(shell, hear=progress.hear_build), self._store, self._journal
+            source, self.request, replace(shell, hear=progress.hear_build), self._store, self._journal
         )
         return Runner(workload, builder, shell, self._lock, progress, self._journal)
 
@@ -133,12 +136,12 @@ class Run:
         target_run_id = runner.progress.target_run_id
         experiment = digest(target_run_id, runner.launch_key(self.patches), topic)
         replay = Replay(self._journal, experiment, target_run_id, runner.builder.settings_key)
-        rounds = Rounds(runner.workload.target, self._request.config, self._lock, runner.progress)
+        rounds = Rounds(runner.workload.target, self.request.config, self._lock, runner.progress)
         return JournaledMeasurer(runner, commits, self.patches, rounds, replay)
 
     def save(self, targets: list[TargetResult]) -> Result:
         """Keep the result so far, so that nothing that follows can lose it."""
-        request, commits = self._request, self.commits
+        request, commits = self.request, self.commits
         result = Result(
             run=self._id,
             repo=commits.repository.name,
@@ -151,20 +154,31 @@ class Run:
             web_url=commits.repository.web_url,
             upstream_web_url=commits.project.upstream.project.home_url if commits.project.upstream else None,
             command=command_line(self._kind, request, commits, self._runners[targets[0].name].workload),
+            reported=list(request.reported) or None,
             min_effect=request.config.search.min_effect,
             commit_count=commits.count,
             commits=named_commits(commits, targets),
-            notices=commits.notices + self._notices + self._replayed(targets),
+            notices=[*request.notices, *commits.notices, *self._notices, *self._replayed(targets)],
         )
-        result = hide_within(result)
+        result = hide_within(result.with_farthest_good())
         self._saved = result.targets
         self._journal.finish_run(self._id, result.model_dump_json())
         return result
 
+    def _recall_bug_report(self) -> None:
+        """The stored command is the one that was made from it, so what else it said is kept beside that."""
+        question, request = Question(self._id, "bug report", 1), self.request
+        if request.notices:
+            self._journal.add_answer(question, [request.notices, [x.model_dump() for x in request.reported]])
+        elif request.resumes and (kept := self._journal.answer(question)):
+            self.request = replace(
+                request, notices=tuple(kept[0]), reported=tuple(map(Reported.model_validate, kept[1]))
+            )
+
     def _replayed(self, targets: list[TargetResult]) -> list[str]:
         names = [t.name for t in targets if not (t.error or self._runners[t.name].progress.new_launches)]
         times = sorted(time for name in names for time in self._earlier.get(name, ()))
-        if not times or self._request.was_interrupted:
+        if not times or self.request.was_interrupted:
             return []
         which = "This" if len(targets) == 1 else f"For {', '.join(names)}, this"
         return [f"{which} was measured earlier, {_between(times[0], times[-1])}. --fresh measures it anew."]

@@ -58,7 +58,7 @@ def _search(
     repository, (_, merged) = culprit.commits.repository, asked[0]
     line = line_between(repository, merged.good, merged.bad, partial(project.is_own, repository)).commits
     commits = replace(culprit.commits, project=project, line=line)
-    check(merged.benchmark, request, commits)
+    check(merged.benchmark, request, commits, [commits.good, commits.bad])
     culprit.runner.progress.step = "upstream"
     runner = run.runner(project, merged.benchmark, culprit.runner.progress)
     goal = replace(goal, metric=merged.metric if len(asked) == 1 else None)

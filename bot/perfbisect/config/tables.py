@@ -8,15 +8,16 @@ from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, model_va
 from perfbisect.config.github import GithubTable
 from perfbisect.config.table import Bytes, Name, Seconds, Table
 from perfbisect.config.workload import WorkloadTable
-from perfbisect.options import Backend, Kind
+from perfbisect.options import Backend, Kind, plain_choice
 
 Words = Annotated[
     list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 ]
+_AS_WRITTEN = BeforeValidator(lambda value: plain_choice(value) if isinstance(value, str) else value)
 
 
 class ProjectTable(Table):
-    kind: Kind | None = None
+    kind: Annotated[Kind, _AS_WRITTEN] | None = None
     repo: str | None = None
     build: str | None = None
     keep: list[str] = Field(default_factory=list)
@@ -37,7 +38,7 @@ class CacheTable(Table):
 
 
 class TargetTable(Table):
-    backend: Backend | None = None
+    backend: Annotated[Backend, _AS_WRITTEN] | None = None
     devices: list[NonNegativeInt] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)
     args: Words = Field(default_factory=list)

@@ -50,12 +50,12 @@ def read_token(*variables: str) -> str:
 
 
 class GitHubClient:
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str | None) -> None:
         self.host = urlsplit(api_url()).netloc
         # PyGithub's own retry repeats a POST, which duplicates comments.
         self.github = Github(
             base_url=api_url(),
-            auth=Auth.Token(token),
+            auth=Auth.Token(token) if token else None,
             retry=None,
             lazy=True,
             per_page=PAGE,

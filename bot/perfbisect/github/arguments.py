@@ -12,14 +12,17 @@ from perfbisect.flags import is_flag, split_flags
 
 _NOTHING = ""
 _SMALL = "[0-9]{1,3}"
-_TOKENS = "[0-9]{1,6}"
-_LAYERS = f"-1|{_SMALL}"
+_TOKENS = "[0-9]{1,7}"
+_LAYERS = "-1|[0-9]{1,5}"
+_REAL = r"-?[0-9]{0,9}\.?[0-9]{1,9}"
 _SHARE = rf"{_SMALL}(\.{_SMALL})?"
 _BIT = "0|1"
-_TRISTATE = "0|1|on|off|auto"
+_TRISTATE = "(?i:0|1|on|off|auto|true|false|enabled|disabled)"
 _CACHE = "f32|f16|bf16|q8_0|q4_0|q4_1|iq4_nl|q5_0|q5_1"
 _SPLIT = "none|layer|row|tensor"
 _DEVICE = "(CUDA|ROCm|Vulkan|SYCL|MTL)[0-9]{1,2}"
+# A pattern of tensor names, and a buffer type of this machine's own.
+_OVERRIDE = rf"([\w.,()|*+?^$\\\[\]{{}}:-]{{1,300}}=(CPU|{_DEVICE}|(CUDA|ROCm|Vulkan)_Host)(;|,|$)){{1,20}}"
 _LOAD = r"auto|none|mmap|mlock|mmap\+mlock|dio"
 
 # Spellings of a flag: the pattern of the words after it, joined by spaces.
@@ -27,7 +30,11 @@ _LLAMA_CPP = {
     "-b --batch-size": _TOKENS,
     "-ub --ubatch-size": _TOKENS,
     "-t --threads": _SMALL,
-    "-ngl --n-gpu-layers": _LAYERS,
+    "-ngl --n-gpu-layers --gpu-layers": f"{_LAYERS}|all|auto",
+    "-ot --override-tensor": _OVERRIDE,
+    "-fitt --fit-target": f"{_TOKENS}(,{_TOKENS})*",
+    "-fitc --fit-ctx": _TOKENS,
+    "--numa": "distribute|isolate|numactl",
     "-ncmoe --n-cpu-moe": _SMALL,
     "-mg --main-gpu": _SMALL,
     "-sm --split-mode": _SPLIT,
@@ -56,7 +63,18 @@ _BENCH = _LLAMA_CPP | {
 }
 _SERVER = _LLAMA_CPP | {
     "-c --ctx-size": _TOKENS,
-    "-np --parallel": _SMALL,
+    "-np --parallel": f"-1|{_SMALL}",
+    "-fit --fit": "on|off",
+    "--temp --temperature --top-k --top-p --min-p --repeat-penalty --presence-penalty": _REAL,
+    "--frequency-penalty --repeat-last-n --dry-multiplier --mirostat": _REAL,
+    "--spec-type": "[a-z0-9,-]{1,60}",
+    "--spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --draft-max --draft-min": _REAL,
+    "--rope-scaling": "none|linear|yarn",
+    "--rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --poll-batch": _REAL,
+    "-cram --cache-ram --cache-reuse -ctxcp --ctx-checkpoints": f"-1|{_TOKENS}",
+    "--pooling": "none|mean|cls|last",
+    "--embedding --embeddings --jinja --no-jinja -bs --backend-sampling": _NOTHING,
+    "--mmap -dio --direct-io --no-direct-io --no-host --no-repack --no-kv-unified": _NOTHING,
     "-tb --threads-batch": _SMALL,
     "-fa --flash-attn": f"|{_TRISTATE}",
     "-ts --tensor-split": f"{_SHARE}([,/]{_SHARE})*",
@@ -71,6 +89,10 @@ _KOBOLDCPP = {
     "--usecublas --usecuda --usehipblas": "((normal|lowvram|mmq|nommq|rowsplit|[0-9])( |$))*",
     "--usevulkan": "([0-9]( |$))*",
     "--gpulayers": _LAYERS,
+    "--overridetensors": _OVERRIDE,
+    "--ropeconfig": f"{_REAL}( {_REAL})?",
+    "--moeexperts --parallelrequests": _SMALL,
+    "--usecpu --autofit --usemtp --smartcontext": _NOTHING,
     "--tensor_split": f"{_SHARE}( {_SHARE})*",
     "--splitmode": "layer|row|tensor",
     "--contextsize": _TOKENS,

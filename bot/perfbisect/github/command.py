@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Literal
 
+from markdown_it import MarkdownIt
+
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import split_range
-from perfbisect.options import SYNTAX, Syntax, read_options
+from perfbisect.options import SYNTAX, Syntax, plain_choice, read_options
 from perfbisect.system.secrets import shown_command
 
 MAX_COMMENT = 20_000
@@ -18,16 +20,20 @@ MAX_TOKENS = 131_072
 ACCEPT = "--accept"
 USAGE = """\
 /perfbisect GOOD BAD [--target NAME]... [--model NAME] [options] [-- WORKLOAD ARGS]
+/perfbisect BAD [the same options]
 /perfbisect compare A B [the same options]
+/perfbisect
 /perfbisect cancel
 /perfbisect help
 
-Options: --metric NAME, --find slower|faster, --workload bench|server, --prompt-tokens N,
---gen-tokens N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep
+Options: --metric NAME, --find slower|faster, --workload bench|server|embeddings, --prompt-tokens N,
+--gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep
 Models: NAME, twin:NAME, or generated:SHAPE-QUANT, such as generated:moe-q4_k_m"""
 
-# Four spaces would make it a code block.
-_START = re.compile(r"(?:[ \t]*\n)* {0,3}/perfbisect(?![^\s:])\:?(.*)", re.IGNORECASE)
+_START = re.compile(r" {0,3}/perfbisect(?![^\s:])\:?(.*)", re.IGNORECASE)
+_SET_APART = ("fence", "code_block", "blockquote_open", "html_block")
+# What Markdown sets apart within a paragraph, or across several.
+_ENCLOSED = re.compile(r"<(blockquote|pre|code)\b.*?(</\1>|$)|<!--.*?(-->|$)", re.IGNORECASE | re.DOTALL)
 _TYPOGRAPHY = str.maketrans(
     {"\r": "\n", "\xa0": " ", "\u202f": " ", "—": "--", "–": "--", "−": "-", "…": "..."}
     | dict.fromkeys("“”„", '"')
@@ -42,7 +48,7 @@ _OPTIONS[ACCEPT] = Syntax({"comment"}, "the commits of a pull request that the b
 
 @dataclass
 class Command:
-    verb: Literal["run", "compare", "cancel", "help"]
+    verb: Literal["run", "compare", "cancel", "help", "suggest"]
     ends: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)  # a switch has the value ""
@@ -57,9 +63,19 @@ class Command:
 
 
 def command_line(body: str) -> str | None:
-    """What follows /perfbisect, if the comment opens with it. Quoted or fenced, it is just text."""
-    match = _START.match(body[:MAX_COMMENT].translate(_TYPOGRAPHY))
-    return match[1] if match else None
+    """What follows /perfbisect on the first line that starts with it. Quoted or fenced, it is just text."""
+    text = body[:MAX_COMMENT].replace("\r\n", "\n").translate(_TYPOGRAPHY)
+    apart: set[int] = set()
+    for block in MarkdownIt().parse(text):
+        in_code = any(
+            x.type == "code_inline" and "/perfbisect" in x.content.lower() for x in block.children or ()
+        )
+        if block.map and (block.type in _SET_APART or in_code):
+            # A paragraph's first line cannot be inside the code that it holds.
+            apart.update(range(block.map[0] + (block.type == "inline"), block.map[1]))
+    lines = _ENCLOSED.sub(lambda found: re.sub(".+", "x", found[0]), text).split("\n")
+    found = (_START.match(line) for number, line in enumerate(lines) if number not in apart)
+    return next((match[1] for match in found if match), None)
 
 
 def parse_command(body: str) -> Command:
@@ -73,14 +89,16 @@ def parse_command(body: str) -> Command:
         words = shlex.split(line.replace("`", ""))
     except ValueError as error:
         raise BadInput(f"Cannot read the command: {error}. Put other text on a later line.") from error
-    first = words[0].lower().rstrip(".!") if words else "help"
+    if not words:
+        return Command("suggest")
+    first = words[0].lower().rstrip(".!")
     if first in ("help", "--help", "-h"):
         return Command("help")
     if first == "cancel":
         return Command("cancel")
     command = Command("compare" if first == "compare" else "run")
     _read_words(command, words[1:] if first in ("compare", "run") else words)
-    if len(command.ends) != 2:
+    if len(command.ends) not in ((2,) if command.verb == "compare" else (1, 2)):
         given = f"found {len(command.ends)}: {', '.join(command.ends)}" if command.ends else "found none"
         raise BadInput(f"Name two versions, the good one first ({given}). Put other text on a later line.")
     if command.verb == "compare" and "--explain" in command.options:
@@ -144,7 +162,7 @@ def _checked(option: str, value: str) -> str:
     if option == ACCEPT:
         return value
     if SYNTAX[option].choices:
-        return choose(f"value of {option}", value, SYNTAX[option].choices)
+        return choose(f"value of {option}", plain_choice(value), SYNTAX[option].choices)
     if option == "--metric" and not _METRIC.fullmatch(value):
         raise BadInput(f"{value!r} is not the name of a metric, such as tg128.")
     if option.endswith("-tokens") and not (re.fullmatch("[0-9]+", value) and int(value) <= MAX_TOKENS):

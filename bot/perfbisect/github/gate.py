@@ -14,6 +14,7 @@ from perfbisect.github.failures import replying_on_failure
 from perfbisect.github.plan import JobPlan
 from perfbisect.github.planning import make_job_plan, matrix, served_targets
 from perfbisect.github.pull_requests import NotAccepted
+from perfbisect.github.suggestion import suggestion
 from perfbisect.github.thread import IssueThread
 from perfbisect.github.trigger import Trigger, commented, read_event, relayed
 from perfbisect.quantities import format_duration
@@ -72,6 +73,8 @@ def _answer(thread: IssueThread, trigger: Trigger, run: WorkflowRun) -> str:
             text = _cancel(run, [answer for answer in answers if answer.command < trigger.comment])
         elif command.verb == "help":
             text = _help(bot_config())
+        elif command.verb == "suggest":
+            text = _suggest(thread, trigger, bot_config())
         else:
             config = bot_config()
             plan = make_job_plan(command, trigger, config, thread.api)
@@ -97,6 +100,13 @@ def _cancel(run: WorkflowRun, answers: list[Answer]) -> str:
     return f"perfbisect is cancelling {runs}. The same command again goes on from there."
 
 
+def _suggest(thread: IssueThread, trigger: Trigger, config: Config) -> str:
+    try:
+        return suggestion(thread, trigger, config)
+    except BadInput as error:
+        return f"No command can be made from this issue. {prose(hide(str(error)))}\n\n{_help(config)}"
+
+
 def _help(config: Config) -> str:
     named = {"Targets": served_targets(config), "Models": config.models, "Requests": config.requests}
     lines = [f"- {what}: {', '.join(map(code, names))}" for what, names in named.items() if names]
@@ -118,6 +128,8 @@ def _started(plan: JobPlan, run: WorkflowRun) -> str:
     good, bad = map(code, plan.labels)
     if plan.verb == "compare":
         what = f"comparing {good} with {bad}"
+    elif plan.looks_back:
+        what = f"looking back from {bad} for a commit to bisect from, at most as far as {good}"
     else:
         what = f"bisecting {good} to {bad}: {plan.commits} commits, about {plan.steps} steps for one culprit"
     return "\n\n".join(

@@ -73,7 +73,7 @@ class Outcomes:
             merged.commits |= name_culprits(result, self._history)
         merged.web_url = self._history.web_url if results else None
         merged.upstream_web_url = LLAMA_CPP.home_url
-        return hide_within(merged)
+        return hide_within(merged.with_farthest_good())
 
     def close(self) -> None:
         if "_history" in vars(self):

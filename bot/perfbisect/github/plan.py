@@ -25,6 +25,7 @@ class JobPlan(BaseModel):
     project: str
     good: str
     bad: str
+    looks_back: bool = False  # `good` is only the oldest commit that may be tried
     labels: tuple[str, str]
     pull_head: str | None = None  # an end that is on no allowed branch
     accepted: list[str] = Field(default_factory=list)  # more such commits, which the asker was shown
@@ -46,7 +47,7 @@ class JobPlan(BaseModel):
         options = [f"{name}={value}" if value else name for name, value in self.options.items()]
         chosen = [f"--target={name}" for name in targets]
         args = ["--", *self.args] if self.args else []
-        return [self.verb, self.good, self.bad, *chosen, *options, *args]
+        return [self.verb, *[self.good] * (not self.looks_back), self.bad, *chosen, *options, *args]
 
     def command(self) -> str:
         return shown_command(["perfbisect", *self.argv(self.targets)])

@@ -4,7 +4,9 @@ import math
 from contextlib import closing
 from dataclasses import replace
 
-from perfbisect.commands.benchmarks import benchmark_on, check
+from perfbisect.commands.benchmarks import benchmark_on
+from perfbisect.commands.benchmarks import check_ends as check_benchmark
+from perfbisect.commands.opening import open_versions, with_pasted_command
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.github.api import GitHubClient
@@ -17,7 +19,6 @@ from perfbisect.github.trust import check_ends, open_history
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import GENERATED, TWIN, plainly
 from perfbisect.options import Options, read_options
-from perfbisect.projects.commit_range import open_range
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.server import LlamaServer
@@ -42,27 +43,30 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
     pull_head = pull.head if pull else None
     if pull_head:
         open_history(config, trigger.repository, pull_head).close()
-    first, second = command.ends
-    commits = open_range(Request(first, second, config), ordered=command.verb == "run")
+    given, looks_back = read_options(options), len(command.ends) == 1
+    request = Request(command.ends[0], command.ends[-1], config, given, looks_back=looks_back)
+    commits = open_versions(request, ordered=command.verb == "run")
     with closing(commits.repository):
+        if looks_back:
+            commits = commits.along(commits.line[-1 - config.github.max_commits :])
         check_ends(commits.repository, config, (commits.good, commits.bad), pull_head)
         if commits.good == commits.bad:
             raise BadInput(f"Both versions are {commits.good[:9]}. Name two different ones.")
-        if command.verb == "run" and commits.count > config.github.max_commits:
+        if command.verb == "run" and not looks_back and commits.count > config.github.max_commits:
             raise BadInput(
                 f"That range has {commits.count} commits, and github.max_commits allows "
                 f"{config.github.max_commits}. Choose ends that are closer together."
             )
-        given = read_options(options)
         args = allowed_arguments(command.args, _program(commits.project, given), config.github)
-        request = Request(first, second, config, replace(given, args=tuple(args)))
+        request, _ = with_pasted_command(replace(request, options=replace(given, args=tuple(args))), commits)
+        ends = replace(commits, line=[commits.bad] * 2) if looks_back else commits
         # Refuse here what the runner would refuse after its wait in the queue.
         for name in targets:
             table = config.targets[name]
             # Not resolve_target, which would run the target's wrapper on this machine.
             target = Target(name, table.backend or "cpu", table, table.env, (), table.arch)
             if table.backend or commits.project.kind == "custom":
-                check(benchmark_on(target, request, commits), request, commits)
+                check_benchmark(benchmark_on(target, request, commits), request, ends)
         return JobPlan(
             repository=trigger.repository,
             issue=trigger.issue,
@@ -73,6 +77,7 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
             project=commits.project.kind,
             good=commits.good,
             bad=commits.bad,
+            looks_back=looks_back,
             labels=(commits.label(commits.good), commits.label(commits.bad)),
             pull_head=pull_head,
             accepted=accepted_commits(pull, command, commits, config) if pull else [],

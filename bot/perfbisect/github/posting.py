@@ -1,13 +1,12 @@
 """--issue: one comment for a run, edited as the run goes on."""
 
-import re
 import threading
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.events import Event, Found, Progress, Started, Withdrawn
-from perfbisect.github.api import ApiError, GitHubClient, api_url, read_token
+from perfbisect.github.api import ApiError, GitHubClient, read_token
+from perfbisect.github.issues import TOKENS, parse_issue
 from perfbisect.github.thread import IssueThread
 from perfbisect.quantities import format_forecast
 from perfbisect.report.changes import speeds_text
@@ -18,19 +17,12 @@ from perfbisect.system.secrets import hide, hide_within
 
 # 120 edits an hour, well under GitHub's 500.
 SECONDS_BETWEEN_EDITS = 30.0
-_REPOSITORY = r"(?P<repository>[\w-][\w.-]*/(?!\.+[/#])[\w.-]+)"
-_SHORT = re.compile(rf"{_REPOSITORY}#(?P<number>[1-9]\d{{0,9}})", re.ASCII)
-_URL = re.compile(
-    rf"(?:https?://)?(?P<host>[^/\s]+)(?:/[\w.-]+)*?/{_REPOSITORY}"
-    r"/(?:issues|pulls?)/(?P<number>[1-9]\d{0,9})(?:[/?#]\S*)?",
-    re.ASCII,
-)
 
 
 def connect_issue(text: str) -> IssueThread:
     """Check --issue and the token against the server."""
-    repository, number = _parse_issue(text.strip())
-    api = GitHubClient(read_token("GITHUB_TOKEN", "GH_TOKEN"))
+    repository, number = parse_issue(text.strip())
+    api = GitHubClient(read_token(*TOKENS))
     try:
         thread = IssueThread(api, repository, number)
         thread.check_exists(attempts=3)
@@ -148,20 +140,6 @@ class LiveComment:
             "|---|---|---|--:|--:|--:|",
         ]
         return "\n".join(head + rows)
-
-
-def _parse_issue(text: str) -> tuple[str, int]:
-    match = _SHORT.fullmatch(text) or _URL.fullmatch(text[:500])
-    if not match:
-        raise BadInput(f"--issue {text[:100]!r} is neither OWNER/REPO#NUMBER nor the URL of an issue.")
-    if host := match.groupdict().get("host"):
-        server = urlsplit(api_url()).netloc.lower()
-        if host.lower().removeprefix("www.") not in (server, server.removeprefix("api.")):
-            raise BadInput(
-                f"That issue is on {host}, but the token is for {server}. To post there, set GITHUB_API_URL "
-                "to its API (/api/v3 on GitHub Enterprise, /api/v1 on Gitea) and use a token of that server."
-            )
-    return match["repository"], int(match["number"])
 
 
 def _key(run: str) -> str:

@@ -27,7 +27,7 @@ def open_history(config: Config, repository: str, pull_head: str | None) -> Repo
 
 
 def check_ends(history: Repository, config: Config, ends: Iterable[str], pull_head: str | None) -> None:
-    tips = _allowed_tips(history, config)
+    tips = allowed_tips(history, config)
     for end in ends:
         if config.github.pull_requests and end == pull_head:
             continue
@@ -50,11 +50,11 @@ def check_plan(history: Repository, config: Config, plan: JobPlan) -> None:
 
 def unmerged(history: Repository, config: Config, ends: Iterable[str]) -> list[str]:
     """The commits that lead to `ends` and are on no allowed branch, oldest first."""
-    tips = _allowed_tips(history, config).values()
+    tips = allowed_tips(history, config).values()
     return history.git("rev-list", "--topo-order", "--reverse", *ends, "--not", *tips, "--").split()
 
 
-def _allowed_tips(history: Repository, config: Config) -> dict[str, str]:
+def allowed_tips(history: Repository, config: Config) -> dict[str, str]:
     tips = {name: history.branch_tip(name) for name in config.github.branches}
     if not tips:
         # These workflows always check out their repository's default branch.

@@ -53,13 +53,15 @@ def parse_result(text: bytes) -> Result:
 
 
 def check_result(result: Result, plan: JobPlan, target: str, history: Repository) -> None:
-    question = {"format", "kind", "find", "good", "bad"}
+    question = {"format", "kind", "find", "bad", *["good"] * (not plan.looks_back)}
     names = [each.name for each in result.targets]
     if names != [target] or result.model_dump(include=question) != plan.result([]).model_dump(
         include=question
     ):
         raise Refused("it answers another question than the one asked")
     (outcome,) = result.targets
+    if outcome.look_back and not plan.looks_back:
+        raise Refused("it answers another question than the one asked")
     findings = [each for finding in outcome.findings for each in _with_upstream(finding)]
     if not all(
         re.fullmatch("[0-9a-f]{40}", sha) for sha in (*result.commits, *_mentioned(outcome, findings))
@@ -95,6 +97,7 @@ def _mentioned(outcome: TargetResult, findings: list[Finding]) -> Iterator[str]:
     yield from (sha for span in outcome.remaining for sha in (span.good, span.bad))
     yield from (sha for dip in outcome.dips for sha in (dip.first_seen, dip.gone_by))
     yield from (step.commit for step in outcome.dismissed)
+    yield from (older.commit for older in (outcome.look_back.tried if outcome.look_back else ()))
     for finding in findings:
         yield from filter(None, (finding.parent, finding.first_landing, *finding.unmeasured_rewrites))
         if why := finding.explanation:

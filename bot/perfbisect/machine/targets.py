@@ -65,7 +65,8 @@ def resolve_targets(config: Config, options: Options) -> list[Target]:
     for name in dict.fromkeys(options.target or ["local"]):
         if name not in tables:
             raise BadInput(f"There is no target {name!r}. The targets are: {', '.join(tables)}.")
-        targets.append(resolve_target(name, tables[name].model_copy(update=given)))
+        env = {"env": tables[name].env | dict(options.variables)}
+        targets.append(resolve_target(name, tables[name].model_copy(update=given | env)))
     return targets
 
 

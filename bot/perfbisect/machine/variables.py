@@ -4,6 +4,7 @@ import os
 import re
 
 from perfbisect.machine.targets import Target
+from perfbisect.system.secrets import without_secrets
 
 HIDDEN = "(set)"
 _STEERING = re.compile(
@@ -23,6 +24,11 @@ _SETTING = re.compile(rf"({_NUMBER}|{_WORD}(:[\d*])?)([,;= ]({_NUMBER}|{_WORD}(:
 def steering_variables(target: Target) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if _STEERING.fullmatch(name)}
     return dict(sorted({**inherited, **target.env}.items()))
+
+
+def is_private(name: str, value: str) -> bool:
+    word = f"{name}={value}"
+    return without_secrets([word]) != [word]
 
 
 def publishable(name: str, value: str) -> str:

@@ -78,7 +78,7 @@ class JournaledMeasurer:
         launches = self._replay.round(purpose, nodes, launch_now, self._ends_ran)
         self._rounds.remember(launches)
         answers = {launch.node: costs for launch in launches if (costs := self.seen.add(launch))}
-        if self._ends and answers.keys() >= set(self._ends):
+        if len(self._ends) > 1 and answers.keys() >= set(self._ends):
             self._runner.progress.speeds = self.seen.speeds(self._ends[0], self._ends[-1])
         return answers
 

@@ -118,6 +118,8 @@ class Runner:
             [workload.request_fields, asked.metric, workload.all_metrics],
             patches.texts,
             # Only where there are any, so that other launches keep the keys of earlier releases.
+            *[{"concurrency": asked.concurrency}] * bool(asked.concurrency),
+            *[{"prompt": workload.prompt_text}] * bool(asked.prompt_file),
             *[{"revision": workload.revision}] * bool(workload.revision),
             *[{"doubts": self.builder.doubts}] * bool(self.builder.doubts),
             *self._surroundings.key,

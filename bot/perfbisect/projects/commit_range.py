@@ -1,7 +1,7 @@
 """From versions as typed to the commits to search. Needs no compiler and no GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfbisect.errors import BadInput
@@ -25,6 +25,7 @@ class CommitRange:
     count: int  # in GOOD..BAD, on the line or not
     resolutions: list[str]  # what each end resolved to
     notices: list[str]
+    limit: str | None = None  # with one version: why no commit before the line can be tried
 
     @property
     def good(self) -> str:
@@ -36,6 +37,11 @@ class CommitRange:
 
     def label(self, sha: str) -> str:
         return label(self.repository, sha, self.project.naming) or sha[:9]
+
+    def along(self, line: list[str]) -> "CommitRange":
+        """Another line that ends at BAD."""
+        count = int(self.repository.git("rev-list", "--count", line[-1], f"^{line[0]}", "--"))
+        return replace(self, line=line, count=count)
 
     def is_own(self, commit: str) -> bool:
         return self.project.is_own(self.repository, commit)

@@ -33,12 +33,13 @@ class CommandBuild(BuildSource):
         programs = {*usual, *_COMPILER.findall(self.table.build or "")}
         return {name: version for name in programs if (version := Tool(name).version(shell)) is not None}
 
-    def check(self, commits: Sequence[str]) -> None:
+    def check(self, commits: Sequence[str]) -> list[str]:
         if not self.table.build:
             raise BadInput("A custom project needs project.build, project.keep and [workload] in its config.")
         for pattern in self.table.keep:
             if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
                 raise BadInput(f"project.keep: {pattern!r} is outside the checkout. Use a relative path.")
+        return []
 
     def build(self, context: BuildContext) -> BuildInfo:
         project, shell = self.table, context.shell
@@ -57,10 +58,11 @@ class CommandBuild(BuildSource):
 class CommandWorkload(Workload):
     def check(self, commits: Sequence[str]) -> list[str]:
         options = self.options
-        if options.workload or options.prompt_tokens or options.gen_tokens or self.request_fields:
+        sizes = options.prompt_tokens, options.gen_tokens, options.prompt_file, options.concurrency
+        if options.workload or any(sizes) or self.request_fields:
             raise BadInput(
-                "--workload, --prompt-tokens, --gen-tokens and --request are for llama.cpp and KoboldCpp. "
-                "Pass a custom workload its own arguments after `--`."
+                "--workload, --prompt-tokens, --gen-tokens, --prompt-file, --concurrency and --request are "
+                "for llama.cpp and KoboldCpp. Pass a custom workload its own arguments after `--`."
             )
         names = [metric.name for metric in self.config.workload.metrics]
         if options.metric and not options.metric.startswith(tuple(names)):

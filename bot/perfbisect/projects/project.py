@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from perfbisect.builds.source import BuildSource
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import Naming
-from perfbisect.options import BuildOptions, Kind, WorkloadOptions
+from perfbisect.options import BuildOptions, Kind, Options, WorkloadOptions
+from perfbisect.pasted.command import PastedCommand
 from perfbisect.system import host
 from perfbisect.workloads.resources import RESOURCE_METRICS
 from perfbisect.workloads.workload import Settings, Workload
@@ -42,6 +43,8 @@ class Project:
     home_url: str | None = None  # cloned when the user names no repository
     needs_model: bool = True
     upstream: Upstream | None = None
+    # Takes a pasted command into the options, as BAD would read it, with notices.
+    read_pasted: Callable[[PastedCommand, Options, Repository, str], tuple[Options, list[str]]] | None = None
 
     def is_own(self, repository: Repository, commit: str) -> bool:
         """Whether the commit holds this project: detects the kind, and filters candidates."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from perfbisect.report import changes
 from perfbisect.report.answer import Findings, sought, steps, upstream_steps
 from perfbisect.report.findings import explanations
+from perfbisect.report.looking_back import seen_from
 from perfbisect.report.models import options_of
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal
@@ -21,12 +22,15 @@ _AROUND = {
 
 
 def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
-    found = steps(target.findings)
+    found, result = steps(target.findings), seen_from(target, result)
     for step in found:
         yield from _after_step(result, step)
     parts = [part for step in found for part in (step, *upstream_steps(step))]
     if any(part[0].kind == "commit" for part in parts) and not any(map(explanations, parts)):
         yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
+    if target.look_back and target.look_back.good and target.verdict != "inconclusive":
+        command = literal(f"perfbisect {shlex.quote(Names(result).brief(result.good))}")
+        yield ["If this is not all of the change, ", command, ", with the same options, looks further back."]
     for cell in _other_gaps(result, target)[:_MOST_GAPS]:
         gap = changes.brief(sought(cell.metrics, result), result)
         yield [

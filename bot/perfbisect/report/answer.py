@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from perfbisect.report import changes
 from perfbisect.report.caveats import leads_with_slow_launches, slow_launches
+from perfbisect.report.looking_back import seen_from
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Finding, Result, TargetResult, Verdict
@@ -64,7 +65,7 @@ def joint_answer(result: Result) -> Line:
 
 
 def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
-    names = Names(result)
+    names = Names(result := seen_from(target, result))
     good, bad = names.name(result.good), names.name(result.bad)
     if found := steps(target.findings):
         return _found(result, [(step, []) for step in found], first_line=first_line)
@@ -72,6 +73,14 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
         case "not_reproduced":
             lead = strong(f"Not reproduced{_on_generated(target)}:")
             claim: Line = [bad, f" is not measurably {result.find} than ", good, " here."]
+            if target.look_back and not target.look_back.good:
+                tried = plural(sum(not each.skipped for each in target.look_back.tried), "older commit")
+                claim = [
+                    bad,
+                    f" is not measurably {result.find} than any of {tried} here, back to ",
+                    good,
+                    ".",
+                ]
             if target.variation and sought(target.metrics, result):
                 claim = [good, " and ", bad, " differ by no more than builds of harmless commits do."]
             if target.slow_launches and leads_with_slow_launches(target):

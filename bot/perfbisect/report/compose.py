@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfbisect.report import changes, curves, details
+from perfbisect.report import changes, curves, details, looking_back, reported
 from perfbisect.report.advice import next_steps
 from perfbisect.report.answer import (
     STATES,
@@ -82,6 +82,8 @@ def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
     rows += [[literal(name), state, *[""] * len(columns)] for name, state in pending.items()]
     baseline = next((change.before_target for change in measured if change.before_target), None)
     title: Line = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
+    if len({looking_back.seen_from(target, result).good for target in result.targets}) > 1:
+        title = ["From each target's own GOOD to ", names.name(result.bad), ":"]
     if baseline:
         title = ["Against ", literal(baseline), ":"]
     header: list[Line] = ["Target", "Result", *map(literal, columns)]
@@ -95,7 +97,10 @@ def _folded_target(result: Result, target: TargetResult) -> Folded:
 
 def _evidence(result: Result, target: TargetResult) -> list[Block]:
     swept = [sweep_summary(target.sweep, result)] if target.sweep else []
-    return [*_findings(result, target), *swept, *_ends(result, target), *curves.plots(result, target)]
+    looked = looking_back.summary(target.look_back, result) if target.look_back else []
+    result = looking_back.seen_from(target, result)
+    ends = [*_ends(result, target), *reported.beside(result, target)]
+    return [*_findings(result, target), *swept, *looked, *ends, *curves.plots(result, target)]
 
 
 def _findings(result: Result, target: TargetResult) -> Iterator[Block]:
@@ -142,7 +147,7 @@ def _closing(result: Result) -> Iterator[Block]:
     )
     if result.notices or notices:
         yield Bullets(
-            strong("Notices"), capped([*dict.fromkeys(result.notices), *notices], 20), Rank.EVIDENCE
+            strong("Notices"), capped([*dict.fromkeys(result.notices), *notices], 30), Rank.EVIDENCE
         )
     if advice := _once(result, [(line, t.name) for t in result.targets for line in next_steps(result, t)]):
         yield Bullets(strong("Next"), capped(advice))

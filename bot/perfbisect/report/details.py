@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perfbisect.quantities import format_duration
+from perfbisect.report import looking_back
 from perfbisect.report.changes import figure
 from perfbisect.report.curves import in_order, telling
 from perfbisect.report.document import Block, Bullets, Folded, Grid
@@ -20,6 +21,8 @@ def folded(result: Result, target: TargetResult) -> Iterator[Folded]:
     skips = [_skip(probe, Names(result)) for probe in in_order(target) if probe.skipped]
     if target.sweep:
         yield sweep_table(target.sweep, result)
+    if target.look_back and target.look_back.tried:
+        yield looking_back.table(target.look_back, result)
     if target.probes:
         blocks: list[Block] = [_probes(result, target)]
         blocks += [Bullets("Skipped:", capped(skips, MAX_PROBES))] if skips else []

@@ -8,8 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tenacity
 
@@ -19,6 +20,8 @@ from perfbisect.system.processes import listening_on, with_descendants
 from perfbisect.system.shell import MAX_OUTPUT, Process, Shell
 from perfbisect.workloads.resources import MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Value, Workload
+
+Fields = Mapping[str, object] | None
 
 HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
@@ -30,6 +33,12 @@ _WHILE_BUSY = tenacity.Retrying(
     stop=tenacity.stop_after_attempt(20),
     retry_error_callback=lambda state: state.outcome and state.outcome.result(),
 )
+
+
+class _Reply(NamedTuple):
+    status: int
+    body: bytes
+    at: float
 
 
 @contextlib.contextmanager
@@ -69,21 +78,19 @@ class Server:
         if listening_on(HOST, self._port) - with_descendants(self.process.pid):
             raise Broken(f"another program has taken port {self._port}")
 
-    def ask(self, path: str, fields: Mapping[str, object] | None = None) -> dict[str, Any]:
+    def ask(self, path: str, fields: Fields = None) -> dict[str, Any]:
         """POST `fields`, or else GET. Anything but a JSON object with status 200 is `Broken`."""
+        return self.ask_together(path, [fields])[0][0]
+
+    def ask_together(self, path: str, requests: Sequence[Fields]) -> tuple[list[dict[str, Any]], float]:
+        """All at once. Also gives the seconds until the last answer."""
+        started = time.perf_counter()
         try:
-            status, body = _WHILE_BUSY.copy()(self._exchange, path, fields)
+            replies = self._awaited([partial(_WHILE_BUSY.copy(), self._send, path, x) for x in requests])
         except (OSError, http.client.HTTPException) as error:
             self._watch(_LAST_WORDS_SECONDS)
             raise Broken(f"the server dropped the request for {path}") from error
-        if status != 200:
-            said = " ".join(body[:200].decode(errors="replace").split())
-            raise Broken(f"the server answered {status} to {path}: {said}")
-        with contextlib.suppress(ValueError):
-            # A random model's text is not always UTF-8.
-            if isinstance(answer := json.loads(body.decode(errors="replace")), dict):
-                return answer
-        raise Broken(f"the server's answer to {path} is not a JSON object")
+        return [_answer(path, reply) for reply in replies], max(reply.at for reply in replies) - started
 
     def printed(self) -> str:
         """All of its output so far."""
@@ -99,7 +106,7 @@ class Server:
 
     def _is_ready(self, path: str) -> bool:
         try:
-            status, body = self._exchange(path, None)
+            [(status, body, _)] = self._awaited([partial(self._send, path, None)])
         except (OSError, http.client.HTTPException):
             return False
         # A server too old for the route listens only once its model is loaded.
@@ -111,25 +118,36 @@ class Server:
             raise Broken("the server stopped by itself")
         self._memory(self.process.pid)
 
-    def _exchange(self, path: str, fields: Mapping[str, object] | None) -> tuple[int, bytes]:
-        """Waits here, where the limits are enforced. http.client knows no proxies and no redirects."""
+    def _send(self, path: str, fields: Fields) -> _Reply:
+        """http.client knows no proxies and no redirects."""
+        with contextlib.closing(http.client.HTTPConnection(HOST, self._port)) as connection:
+            method, body = ("GET", None) if fields is None else ("POST", json.dumps(fields))
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return _Reply(response.status, response.read(MAX_OUTPUT), time.perf_counter())
 
-        def send() -> tuple[int, bytes]:
-            with contextlib.closing(http.client.HTTPConnection(HOST, self._port)) as connection:
-                method, body = ("GET", None) if fields is None else ("POST", json.dumps(fields))
-                connection.request(method, path, body, {"Content-Type": "application/json"})
-                response = connection.getresponse()
-                return response.status, response.read(MAX_OUTPUT)
-
-        answer = _in_background(send)
-        while not futures.wait([answer], _POLL_SECONDS).done:
+    def _awaited(self, sends: Sequence[Callable[[], _Reply]]) -> list[_Reply]:
+        """Waits here, where the limits are enforced."""
+        replies = [_in_background(send) for send in sends]
+        while futures.wait(replies, _POLL_SECONDS).not_done:
             self._watch(0)
-        return answer.result()
+        return [reply.result() for reply in replies]
 
 
-def _in_background(send: Callable[[], tuple[int, bytes]]) -> futures.Future[tuple[int, bytes]]:
+def _answer(path: str, reply: _Reply) -> dict[str, Any]:
+    if reply.status != 200:
+        said = " ".join(reply.body[:200].decode(errors="replace").split())
+        raise Broken(f"the server answered {reply.status} to {path}: {said}")
+    with contextlib.suppress(ValueError):
+        # A random model's text is not always UTF-8.
+        if isinstance(answer := json.loads(reply.body.decode(errors="replace")), dict):
+            return answer
+    raise Broken(f"the server's answer to {path} is not a JSON object")
+
+
+def _in_background(send: Callable[[], _Reply]) -> futures.Future[_Reply]:
     """On a daemon thread: an executor's would keep perfbisect from exiting while a request hangs."""
-    answer: futures.Future[tuple[int, bytes]] = futures.Future()
+    answer: futures.Future[_Reply] = futures.Future()
 
     def run() -> None:
         try:

@@ -38,12 +38,11 @@ def check_offload(log: str, target: Target, layers: int) -> None:
         raise Broken(problem)
     if (found := _FOUND.search(log)) and int(found[1]) < len(target.gpus):
         raise Broken(f"it found {found[1]} of the target's {len(target.gpus)} GPUs")
-    # A draft model has a line of its own, so the largest model counts.
-    counts = [(int(total), int(offloaded)) for offloaded, total in _OFFLOADED.findall(log)]
+    counts = offloaded_layers(log)
     # Before b1843, Metal takes all layers or none, and does not count them.
     if layers and not counts and target.backend != "metal":
         raise Broken("it does not say that it offloaded any layer to the GPU")
-    total, offloaded = max(counts, default=(0, 0))
+    total, offloaded = counts or (0, 0)
     # In 2023 the two halves of the KV cache counted as layers, and low-VRAM mode kept them back.
     if offloaded < min(layers, total - 2):
         raise Broken(f"it offloaded only {offloaded} of {total} layers to the GPU")
@@ -61,8 +60,16 @@ def emulated_gpu(log: str, target: Target) -> str | None:
     )
 
 
-def logged_settings(log: str) -> dict[str, str]:
+def offloaded_layers(log: str) -> tuple[int, int] | None:
+    """The model's, and those on the GPU. A draft model has a line of its own, so the largest model counts."""
+    return max(((int(total), int(offloaded)) for offloaded, total in _OFFLOADED.findall(log)), default=None)
+
+
+def logged_settings(log: str, target: Target) -> dict[str, str]:
     settings = {}
+    # Fitting chooses this. How many layers there are in all has changed, so "all" is one value.
+    if target.backend != "cpu" and (layers := offloaded_layers(log)):
+        settings["n_gpu_layers"] = str(layers[1] if layers[1] < layers[0] else ALL_LAYERS)
     for name in _SETTINGS:
         if found := re.findall(rf"llama_(?:context|\w+_model): {name} += (\w+)", log):
             settings[name] = _SWITCH_WORDS.get(found[-1], found[-1]) if name == "flash_attn" else found[-1]

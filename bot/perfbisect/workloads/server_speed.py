@@ -1,56 +1,19 @@
 """Prompt and generation speed of a running server, from prompts that it has never seen."""
 
-import bisect
 import math
-import random
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from itertools import count
+from typing import Any, Protocol
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.models.vocabulary import WORDS
-from perfbisect.workloads.workload import Value, Workload
+from perfbisect.workloads.prompts import Count, fitted_prompt, own_prompt, words_text
+from perfbisect.workloads.sizes import SHORT_PROMPT, Sizes
+from perfbisect.workloads.workload import Value
 
 # KoboldCpp's timers count whole milliseconds, and a GPU reads a prompt in a few dozen.
 _ENOUGH_SECONDS = 0.1
 _MOST_REQUESTS = 8
-_SHORT_PROMPT = 16  # when only generation is measured
-_SPARE_TOKENS = 8
-
-
-@dataclass(frozen=True)
-class Sizes:
-    prompt: int  # 0 leaves a test out
-    generated: int
-    warm_up: int
-
-    @classmethod
-    def of(cls, workload: Workload) -> Self:
-        asked = workload.options
-        # A GPU is slow on the first batch of each size, so it warms up on a whole one.
-        usual = cls(128, 32, 16) if workload.target.backend == "cpu" else cls(512, 128, 512)
-        prompt = usual.prompt if asked.prompt_tokens is None else asked.prompt_tokens
-        generated = usual.generated if asked.gen_tokens is None else asked.gen_tokens
-        return cls(prompt, generated, min(usual.warm_up, prompt or _SHORT_PROMPT))
-
-    @property
-    def context(self) -> int:
-        """The least that holds a request."""
-        return (self.prompt or _SHORT_PROMPT) + self.generated + _SPARE_TOKENS
-
-    @property
-    def roomy_context(self) -> int:
-        return max(2048, 1 << (self.context - 1).bit_length())
-
-    @property
-    def tokens(self) -> dict[str, int]:
-        return {"pp": self.warm_up + (self.prompt or _SHORT_PROMPT), "tg": self.generated}
-
-    def __str__(self) -> str:
-        return f"{self.prompt} prompt tokens, {self.generated} generated"
-
-    def describe(self, fields: Collection[str]) -> str:
-        return f"{self}, with {', '.join(fields)}" if fields else str(self)
 
 
 @dataclass(frozen=True)
@@ -62,6 +25,10 @@ class Timing:
     generated_tokens: int
     generated_seconds: float
     untimed_tokens: int = 0  # generated before the clock started
+
+
+# Sends prompts at once, each for so many tokens. Gives their counts, and the seconds until the last answer.
+Wave = Callable[[Sequence[str], int], tuple[Sequence[Timing], float]]
 
 
 @dataclass
@@ -84,10 +51,14 @@ class CompletionApi(Protocol):
 
     def generate(self, prompt: str, tokens: int) -> Timing: ...
 
+    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Timing], float]: ...
+
 
 def measure_speed(api: CompletionApi, sizes: Sizes) -> dict[str, Value]:
+    if sizes.concurrency > 1:
+        return measure_throughput(api.count, api.wave, sizes)
     # The second reuses the opening token, as measured prompts will, and so has a batch of their shape.
-    api.generate(words_text(_SHORT_PROMPT // 2, _MOST_REQUESTS + 1), 4)
+    api.generate(words_text(SHORT_PROMPT // 2, _MOST_REQUESTS + 1), 4)
     api.generate(fitted_prompt(api.count, sizes.warm_up, 0), 1)
     prompt, generation = _Tally(), _Tally()
     for serial in range(1, _MOST_REQUESTS + 1):
@@ -95,32 +66,33 @@ def measure_speed(api: CompletionApi, sizes: Sizes) -> dict[str, Value]:
         if not generating and not (sizes.prompt and prompt.seconds < _ENOUGH_SECONDS):
             break
         tokens = sizes.generated if generating else 1
-        timing = api.generate(fitted_prompt(api.count, sizes.prompt or _SHORT_PROMPT, serial), tokens)
-        _check_counts(timing, sizes.prompt, tokens)
+        text, size = _prompt(api.count, sizes, serial)
+        timing = api.generate(text, tokens)
+        _check_counts(timing, size, tokens)
         prompt.add(timing.prompt_tokens, timing.prompt_seconds)
         if generating:
             generation.add(timing.generated_tokens - timing.untimed_tokens, timing.generated_seconds)
-    tests = (("pp", sizes.prompt, prompt), ("tg", sizes.generated, generation))
-    return {f"{name}{size}": tally.speed() for name, size, tally in tests if size}
+    return {name: (prompt if phase == "pp" else generation).speed() for phase, name in sizes.metrics.items()}
 
 
-def words_text(words: int, serial: int) -> str:
-    """Each serial starts with another word, so that a server can reuse nothing."""
-    return " ".join([WORDS[serial], *random.Random(serial).choices(WORDS, k=words - 1)])
-
-
-def fitted_prompt(count: Callable[[str], int], tokens: int, serial: int) -> str:
-    """Text that the server's tokenizer makes `tokens` tokens of."""
-    # Every word is a token in the generated model, and nearly so in a real one.
-    if count(text := words_text(tokens - 1, serial)) == tokens:
-        return text
-    words = bisect.bisect_right(range(1, tokens + 1), tokens, key=lambda n: count(words_text(n, serial)))
-    text = words_text(words, serial)
-    for filler in ".7" * _SPARE_TOKENS:
-        if count(text) >= tokens:
-            break
-        text += filler
-    return text
+def measure_throughput(count_tokens: Count, wave: Wave, sizes: Sizes) -> dict[str, Value]:
+    """By our own clock: the server's timers leave out the time that a request waits for its turn."""
+    serials, requests, speeds = count(), range(sizes.concurrency), {}
+    wave(
+        [fitted_prompt(count_tokens, sizes.warm_up, next(serials)) for _ in requests], min(sizes.generated, 4)
+    )
+    for phase, name in sizes.metrics.items():
+        tally, tokens = _Tally(), sizes.generated if phase == "tg" else int(not sizes.embeds)
+        for _ in range(_MOST_REQUESTS):
+            prompts = [_prompt(count_tokens, sizes, next(serials)) for _ in requests]
+            timings, seconds = wave([text for text, _ in prompts], tokens)
+            for timing, (_, size) in zip(timings, prompts, strict=True):
+                _check_counts(timing, size, tokens)
+            tally.add(sum(t.generated_tokens if phase == "tg" else t.prompt_tokens for t in timings), seconds)
+            if tally.seconds >= _ENOUGH_SECONDS:
+                break
+        speeds[name] = tally.speed()
+    return speeds
 
 
 def number(answer: Mapping[str, Any], field: str) -> float:
@@ -136,6 +108,14 @@ def check_request(fields: Mapping[str, object], reserved: Collection[str]) -> No
             f"The request sets {' and '.join(taken)}, which the measurement depends on. Remove that from "
             "its [requests] table; --prompt-tokens and --gen-tokens set the sizes."
         )
+
+
+def _prompt(count_tokens: Count, sizes: Sizes, serial: int) -> tuple[str, int]:
+    """With its tokens, or 0 if they are not measured."""
+    if not (sizes.text and sizes.prompt):
+        return fitted_prompt(count_tokens, sizes.prompt or SHORT_PROMPT, serial), sizes.prompt
+    text = own_prompt(count_tokens, sizes.text, sizes.prompt, serial, repeated=not sizes.takes_whole_text)
+    return text, count_tokens(text)
 
 
 def _check_counts(timing: Timing, prompt: int, generated: int) -> None:

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from functools import cached_property
+from typing import ClassVar, Literal, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.config.tables import Config
@@ -11,10 +12,12 @@ from perfbisect.digest import digest
 from perfbisect.history.repository import Repository
 from perfbisect.journal.records import Work
 from perfbisect.machine.targets import Target
+from perfbisect.models.choice import ModelChoice
 from perfbisect.models.resolve import ModelFile
 from perfbisect.options import WorkloadOptions
 from perfbisect.system.secrets import without_secrets
 from perfbisect.system.shell import Shell
+from perfbisect.workloads.prompts import read_prompt
 
 Settings = Mapping[str, str]
 
@@ -64,7 +67,21 @@ class Workload(ABC):
     model: ModelFile | None = None  # None for a custom project
     all_metrics: bool = False  # also load time and memory
     source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
-    revision: ClassVar[int] = 0  # raised when readings change meaning, so that older launches are not reused
+
+    @property
+    def revision(self) -> int:
+        """Raised when readings change meaning, so that older launches are not reused."""
+        return 0
+
+    @cached_property
+    def prompt_text(self) -> str:
+        """Of --prompt-file, or empty."""
+        return read_prompt(self.options.prompt_file) if self.options.prompt_file else ""
+
+    @property
+    def room(self) -> int:
+        """The most tokens that the user's flags leave to one request. 0 if they set no limit."""
+        return 0
 
     @property
     def request_fields(self) -> Mapping[str, object]:
@@ -87,6 +104,10 @@ class Workload(ABC):
         """Notices about the user's arguments at these commits, or `BadInput`. Needs no compiler or model."""
         return []
 
+    def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
+        """Without the arguments that cannot work with this model, and notices of what it cannot show."""
+        return self, []
+
     def describe(self, commit: str) -> str:
         """The launch as a command for people: no secrets, and the model by its file name."""
         return ""
@@ -96,7 +117,8 @@ class Workload(ABC):
         return {}
 
     def work(self, commit: str) -> Work:
-        command = digest(self.config.workload.command, without_secrets(self.options.args), self.options.model)
+        asked = self.options
+        command = digest(self.config.workload.command, without_secrets(asked.args), asked.model)
         return Work(command, self.tokens(commit), self.model.size if self.model else 0)
 
     def shorter(
@@ -130,3 +152,14 @@ class Workload(ABC):
     def variations(self, commits: Sequence[str]) -> list[Variation]:
         """The same for a bisect's, the likeliest first. They leave the user's own settings alone."""
         return []
+
+
+def at_which(changes: Mapping[str, Sequence[str]]) -> list[str]:
+    """From what is changed at each commit, notices that name the commit unless they hold for all."""
+    notices = []
+    for change in dict.fromkeys(change for listed in changes.values() for change in listed):
+        commits = [commit[:9] for commit, listed in changes.items() if change in listed]
+        notices.append(
+            f"At {commits[0]} and commits like it, " * (len(commits) < len(changes)) + f"{change}."
+        )
+    return notices

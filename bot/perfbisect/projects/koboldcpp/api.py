@@ -2,14 +2,16 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from perfbisect.errors import Broken
+from perfbisect.workloads.prompts import words_text
 from perfbisect.workloads.server import Server
-from perfbisect.workloads.server_speed import Timing, number, words_text
+from perfbisect.workloads.server_speed import Timing, number
 
 READY_PATH = "/api/extra/version"
+_GENERATE_PATH = "/api/v1/generate"
 # Two names for "never stop at end-of-text".
 _FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
 RESERVED_FIELDS = ("prompt", "memory", "quiet", "max_length", "max_context_length", *_FIXED_FIELDS)
@@ -53,6 +55,16 @@ class KoboldApi:
             generated * number(perf, "last_eval") / 1000,
         )
 
+    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Timing], float]:
+        """Only continuous batching logs the counts of requests that overlap."""
+        earlier = len(_BATCHED.findall(self.server.printed()))
+        requests = [self._fields(prompt, max(tokens, 1)) for prompt in prompts]
+        answers, seconds = self.server.ask_together(_GENERATE_PATH, requests)
+        batched = _BATCHED.findall(self.server.printed())[earlier:]
+        if not all(answer.get("results") for answer in answers) or len(batched) != len(prompts):
+            raise Broken(f"KoboldCpp batched {len(batched)} of {len(prompts)} requests")
+        return [Timing(int(processed), 0, int(generated), 0) for processed, generated, *_ in batched], seconds
+
     def confidence(self) -> str:
         """How likely the likeliest next token is, after some fixed prompts. Needs --debugmode.
 
@@ -60,18 +72,20 @@ class KoboldApi:
         """
         for serial in range(_OUTPUT_PROMPTS):
             prompt = words_text(_OUTPUT_WORDS, serial)
-            self.server.ask("/api/v1/generate", {**_PLAIN_SAMPLING, **_FIXED_FIELDS, "prompt": prompt})
+            self.server.ask(_GENERATE_PATH, {**_PLAIN_SAMPLING, **_FIXED_FIELDS, "prompt": prompt})
         picks = [_PERCENT.findall(shown) for shown in _TOP_PICKS.findall(self.server.printed())]
         if len(picks) != _OUTPUT_PROMPTS or not all(picks):
             raise Broken("KoboldCpp did not print its tokens' probabilities")
         return "top-token probabilities (%): " + " ".join(max(shown, key=float) for shown in picks)
 
+    def _fields(self, prompt: str, tokens: int) -> dict[str, object]:
+        sizes = {"max_length": tokens, "max_context_length": self.context}
+        return {"sampler_seed": 1, **self.request, **_FIXED_FIELDS, **sizes, "prompt": prompt}
+
     def _send(self, prompt: str, tokens: int) -> Timing | None:
         """If continuous batching took the request, its one time, all of it put down to the prompt."""
         earlier = len(_BATCHED.findall(self.server.printed()))
-        sizes = {"max_length": tokens, "max_context_length": self.context}
-        fields = {"sampler_seed": 1, **self.request, **_FIXED_FIELDS, **sizes, "prompt": prompt}
-        if not self.server.ask("/api/v1/generate", fields).get("results"):
+        if not self.server.ask(_GENERATE_PATH, self._fields(prompt, tokens)).get("results"):
             raise Broken(_FAILED)
         if not (batched := _BATCHED.findall(self.server.printed())[earlier:]):
             return None

@@ -61,7 +61,7 @@ class MakeBuild(BuildSource):
         glslc = self.target.backend == "vulkan" and TOOLS["glslc"].version(shell)
         return versions | ({"glslc": glslc} if glslc else {})
 
-    def check(self, commits: Sequence[str]) -> None:
+    def check(self, commits: Sequence[str]) -> list[str]:
         if self.target.backend not in LIBRARIES:
             raise BadInput(f"KoboldCpp has no {self.target.backend} backend. Try --backend vulkan.")
         _, switch = LIBRARIES[self.target.backend]
@@ -76,6 +76,7 @@ class MakeBuild(BuildSource):
                     f"At {commit[:9]}, KoboldCpp has no {self.target.backend} backend yet. "
                     "Start from a later version, or choose another --backend."
                 )
+        return []
 
     def build(self, context: BuildContext) -> BuildInfo:
         source = context.source

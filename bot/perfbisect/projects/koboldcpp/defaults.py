@@ -21,6 +21,7 @@ class ScriptVersion:
     split: str  # how it spreads a model over several GPUs by default
     adapter: str  # the source that hands the settings to llama.cpp
     ignores_vulkan_variable: bool  # it takes device 0 unless its flag names another
+    guesses_layers: bool  # when --gpulayers is -1
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -38,7 +39,21 @@ class ScriptVersion:
         )
         makefile, loader = (repository.read(tree, name) or "" for name in ("Makefile", "expose.cpp"))
         takes_first = bool(re.search(r'GGML_VULKAN_DEVICE=|vulkan_info_str = "0"', loader))
-        return ScriptVersion(options, makefile, "row" if by_rows else "layer", adapter, takes_first)
+        guesses = bool(re.search(r"args\.gpulayers *== *-1", script))
+        return ScriptVersion(options, makefile, "row" if by_rows else "layer", adapter, takes_first, guesses)
+
+    def default(self, name: str) -> str | None:
+        """Of a setting that is a number."""
+        option = next((self.options[flag] for flag in VALUED[name].flags if flag in self.options), None)
+        return str(option.default) if option and isinstance(option.default, int) else None
+
+    def offloads(self, layers: str | None, target: Target) -> bool:
+        """Whether it puts layers on the GPU with this --gpulayers, which is -1 or none."""
+        if layers:
+            return self.guesses_layers
+        # Until autofit, it learnt of a Vulkan device's memory only from tools that are often missing.
+        is_sure = target.backend != "vulkan" or "--autofit" in self.options
+        return self.guesses_layers and self.default("gpulayers") == "-1" and is_sure
 
     def flags(self, settings: Mapping[str, str], target: Target) -> list[str]:
         """Raises `Broken` for what this version cannot do."""
@@ -60,11 +75,7 @@ class ScriptVersion:
     def resolve(self, settings: Mapping[str, str], target: Target) -> dict[str, str]:
         """The settings in force, the defaults among them."""
         on_cuda = target.backend in ("cuda", "hip")
-        resolved = {}
-        for name in ("contextsize", "blasbatchsize"):
-            option = next((self.options[flag] for flag in VALUED[name].flags if flag in self.options), None)
-            if option and isinstance(option.default, int):
-                resolved[name] = str(option.default)
+        resolved = {name: value for name in ("contextsize", "blasbatchsize") if (value := self.default(name))}
         for name in ("flashattention", "swa", "pipelineparallel", "shift", *["mmq"] * on_cuda):
             # When one of these became the default, it gained a flag to turn it off.
             if spell(name, "on", self.options) is not None:

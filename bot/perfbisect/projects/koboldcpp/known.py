@@ -32,7 +32,7 @@ VALUED = {
         Valued(("--blasthreads", "--batchthreads", "--threadsbatch", "--threads-batch"), unset=("0",)),
         Valued(("--contextsize", "--ctx-size", "-c"), example="4096"),
         Valued(("--blasbatchsize", "--batchsize", "--batch-size", "-b"), example="512"),
-        Valued(("--gpulayers", "--gpu-layers", "--n-gpu-layers", "-ngl"), unset=("-1",), bare="1"),
+        Valued(("--gpulayers", "--gpu-layers", "--n-gpu-layers", "-ngl"), bare="1"),
         Valued(("--tensor_split", "--tensorsplit", "--tensor-split", "-ts"), f"{_REAL}( {_REAL})*", "49 25"),
         Valued(("--maingpu", "--main-gpu", "-mg"), example="1", unset=("-1",)),
         Valued(("--splitmode", "--split-mode", "-sm"), "layer|row|tensor", "row"),
@@ -60,6 +60,17 @@ SWITCHES = {
     "fastforward": Switch(off=("--nofastforward",)),
     "smartcontext": Switch(("--smartcontext",)),
     "usemtp": Switch(("--usemtp",)),
+    "autofit": Switch(("--autofit", "--fit", "-fit")),
+}
+# Each flag's oldest spelling, by any.
+SPELLINGS = {
+    flag: names[0]
+    for names in (
+        *(setting.flags for setting in VALUED.values()),
+        *(side for switch in SWITCHES.values() for side in (switch.on, switch.off)),
+    )
+    for flag in names
+    if flag.startswith("-") and names[0].startswith("-")
 }
 CUDA_FLAGS = ("--usecublas", "--usecuda", "--usehipblas")
 # The target decides the backend. These say which one the user had in mind.
@@ -70,4 +81,4 @@ BACKEND_FLAGS = {
     "--noblas": ("cpu", "metal"),
 }
 CUDA_ONLY = ("mmq", "splitmode")
-GPU_ONLY = (*CUDA_ONLY, "lowvram", "gpulayers", "tensor_split", "maingpu")
+GPU_ONLY = (*CUDA_ONLY, "lowvram", "autofit", "gpulayers", "tensor_split", "maingpu")

@@ -14,6 +14,13 @@ _NEVER_MEANT = (
     *("--launch", "--port", "--host", "--remotetunnel", "--onready", "--ssl", "--model"),
     *("--password", "--adminpassword", "--hordekey", "--benchmark", "--quiet", "--multiuser"),
 )
+_CANNOT_SHOW = {
+    "--draftmodel": "speculative decoding",
+    "--mmproj": "reading images",
+    "--sdmodel": "making images",
+    "--useclblast": "CLBlast",
+    "--noavx2": "the build for old processors",
+}
 _MOST_NAMED = 12
 
 
@@ -22,13 +29,16 @@ def dropped_notices(
 ) -> Iterator[str]:
     """Raises `BadInput` for a flag that no end of the range declares: a typo, or an abbreviation."""
     for flag in given.dropped_flags:
-        if flag not in declared and flag not in _NEVER_MEANT:
+        if flag not in declared and flag not in (*_NEVER_MEANT, *_CANNOT_SHOW):
             longer = [name for name in declared if name.startswith(flag)]
             near = longer or difflib.get_close_matches(flag, declared, 1)
             fix = f"Did you mean {near[0]}?" if near else "Leave it out."
             raise BadInput(
                 f"koboldcpp.py has no {flag.split()[0]} in this range, and flags must be whole. {fix}"
             )
+    dropped = {*given.dropped_flags, *(f"--{key}" for key in given.dropped_keys)}
+    for flag in filter(dropped.__contains__, _CANNOT_SHOW):
+        yield f"{flag} is not passed on, so this run cannot show a change in {_CANNOT_SHOW[flag]}."
     reason = "perfbisect runs its own server, and passes on only what shapes a text model's speed"
     if given.dropped_flags:
         yield f"Left out {', '.join(dict.fromkeys(given.dropped_flags))}: {reason}."

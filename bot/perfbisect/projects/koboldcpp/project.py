@@ -3,6 +3,7 @@
 from perfbisect.history.naming import Naming, VersionFile
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.build import MakeBuild
+from perfbisect.projects.koboldcpp.pasted import pasted_options
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
 from perfbisect.projects.koboldcpp.upstream import merged_llama_cpp
@@ -30,6 +31,7 @@ KOBOLDCPP = Project(
     naming=Naming(
         major=1, version_file=VersionFile(SCRIPT, "KcppVersion", ("concedo_experimental", "concedo"))
     ),
+    read_pasted=pasted_options,
     home_url="https://github.com/LostRuins/koboldcpp",
     upstream=Upstream(LLAMA_CPP, merged_llama_cpp),
 )

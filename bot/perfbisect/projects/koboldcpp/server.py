@@ -6,10 +6,13 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.history.versions import Naming, label
+from perfbisect.models import traits
+from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.koboldcpp.api import READY_PATH, RESERVED_FIELDS, KoboldApi
 from perfbisect.projects.koboldcpp.build import library_name
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion
@@ -21,9 +24,10 @@ from perfbisect.projects.koboldcpp.user_settings import UserSettings, read_setti
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving
-from perfbisect.workloads.server_log import ALL_LAYERS, check_offload, emulated_gpu
-from perfbisect.workloads.server_speed import Sizes, check_request, measure_speed
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
+from perfbisect.workloads.server_log import ALL_LAYERS, check_offload, emulated_gpu, logged_settings
+from perfbisect.workloads.server_speed import check_request, measure_speed
+from perfbisect.workloads.sizes import Sizes, check_sizes
+from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload, at_which
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
 _CHOOSE_KERNELS = ("blasbatchsize", "mmq")
@@ -31,6 +35,14 @@ _GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would gener
 
 
 class KoboldServer(Workload):
+    @property
+    def revision(self) -> int:
+        return int(self.target.backend != "cpu")
+
+    @property
+    def room(self) -> int:
+        return int(self._given.settings.get("contextsize", 0)) // (self.options.concurrency or 1)
+
     @property
     def speculates(self) -> bool:
         return self._given.settings.get("usemtp") == "on"
@@ -40,16 +52,20 @@ class KoboldServer(Workload):
             raise BadInput("KoboldCpp is measured through its server. Leave out --workload.")
         wanted_resources(self)
         check_request(self.request_fields, RESERVED_FIELDS)
-        notices: list[str] = []
+        notices, changes = check_sizes(self), dict[str, list[str]]()
         declared: set[str] = set()
         takes_device_0: dict[bool, str] = {}
         for commit in commits:
             name = label(self.repository, commit, Naming()) or commit[:9]
             try:
-                version, settings = ScriptVersion.read(self.repository, commit), self._settings()
+                version, settings = ScriptVersion.read(self.repository, commit), self._settings(commit)
+                added = self._added(version, self.users_settings())
+                changes[commit] = [
+                    f"`{' '.join(plainly(x, y))}` is added, {why}" for x, (y, why) in added.items()
+                ]
                 version.flags(settings, self.target)
             except Broken as error:
-                raise BadInput(f"At {name}, {error.reason}. Change the arguments or the range.") from error
+                raise BadInput(f"At {name}, {error.reason}. Leave that out.") from error
             declared |= set(version.options)
             takes_device_0[version.ignores_vulkan_variable] = name
             split = settings.get("splitmode")
@@ -62,23 +78,35 @@ class KoboldServer(Workload):
                 f"{takes_device_0[True]} runs on Vulkan device 0, and {takes_device_0[False]} on every "
                 "discrete GPU. If those differ on this machine, choose with --devices."
             )
-        return [*dropped_notices(self._given, self.users_settings(), declared, self.target), *notices]
+        dropped = dropped_notices(self._given, self.users_settings(), declared, self.target)
+        return [*dropped, *at_which(changes), *notices]
+
+    def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
+        given = self.users_settings()
+        flags = [f"--{name}" for name in ("moecpu", "moeexperts") if name in given]
+        flags += ["--overridetensors"] * ("exps" in given.get("overridetensors", ""))
+        notices = traits.without_experts(model, flags)
+        if self.speculates and traits.lacks_mtp_layers(model):
+            notices.append(f"{model.name} has no MTP layers, so this run cannot show what --usemtp does.")
+        return self, notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        settings = self._settings(args)
+        settings = self._settings(build.tree, args)
         resolved = self.in_effect(build.tree, args)
         with self._serving(build, shell, timeout, settings) as server:
             context = int(resolved.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
             values = measure_speed(KoboldApi(server, context, self.request_fields), Sizes.of(self))
             if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", server.printed()):
                 resolved["threads"] = threads[1]
+            if layers := logged_settings(server.printed(), self.target).get("n_gpu_layers"):
+                resolved["gpulayers"] = layers
             return Reading(values | server.resources(), resolved)
 
     def tokens(self, commit: str) -> dict[str, int]:
         return Sizes.of(self).tokens
 
     def describe(self, commit: str) -> str:
-        flags = ScriptVersion.read(self.repository, commit).flags(self._settings(), self.target)
+        flags = ScriptVersion.read(self.repository, commit).flags(self._settings(commit), self.target)
         command = shlex.join(["python3", SCRIPT, "--model", self.model_name, *flags])
         return f"{command}  # POST /api/v1/generate: {Sizes.of(self).describe(self.request_fields)}"
 
@@ -141,7 +169,8 @@ class KoboldServer(Workload):
             library = f"{library_name(self.target, version.makefile)}.so"
             if not loaded or loaded[1] != library:
                 raise Broken(f"KoboldCpp loaded {loaded[1] if loaded else 'no library'} instead of {library}")
-            layers = int(settings.get("gpulayers", 0))
+            # Where KoboldCpp chooses, any layer will do.
+            layers = abs(int(settings.get("gpulayers", self.target.backend != "cpu")))
             # At once, since llvmpipe takes minutes over a prompt.
             if layers and (problem := emulated_gpu(server.printed(), self.target)):
                 raise Broken(problem)
@@ -162,25 +191,36 @@ class KoboldServer(Workload):
 
     def in_effect(self, tree: str, args: Sequence[str] = ()) -> dict[str, str]:
         """The settings of a launch, with the defaults that can be read from the source."""
-        return ScriptVersion.read(self.repository, tree).resolve(self._settings(args), self.target)
+        return ScriptVersion.read(self.repository, tree).resolve(self._settings(tree, args), self.target)
 
-    def _settings(self, args: Sequence[str] = ()) -> dict[str, str]:
-        """Adds only what the measurement cannot do without, since a moved default may be the cause."""
-        settings, sizes = self.users_settings(args), Sizes.of(self)
-        if self.target.backend != "cpu":
-            settings.setdefault("gpulayers", str(ALL_LAYERS))
-        needed = max(sizes.context, int(sizes.generated / _GENERATED_SHARE))
-        if needed > _SMALLEST_DEFAULT_CONTEXT:
+    def _settings(self, tree: str, args: Sequence[str] = ()) -> dict[str, str]:
+        settings = self.users_settings(args)
+        added = self._added(ScriptVersion.read(self.repository, tree), settings)
+        return settings | {name: value for name, (value, _) in added.items()}
+
+    def _added(self, version: ScriptVersion, given: Settings) -> dict[str, tuple[str, str]]:
+        """Each with its reason. Only where its default will not do: a moved one may be the cause."""
+        added, sizes, layers = {}, Sizes.of(self), given.get("gpulayers")
+        if (
+            self.target.backend != "cpu"
+            and layers in (None, "-1")
+            and not version.offloads(layers, self.target)
+        ):
+            added["gpulayers"] = str(ALL_LAYERS), "or the model might stay on the CPU"
+        needed = max(sizes.context, int(sizes.generated / _GENERATED_SHARE)) * sizes.concurrency
+        if "contextsize" not in given and needed > int(
+            version.default("contextsize") or _SMALLEST_DEFAULT_CONTEXT
+        ):
             # A power of two, which is all that old versions take.
-            settings.setdefault("contextsize", str(1 << (needed - 1).bit_length()))
-        if int(settings.get("contextsize", _SMALLEST_DEFAULT_CONTEXT)) < sizes.context:
-            raise Broken(f"--contextsize {settings['contextsize']} is too small for {sizes}")
-        return settings
+            added["contextsize"] = str(1 << (needed - 1).bit_length()), f"as the default cannot hold {sizes}"
+        if sizes.concurrency > 1 and "parallelrequests" not in given:
+            added["parallelrequests"] = str(sizes.concurrency), "so that requests are served together"
+        return added
 
 
 class TokenProbabilities(KoboldServer):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         # Continuous batching prints no probabilities.
-        settings = {name: value for name, value in self._settings().items() if name != "parallelrequests"}
+        settings = {name: x for name, x in self._settings(build.tree).items() if name != "parallelrequests"}
         with self._serving(build, shell, timeout, settings, "--debugmode") as server:
             return Reading(output=KoboldApi(server, _SMALLEST_DEFAULT_CONTEXT, {}).confidence())

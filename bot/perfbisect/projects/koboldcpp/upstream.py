@@ -14,7 +14,7 @@ from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Merged
 from perfbisect.workloads.resources import RESOURCE_METRICS
-from perfbisect.workloads.server_speed import Sizes
+from perfbisect.workloads.sizes import Sizes
 from perfbisect.workloads.workload import Settings, Workload
 
 
@@ -24,6 +24,9 @@ def merged_llama_cpp(
     assert isinstance(server, KoboldServer)
     repository, sizes = server.repository, Sizes.of(server)
     span = _merged_span(repository, parent, commits[-1])
+    # llama-bench has no counterpart of concurrent requests, or of a prompt of unknown size.
+    if sizes.concurrency > 1 or sizes.takes_whole_text:
+        return None
     if not span or not all(LLAMA_CPP.is_own(repository, commit) for commit in span):
         return None
     resource = metric if metric in RESOURCE_METRICS else None

@@ -31,6 +31,7 @@ class UserSettings:
     settings: dict[str, str] = field(default_factory=dict)  # a switch is "on" or "off"
     backend_flags: list[str] = field(default_factory=list)
     device: str | None = None  # named after the backend's flag
+    models: list[str] = field(default_factory=list)  # that a settings file names
     # Names only: a value may be a secret.
     dropped_flags: list[str] = field(default_factory=list)
     dropped_keys: list[str] = field(default_factory=list)
@@ -116,6 +117,7 @@ def _take_backend_word(given: UserSettings, flag: str, word: str) -> None:
 
 def _take_file(given: UserSettings, path: Path) -> None:
     saved = _load(path)
+    given.models += [x for key in ("model_param", "model") if isinstance(x := saved.get(key), str) and x][:1]
     for key, value in saved.items():
         flag = f"--{key}"
         flag = flag if flag in _VALUED_BY_FLAG else flag.replace("_", "-")  # as argparse names its keys

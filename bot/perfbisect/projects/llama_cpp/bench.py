@@ -3,15 +3,20 @@
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, product
+from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.projects.llama_cpp import bench_work
+from perfbisect.flags import split_flags
+from perfbisect.models.choice import ModelChoice
+from perfbisect.projects.llama_cpp import bench_work, blind_spots
 from perfbisect.projects.llama_cpp.bench_flags import BenchFlags, translate, words
 from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.projects.llama_cpp.bench_parser import SOURCE_FOLDERS, parser_at
 from perfbisect.projects.llama_cpp.row_split import check_row_split, rows_are_a_choice
+from perfbisect.projects.llama_cpp.server_parser import server_at
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
@@ -42,8 +47,11 @@ class LlamaBench(Workload):
     source_folders = SOURCE_FOLDERS
 
     def check(self, commits: Sequence[str]) -> list[str]:
-        if self.request_fields:
-            raise BadInput("--request is for the server. Add --workload server.")
+        asked = self.options
+        for_server = {"--request": self.request_fields, "--prompt-file": asked.prompt_file}
+        for option, value in (for_server | {"--concurrency": asked.concurrency}).items():
+            if value:
+                raise BadInput(f"{option} is for the server. Add --workload server.")
         metric = self.options.metric
         if metric and metric not in RESOURCE_METRICS and not re.match(r"(pp|tg)\d", metric):
             raise BadInput(
@@ -55,10 +63,15 @@ class LlamaBench(Workload):
         for commit in commits:
             try:
                 notices += translate(parser_at(self.repository, commit), self.options.args)[1]
-                self._flags(commit)
+                tests = bench_work.tests(self._flags(commit))
             except Broken as error:
-                raise BadInput(f"At {commit[:9]}, {error}.") from error
-        return list(dict.fromkeys(notices))
+                raise BadInput(f"At {commit[:9]}, {error}.{self._server_hint(commit)}") from error
+            if tests and metric and metric not in RESOURCE_METRICS and metric.partition(" ")[0] not in tests:
+                raise BadInput(f"These flags cannot show {metric!r}. Their tests are {', '.join(tests)}.")
+        return list(dict.fromkeys([*notices, *blind_spots.of_target(self.target, asked.args)]))
+
+    def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
+        return self, blind_spots.of_model(model, self.options.args)
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         assert self.model
@@ -124,6 +137,14 @@ class LlamaBench(Workload):
         cells += [{"-sm": "row"}] * rows_are_a_choice(self, commits)
         found = (tuple(chain(*(pair for pair in cell.items() if pair[0] in known))) for cell in cells)
         return [Variation(args, "-ub" in args) for args in dict.fromkeys(found) if args]
+
+    def _server_hint(self, commit: str) -> str:
+        with suppress(Broken):
+            known, server = parser_at(self.repository, commit).names, server_at(self.repository, commit)
+            names = (flag.name.replace("_", "-") for flag in split_flags(self.options.args))
+            if theirs := [name for name in names if name not in known and server.offers(name)]:
+                return f" llama-server takes {', '.join(theirs)}: to measure that, add --workload server."
+        return ""
 
     def _flags(self, treeish: str, args: Sequence[str] = ()) -> BenchFlags:
         """Nothing but the test sizes is pinned: a default that moved may be the cause."""

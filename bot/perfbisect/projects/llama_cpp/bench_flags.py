@@ -91,7 +91,8 @@ def _option(parser: BenchParser, name: str) -> Option:
     if name in ("-mmp", "-dio") and "-lm" in parser.options:
         return Option("switch", frozenset(), False)
     nearest = get_close_matches(name, parser.names, n=1, cutoff=0.8)
-    raise Broken(f"llama-bench has no `{name}`" + "".join(f" (did you mean `{x}`?)" for x in nearest))
+    fix = f" (did you mean `{nearest[0]}`?)" if nearest else ". Leave that out"
+    raise Broken(f"llama-bench has no `{name}`{fix}")
 
 
 def _values(name: str, option: Option, value: str | None) -> list[str]:
@@ -171,5 +172,5 @@ def _notice(asked: BenchFlags, passed: BenchFlags) -> str:
 def _pairs(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     for name, values, _ in split_flags(args):
         if stray := values[1:] if name else values:
-            raise Broken(f"{stray[0]!r} follows no flag; pass only llama-bench's flags after `--`")
+            raise Broken(f"{stray[0]!r} follows no flag; after `--`, give flags or one whole command")
         yield name.replace("_", "-"), values[0] if values else None

@@ -25,6 +25,22 @@ def tokens(flags: BenchFlags) -> dict[str, int]:
     return {"pp": prompts, "tg": sum(sizes["tg"]) * repetitions * runs}
 
 
+def tests(flags: BenchFlags) -> list[str]:
+    """Their names, without depth and settings. Empty if a range hides some."""
+    if not all(value.isdecimal() for flag in _SIZE_FLAGS.values() for value in flags[flag]):
+        return []
+    names = [
+        f"{phase}{size}" for phase, flag in _SIZE_FLAGS.items() for size in _numbers(flags, flag) if size
+    ]
+    for pair in flags.get("-pg", ()):
+        names += [
+            "+".join(
+                f"{x}{size}" for x, size in zip(_SIZE_FLAGS, pair.split(","), strict=False) if size != "0"
+            )
+        ]
+    return [name for name in names if name]
+
+
 def shorter(
     flags: BenchFlags, usual: Mapping[str, float], seconds: float, needed: Collection[str], *, roughly: bool
 ) -> tuple[str, ...]:

@@ -62,14 +62,27 @@ class CMakeBuild(BuildSource):
         names = ["cmake", "ninja", *["glslc"] * (backend == "vulkan"), *compilers(backend)]
         return required_versions(self.target.shell, names)
 
-    def check(self, commits: Sequence[str]) -> None:
+    def check(self, commits: Sequence[str]) -> list[str]:
+        lacking: dict[str, list[str]] = {}
         for commit in commits:
             declared = declared_options(self.repository, commit)
             try:
                 cmake_options(declared, self.target, ccache=False, server=False)
-                self._user_options(declared, commit)
+                for name in self._user_options(declared, commit)[1]:
+                    lacking.setdefault(name, []).append(commit)
             except Broken as error:
                 raise BadInput(f"At {commit[:9]}, {error.reason}.") from error
+        for name, where in lacking.items():
+            if set(where) == set(commits):
+                raise BadInput(
+                    f"At {where[-1][:9]}, llama.cpp has no CMake option {name}, and would ignore it. "
+                    "No end of the range has it: correct it or leave it out."
+                )
+        return [
+            f"{where[0][:9]} has no CMake option {name}. It is applied to the commits that have it, so the "
+            "one that adds or removes it may be named."
+            for name, where in lacking.items()
+        ]
 
     def build(self, context: BuildContext) -> BuildInfo:
         declared = declared_options(self.repository, context.tree)
@@ -83,7 +96,7 @@ class CMakeBuild(BuildSource):
             folder = ninja.run("hipconfig", "-l").strip()
             names = {"C": "clang", "CXX": "clang++", "HIP": "clang++"}
             options |= {f"CMAKE_{language}_COMPILER": f"{folder}/{name}" for language, name in names.items()}
-        options |= self._user_options(declared, context.tree)
+        options |= self._user_options(declared, context.tree)[0]
         files = self.repository.files(context.tree)
         left_out = self._make(ninja, options, optional_files(files, self.tool))
         ninja.keep()
@@ -108,6 +121,6 @@ class CMakeBuild(BuildSource):
         ninja.build()
         return set()
 
-    def _user_options(self, declared: set[str], treeish: str) -> dict[str, str]:
+    def _user_options(self, declared: set[str], treeish: str) -> tuple[dict[str, str], list[str]]:
         consulted = consulted_options(self.repository, treeish) if self.cmake else set()
         return user_options(declared, consulted, self.cmake)

@@ -48,9 +48,11 @@ def _backend_option(declared: set[str], target: Target) -> dict[str, str]:
     return {name: "ON"}
 
 
-def user_options(declared: set[str], consulted: set[str], given: Sequence[str]) -> dict[str, str]:
-    """`-DNAME=VALUE` words, by the names that this tree has for them."""
-    options = {}
+def user_options(
+    declared: set[str], consulted: set[str], given: Sequence[str]
+) -> tuple[dict[str, str], list[str]]:
+    """`-DNAME=VALUE` words, by the names that this tree has for them. Also the names that it lacks."""
+    options, lacked = {}, []
     for word in given:
         match = re.fullmatch(r"(?:-D)?(\w+)(?::\w+)?=(.*)", word)
         if not match:
@@ -61,10 +63,11 @@ def user_options(declared: set[str], consulted: set[str], given: Sequence[str]) 
             spellings = renamed or (name, f"GGML_{stem[1]}", f"LLAMA_{stem[1]}")
             known = [each for names in (declared, consulted) for each in spellings if each in names]
             if not known:
-                raise Broken(f"llama.cpp has no CMake option {name}, and would ignore it")
+                lacked.append(name)
+                continue
             name = known[0]
         options[name] = value
-    return options
+    return options, lacked
 
 
 def cmake_options(declared: set[str], target: Target, *, ccache: bool, server: bool) -> dict[str, str]:

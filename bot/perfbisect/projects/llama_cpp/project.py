@@ -5,6 +5,7 @@ from perfbisect.history.versions import Naming
 from perfbisect.options import BuildOptions, WorkloadOptions
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
+from perfbisect.projects.llama_cpp.pasted import pasted_options
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.projects.project import Project, is_lean
@@ -14,7 +15,8 @@ _TOOLS: dict[type[Workload], str] = {LlamaBench: "bench", LlamaServer: "server",
 
 
 def _benchmark(options: WorkloadOptions) -> type[Workload]:
-    return LlamaServer if options.workload == "server" or options.metric == "load_time" else LlamaBench
+    is_served = options.workload in ("server", "embeddings") or options.metric == "load_time"
+    return LlamaServer if is_served else LlamaBench
 
 
 def _build_source(workload: Workload, options: BuildOptions) -> CMakeBuild:
@@ -36,5 +38,6 @@ LLAMA_CPP = Project(
     build_source=_build_source,
     markers=("include/llama.h", "llama.h"),
     naming=Naming(build_numbers=True),
+    read_pasted=pasted_options,
     home_url="https://github.com/ggml-org/llama.cpp",
 )

@@ -1,0 +1,1 @@
+"""A stranger's bug report, read by rules."""

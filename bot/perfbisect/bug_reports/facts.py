@@ -1,0 +1,86 @@
+"""A report's backend, model and complaint."""
+
+import re
+from collections.abc import Sequence
+
+from perfbisect.bug_reports.tables import Table
+from perfbisect.bug_reports.text import ReportText
+from perfbisect.history.packages import named_backend
+from perfbisect.models.lookalike import lookalike
+from perfbisect.projects.pasted import file_name
+
+_WORDS = {
+    "hip": r"hip|hipblas|rocm",
+    "vulkan": r"vulkan",
+    "sycl": r"sycl",
+    "metal": r"metal|mtl",
+    "cuda": r"cuda|cublas",
+    "OpenCL": r"opencl|clblast",
+    "another": r"cann|musa|hexagon|openvino|webgpu|zdnn",
+}
+# What the programs print, and KoboldCpp's flags. ROCm calls itself CUDA in most of its lines.
+_PRINTED = {
+    "hip": r"found \d+ rocm devices|rocm\d+ .{0,20}buffer|koboldcpp_hipblas|--usehipblas",
+    "vulkan": r"ggml_vulkan: |vulkan\d+ .{0,20}buffer|koboldcpp_vulkan|--usevulkan|usevulkan.?[=:] ?\[",
+    "sycl": r"found \d+ sycl devices|sycl\d+ .{0,20}buffer",
+    "metal": r"ggml_metal_|(metal|mtl\d+)\w* .{0,20}buffer",
+    "cuda": r"found \d+ cuda devices|cuda\d+ .{0,20}buffer|koboldcpp_cublas|--usecu|usecu\w+.?[=:] ?\[",
+    "OpenCL": r"ggml_opencl|koboldcpp_clblast|--useclblast",
+    "cpu": r"--usecpu|usecpu.?[=:] ?true|koboldcpp_(openblas|failsafe)",
+}
+_GGUF = re.compile(r"[\w.+-]{1,150}\.gguf\b", re.I)
+_ON_THE_HUB = re.compile(
+    r"huggingface\.co/(\w[\w.-]{0,60}/\w[\w.-]{0,100})/(?:blob|resolve)/main/([\w./-]{1,150}\.gguf)"
+)
+_OF_SPEED = re.compile(
+    r"t/s|tps|tok\w*(/| per )|generat|prompt proc|prefill|decod|infer|\b(tg|pp)\b|throughput"
+)
+_COMPLAINTS = {
+    "load_time": r"(?=.*\b(load(ing|s| times?)?|initiali[sz]\w+|start-?up)\b).*\b(slow|long)",
+    "peak_vram": r".*\b(vram|gpu mem\w*)",
+    "peak_ram": r".*\b(ram|memory) (us|consum)",
+}
+
+
+def backends_in(report: ReportText, tables: Sequence[Table]) -> list[str]:
+    """Those of the surest source that names any. Some may be ones that perfbisect lacks."""
+    whole, columns = report.whole.lower(), " ".join(row.get("backend", "") for x in tables for row in x.rows)
+    for stated in (report.field("backend"), columns):
+        if found := _named(stated) or ["cpu"] * bool(re.search(r"\b(CPU|BLAS|AMX)\b", stated)):
+            in_the_title = [each for each in found if each in _named(report.field("title"))]
+            return in_the_title or found
+    printed = [backend for backend, lines in _PRINTED.items() if re.search(lines, whole)]
+    packaged = named_backend(report.whole)
+    return _named(report.field("title")) or printed or [*filter(None, [packaged])] or _named(whole)
+
+
+def model_in(report: ReportText, of_command: Sequence[str], tables: Sequence[Table]) -> str:
+    """Its name, made safe to show. Empty if the report has none."""
+    in_the_field = [line for line in report.field("model").split("\n") if "no response" not in line.lower()]
+    files = [*_GGUF.findall(report.field("model")), *_GGUF.findall(report.whole)]
+    names = [*map(file_name, of_command), *(each for each in files if "mmproj" not in each.lower())]
+    names += [row["model"] for table in tables for row in table.rows[:1] if "model" in row]
+    names += [*in_the_field, *(word for word in report.whole.split()[:2000] if lookalike(word[:150]))]
+    shown = [
+        re.sub(r"[^\w .:+-]", "", name, flags=re.ASCII).strip()[:100] for name in names if "$" not in name
+    ]
+    return next(filter(lookalike, shown), next(filter(None, shown), ""))
+
+
+def hub_model_in(report: ReportText, of_command: Sequence[str]) -> str | None:
+    """For the user to choose, if they will."""
+    named = (each for each in of_command if re.fullmatch(r"hf:\w[\w.-]*/\w[\w./:-]{0,200}", each, re.ASCII))
+    return next(named, None) or next((f"hf:{x}/{y}" for x, y in _ON_THE_HUB.findall(report.whole)), None)
+
+
+def metric_in(report: ReportText) -> str | None:
+    """Where the title complains of something other than speed."""
+    title = report.field("title").lower()[:300]
+    found = (metric for metric, words in _COMPLAINTS.items() if re.match(words, title))
+    return None if _OF_SPEED.search(title) else next(found, None)
+
+
+def _named(text: str) -> list[str]:
+    """In their order."""
+    words = re.findall("[a-z]+", text.lower())
+    return list(dict.fromkeys(name for word in words for name in _WORDS if word in _WORDS[name].split("|")))

@@ -1,0 +1,66 @@
+"""A report's lines, each with the field of the form that it stands in."""
+
+import html
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from perfbisect.errors import BadInput
+
+MAX_BYTES = 1 << 20
+_LONGEST_LINE = 8000  # KoboldCpp prints all of its settings in one
+_FIELDS = {
+    "version": "name and version",
+    "first bad": "first bad commit",
+    "backend": "ggml backends",
+    "model": "models",
+    "command": "command line",
+    "module": r"which llama\.cpp modules do you know to be affected\??",
+    "other": "operating systems?|hardware|problem description.*|relevant log output|what .*\\?",
+}
+_BREAK = re.compile(r"<br ?/?>\n?|</(p|div|li)>", re.I)
+_MARKUP = re.compile(
+    r"</?(p|div|span|li|ul|pre|code|details|summary|b|i|img)\b[^<>\n]{0,500}>|<!--.*?-->", re.I
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    field: str  # "title", one of `_FIELDS`, or "other"
+    is_fenced: bool
+
+
+@dataclass(frozen=True)
+class ReportText:
+    lines: list[Line]
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        if len(text) > MAX_BYTES:
+            raise BadInput("The report is over 1 MiB. Save it without its logs.")
+        clipped = "\n".join(line[:_LONGEST_LINE] for line in text.replace("\xa0", " ").splitlines())
+        # Only named entities that end in a semicolon: `&copy` may be part of a command.
+        plain = re.sub(
+            r"&#?\w{1,8};", lambda x: html.unescape(x[0]), _MARKUP.sub("", _BREAK.sub("\n", clipped))
+        )
+        lines, field, is_fenced = [], "title", False
+        for line in plain.strip().split("\n"):
+            heading = line.strip("#*_: \t").lower()
+            named = next((name for name, words in _FIELDS.items() if re.fullmatch(words, heading)), None)
+            if named:
+                field, is_fenced = named, False
+            elif re.fullmatch(r"\s*(```+|~~~+)\s*[\w+-]*\s*", line):
+                is_fenced = not is_fenced
+                lines.append(Line("", field, is_fenced))
+            else:
+                field = "other" if lines and (field == "title" or line.startswith("### ")) else field
+                lines.append(Line(line.rstrip(), field, is_fenced))
+        return cls(lines)
+
+    def field(self, *names: str) -> str:
+        return "\n".join(line.text for line in self.lines if line.field in names).strip()
+
+    @property
+    def whole(self) -> str:
+        return "\n".join(line.text for line in self.lines)

@@ -1,0 +1,111 @@
+"""GOOD and BAD, chosen from the versions that a report names.
+
+A range that is too wide costs a build or two, and one that is too narrow misses the culprit. So the ends
+are the oldest and the newest version, unless the report says that the oldest is slow already.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from perfbisect.bug_reports.mentions import Mention, Role
+from perfbisect.errors import BadInput
+from perfbisect.history.versions import resolve
+from perfbisect.projects.commit_range import CommitRange
+
+_MOST_NAMES = 60
+_NEAR_FUTURE = 5000  # builds. A number further past the newest is not llama.cpp's
+
+
+@dataclass
+class Version:
+    sha: str
+    name: str
+    age: int  # higher is newer
+    mentions: list[Mention] = field(default_factory=list)
+
+    def said(self, role: Role) -> bool:
+        return any(mention.role == role for mention in self.mentions)
+
+    def stands_in(self, name: str) -> bool:
+        return any(mention.field == name for mention in self.mentions)
+
+
+def known_versions(
+    mentions: Sequence[Mention], newest: CommitRange, tips: Sequence[str]
+) -> tuple[list[Version], list[str]]:
+    """Oldest first, and notices. Only commits that lead to `tips` count: any fork's code could be named."""
+    versions: dict[str, Version] = {}
+    lacked = []
+    for names in islice(dict.fromkeys(mention.names for mention in mentions), _MOST_NAMES):
+        own = [mention for mention in mentions if mention.names == names]
+        name, sha = next(((x, sha) for x in names if (sha := _commit(x, newest, tips))), (names[-1], None))
+        if not sha:
+            _check_not_newer(own[0], newest)
+            is_meant = name[0] == "b" or "." in name or any(x.field == "first bad" for x in own)
+            lacked += [name] * is_meant
+            continue
+        lacked += names[: names.index(name)]
+        age = int(newest.repository.git("rev-list", "--count", sha, "--"))
+        shown = name if "." in name else newest.label(sha)
+        versions.setdefault(sha, Version(sha, shown, age)).mentions += own
+    notices = [f"The report names {', '.join(lacked[:6])}, which is not in the project's own history here."]
+    return sorted(versions.values(), key=lambda version: version.age), notices * bool(lacked)
+
+
+def ends_among(versions: Sequence[Version]) -> tuple[Version | None, Version | None]:
+    """No GOOD means that it has to be looked for."""
+    named = [each for each in versions if not each.said("fixed") and _counts(each, versions)]
+    if not named:
+        return None, None
+    oldest = next((each for each in named if each.said("good")), named[0])
+    later = [each for each in named if each.age > oldest.age]
+    bad = next((each for each in reversed(later) if not each.said("good")), later[-1] if later else None)
+    in_the_field = [each for each in named if each.stands_in("first bad")]
+    if oldest.said("good"):
+        return oldest, bad
+    if not bad or (oldest.said("first bad") and in_the_field in ([], [oldest])):
+        return None, oldest
+    if any(each.said("first bad") or each in in_the_field for each in later):
+        return oldest, bad
+    # Looking back from the newest is right whether the oldest is the last fast one or the first slow one.
+    return (None if oldest.said("suspect") or oldest in in_the_field else oldest), bad
+
+
+def _counts(version: Version, versions: Sequence[Version]) -> bool:
+    """Reports cite pull requests for many reasons."""
+    if not all(mention.is_pull_request for mention in version.mentions):
+        return True
+    surer = [each for each in versions if not all(mention.is_pull_request for mention in each.mentions)]
+    if version.stands_in("first bad"):
+        return not any(each.stands_in("first bad") for each in surer)
+    return not surer and (version.said("first bad") or version.said("suspect"))
+
+
+def _commit(name: str, newest: CommitRange, tips: Sequence[str]) -> str | None:
+    repository = newest.repository
+    try:
+        sha = resolve(repository, name, newest.project.naming).sha
+    except BadInput:
+        return None
+    is_merged = any(repository.is_ancestor(sha, tip) for tip in tips)
+    return sha if (is_merged or repository.git("tag", "--points-at", sha)) and newest.is_own(sha) else None
+
+
+def _check_not_newer(mention: Mention, newest: CommitRange) -> None:
+    """Going on with only the older versions of a report would answer another question."""
+    name, repository = mention.names[-1], newest.repository
+    if name[0] == "b" and name[1:].isdecimal():
+        count = int(repository.git("rev-list", "--count", newest.bad, "--"))
+        is_newer = (
+            repository.shallow or 0 < int(name[1:]) - count < _NEAR_FUTURE or mention.field == "version"
+        )
+    else:
+        is_newer = "." in name and mention.field == "title"
+    if is_newer:
+        try:
+            resolve(repository, name, newest.project.naming)
+        except BadInput as error:
+            raise BadInput(
+                f"The report names {name}. {error} Or name the versions: perfbisect GOOD BAD --from ..."
+            ) from error

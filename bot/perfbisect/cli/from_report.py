@@ -1,0 +1,75 @@
+"""--from: the command that a bug report stands for, with the user's own options on top."""
+
+from pathlib import Path
+
+from perfbisect.bug_reports.text import MAX_BYTES
+from perfbisect.cli.arguments import Invocation, parse
+from perfbisect.config.tables import Config
+from perfbisect.errors import BadInput
+from perfbisect.flags import is_flag, split_flags
+from perfbisect.github.from_report import MadeCommand, command_from
+from perfbisect.github.issues import names_an_issue, read_issue
+from perfbisect.history.versions import split_range
+from perfbisect.options import field_name
+from perfbisect.pasted.command import read_command
+from perfbisect.projects.pasted import file_here, words_of
+from perfbisect.result import Reported
+from perfbisect.system.secrets import shown_command
+
+
+def invocation_from(
+    given: Invocation, config: Config
+) -> tuple[Invocation, tuple[str, ...], tuple[Reported, ...]]:
+    """Also what is to be said of the report, and its figures."""
+    text, written = _read(str(given.options.from_).strip())
+    named = [end for operand in given.operands for end in split_range(operand) or [operand]]
+    made = command_from(text, written, config, given.options, named)
+    words = _words(given, made)
+    shown = shown_command(["perfbisect", *words[words[0] == "plan" :]])
+    return parse(words), (f"From the report: {shown}", *made.notices), tuple(made.reported)
+
+
+def _read(source: str) -> tuple[str, str | None]:
+    path = file_here(source) or Path(source)
+    if names_an_issue(source) and not file_here(source):
+        return read_issue(source)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_BYTES + 1), None
+    except OSError as error:
+        raise BadInput(
+            f"Cannot read the report {source[:200]}: {error.strerror}. Give a text file, "
+            "OWNER/REPO#NUMBER or the URL of an issue."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{source} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
+
+
+def _words(given: Invocation, made: MadeCommand) -> list[str]:
+    own = list(given.words[: given.words.index("--")] if "--" in given.words else given.words)
+    own = [
+        word
+        for before, word in zip(["", *own], own, strict=False)
+        if "--from" not in (before, word.partition("=")[0])
+    ]
+    verb = [own.pop(0)] if own[:1] in (["run"], ["plan"]) else []
+    unset = {flag: x for flag, x in made.options.items() if getattr(given.options, field_name(flag)) is None}
+    args = _merged(made.args, list(given.options.args))
+    return [
+        *verb,
+        *made.versions,
+        *own,
+        *(word for pair in unset.items() for word in pair),
+        *["--"] * bool(args),
+        *args,
+    ]
+
+
+def _merged(theirs: list[str], own: list[str]) -> list[str]:
+    """The user's flags replace the report's of the same name, and a whole command replaces all."""
+    if read_command(own).program:
+        return own
+    leading = next((at for at, word in enumerate(own) if is_flag(word)), len(own))
+    names = {flag.name for flag in split_flags(own)}
+    kept = words_of(flag for flag in split_flags(theirs) if flag.name not in names)
+    return [*own[:leading], *kept, *own[leading:]]

@@ -1,0 +1,1 @@
+"""Commands as people paste them, from any shell. Nothing here is ever run."""

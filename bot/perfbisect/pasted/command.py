@@ -1,0 +1,113 @@
+"""A whole pasted command: its variables, its program and that program's arguments."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import PureWindowsPath
+
+from perfbisect.flags import is_flag
+from perfbisect.pasted.words import LINE_END, split_words
+
+KOBOLDCPP = "koboldcpp"
+_TOOLS = (
+    "batched-bench|bench|server|cli|completion|embedding|perplexity|mtmd-cli|llava-cli|run|sweep-bench"
+    "|speculative-simple|speculative|parallel|batched|imatrix"
+)
+# Not anchored at a folder's end: sh drops the backslashes of a Windows path that is not quoted.
+_LLAMA = re.compile(rf"llama[-_]({_TOOLS})(?:[-_][\w-]*)?(?:\.exe)?$", re.I)
+_BEFORE_PREFIXES = re.compile(r"(?:^\.?|[\\/])(main|server|embedding|perplexity)(?:\.exe)?$", re.I)
+_KOBOLDCPP = re.compile(r"koboldcpp[\w-]*(?:[\d.]+[\w-]*)*(?<!\.)(?:\.py|\.exe|\.sh)?$", re.I)
+_IMAGE = re.compile(r"/llama\.cpp:(server|light|full)\b\S*$")
+# As the `llama` program and the full container image name them.
+_VERBS = {"serve": "server", "-s": "server", "-b": "bench", "complete": "completion"}
+_VERBS |= dict.fromkeys(("main", "light", "-r", "run", "client"), "cli")
+_TAKE_A_NAME = ("cd", "make", "--target", "--name", "--hostname")
+_ASSIGNMENT = re.compile(r"(?:\$env:)?([A-Za-z_]\w*)=(.*?);?", re.I | re.DOTALL)
+_REFERENCE = re.compile(r"\$(?:env:)?(\w+)|\$\{(\w+)\}|%(\w+)%")
+_ENDS_COMMAND = re.compile(r"&&?|\|[|&]?|;|[12&*]?>.*|<")
+_CONTINUATIONS = ("\\", "^", "`")
+_PLACES_THE_PROGRAM = ("numactl", "taskset", "nice", "chrt", "docker", "podman", "prime-run", "start")
+
+
+@dataclass(frozen=True)
+class PastedCommand:
+    args: tuple[str, ...]
+    program: str = ""  # koboldcpp, or llama.cpp's by today's name, such as llama-server
+    variables: dict[str, str] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()  # those that could change its speed
+
+
+def read_command(given: Sequence[str]) -> PastedCommand:
+    """From the words after `--`: as the user's shell split them, or the whole text as one."""
+    is_text = len(given) == 1 and len(given[0].split()) > 1 and not given[0].endswith((".kcpps", ".kcppt"))
+    return command_in(split_words(given[0]) if is_text else given)
+
+
+def command_in(given: Sequence[str]) -> PastedCommand:
+    # A continuation that was pasted into one line leaves its mark, or a space before the next flag.
+    words = [word.lstrip() if is_flag(word.lstrip()) else word for word in given]
+    words = [word for word in words if word not in (*_CONTINUATIONS, " ")]
+    if found := _find_program(words):
+        program, at, start = found
+        before = words[:at]
+    else:
+        before = list(takewhile(lambda word: re.match(r"[A-Z_][A-Z0-9_]*=|\n", word), words))
+        program, start = "", len(before)
+    variables, used = _variables(before), set[str]()
+
+    def value_of(reference: re.Match[str]) -> str:
+        used.add(name := reference[reference.lastindex or 0])
+        return variables.get(name, reference[0])
+
+    args = tuple(_REFERENCE.sub(value_of, word) for word in _arguments(words[start:]))
+    wrappers = (name for word in before if (name := PureWindowsPath(word).stem) in _PLACES_THE_PROGRAM)
+    variables = {name: value for name, value in variables.items() if name not in used}
+    return PastedCommand(args, program, variables, tuple(dict.fromkeys(wrappers)))
+
+
+def program_named(word: str) -> str:
+    """Empty if it is none of the two projects'."""
+    if tool := _LLAMA.search(word):
+        return f"llama-{tool[1].lower()}"
+    if old := _BEFORE_PREFIXES.search(word):
+        return f"llama-{_VERBS.get(old[1].lower(), old[1].lower())}"
+    return KOBOLDCPP if _KOBOLDCPP.search(word) else ""
+
+
+def _find_program(words: Sequence[str]) -> tuple[str, int, int] | None:
+    """Also where it stands, and where its arguments start."""
+    if not words or is_flag(words[0]):
+        return None
+    entry_point = ""
+    for at, (before, word, after) in enumerate(zip(["", *words], words, [*words[1:], ""], strict=False)):
+        verb = _VERBS.get(after.removeprefix("--"), after.removeprefix("--"))
+        if image := _IMAGE.search(word):
+            if named := entry_point or program_named(after):
+                return named, at, at + 1 + (not entry_point)
+            if image[1] != "full":
+                return program_named("server" if image[1] == "server" else "main"), at, at + 1
+        if (image or PureWindowsPath(word).stem == "llama") and re.fullmatch(_TOOLS, verb):
+            return f"llama-{verb}", at, at + 2
+        if "--entrypoint" in (before, word.partition("=")[0]):
+            entry_point = program_named(word)
+        elif before not in _TAKE_A_NAME and not _ASSIGNMENT.fullmatch(word) and program_named(word):
+            return program_named(word), at, at + 1
+    return None
+
+
+def _variables(words: Sequence[str]) -> dict[str, str]:
+    # PowerShell allows spaces around the sign.
+    joined = re.sub(r"(\$env:\w+)\0?=\0?", r"\1=", "\0".join(words), flags=re.I).split("\0")
+    found = (_ASSIGNMENT.fullmatch(word.removeprefix("--env=")) for word in joined)
+    return {each[1]: each[2] for each in found if each and each[1].isupper()}
+
+
+def _arguments(words: Sequence[str]) -> list[str]:
+    """A line that starts with a flag goes on with the command: reports often leave out the continuation."""
+    args = []
+    for word, after in zip(words, [*words[1:], ""], strict=False):
+        if _ENDS_COMMAND.fullmatch(word) or (word == LINE_END and not is_flag(after)):
+            break
+        args += [word] * (word != LINE_END)
+    return args

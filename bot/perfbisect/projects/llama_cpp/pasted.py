@@ -1,0 +1,177 @@
+"""A pasted command of one of llama.cpp's programs, as perfbisect's options."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from perfbisect.errors import BadInput, Broken
+from perfbisect.flags import Flag, split_flags
+from perfbisect.history.repository import Repository
+from perfbisect.models.choice import HUB
+from perfbisect.options import Options
+from perfbisect.pasted.command import KOBOLDCPP, PastedCommand
+from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
+from perfbisect.projects.llama_cpp.presets import preset_flags, read_preset_file
+from perfbisect.projects.llama_cpp.server_command import SAMPLING
+from perfbisect.projects.llama_cpp.server_flags import first_spelling
+from perfbisect.projects.llama_cpp.server_parser import ServerSource, server_at
+from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings, words_of
+
+WORKLOADS = {"llama-bench": "bench", "llama-server": "server", "llama-embedding": "embeddings"}
+WORKLOADS |= dict.fromkeys(("llama-cli", "llama-completion"), "server")
+_INSTEAD = {
+    "llama-batched-bench": "--workload server --concurrency N --prompt-tokens N --gen-tokens N",
+    "llama-parallel": "--workload server --concurrency N",
+    "llama-perplexity": "--gen-tokens 0 --prompt-tokens N",
+    "llama-sweep-bench": "-- -d 0,4096,8192",
+}
+BENCH_SIZES = {"prompt_tokens": ("pp", "-p|--n-prompt", 512), "gen_tokens": ("tg", "-n|--n-gen", 128)}
+_NAMES_A_FILE = re.compile(
+    rf"{DRAFT_MODEL.pattern}|-(mm|mv|jf|lcs)|--(mmproj|lora.*(?<!apply)|control-vector(-scaled)?|.*-file)"
+)
+# The server has these too, but there they end a request early.
+_OF_A_DIALOGUE = re.compile(r"-r|--reverse-prompt|-i|--interactive.*|-cnv|--conversation|-ins|--instruct")
+_CHARACTERS_A_TOKEN, _LONG_PROMPT = 4, 128
+
+
+def pasted_options(
+    command: PastedCommand, options: Options, repository: Repository, bad: str
+) -> tuple[Options, list[str]]:
+    """With a notice of all that is not passed on as it was."""
+    reader = _Reader(split_flags(command.args), _with_workload(options, command.program))
+    if reader.options.workload in ("server", "embeddings") or options.metric == "load_time":
+        with suppress(Broken):  # the workload's own check says so
+            reader.read_server(command.program, server_at(repository, bad))
+    elif command.program:
+        reader.read_bench()
+    if reader.take("-hft|--hf-token"):
+        reader.notices.append("Left out the token for Hugging Face. Set HF_TOKEN if the model needs it.")
+    reader.flags, named = take_models(reader.flags, is_bench=reader.options.workload in (None, "bench"))
+    variables = dict(command.variables)
+    models = [variables.pop("LLAMA_ARG_MODEL", ""), _on_hub(variables.pop("LLAMA_ARG_HF_REPO", ""), "")]
+    options = with_model(reader.options, named or [*filter(None, models)], reader.notices)
+    options = with_surroundings(options, replace(command, variables=variables), reader.notices)
+    return replace(options, args=words_of(reader.flags)), reader.notices
+
+
+def take_models(flags: list[Flag], *, is_bench: bool) -> tuple[list[Flag], list[str]]:
+    """The other flags, and the models. Only llama-bench takes several."""
+    reader = _Reader(flags, Options())
+    paths = [each for path in reader.take("-m|--model") for each in (path.split(",") if is_bench else [path])]
+    files = reader.take("-hff|--hf-file")
+    named = [*paths, *(_on_hub(repo, "".join(files[-1:])) for repo in reader.take("-hfr?|--hf-repo"))]
+    return reader.flags, named if is_bench else named[-1:]
+
+
+def _with_workload(options: Options, program: str) -> Options:
+    if program == KOBOLDCPP:
+        raise BadInput("That is a command of KoboldCpp, and this is llama.cpp. Add --project koboldcpp.")
+    if program and program not in WORKLOADS:
+        nearest = _INSTEAD.get(program, "--workload server")
+        raise BadInput(
+            f"perfbisect does not run {program}. The nearest is `{nearest}`, "
+            "with only its flags for the model and the GPUs after `--`."
+        )
+    meant = WORKLOADS.get(program)
+    if meant and options.workload and (meant == "bench") != (options.workload == "bench"):
+        raise BadInput(f"The command is of {program}, so leave out --workload {options.workload}.")
+    return replace(options, workload=options.workload or (meant if meant != "bench" else None))
+
+
+@dataclass
+class _Reader:
+    flags: list[Flag]
+    options: Options
+    notices: list[str] = field(default_factory=list)
+
+    def read_bench(self) -> None:
+        """perfbisect's own sizes are smaller on a CPU."""
+        for name, (phase, spellings, size) in BENCH_SIZES.items():
+            is_given = any(re.fullmatch(spellings, flag.name) for flag in self.flags)
+            is_given |= getattr(self.options, name) is not None or (self.options.metric or "").startswith(
+                phase
+            )
+            if not is_given:
+                self.options = replace(self.options, **{name: size})  # type: ignore[arg-type]
+        if not any(flag.name in ("-r", "--repetitions") for flag in self.flags):
+            self.notices.append("`-r` is added, for fewer repetitions in each of perfbisect's many launches.")
+
+    def read_server(self, program: str, source: ServerSource) -> None:
+        for path in self.take("--models-preset"):
+            if preset := file_here(path):
+                flags, notice = preset_flags(read_preset_file(preset), self.options.model, source)
+                given = {first_spelling(flag.name) for flag in self.flags}
+                self.flags[:0] = (flag for flag in flags if first_spelling(flag.name) not in given)
+            else:
+                notice = (
+                    f"The presets, {file_name(path)}, are not on this machine, so their settings are missing."
+                )
+            self.notices.append(notice)
+        if program not in ("", "llama-server"):
+            self._read_other_program(program, source)
+        if self._drop(re.compile("--embeddings?").fullmatch) and self.options.workload != "embeddings":
+            self.options = replace(self.options, workload="embeddings")
+            self.notices.append("With --embedding, the server is asked for embeddings and not for text.")
+        self._find_files()
+
+    def _read_other_program(self, program: str, source: ServerSource) -> None:
+        self.notices.append(f"{program} is measured through llama-server, which reads the same settings.")
+        for count in self.take("-n|--(n-)?predict"):
+            if count.isdecimal() and int(count) and self.options.gen_tokens is None:
+                self.options = replace(self.options, gen_tokens=int(count))
+        for path in self.take("-f|--file"):
+            self.options = replace(self.options, prompt_file=self.options.prompt_file or file_here(path))
+            missing = f"Left out the prompt {file_name(path)}, which is not on this machine."
+            self.notices += [missing] * (not self.options.prompt_file)
+        for text in self.take("-p|--prompt"):
+            tokens = len(text) // _CHARACTERS_A_TOKEN
+            if is_long := tokens > _LONG_PROMPT and self.options.prompt_tokens is None:
+                self.options = replace(self.options, prompt_tokens=tokens)
+            self.notices.append(
+                f"Other text{' of about its length' * is_long} is sent for -p. --prompt-file sends yours."
+            )
+
+        def is_foreign(name: str) -> bool:
+            is_known = source.offers(name) or name in SAMPLING or name.startswith("-hf")
+            return bool(_OF_A_DIALOGUE.fullmatch(name)) or not is_known
+
+        if foreign := self._drop(is_foreign):
+            self.notices.append(f"Left out {', '.join(foreign)}: the server has no use for such a flag.")
+        has_slots = any(first_spelling(flag.name) == "-np" for flag in self.flags)
+        if source.default_slots > 1 and not (has_slots or self.options.concurrency):
+            self.flags.append(Flag("-np", ["1"]))
+            self.notices.append(f"`-np 1` is added, since {program} has one slot and the server more.")
+
+    def _find_files(self) -> None:
+        """A server does not start without them."""
+        kept, lacks_draft = [], False
+        for flag in self.flags:
+            if not (flag.values and _NAMES_A_FILE.fullmatch(name := first_spelling(flag.name))):
+                kept.append(flag)
+                continue
+            path, scale = re.split(r"(?=:[\d.]+$)|$", flag.values[0])[:2]
+            if found := file_here(path):
+                kept.append(flag._replace(values=[f"{found}{scale}", *flag.values[1:]]))
+                continue
+            lacks_draft |= bool(is_draft := DRAFT_MODEL.fullmatch(name))
+            lost = "speculative decoding, whose flags are left out" if is_draft else f"what {flag.name} does"
+            self.notices.append(f"{file_name(path)} is not on this machine, so this run cannot show {lost}.")
+        self.flags = kept
+        if lacks_draft:
+            self._drop(SPECULATION.fullmatch)
+
+    def take(self, spellings: str) -> list[str]:
+        """The values of those flags, which go. A path with spaces may have lost its quotes."""
+        taken = [" ".join(x.values) for x in self.flags if re.fullmatch(spellings, x.name.replace("_", "-"))]
+        self._drop(re.compile(spellings).fullmatch)
+        return [value for value in taken if value]
+
+    def _drop(self, is_meant: Callable[[str], object]) -> list[str]:
+        names = [flag.name for flag in self.flags if flag.name and is_meant(flag.name.replace("_", "-"))]
+        self.flags = [flag for flag in self.flags if flag.name not in names]
+        return list(dict.fromkeys(names))
+
+
+def _on_hub(repo: str, file: str) -> str:
+    return (f"{HUB}{repo.partition(':')[0]}/{file}" if file else f"{HUB}{repo}") if repo else ""

@@ -1,0 +1,97 @@
+"""What llama.cpp's and KoboldCpp's pasted commands have in common: a model, variables and wrappers."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+
+from perfbisect.errors import PerfbisectError
+from perfbisect.flags import Flag
+from perfbisect.machine.variables import is_private
+from perfbisect.models import hub
+from perfbisect.models.choice import HUB
+from perfbisect.models.lookalike import lookalike
+from perfbisect.options import Options
+from perfbisect.pasted.command import PastedCommand
+
+# They would load another build's programs or libraries in place of the candidate's.
+_FINDS_CODE = re.compile(r"PATH|(DY)?LD_LIBRARY_PATH|GGML_BACKEND_PATH|PYTHONPATH")
+
+
+def words_of(flags: Iterable[Flag]) -> tuple[str, ...]:
+    words: list[str] = []
+    for name, values, attached in flags:
+        words += [f"{name}={values[0]}", *values[1:]] if attached else [name, *values] if name else values
+    return tuple(words)
+
+
+def file_here(path: str) -> Path | None:
+    """Absolute, since programs run in their build's folder. A path may be spelled for Windows."""
+    spellings = (os.path.expanduser(each) for each in (path, path.replace("\\", "/")))  # noqa: PTH111
+    return next((Path(each).absolute() for each in spellings if os.path.isfile(each)), None)  # noqa: PTH113
+
+
+def file_name(path: str) -> str:
+    """Without its folders, which often hold a person's name."""
+    return PureWindowsPath(path).name or path
+
+
+def with_model(options: Options, named: Sequence[str], notices: list[str]) -> Options:
+    """`named`: the command's models, as paths or `hf:` names. --model wins over them."""
+    if not named:
+        return options
+    if options.model:
+        notices.append(f"--model is used in place of the command's own model, {_shown(named[0])}.")
+        return options
+    usable = {each: found for each in named if (found := _located(each, notices))}
+    name = _shown(chosen := next(iter(usable), named[0]))
+    if not usable:
+        stand_in = f", or `--model {alike}` for one of its kind" if (alike := lookalike(name)) else ""
+        notices.append(
+            f"The command's model, {name}, is not on this machine, so a generated one stands in, and may not "
+            "show the change. Add `--model FILE`, or `--model twin:hf:OWNER/REPO:QUANT` for its shape"
+            f"{stand_in}."
+        )
+        return options
+    others = " Its other models are left out: a run has one." * (len(set(named)) > 1)
+    notices.append(f"The model is the command's own, {name}.{others}")
+    return replace(options, model=str(usable[chosen]))
+
+
+def with_surroundings(options: Options, command: PastedCommand, notices: list[str]) -> Options:
+    kept = dict(_usable(command.variables.items()))
+    if kept:
+        notices.append(f"The command's variables are set for builds and launches: {', '.join(kept)}.")
+    if others := [name for name in command.variables if name not in kept]:
+        notices.append(
+            f"Left out {', '.join(others)}: a variable may not hold a secret, a missing path, or a place "
+            "to load code from. A target's `env` can."
+        )
+    if command.wrappers:
+        notices.append(
+            f"Left out {', '.join(command.wrappers)}. A target's `wrapper` can run such a program."
+        )
+    return replace(options, variables=tuple(kept.items()))
+
+
+def _shown(model: str) -> str:
+    return model if model.startswith(HUB) else file_name(model)
+
+
+def _located(model: str, notices: list[str]) -> Path | str | None:
+    if not model.startswith(HUB):
+        return file_here(model)
+    try:
+        hub.find(model)
+    except PerfbisectError as error:
+        notices.append(str(error))
+        return None
+    return model
+
+
+def _usable(variables: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for name, value in variables:
+        is_missing = re.search(r"[/\\$%]", value) and not os.path.exists(value)  # noqa: PTH110
+        if not (_FINDS_CODE.fullmatch(name) or is_private(name, value) or is_missing):
+            yield name, value

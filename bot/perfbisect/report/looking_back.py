@@ -1,0 +1,50 @@
+"""What a run with one version tried on its way back."""
+
+from perfbisect.report import changes
+from perfbisect.report.document import Block, Folded, Grid, Paragraph
+from perfbisect.report.escape import one_line
+from perfbisect.report.names import Names
+from perfbisect.report.text import Line, literal, plural
+from perfbisect.result import LookBack, OlderCommit, Result, TargetResult
+
+_MOST_ROWS = 40
+
+
+def seen_from(target: TargetResult, result: Result) -> Result:
+    """Each target finds a GOOD of its own."""
+    if not (target.look_back and (end := target.look_back.farthest)):
+        return result
+    return result.model_copy(update={"good": end.commit, "commit_count": end.distance})
+
+
+def how_far(look_back: LookBack, result: Result) -> Line:
+    if not (end := look_back.farthest):
+        return "no older commit has been measured yet"
+    names, date = Names(result), Names(result).commit(end.commit).date
+    return [
+        names.name(end.commit),
+        f", {plural(end.distance, 'commit')} back",
+        f" ({one_line(date, 10)})" * bool(date),
+    ]
+
+
+def summary(look_back: LookBack, result: Result) -> list[Block]:
+    if look_back.good:
+        return [Paragraph(["Looking back from BAD found a GOOD: ", how_far(look_back, result), "."])]
+    reached: Line = ["It looked as far as ", how_far(look_back, result), ". "] if look_back.farthest else ""
+    limit = f"It can go no further. {one_line(look_back.limit, 400)}" if look_back.limit else ""
+    return [Paragraph([reached, limit])] if reached or limit else []
+
+
+def table(look_back: LookBack, result: Result) -> Folded:
+    rows = [_row(older, result) for older in look_back.tried[:_MOST_ROWS]]
+    return Folded("Older commits against BAD", [Grid("", ["Back", "Commit", "Change to BAD"], "rll", rows)])
+
+
+def _row(older: OlderCommit, result: Result) -> list[Line]:
+    outcome: Line = changes.brief(older.metrics, result) if older.metrics else "the same build"
+    return [
+        str(older.distance),
+        Names(result).both(older.commit),
+        literal(one_line(older.skipped, 100)) if older.skipped else outcome,
+    ]

@@ -1,0 +1,70 @@
+"""The issue's own text, and comments that name one version."""
+
+import re
+
+import pytest
+
+from tests.support.bot import CULPRIT, Bot
+from tests.support.llama_history import releases
+
+TARGETS = "".join(
+    f'[targets.{name}]\nbackend = "{name}"\nruns_on = ["{name}"]\n' for name in ("cuda", "vulkan")
+)
+REPORT = {
+    "title": "Vulkan got slower",
+    "body": "b1002 is fine, b1008 is not, @all.\n```\nllama-server -m @a[b](c).gguf -c 4096 --lora /x\n```",
+    "created_at": "2023-12-30T10:00:00Z",
+}
+
+
+@pytest.fixture
+def llama_bot(github, repo, tmp_path, monkeypatch):
+    commits = releases(repo)
+    (repo.path / "config.toml").write_text(TARGETS)
+    monkeypatch.chdir(repo.path)
+    return Bot(github, repo, commits, tmp_path)
+
+
+def test_a_bare_command_gets_one_to_send_and_starts_nothing(llama_bot, github):
+    github.issues[1] = REPORT
+
+    assert llama_bot.say("Let me see.\n/perfbisect") == {}
+
+    comment = re.search(r"^/perfbisect.*", llama_bot.answer, re.MULTILINE)[0]
+    assert comment == "/perfbisect b1002 b1008 --target vulkan --workload server -- -c 4096"
+    assert "--lora" in llama_bot.answer.replace("\\", "") and "@" not in llama_bot.answer
+    llama_bot.say(comment, GITHUB_RUN_ID="501")
+    assert (llama_bot.plan.good, llama_bot.plan.targets) == (llama_bot.commits[1002], ["vulkan"])
+
+
+def test_an_issue_that_is_no_report_gets_the_help(llama_bot, github):
+    github.issues[1] = {"title": "Hello", "body": None}
+    assert llama_bot.say("/perfbisect") == {}
+    assert "No command can be made" in llama_bot.answer and "/perfbisect cancel" in llama_bot.answer
+
+
+def test_from_reads_an_issue_and_takes_its_date_for_a_missing_version(llama_bot, github, cli):
+    github.issues[1] = REPORT | {"body": "llama-bench -t 2"}
+
+    ran = cli("plan", "--from", "org/project#1", "--json")
+
+    assert ran.result["notices"][0].startswith(
+        "From the report: perfbisect 2023-12-30 --json --backend vulkan"
+    )
+    assert {request.method for request in github.requests} == {"GET"}
+    missing = cli("plan", "--from", "org/project#77")
+    assert missing.status == 2 and "save its text to a file" in missing.err
+
+
+@pytest.mark.parametrize(("limit", "answer"), [(3000, "Culprit"), (1, "max_commits allows no more")])
+def test_a_comment_may_name_one_version(bot, limit, answer):
+    bot.configure(f"max_commits = {limit}")
+    bot.say("/perfbisect v5 --target wide")
+    assert "looking back from" in bot.answer
+
+    bot.step("bisect", PERFBISECT_TARGET="wide", PERFBISECT_FALSE_BLAME="0.01")
+    bot.github.upload("wide", {"result.json": (bot.folder / "out/result.json").read_text()})
+    bot.step("report")
+
+    assert answer in bot.answer.replace("\\", "")
+    assert (f"Culprit:** `{bot.commits[CULPRIT][:9]}" in bot.answer) == (limit > 1)
