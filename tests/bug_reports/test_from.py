@@ -86,6 +86,13 @@ def plan(repo, cli):
         ({"text": "I use the flag of #5002 on Windows build 1001."}, "b1008"),
         ({"text": "See https://github.com/o/r/blob/{1002}/a.c"}, "b1008"),
         ({"version": "", "text": "b1003 was fine."}, "b1003 latest"),
+        (
+            {"version": "", "title": "Master is slow", "text": "I had these figures with b1003."},
+            "b1003 latest",
+        ),
+        ({"text": "b1002 was quick. b1008 works, in a way."}, "b1002 b1008"),
+        ({"version": "", "text": "b1002 good b1006 bad"}, "b1002 b1006"),
+        ({"version": "", "text": "bad: b1006 good: b1002"}, "b1002 b1006"),
         ({"version": "newest", "command": "llama-bench -p 8 -n 8"}, "latest"),
     ],
 )
@@ -157,8 +164,14 @@ def test_the_users_own_words_win_and_the_printed_command_gives_the_same_plan(pla
     assert again.result["targets"] == planned.plan["targets"]
 
 
+def test_rocm_is_not_taken_for_cuda(plan, commits):
+    table = TABLE.format(tg=1).replace("CPU ", "CUDA")
+    assert "--backend hip" in plan(form(text=f"ggml_cuda_init: found 1 ROCm devices:{table}")).error
+
+
 def test_a_title_about_loading_chooses_that_metric(plan, commits):
     assert "--metric load_time" in plan(form(title="Loading a model is slower")).command
+    assert "--metric peak_ram" in plan(form(title="Uses far more memory")).command
     assert "--metric" not in plan(form(title="Slow generation under load")).command
 
 

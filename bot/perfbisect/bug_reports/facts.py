@@ -28,7 +28,9 @@ _PRINTED = {
     "OpenCL": r"ggml_opencl|koboldcpp_clblast|--useclblast",
     "cpu": r"--usecpu|usecpu.?[=:] ?true|koboldcpp_(openblas|failsafe)",
 }
-_GGUF = re.compile(r"[\w.+-]{1,150}\.gguf\b", re.I)
+_GGUF = re.compile(r"(?<![\w.+-])[\w.+-]{1,150}\.gguf\b", re.I)
+# On its own, q8_0 is more often the type of a cache.
+_NAME_WITH_QUANT = re.compile(r"\W*[a-z][\w./-]{2,}[-.]i?q\d_\w", re.I)
 _ON_THE_HUB = re.compile(
     r"huggingface\.co/(\w[\w.-]{0,60}/\w[\w.-]{0,100})/(?:blob|resolve)/main/([\w./-]{1,150}\.gguf)"
 )
@@ -36,21 +38,26 @@ _OF_SPEED = re.compile(
     r"t/s|tps|tok\w*(/| per )|generat|prompt proc|prefill|decod|infer|\b(tg|pp)\b|throughput"
 )
 _COMPLAINTS = {
-    "load_time": r"(?=.*\b(load(ing|s| times?)?|initiali[sz]\w+|start-?up)\b).*\b(slow|long)",
-    "peak_vram": r".*\b(vram|gpu mem\w*)",
-    "peak_ram": r".*\b(ram|memory) (us|consum)",
+    "load_time": r"(?=.*\b(load(ing|s| times?)?|initiali[sz]\w+|start-?up)\b)"
+    r".*\b(slow|long|speed|time|regress|minutes)",
+    "peak_vram": r".*\b(vram|(gpu|video|device) mem)",
+    "peak_ram": r".*\b((more|high(er)?|increased?|excessive|doubles?|out of) (\w+ )?(ram|memory)"
+    r"|(ram|memory) (us|consum|incr|leak|footprint|regress)|oom\b)",
 }
 
 
 def backends_in(report: ReportText, tables: Sequence[Table]) -> list[str]:
     """Those of the surest source that names any. Some may be ones that perfbisect lacks."""
     whole, columns = report.whole.lower(), " ".join(row.get("backend", "") for x in tables for row in x.rows)
+    printed = [backend for backend, lines in _PRINTED.items() if re.search(lines, whole)]
     for stated in (report.field("backend"), columns):
         if found := _named(stated) or ["cpu"] * bool(re.search(r"\b(CPU|BLAS|AMX)\b", stated)):
+            found = list(dict.fromkeys("hip" if x == "cuda" and "hip" in printed else x for x in found))
             in_the_title = [each for each in found if each in _named(report.field("title"))]
             return in_the_title or found
-    printed = [backend for backend, lines in _PRINTED.items() if re.search(lines, whole)]
     packaged = named_backend(report.whole)
+    # KoboldCpp's Metal library has the CPU one's name.
+    packaged = "metal" if packaged == "cpu" and re.search(r"\b(macos|macbook|apple)\b", whole) else packaged
     return _named(report.field("title")) or printed or [*filter(None, [packaged])] or _named(whole)
 
 
@@ -60,11 +67,16 @@ def model_in(report: ReportText, of_command: Sequence[str], tables: Sequence[Tab
     files = [*_GGUF.findall(report.field("model")), *_GGUF.findall(report.whole)]
     names = [*map(file_name, of_command), *(each for each in files if "mmproj" not in each.lower())]
     names += [row["model"] for table in tables for row in table.rows[:1] if "model" in row]
-    names += [*in_the_field, *(word for word in report.whole.split()[:2000] if lookalike(word[:150]))]
+    names += in_the_field
+    names = [*filter(None, names)] or [
+        word for word in report.whole.split() if _NAME_WITH_QUANT.match(word[:150])
+    ]
     shown = [
         re.sub(r"[^\w .:+-]", "", name, flags=re.ASCII).strip()[:100] for name in names if "$" not in name
     ]
-    return next(filter(lookalike, shown), next(filter(None, shown), ""))
+    if of_command and shown and shown[0].endswith(".gguf"):
+        return shown[0]
+    return next(filter(lookalike, shown[:50]), next(filter(None, shown), ""))
 
 
 def hub_model_in(report: ReportText, of_command: Sequence[str]) -> str | None:

@@ -32,7 +32,8 @@ _SPEED = re.compile(r"\W*(\d{1,7}(?:\.\d{1,6})?)(?![\d,])")
 _KOBOLDCPP_SPEED = re.compile(r"(Processing|Generation)Speed: (\d{1,7}\.\d+)")
 _SAYS_BEFORE = re.compile(r"\b(before|old(er)?|good|previous|prior|pre)\b", re.I)
 _SAYS_AFTER = re.compile(r"\b(after|new(er)?|bad|current|latest|post)\b", re.I)
-_MOST_ROWS, _BUILD_LINE_WITHIN, _CAPTION_WITHIN = 200, 3, 25
+_MOST_TABLES, _MOST_ROWS = 30, 200
+_BUILD_LINE_WITHIN, _CAPTION_WITHIN = 3, 25  # lines
 
 Row = dict[str, str]
 
@@ -46,7 +47,7 @@ class Table:
 
 def tables_in(report: ReportText) -> list[Table]:
     """Of the first model only: a run has one."""
-    tables = [*_bench_tables(report), *_koboldcpp_tables(report)]
+    tables = [*_bench_tables(report), *_koboldcpp_tables(report)][:_MOST_TABLES]
     model = next((row.get("model") for table in tables for row in table.rows), None)
     for table in tables:
         table.rows = [row for row in table.rows if row.get("model") in (model, None)][:_MOST_ROWS]
@@ -69,7 +70,7 @@ def bench_args(tables: Sequence[Table]) -> list[str]:
 def version_of(table: Table, versions: Sequence[Version], tables: Sequence[Table]) -> Version | None:
     """By the build line below it, or else by the nearest name above it that is not another table's."""
     at = {mention.line: version for version in versions for mention in version.mentions}
-    builds = {x.line for version in versions for x in version.mentions if len(x.names) > 1}
+    builds = {x.line for version in versions for x in version.mentions if x.is_printed}
     earlier = max(
         (other.last + _BUILD_LINE_WITHIN for other in tables if other.last < table.first), default=-1
     )

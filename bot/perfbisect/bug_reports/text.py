@@ -8,19 +8,20 @@ from typing import Self
 from perfbisect.errors import BadInput
 
 MAX_BYTES = 1 << 20
+_MOST_LINES = 20_000
 _LONGEST_LINE = 8000  # KoboldCpp prints all of its settings in one
 _FIELDS = {
     "version": "name and version",
     "first bad": "first bad commit",
     "backend": "ggml backends",
-    "model": "models",
+    "model": "models?",
     "command": "command line",
     "module": r"which llama\.cpp modules do you know to be affected\??",
     "other": "operating systems?|hardware|problem description.*|relevant log output|what .*\\?",
 }
 _BREAK = re.compile(r"<br ?/?>\n?|</(p|div|li)>", re.I)
 _MARKUP = re.compile(
-    r"</?(p|div|span|li|ul|pre|code|details|summary|b|i|img)\b[^<>\n]{0,500}>|<!--.*?-->", re.I
+    r"</?(p|div|span|li|ul|pre|code|details|summary|b|i|img)\b[^<>\n]{0,500}>|<!--.{0,500}?-->", re.I
 )
 
 
@@ -37,8 +38,8 @@ class ReportText:
 
     @classmethod
     def of(cls, text: str) -> Self:
-        if len(text) > MAX_BYTES:
-            raise BadInput("The report is over 1 MiB. Save it without its logs.")
+        if len(text) > MAX_BYTES or text.count("\n") > _MOST_LINES:
+            raise BadInput(f"The report is over 1 MiB or {_MOST_LINES} lines. Save it without its logs.")
         clipped = "\n".join(line[:_LONGEST_LINE] for line in text.replace("\xa0", " ").splitlines())
         # Only named entities that end in a semicolon: `&copy` may be part of a command.
         plain = re.sub(

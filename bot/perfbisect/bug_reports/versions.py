@@ -4,15 +4,18 @@ A range that is too wide costs a build or two, and one that is too narrow misses
 are the oldest and the newest version, unless the report says that the oldest is slow already.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from perfbisect.bug_reports.mentions import Mention, Role
+from perfbisect.bug_reports.mentions import Mention
+from perfbisect.bug_reports.roles import Role
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import resolve
 from perfbisect.projects.commit_range import CommitRange
 
+_THE_LATEST = re.compile(r"\b(latest|newest|master|current)\b", re.IGNORECASE)
 _MOST_NAMES = 60
 _NEAR_FUTURE = 5000  # builds. A number further past the newest is not llama.cpp's
 
@@ -27,8 +30,13 @@ class Version:
     def said(self, role: Role) -> bool:
         return any(mention.role == role for mention in self.mentions)
 
-    def stands_in(self, name: str) -> bool:
-        return any(mention.field == name for mention in self.mentions)
+    def stands_in(self, *fields: str) -> bool:
+        return any(mention.field in fields for mention in self.mentions)
+
+    @property
+    def is_the_subject(self) -> bool:
+        """It stands where a report names the version that it complains of."""
+        return self.stands_in("title", "version", "first bad")
 
 
 def known_versions(
@@ -36,33 +44,42 @@ def known_versions(
 ) -> tuple[list[Version], list[str]]:
     """Oldest first, and notices. Only commits that lead to `tips` count: any fork's code could be named."""
     versions: dict[str, Version] = {}
-    lacked = []
+    lacked, notices = [], []
     for names in islice(dict.fromkeys(mention.names for mention in mentions), _MOST_NAMES):
         own = [mention for mention in mentions if mention.names == names]
         name, sha = next(((x, sha) for x in names if (sha := _commit(x, newest, tips))), (names[-1], None))
         if not sha:
             _check_not_newer(own[0], newest)
-            is_meant = name[0] == "b" or "." in name or any(x.field == "first bad" for x in own)
+            is_meant = _is_build(name) or "." in name or any(x.field in ("version", "first bad") for x in own)
             lacked += [name] * is_meant
             continue
-        lacked += names[: names.index(name)]
+        if name != names[0]:
+            notices.append(
+                f"{names[0]} is not in the project's own history, so {name} is taken by its number."
+            )
         age = int(newest.repository.git("rev-list", "--count", sha, "--"))
         shown = name if "." in name else newest.label(sha)
         versions.setdefault(sha, Version(sha, shown, age)).mentions += own
-    notices = [f"The report names {', '.join(lacked[:6])}, which is not in the project's own history here."]
-    return sorted(versions.values(), key=lambda version: version.age), notices * bool(lacked)
+    if lacked:
+        notices.append(
+            f"The report names {', '.join(lacked[:6])}, which is not in the project's own history."
+        )
+    return sorted(versions.values(), key=lambda version: version.age), notices
 
 
-def ends_among(versions: Sequence[Version]) -> tuple[Version | None, Version | None]:
-    """No GOOD means that it has to be looked for."""
+def ends_among(versions: Sequence[Version], title: str) -> tuple[Version | None, Version | None]:
+    """No GOOD means that it has to be looked for, and no BAD that it is the newest."""
     named = [each for each in versions if not each.said("fixed") and _counts(each, versions)]
     if not named:
         return None, None
-    oldest = next((each for each in named if each.said("good")), named[0])
+    good = [each for each in named if each.said("good") and not each.said("first bad")]
+    if len(named) > 1 and named[-1].is_the_subject:
+        good = [each for each in good if each is not named[-1]]
+    oldest = [*good, *named][0]
     later = [each for each in named if each.age > oldest.age]
-    bad = next((each for each in reversed(later) if not each.said("good")), later[-1] if later else None)
+    bad = next((each for each in reversed(later) if each not in good), None)
     in_the_field = [each for each in named if each.stands_in("first bad")]
-    if oldest.said("good"):
+    if good or (not later and _is_left_behind(oldest, title)):
         return oldest, bad
     if not bad or (oldest.said("first bad") and in_the_field in ([], [oldest])):
         return None, oldest
@@ -70,6 +87,16 @@ def ends_among(versions: Sequence[Version]) -> tuple[Version | None, Version | N
         return oldest, bad
     # Looking back from the newest is right whether the oldest is the last fast one or the first slow one.
     return (None if oldest.said("suspect") or oldest in in_the_field else oldest), bad
+
+
+def _is_left_behind(version: Version, title: str) -> bool:
+    """The report complains of the latest version, and only mentions this one."""
+    is_incidental = not any(each.role or each.is_printed for each in version.mentions)
+    return is_incidental and not version.is_the_subject and bool(_THE_LATEST.search(title))
+
+
+def _is_build(name: str) -> bool:
+    return bool(re.fullmatch(r"b\d{4,5}", name))
 
 
 def _counts(version: Version, versions: Sequence[Version]) -> bool:
@@ -95,7 +122,7 @@ def _commit(name: str, newest: CommitRange, tips: Sequence[str]) -> str | None:
 def _check_not_newer(mention: Mention, newest: CommitRange) -> None:
     """Going on with only the older versions of a report would answer another question."""
     name, repository = mention.names[-1], newest.repository
-    if name[0] == "b" and name[1:].isdecimal():
+    if _is_build(name):
         count = int(repository.git("rev-list", "--count", newest.bad, "--"))
         is_newer = (
             repository.shallow or 0 < int(name[1:]) - count < _NEAR_FUTURE or mention.field == "version"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import get_args
 
 from perfbisect.bug_reports import facts
@@ -29,7 +30,7 @@ from perfbisect.result import Reported
 
 _OF_LLAMA_CPP = re.compile(r"\bllama-(server|bench|cli)\b|\bversion: \d+ \(")
 _PARTS = ("version", "command", "backend", "model")
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_MENTIONS = 8, 1000
 
 
 @dataclass
@@ -92,10 +93,12 @@ class _Maker:
     def _add_versions(self, written: str | None) -> list[Version]:
         """Gives all that the report names."""
         newest = self._newest
-        mentions = [*mentions_in(self._report, of_koboldcpp=newest.project.kind == KOBOLDCPP)]
+        mentions = [
+            *islice(mentions_in(self._report, of_koboldcpp=newest.project.kind == KOBOLDCPP), _MOST_MENTIONS)
+        ]
         tips = [*allowed_tips(newest.repository, self._config).values(), newest.bad]
         versions, notices = known_versions(mentions, newest, tips)
-        good, bad = ends_among(versions)
+        good, bad = ends_among(versions, self._report.field("title"))
         self._found.update(["version"] * bool(good or bad))
         self._made.versions = [*([good.name] if good else []), bad.name if bad else written or "latest"]
         self._made.notices += notices
@@ -103,7 +106,10 @@ class _Maker:
             which = "the last commit by the day of the report" if written else "the newest commit"
             self._say(f"The report names no slow version, so BAD is {which}.")
         if not good:
-            self._say("The report names no version that is surely fast, so one is looked for.")
+            self._say(
+                "The report names no version that is surely fast, so one is looked for. "
+                "If you know one, give GOOD and BAD before --from."
+            )
         if others := [each.name for each in versions if each not in (good, bad)][:_MOST_NAMED]:
             self._say(f"It also names {', '.join(others)}. For other ends, give them before --from.")
         return versions
