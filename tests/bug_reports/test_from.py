@@ -93,6 +93,8 @@ def plan(repo, cli):
         ({"text": "b1002 was quick. b1008 works, in a way."}, "b1002 b1008"),
         ({"version": "", "text": "b1002 good b1006 bad"}, "b1002 b1006"),
         ({"version": "", "text": "bad: b1006 good: b1002"}, "b1002 b1006"),
+        ({"version": "With {1003} it does much better."}, "b1003 latest"),
+        ({"version": "Llama-1007"}, "b1007"),
         ({"version": "newest", "command": "llama-bench -p 8 -n 8"}, "latest"),
     ],
 )
@@ -118,6 +120,7 @@ def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
         ({"text": 'args:\n  - --ctx-size\n  - "4096"\n  - --no-mmap'}, "llama-server -c 4096 --no-mmap"),
         ({"text": "```ini\n[m]\nmodel = /m.gguf\nc = 4096\n```"}, "llama-server -c 4096"),
         ({"text": "LLAMA_ARG_N_GPU_LAYERS: 3", "module": "llama-server"}, "llama-server -ngl 3"),
+        ({"text": "<b>Flags:</b> <code class='x'>-fa on -c 4096</code>"}, "llama-server -fa on -c 4096"),
         ({"text": TABLE.format(tg=1)}, "llama-bench -p 256 -n 16 -r 4 -ngl 20 -fa 1"),
         ({"text": "<p>./llama-bench -t 2<br>loaded</p>"}, "llama-bench -p 512 -n 128 -r 4 -t 2"),
     ],
@@ -136,7 +139,7 @@ def test_a_stranger_chooses_no_path_address_variable_or_download(plan, commits, 
         "--rpc 127.0.0.1:1 -t '$(date)' --models-preset report.md --api-key hunter2hunter2 -c 4096"
     )
 
-    planned = plan(form(command=command, text=f"b1002 is fine, and {theirs} is bad."))
+    planned = plan(form(command=command, text=f"b1002 is fine, and {theirs} is bad.\n-DGGML_LTO=ON"))
 
     assert planned.command.startswith("b1002 b1008 --workload server") and planned.command.endswith(
         "-- -c 4096"
@@ -145,6 +148,7 @@ def test_a_stranger_chooses_no_path_address_variable_or_download(plan, commits, 
     for said in (
         "--lora, --rpc, -t, --models-preset, --api-key",
         "LD_PRELOAD, GGML_X",
+        "Left out the build options GGML_LTO=ON",
         "twin:hf:some/one:Q4_0",
     ):
         assert said in planned.notices
@@ -172,6 +176,8 @@ def test_rocm_is_not_taken_for_cuda(plan, commits):
 def test_a_title_about_loading_chooses_that_metric(plan, commits):
     assert "--metric load_time" in plan(form(title="Loading a model is slower")).command
     assert "--metric peak_ram" in plan(form(title="Uses far more memory")).command
+    assert "but this measures speed" in plan(form(title="Loads twice, and takes more VRAM")).notices
+    assert "--metric" not in plan(form(title="Slow once it is out of memory")).command
     assert "--metric" not in plan(form(title="Slow generation under load")).command
 
 
@@ -181,6 +187,7 @@ def test_a_title_about_loading_chooses_that_metric(plan, commits):
         ("", "Found no version, command, backend or model"),
         (form().encode("utf-16"), "not UTF-8"),
         (form(version="b1900", text="b1002 is fine"), "The report names b1900"),
+        (form(version="", text="I have b1003."), "if it is slow, or `b1003 latest` if not"),
         ("KoboldCpp 1.56 is slow", "Add --project koboldcpp"),
         pytest.param("x" * 2_000_000, "over 1 MiB", id="large"),
     ],

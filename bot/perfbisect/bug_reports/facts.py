@@ -37,13 +37,17 @@ _ON_THE_HUB = re.compile(
 _OF_SPEED = re.compile(
     r"t/s|tps|tok\w*(/| per )|generat|prompt proc|prefill|decod|infer|\b(tg|pp)\b|throughput"
 )
+_SLOWER = re.compile(r"slow|speed|perf|regress|degrad|drop|latency|fast")
 _COMPLAINTS = {
-    "load_time": r"(?=.*\b(load(ing|s| times?)?|initiali[sz]\w+|start-?up)\b)"
-    r".*\b(slow|long|speed|time|regress|minutes)",
-    "peak_vram": r".*\b(vram|(gpu|video|device) mem)",
+    "peak_vram": r".*\b(vram|(gpu|video|device) mem|compute buffer)",
     "peak_ram": r".*\b((more|high(er)?|increased?|excessive|doubles?|out of) (\w+ )?(ram|memory)"
-    r"|(ram|memory) (us|consum|incr|leak|footprint|regress)|oom\b)",
+    r"|(ram|memory) (us|consum|incr|leak|footprint|regress|error)|oom\b)",
+    "load_time": r"(?=.*\b(load(ing|s)?|initiali[sz]\w+|start-?up)\b).*\b(slow|long|speed|time|minutes)",
 }
+_BUILD_OPTION = re.compile(r"-D((?:GGML|LLAMA)_\w{1,40}=\w{1,20})\b")
+_CHOOSES_NO_CODE = re.compile(
+    r"\w+?_(CUDA|CUBLAS|HIP|HIPBLAS|VULKAN|METAL|SYCL|CURL|OPENSSL|CCACHE|BUILD_\w+)="
+)
 
 
 def backends_in(report: ReportText, tables: Sequence[Table]) -> list[str]:
@@ -89,7 +93,20 @@ def metric_in(report: ReportText) -> str | None:
     """Where the title complains of something other than speed."""
     title = report.field("title").lower()[:300]
     found = (metric for metric, words in _COMPLAINTS.items() if re.match(words, title))
-    return None if _OF_SPEED.search(title) else next(found, None)
+    metric = None if _OF_SPEED.search(title) else next(found, None)
+    # A slowdown "when the model exceeds VRAM" is still one of speed.
+    return None if metric != "load_time" and re.search("slow|speed|perf", title) else metric
+
+
+def is_about_speed(report: ReportText) -> bool:
+    title = report.field("title").lower()
+    return bool(_OF_SPEED.search(title) or _SLOWER.search(title))
+
+
+def build_options_in(report: ReportText) -> list[str]:
+    return list(
+        dict.fromkeys(x for x in _BUILD_OPTION.findall(report.whole) if not _CHOOSES_NO_CODE.match(x))
+    )
 
 
 def _named(text: str) -> list[str]:

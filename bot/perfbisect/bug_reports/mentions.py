@@ -16,7 +16,7 @@ _LLAMA_CPP = (
     rf"\b(?P<hash>{_ANY_HASH}) \(b?(?P<build>\d{{1,5}})\)",
     rf"(?<!#)(?<!pr[ -])\bb?(?P<build>\d{{1,5}})(?: \(|, commit )(?P<hash>{_ANY_HASH})\)",
     r"(?<![a-z0-9])b(?P<build>\d{4,5})(?![a-z0-9])",
-    rf"\b(?:build|version|release|tag)s?[ :=#*]{{1,4}}(?P<build>{_BUILD})",
+    rf"\b(?:build|version|release|tag|llama|llama\.cpp)s?[ :=#*-]{{1,4}}(?P<build>{_BUILD})",
     rf"(?:(?<=\d\d\d\d or )|(?<=\d\d\d\d and )|(?<=\d\d\d\d to )|(?<=\d\d\d\d vs ))(?P<another>{_BUILD})",
     rf"^[\s`*v]*(?P<alone>{_BUILD})[\s`*]*$",
     r"\b0\.0\.(?P<build>\d{4,5})\b",

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Literal
 
 # A suspect is spoken of as slow, or in words such as "after" that leave it open.
-Role = Literal["good", "first bad", "suspect", "fixed", ""]
+Role = Literal["good", "first bad", "suspect", "unclear", "fixed", ""]
 
 CONTEXT = 100
 _EMPTY_WORDS = r"the|release|build|version|commit|tag|pr|is|was|at|koboldcpp|llama\.cpp"
@@ -21,15 +21,20 @@ _BEFORE: dict[Role, str] = {
     "suspect": r"\b(since|(start|beginn?|began)\w* (from|with|at|in)|as of|after|post|before|prior to|bad)",
 }
 _AFTER: dict[Role, str] = {
-    "good": rf"{_GAP}((is|was|still|seems?|runs?|ran) )*(good|fine|ok|okay|normal|fast(er)?|works?|worked"
+    "good": rf"{_GAP}((is|was|still|seems?|runs?|ran) )*(good|fine|ok|okay|normal|fast(er)?|work(s|ed|ing)?"
     r"|(to )?not? (have|affected|issue|problem)|and (earlier|older|before))\b(?!:|.{0,12}\b(but|slow))",
     "suspect": rf"{_GAP}((is|was) )?(bad|slow(er)?|broken)\b(?!:)",
     "first bad": r"\W*(onwards?|(and|or) (later|newer|above|up)|is the first bad|(-|to) latest)|\+(?!\w)",
 }
 # Of a version that has a line to itself.
+_BLAME = r"regress|slow|drop|degrad|decreas|worse|introduc|\bcaus|revert|offending|\bbr(oke|eak)"
+_PRAISE = r"\b(better|faster|fine|normal|no (issue|problem)s?)\b"
 _ON_ITS_LINE: dict[Role, str] = {
     "first bad": r"git bisect|\bbisected\b",
-    "suspect": r"regress|slow|drop|degrad|decreas|worse|introduc|\bcaus|revert|offending|\bbr(oke|eak)",
+    "unclear": rf"^(?=.*({_BLAME})).*{_PRAISE}|{_PRAISE}.{{0,40}}\b(before|previous|earlier|older)"
+    rf"|\b(before|previous|earlier|older).{{0,60}}{_PRAISE}",
+    "suspect": _BLAME,
+    "good": _PRAISE,
 }
 
 
@@ -39,10 +44,11 @@ def role_of(line: str, span: range, field: str, *, is_alone: bool) -> Role:
         _LINK.sub("", line[max(0, span.start - CONTEXT) : span.start]),
         line[span.stop :][:CONTEXT],
     )
+    prose = re.sub(r"https?://\S+", "", line)
     roles: Iterator[Role] = chain(
         (role for role, words in _AFTER.items() if re.match(words, after)),
         (role for role, words in _BEFORE.items() if re.search(words + _FILLER, before)),
         ["first bad"] * bool(field == "first bad" and is_alone and re.match(_FILLER, before)),
-        (role for role, words in _ON_ITS_LINE.items() if is_alone and re.search(words, line)),
+        (role for role, words in _ON_ITS_LINE.items() if is_alone and re.search(words, prose)),
     )
     return next(roles, "")

@@ -20,8 +20,10 @@ _FIELDS = {
     "other": "operating systems?|hardware|problem description.*|relevant log output|what .*\\?",
 }
 _BREAK = re.compile(r"<br ?/?>\n?|</(p|div|li)>", re.I)
+_CODE = re.compile(r"<code\b[^<>\n]{0,500}>([^<\n]*)</code>", re.I)
 _MARKUP = re.compile(
-    r"</?(p|div|span|li|ul|pre|code|details|summary|b|i|img)\b[^<>\n]{0,500}>|<!--.{0,500}?-->", re.I
+    r"</?(p|div|span|li|ul|pre|code|details|summary|b|i|em|strong|html|body|img)\b[^<>\n]{0,500}>|<!--.{0,500}?-->",
+    re.I,
 )
 
 
@@ -41,10 +43,9 @@ class ReportText:
         if len(text) > MAX_BYTES or text.count("\n") > _MOST_LINES:
             raise BadInput(f"The report is over 1 MiB or {_MOST_LINES} lines. Save it without its logs.")
         clipped = "\n".join(line[:_LONGEST_LINE] for line in text.replace("\xa0", " ").splitlines())
+        clipped = _CODE.sub(r"`\1`", _BREAK.sub("\n", clipped))
         # Only named entities that end in a semicolon: `&copy` may be part of a command.
-        plain = re.sub(
-            r"&#?\w{1,8};", lambda x: html.unescape(x[0]), _MARKUP.sub("", _BREAK.sub("\n", clipped))
-        )
+        plain = re.sub(r"&#?\w{1,8};", lambda x: html.unescape(x[0]), _MARKUP.sub("", clipped))
         lines, field, is_fenced = [], "title", False
         for line in plain.strip().split("\n"):
             heading = line.strip("#*_: \t").lower()

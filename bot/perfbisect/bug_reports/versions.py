@@ -79,20 +79,27 @@ def ends_among(versions: Sequence[Version], title: str) -> tuple[Version | None,
     later = [each for each in named if each.age > oldest.age]
     bad = next((each for each in reversed(later) if each not in good), None)
     in_the_field = [each for each in named if each.stands_in("first bad")]
-    if good or (not later and _is_left_behind(oldest, title)):
+    if good:
         return oldest, bad
+    if len(named) == 1 and not _is_surely_slow(oldest):
+        if not _THE_LATEST.search(title):
+            raise BadInput(
+                f"The report names only {oldest.name}, and does not make clear whether it is fast or slow. "
+                f"Give `{oldest.name}` before --from if it is slow, or `{oldest.name} latest` if not."
+            )
+        return oldest, None
     if not bad or (oldest.said("first bad") and in_the_field in ([], [oldest])):
         return None, oldest
     if any(each.said("first bad") or each in in_the_field for each in later):
         return oldest, bad
     # Looking back from the newest is right whether the oldest is the last fast one or the first slow one.
-    return (None if oldest.said("suspect") or oldest in in_the_field else oldest), bad
+    is_in_doubt = oldest.said("suspect") or oldest.said("unclear") or oldest in in_the_field
+    return None if is_in_doubt else oldest, bad
 
 
-def _is_left_behind(version: Version, title: str) -> bool:
-    """The report complains of the latest version, and only mentions this one."""
-    is_incidental = not any(each.role or each.is_printed for each in version.mentions)
-    return is_incidental and not version.is_the_subject and bool(_THE_LATEST.search(title))
+def _is_surely_slow(version: Version) -> bool:
+    said_so = any(each.is_printed or each.role in ("suspect", "first bad") for each in version.mentions)
+    return said_so or version.is_the_subject
 
 
 def _is_build(name: str) -> bool:

@@ -125,6 +125,8 @@ class _Maker:
         elif usable:
             self._made.options["--backend"] = usable[0]
             self._made.notices += [f"It also names {', '.join(usable[1:])}."] * (len(usable) > 1)
+        if options := ", ".join(facts.build_options_in(self._report)[:_MOST_NAMED]):
+            self._say(f"Left out the build options {options}. --cmake gives any that you trust.")
 
     def _add_workload(self, settings: Settings) -> None:
         options, self._made.args, notices = passing_flags(settings, self._given, self._config.github)
@@ -136,12 +138,14 @@ class _Maker:
 
     def _add_metric(self, settings: Settings) -> None:
         made, given, metric = self._made, self._given, facts.metric_in(self._report)
+        if not (metric or given.metric or facts.is_about_speed(self._report)):
+            self._say("The title does not speak of speed, which is what this measures. --metric chooses.")
         if not metric or given.metric:
             return
-        on_cpu = (given.backend or made.options.get("--backend", "cpu")) == "cpu" and not given.target
+        sees_vram = given.target or (given.backend or made.options.get("--backend")) in ("cuda", "hip")
         has_bench_flags = settings.program == "llama-bench" and bool(made.args)
-        if (metric == "load_time" and has_bench_flags) or (metric == "peak_vram" and on_cpu):
-            fix = "a GPU's --backend" if metric == "peak_vram" else "the server's flags"
+        if (metric == "load_time" and has_bench_flags) or (metric == "peak_vram" and not sees_vram):
+            fix = "--backend cuda or hip" if metric == "peak_vram" else "the server's flags"
             self._say(
                 f"The title is about {metric}, but this measures speed. Give --metric {metric} and {fix}."
             )

@@ -32,6 +32,7 @@ _NAMES_A_FILE = re.compile(
 )
 # The server has these too, but there they end a request early.
 _OF_A_DIALOGUE = re.compile(r"-r|--reverse-prompt|-i|--interactive.*|-cnv|--conversation|-ins|--instruct")
+MOST_GENERATED = 512  # above this, -n stands for no limit
 _CHARACTERS_A_TOKEN, _LONG_PROMPT = 4, 128
 
 
@@ -118,8 +119,12 @@ class _Reader:
     def _read_other_program(self, program: str, source: ServerSource) -> None:
         self.notices.append(f"{program} is measured through llama-server, which reads the same settings.")
         for count in self.take("-n|--(n-)?predict"):
-            if count.isdecimal() and int(count) and self.options.gen_tokens is None:
+            if count.isdecimal() and 0 < int(count) <= MOST_GENERATED and self.options.gen_tokens is None:
                 self.options = replace(self.options, gen_tokens=int(count))
+            else:
+                self.notices.append(
+                    "Left out -n, which is only a limit. --gen-tokens sets how much is generated."
+                )
         for path in self.take("-f|--file"):
             self.options = replace(self.options, prompt_file=self.options.prompt_file or file_here(path))
             missing = f"Left out the prompt {file_name(path)}, which is not on this machine."
