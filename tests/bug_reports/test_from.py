@@ -121,6 +121,7 @@ def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
         ({"text": "```ini\n[m]\nmodel = /m.gguf\nc = 4096\n```"}, "llama-server -c 4096"),
         ({"text": "LLAMA_ARG_N_GPU_LAYERS: 3", "module": "llama-server"}, "llama-server -ngl 3"),
         ({"text": "<b>Flags:</b> <code class='x'>-fa on -c 4096</code>"}, "llama-server -fa on -c 4096"),
+        ({"text": "That is with fa=1, ngl=9."}, "llama-bench -p 512 -n 128 -r 4 -fa 1 -ngl 9"),
         ({"text": TABLE.format(tg=1)}, "llama-bench -p 256 -n 16 -r 4 -ngl 20 -fa 1"),
         ({"text": "<p>./llama-bench -t 2<br>loaded</p>"}, "llama-bench -p 512 -n 128 -r 4 -t 2"),
     ],

@@ -56,6 +56,15 @@ def test_its_benchmark_fills_the_context(plan):
     assert planned.model == "my model.gguf" and "cut from 3996" in planned.notices
 
 
+def test_all_that_its_benchmark_prints_can_be_pasted(plan):
+    printed = (
+        "Flags: Threads=2\nBackend: koboldcpp_cublas.dll\nLayers: 9\nMaxCtx: 4096\nGenAmount: 100\n-----"
+    )
+    planned = plan("--backend cuda --", printed)
+    assert planned.launch == "python3 --usecublas normal --threads 2 --gpulayers 9 --contextsize 4096"
+    assert "3988 prompt tokens" in planned.plan["targets"][0]["workload"]
+
+
 def test_a_settings_file_names_its_model_or_is_missed(plan):
     ggufs.write(Path("m.gguf"))
     Path("my.kcpps").write_text(json.dumps({"model_param": "m.gguf", "draftmodel": "d.gguf"}))

@@ -129,7 +129,7 @@ def test_a_routers_preset_is_read(plan, ending):
         "  mmap = off",
         "t = 2",
         "[first]",
-        "ctx-size = 4096",
+        'CTX-SIZE = "4096"',
     ]
     lines += [
         "LLAMA_ARG_N_GPU_LAYERS = 9",

@@ -62,6 +62,12 @@ def test_the_program_among_words_that_a_shell_has_split(words, program):
     assert (command.program, command.args) == (program, ("-t", "2"))
 
 
+@pytest.mark.parametrize("given", [["-r", ">", "-a", "|", "-t", "2"], ["-r '>' -a \"|\" -t 2; ls -l"]])
+def test_a_quoted_operator_is_a_value(given):
+    command = read_command(given)
+    assert (command.args, command.has_later_flags) == (("-r", ">", "-a", "|", "-t", "2"), len(given) == 1)
+
+
 def test_a_flags_value_is_no_program():
     assert read_command(["--alias", "llama-server"]).args == ("--alias", "llama-server")
 

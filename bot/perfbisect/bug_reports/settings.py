@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from perfbisect.bug_reports.command import commands_in
-from perfbisect.bug_reports.tables import Table, bench_args
+from perfbisect.bug_reports.tables import Table, bench_args, stated_args
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags
@@ -69,9 +69,11 @@ def _of_llama_cpp(
     report: ReportText, command: PastedCommand, tables: Sequence[Table], at: CommitRange
 ) -> Settings:
     settings = Settings(command.program, split_flags(command.args))
-    if not command.program and (args := bench_args(tables)):
+    if not command.program and (args := bench_args(tables) or stated_args(report) * (not command.args)):
         settings = Settings("llama-bench", split_flags(args))
-        settings.notices.append("The report has no command, so the flags are read from its table.")
+        settings.notices.append(
+            "The report has no command, so the flags are read from its table or its text."
+        )
     with suppress(Broken):
         settings.program = settings.program or _likely_program(report, settings.flags, at)
         if WORKLOADS.get(settings.program) != "bench":

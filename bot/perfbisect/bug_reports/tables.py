@@ -27,6 +27,7 @@ _SETTINGS = {
     "ts": ("-ts", "tensor_split"),
     "mmap": ("-mmp", "use_mmap"),
 }
+_STATED = re.compile(rf"(?<![\w-])({'|'.join(_SETTINGS)})=(\w{{1,10}})\b")
 _TEST = re.compile(r"(?:pp ?(\d{1,7}))?\+?(?:tg ?(\d{1,7}))?(?: ?@ ?d(\d{1,7}))?")
 _SPEED = re.compile(r"\W*(\d{1,7}(?:\.\d{1,6})?)(?![\d,])")
 _KOBOLDCPP_SPEED = re.compile(r"(Processing|Generation)Speed: (\d{1,7}\.\d+)")
@@ -65,6 +66,13 @@ def bench_args(tables: Sequence[Table]) -> list[str]:
     pairs = dict.fromkeys(f"{prompt},{generated}" for prompt, generated, _ in tests if prompt and generated)
     words = [word for flag, each in values.items() if each for word in (flag, ",".join(dict.fromkeys(each)))]
     return words + [word for pair in pairs for word in ("-pg", pair)]
+
+
+def stated_args(report: ReportText) -> list[str]:
+    """Of the first line that gives settings by llama-bench's column names, as in `fa=1, ngl=99`."""
+    stated = (_STATED.findall(line.text) for line in report.lines if not line.is_fenced)
+    pairs = next((each for each in stated if len(each) > 1), [])
+    return [word for column, value in pairs for word in (_SETTINGS[column][0], value)]
 
 
 def version_of(table: Table, versions: Sequence[Version], tables: Sequence[Table]) -> Version | None:

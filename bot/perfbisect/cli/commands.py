@@ -64,7 +64,7 @@ def _plan(request: Request) -> int:
         return 0
     print(printable("\n".join(plan.notices)))
     for each in plan.reported:
-        figures = " → ".join("?" if x is None else f"{x:g}" for x in (each.before, each.after))
+        figures = " to ".join("?" if x is None else f"{x:g}" for x in (each.before, each.after))
         print(f"Reported: {each.metric} {figures} t/s")
     print(f"{plan.project} in {plan.repo}: {plan.candidates} candidates of {plan.commits} commits.")
     for target in plan.targets:

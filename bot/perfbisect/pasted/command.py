@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import PureWindowsPath
 
 from perfbisect.flags import is_flag
-from perfbisect.pasted.words import LINE_END, split_words
+from perfbisect.pasted.words import COMMAND_END, LINE_END, split_words
 
 KOBOLDCPP = "koboldcpp"
 _TOOLS = (
@@ -17,15 +17,14 @@ _TOOLS = (
 # Not anchored at a folder's end: sh drops the backslashes of a Windows path that is not quoted.
 _LLAMA = re.compile(rf"llama[-_]({_TOOLS})(?:[-_][\w-]*)?(?:\.exe)?$", re.I)
 _BEFORE_PREFIXES = re.compile(r"(?:^\.?|[\\/])(main|server|embedding|perplexity)(?:\.exe)?$", re.I)
-_KOBOLDCPP = re.compile(r"koboldcpp[\w-]*(?:[\d.]+[\w-]*)*(?<!\.)(?:\.py|\.exe|\.sh)?$", re.I)
+_KOBOLDCPP = re.compile(r"koboldcpp(?:[\w-]|\.\d){0,60}(?:\.py|\.exe|\.sh)?$", re.I)
 _IMAGE = re.compile(r"/llama\.cpp:(server|light|full)\b\S*$")
 # As the `llama` program and the full container image name them.
 _VERBS = {"serve": "server", "-s": "server", "-b": "bench", "complete": "completion"}
 _VERBS |= dict.fromkeys(("main", "light", "-r", "run", "client"), "cli")
 _TAKE_A_NAME = ("cd", "make", "--target", "--name", "--hostname")
-_ASSIGNMENT = re.compile(r"(?:\$env:)?([A-Za-z_]\w*)=(.*?);?", re.I | re.DOTALL)
+_ASSIGNMENT = re.compile(r"(?:\$env:)?([A-Za-z_]\w*)=(.*)", re.I | re.DOTALL)
 _REFERENCE = re.compile(r"\$(?:env:)?(\w+)|\$\{(\w+)\}|%(\w+)%")
-_ENDS_COMMAND = re.compile(r"&&?|\|[|&]?|;|[12&*]?>.*|<")
 _CONTINUATIONS = ("\\", "^", "`")
 _PLACES_THE_PROGRAM = ("numactl", "taskset", "nice", "chrt", "docker", "podman", "prime-run", "start")
 
@@ -36,6 +35,7 @@ class PastedCommand:
     program: str = ""  # koboldcpp, or llama.cpp's by today's name, such as llama-server
     variables: dict[str, str] = field(default_factory=dict)
     wrappers: tuple[str, ...] = ()  # those that could change its speed
+    has_later_flags: bool = False  # after its end, so they are not among `args`
 
 
 def read_command(given: Sequence[str]) -> PastedCommand:
@@ -52,7 +52,7 @@ def command_in(given: Sequence[str]) -> PastedCommand:
         program, at, start = found
         before = words[:at]
     else:
-        before = list(takewhile(lambda word: re.match(r"[A-Z_][A-Z0-9_]*=|\n", word), words))
+        before = list(takewhile(lambda word: re.match(r"[A-Z_][A-Z0-9_]*=|[\n\0]|export$", word), words))
         program, start = "", len(before)
     variables, used = _variables(before), set[str]()
 
@@ -60,10 +60,13 @@ def command_in(given: Sequence[str]) -> PastedCommand:
         used.add(name := reference[reference.lastindex or 0])
         return variables.get(name, reference[0])
 
-    args = tuple(_REFERENCE.sub(value_of, word) for word in _arguments(words[start:]))
+    own, later = _until_its_end(
+        words[start:], is_command=bool(program or any(map(is_flag, words[start:][:1])))
+    )
+    args = tuple(_REFERENCE.sub(value_of, word) for word in own if word not in (LINE_END, COMMAND_END))
     wrappers = (name for word in before if (name := PureWindowsPath(word).stem) in _PLACES_THE_PROGRAM)
     variables = {name: value for name, value in variables.items() if name not in used}
-    return PastedCommand(args, program, variables, tuple(dict.fromkeys(wrappers)))
+    return PastedCommand(args, program, variables, tuple(dict.fromkeys(wrappers)), any(map(is_flag, later)))
 
 
 def program_named(word: str) -> str:
@@ -98,16 +101,14 @@ def _find_program(words: Sequence[str]) -> tuple[str, int, int] | None:
 
 def _variables(words: Sequence[str]) -> dict[str, str]:
     # PowerShell allows spaces around the sign.
-    joined = re.sub(r"(\$env:\w+)\0?=\0?", r"\1=", "\0".join(words), flags=re.I).split("\0")
+    joined = re.sub(r"(\$env:\w+)\r?=\r?", r"\1=", "\r".join(words), flags=re.I).split("\r")
     found = (_ASSIGNMENT.fullmatch(word.removeprefix("--env=")) for word in joined)
     return {each[1]: each[2] for each in found if each and each[1].isupper()}
 
 
-def _arguments(words: Sequence[str]) -> list[str]:
-    """A line that starts with a flag goes on with the command: reports often leave out the continuation."""
-    args = []
-    for word, after in zip(words, [*words[1:], ""], strict=False):
-        if _ENDS_COMMAND.fullmatch(word) or (word == LINE_END and not is_flag(after)):
-            break
-        args += [word] * (word != LINE_END)
-    return args
+def _until_its_end(words: list[str], *, is_command: bool) -> tuple[list[str], list[str]]:
+    """A line that starts with a flag goes on with a command: reports often leave out the continuation."""
+    for at, (word, after) in enumerate(zip(words, [*words[1:], ""], strict=False)):
+        if is_command and (word == COMMAND_END or (word == LINE_END and not is_flag(after))):
+            return words[:at], words[at:]
+    return words, []

@@ -5,12 +5,13 @@ shlex knows only the first, and gives up on the stray quotes that reports have.
 
 import re
 
-LINE_END = "\n"
+LINE_END, COMMAND_END = "\n", "\0"
+_OPERATOR, _SEMICOLON = re.compile(r"(&&?|\|[|&]?|[;<])(?!\S)|[12&*]?>"), re.compile(r";(?!\S)")
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("\xa0\u202f", " ")
     | dict.fromkeys("“”„", '"')
     | dict.fromkeys("‘’", "'")
-    | dict.fromkeys("\r\u200b\ufeff", "")
+    | dict.fromkeys("\0\r\u200b\ufeff", "")
 )
 _ON_WINDOWS = re.compile(r"\.exe\b|[\^`][ \t]*\n|\$env:|^\s*set \"?\w+=|\b[a-z]:\\|\.\\\w", re.I | re.M)
 _COMMENT_LINE = re.compile(r"^[ \t]*(#(?! \S*[/.]\w*llama)|::|rem ).*\n?", re.I | re.M)
@@ -24,7 +25,7 @@ _ESCAPED = {False: re.compile(r'\\(["\\$`])'), True: re.compile(r'[\\`"](")')}
 
 
 def split_words(text: str) -> list[str]:
-    """A line that is not continued is followed by `LINE_END`."""
+    """A line that is not continued is followed by `LINE_END`, and an operator becomes `COMMAND_END`."""
     text = re.sub(r"(?<!\S)[—–](?=[a-z])", "--", text.translate(_TYPOGRAPHY))
     on_windows = bool(_ON_WINDOWS.search(text))
     text = _CONTINUATION.sub(" ", _COMMENT_LINE.sub("", text))
@@ -39,6 +40,11 @@ def split_words(text: str) -> list[str]:
         follows_text = bool(words) and words[-1] != LINE_END
         if in_comment := in_comment or (starts_word and follows_text and plain == "#"):
             continue
-        words += [""] * starts_word
-        words[-1] += _ESCAPED[on_windows].sub(r"\1", double) if double else single or escaped or plain or ""
+        if plain and (_OPERATOR if starts_word else _SEMICOLON).match(text, piece.start()):
+            words.append(COMMAND_END)
+        elif starts_word or words[-1] != COMMAND_END:
+            words += [""] * starts_word
+            words[-1] += (
+                _ESCAPED[on_windows].sub(r"\1", double) if double else single or escaped or plain or ""
+            )
     return words

@@ -72,6 +72,8 @@ def with_surroundings(options: Options, command: PastedCommand, notices: list[st
         notices.append(
             f"Left out {', '.join(command.wrappers)}. A target's `wrapper` can run such a program."
         )
+    if command.has_later_flags:
+        notices.append("Left out the flags that follow the end of the command, at a pipe or a new line.")
     return replace(options, variables=tuple(kept.items()))
 
 

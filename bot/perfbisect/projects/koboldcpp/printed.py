@@ -43,6 +43,8 @@ def printed_flags(text: str) -> Iterator[Flag]:
             yield Flag("--noflashattention", [])  # it is on by default from v1.107
         elif (flag, plain.lower()) == ("--gpulayers", "autofit"):
             yield Flag("--autofit", [])
+        elif flag == "--genamount":
+            yield Flag("--benchmark", [])
         elif plain.lower() in _UNSET and not (value == "[]" and flag in BACKEND_FLAGS):
             continue
         elif flag in ("--model", "--model_param"):

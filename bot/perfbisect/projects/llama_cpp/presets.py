@@ -1,6 +1,7 @@
 """A router's preset file, as the flags of one model's server."""
 
 import configparser
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from perfbisect.projects.pasted import file_name
 
 _MAX_FILE = 1 << 20
 _SHARED, _TOP = "*", "default"  # llama.cpp files what comes before any section under the second
+_QUOTED = re.compile(r"""^(["'])(.*)\1$""")
 _OF_THE_ROUTER = ("version", "load-on-startup", "stop-timeout")
 
 
@@ -29,6 +31,8 @@ def read_preset_file(path: Path) -> str:
 def preset_flags(text: str, model: str | None, source: ServerSource) -> tuple[list[Flag], str]:
     """Of the section that `model` names, or else of the first. Also a notice."""
     presets = _presets(text)
+    if not any(presets.values()):
+        raise BadInput("The preset file holds no settings.")
     shared = presets.pop(_SHARED, {})
     wanted = file_name(model or "").lower().removesuffix(".gguf")
     matching = (
@@ -56,7 +60,7 @@ def _presets(text: str) -> dict[str, dict[str, str]]:
         number = error.errors[0][0] - 1
         raise BadInput(f"Line {number} of the preset file is neither [NAME] nor KEY = VALUE.") from error
     presets = {
-        name.strip(): {key: value for key, value in parser[name].items() if key not in _OF_THE_ROUTER}
+        name.strip(): {key: value for key, value in parser[name].items() if key.lower() not in _OF_THE_ROUTER}
         for name in parser.sections()
     }
     return {name: keys for name, keys in presets.items() if keys or name != _TOP}
@@ -66,7 +70,8 @@ def _flags(keys: Mapping[str, str], source: ServerSource) -> Iterator[Flag]:
     """A key is any spelling of a flag without its hyphens, or its variable."""
     by_variable = {option.variable: name for name, option in reversed([*source.options.items()])}
     for key, value in keys.items():
-        known = (name for name in (f"--{key}", f"-{key}", by_variable.get(key)) if name in source.options)
+        spellings = f"--{key.lower()}", f"-{key}", f"-{key.lower()}", by_variable.get(key.upper())
+        known, value = (name for name in spellings if name in source.options), _QUOTED.sub(r"\2", value)
         option = source.options.get(name := next(known, None) or f"--{key}")
         if not option or option.takes_a_value:
             yield Flag(option.names[0] if option else name, [value])
