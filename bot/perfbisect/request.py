@@ -22,8 +22,13 @@ class Request:
     looks_back: bool = (
         False  # GOOD is yet to be found. `good` is the oldest to try, or else the same as `bad`
     )
+    made_command: str = ""  # from a bug report. With the user's own options, so it is not for the result
     notices: tuple[str, ...] = ()  # of reading a bug report
     reported: tuple[Reported, ...] = ()  # its figures
+
+    @property
+    def of_the_report(self) -> list[str]:
+        return [self.made_command, *self.notices] if self.made_command else []
 
     def __post_init__(self) -> None:
         note_secrets([self.words, self.options.args, self.options.repo, self.options.cmake, os.environ])

@@ -95,6 +95,14 @@ def plan(repo, cli):
         ({"version": "", "text": "bad: b1006 good: b1002"}, "b1002 b1006"),
         ({"version": "With {1003} it does much better."}, "b1003 latest"),
         ({"version": "Llama-1007"}, "b1007"),
+        ({"version": "", "text": "Good: b1002\nBad: b1006\nFixed: b1008"}, "b1002 b1006"),
+        ({"version": "", "text": "b1002 is fine. b1006 is slow. I have yet to try b1008."}, "b1002 b1006"),
+        ({"text": "b1008 is slower than b1004. I saw the like in b1001."}, "b1004 b1008"),
+        ({"text": "b1008 is faster than b1004 at prompts, but generation dropped."}, "b1004 b1008"),
+        ({"version": "b1005", "text": "b1002 is fine too.", "first_bad": "b1006"}, "b1002 b1006"),
+        ({"version": "", "title": "Slow after b1005", "text": "b1002 is fine. I have b1007."}, "b1002 b1007"),
+        ({"version": "version: 1006 (abc1234)"}, "b1006"),
+        ({"version": "My fork says version: 1006 (abc1234)", "text": "b1007 is slow"}, "b1007"),
         ({"version": "newest", "command": "llama-bench -p 8 -n 8"}, "latest"),
     ],
 )
@@ -122,6 +130,7 @@ def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
         ({"text": "LLAMA_ARG_N_GPU_LAYERS: 3", "module": "llama-server"}, "llama-server -ngl 3"),
         ({"text": "<b>Flags:</b> <code class='x'>-fa on -c 4096</code>"}, "llama-server -fa on -c 4096"),
         ({"text": "That is with fa=1, ngl=9."}, "llama-bench -p 512 -n 128 -r 4 -fa 1 -ngl 9"),
+        ({"text": "Works:\nllama-server -t 1\n\nSlow:\nllama-server -t 2"}, "llama-server -t 2"),
         ({"text": TABLE.format(tg=1)}, "llama-bench -p 256 -n 16 -r 4 -ngl 20 -fa 1"),
         ({"text": "<p>./llama-bench -t 2<br>loaded</p>"}, "llama-bench -p 512 -n 128 -r 4 -t 2"),
     ],
@@ -169,6 +178,10 @@ def test_the_users_own_words_win_and_the_printed_command_gives_the_same_plan(pla
     assert again.result["targets"] == planned.plan["targets"]
 
 
+def test_a_backend_that_is_fine_is_not_chosen(plan, commits):
+    assert "--backend vulkan" in plan(form(text="CUDA is fine. It happens only with Vulkan.")).command
+
+
 def test_rocm_is_not_taken_for_cuda(plan, commits):
     table = TABLE.format(tg=1).replace("CPU ", "CUDA")
     assert "--backend hip" in plan(form(text=f"ggml_cuda_init: found 1 ROCm devices:{table}")).error
@@ -189,6 +202,7 @@ def test_a_title_about_loading_chooses_that_metric(plan, commits):
         (form().encode("utf-16"), "not UTF-8"),
         (form(version="b1900", text="b1002 is fine"), "The report names b1900"),
         (form(version="", text="I have b1003."), "if it is slow, or `b1003 latest` if not"),
+        (form(text="b1008 is good, b1004 is slow"), "both with --find faster"),
         ("KoboldCpp 1.56 is slow", "Add --project koboldcpp"),
         pytest.param("x" * 2_000_000, "over 1 MiB", id="large"),
     ],
@@ -213,6 +227,7 @@ def test_its_figures_stand_beside_those_measured_also_after_resuming(commits, re
     ran = cli("resume", "--budget", "1h", "--json", "--out", "out")
 
     assert (ran.status, ran.blamed) == (0, [[commits[1006]]]), ran.err
+    assert str(repo.path) not in " ".join(ran.result["notices"])
     assert ran.result["reported"][1] == {"metric": "tg16", "before": 40, "after": 20}
     assert "| `tg16` | 40 → 20 | -50.0% | 100 → 50 | -50.0% |" in Path("out/report.md").read_text()
 

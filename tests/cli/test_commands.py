@@ -81,6 +81,8 @@ def test_a_config_saved_on_windows(toy, cli, tmp_path):
     [
         ("run", "Give two versions"),
         ("main~2", "no commit before"),
+        ("main~2 >main", "names no one commit"),
+        ("clean --run a --run b", "one run or model at a time"),
         ("main~2 nowhere", "'nowhere' is not a tag"),
         ("main main", "same"),
         ("main main~2", "older version first"),

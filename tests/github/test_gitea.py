@@ -9,6 +9,7 @@ from perfbisect.github import api
 from perfbisect.github.posting import connect_issue
 from perfbisect.result import Result
 from tests.support.gitea import running_gitea
+from tests.support.llama_history import releases
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,20 @@ def test_the_demo_posts_its_culprit_once(gitea):
     assert "Culprit" in comment["body"]
     assert result.targets[0].findings[0].commits[0][:9] in comment["body"]
     assert os.environ["GITHUB_TOKEN"] not in comment["body"]
+
+
+@pytest.mark.parametrize("has_token", [True, False])
+def test_from_reads_an_issue(gitea, repo, cli, monkeypatch, has_token):
+    commits = releases(repo)
+    report = {"title": "b1007 is slower than b1002", "body": "```\r\nllama-bench -t 2\r\n```"}
+    gitea.ask("PATCH", "/repos/maintainer/project/issues/1", **report)
+    if not has_token:
+        monkeypatch.delenv("GITHUB_TOKEN")
+
+    ran = cli("plan", "--from", f"{gitea.url}/maintainer/project/issues/1", "--repo", repo.path, "--json")
+
+    assert (ran.result["good"], ran.result["bad"]) == (commits[1002], commits[1007]), ran.err
+    assert ran.result["targets"][0]["workload"].endswith("-t 2")
 
 
 def test_a_comment_is_edited_and_made_again_when_deleted(gitea):

@@ -58,6 +58,18 @@ def test_the_program_chooses_the_workload_and_its_own_sizes(plan):
     assert "Left out --color" in planned.notices and "is sent for -p" in planned.notices
 
 
+def test_the_users_own_options_win_and_may_choose_the_server(plan):
+    planned = plan("b1001 b1008 --gen-tokens 4 -- llama-bench -p 8 -n 256")
+    assert planned.launch == "llama-bench -p 8 -n 4 -r 4" and "replace the command's" in planned.notices
+    assert plan("b1001 b1008 --concurrency 2").launch == "llama-server -np 2"
+
+
+def test_a_containers_variables_are_checked_like_flags(plan):
+    pasted = "llama-server --version\ndocker run -e LLAMA_ARG_N_GPU_LAYERS=3 x/llama.cpp:server-cuda -t 2"
+    planned = plan("b1001 b1008 --", pasted)
+    assert planned.launch == "llama-server -ngl 3 -t 2" and "add --backend cuda" in planned.notices
+
+
 def test_the_commands_model_is_used_if_it_is_here(plan):
     ggufs.write(Path("mine.gguf"))
     assert plan("b1001 b1008 -- -m mine.gguf -fa 1").model == "mine.gguf"
@@ -104,7 +116,9 @@ def test_flags_that_a_model_does_act_on_get_no_notice(plan):
         ("-- koboldcpp.exe --threads 2", "--project koboldcpp"),
         ("--metric pp512 -- -p 64", "Their tests are pp64, tg32"),
         ("--workload embeddings --metric tg32", "It has: embd128"),
-        ("--concurrency 2", "Add --workload server"),
+        ("--concurrency 2 --workload bench", "Add --workload server"),
+        ("--concurrency 2 -- llama-bench -t 1", "Give a server's command"),
+        ("-- llama-server --version", "does not start"),
         ("--workload server --prompt-file gone.txt", "Cannot read the prompt file"),
         ("--cmake GGML_NEVER=ON", "No end of the range has it"),
     ],

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from perfbisect.bug_reports.roles import BLAME
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.flags import is_flag, split_flags
-from perfbisect.pasted.command import PastedCommand, command_in
+from perfbisect.pasted.command import ONLY_PRINT, PastedCommand, command_in
 from perfbisect.pasted.words import split_words
 
 # A line, with those that set its variables, those that continue it, and those that start with a flag.
@@ -17,9 +18,10 @@ _STATEMENT = re.compile(
 _YAML_LIST = re.compile(r"""^[ \t]*- +["']?--?[a-z].*(?:\n[ \t]*- .*){1,200}""", re.MULTILINE)
 _FLAGS_ALONE = re.compile(r"(?:^|:)[ \t>|]*(--?[a-z](?s:.*))", re.MULTILINE)
 _INLINE_CODE = re.compile(r"`+([^`\n]+)`")
-_MEASURE_NOTHING = {"--version", "--help", "-h", "--list-devices", "--config", "--target"}
+_MEASURE_NOTHING = {*ONLY_PRINT, "--config", "--target"}
 _LEAST_FLAGS = 2  # for a line with no program to be a command
-_MOST_STATEMENTS = 300
+_SAYS_FAST = re.compile(r".*\b(fast|works|working|good|fine|workaround)\b.*:\W*")
+_MOST_STATEMENTS, _CAPTION = 300, 200
 
 
 def commands_in(report: ReportText) -> list[PastedCommand]:
@@ -36,8 +38,13 @@ def commands_in(report: ReportText) -> list[PastedCommand]:
 
 def _commands(text: str, least_flags: int) -> Iterator[PastedCommand]:
     text = _YAML_LIST.sub(lambda items: re.sub(r"(?:^|\n)[ \t]*- +", " ", items[0]), text)
-    statements = [each for each in _STATEMENT.findall(text) if re.search(r"(?<!\w)--?[a-z]|\.gguf", each)]
-    for statement in statements[:_MOST_STATEMENTS]:
+    statements = [each for each in _STATEMENT.finditer(text) if re.search(r"(?<!\w)--?[a-z]|\.gguf", each[0])]
+
+    def is_the_fast_one(statement: re.Match[str]) -> bool:
+        caption = text[max(0, statement.start() - _CAPTION) : statement.start()].rstrip().rpartition("\n")[2]
+        return bool(_SAYS_FAST.fullmatch(caption.lower())) and not re.search(BLAME, caption.lower())
+
+    for statement in (each[0] for each in sorted(statements[:_MOST_STATEMENTS], key=is_the_fast_one)):
         for part in [*_INLINE_CODE.findall(statement), statement]:
             command = command_in(split_words(part))
             if not command.program and (flags_alone := _FLAGS_ALONE.search(part)):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from perfbisect.bug_reports.roles import PRAISE
 from perfbisect.bug_reports.tables import Table
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.history.packages import named_backend
@@ -62,7 +63,14 @@ def backends_in(report: ReportText, tables: Sequence[Table]) -> list[str]:
     packaged = named_backend(report.whole)
     # KoboldCpp's Metal library has the CPU one's name.
     packaged = "metal" if packaged == "cpu" and re.search(r"\b(macos|macbook|apple)\b", whole) else packaged
-    return _named(report.field("title")) or printed or [*filter(None, [packaged])] or _named(whole)
+    blamed = " ".join(each for each in re.split(r"[.;,]\s|\n|\bbut\b", whole) if not re.search(PRAISE, each))
+    return (
+        _named(report.field("title"))
+        or printed
+        or [*filter(None, [packaged])]
+        or _named(blamed)
+        or _named(whole)
+    )
 
 
 def model_in(report: ReportText, of_command: Sequence[str], tables: Sequence[Table]) -> str:

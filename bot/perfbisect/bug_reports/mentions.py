@@ -34,6 +34,7 @@ _ANY_PROJECT = (
 _OF_SOMETHING_ELSE = re.compile(
     r"\b(driver|windows|bios|kernel|msvc|macos|ubuntu|android|nvidia-smi)\b[^,;.]{0,25}$"
 )
+_OF_A_BRANCH = re.compile(r"\b(pr|pull request|fork|branch)\b", re.IGNORECASE)
 _LOG_LINE = re.compile(r" = |\bms\b|t/s\)|namespace\(|ctxlimit|\w_\w+[:=]|speed:|time:")
 _MOST_ON_A_LINE = 20
 
@@ -52,6 +53,8 @@ class Mention(NamedTuple):
 
 def mentions_in(report: ReportText, *, of_koboldcpp: bool) -> Iterator[Mention]:
     patterns = [re.compile(each) for each in (*(_KOBOLDCPP if of_koboldcpp else _LLAMA_CPP), *_ANY_PROJECT)]
+    # A package may print a hash of its own beside the right number. A branch's number is not the project's.
+    trusts_numbers = not _OF_A_BRANCH.search(report.field("version"))
     for number, line in enumerate(report.lines):
         text, named = line.text.lower(), dict[range, tuple[str, ...]]()
         for found in (
@@ -64,7 +67,8 @@ def mentions_in(report: ReportText, *, of_koboldcpp: bool) -> Iterator[Mention]:
         is_alone = len({names for names in named.values() if not names[0].startswith("#")}) < 2
         for span, names in named.items():
             role = role_of(text, span, line.field, is_alone=is_alone)
-            yield Mention(names, number, line.field, role, len(names) > 1 or "welcome to" in text)
+            is_printed = len(names) > 1 or "welcome to" in text
+            yield Mention(names if trusts_numbers else names[:1], number, line.field, role, is_printed)
 
 
 def _names(found: re.Match[str], line: Line, *, follows_one: bool) -> tuple[str, ...]:

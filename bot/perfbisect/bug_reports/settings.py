@@ -46,7 +46,9 @@ def settings_in(report: ReportText, tables: Sequence[Table], history: CommitRang
     settings = _of_koboldcpp(report, command) if is_koboldcpp else _of_llama_cpp(report, command, tables, at)
     settings.variables = list(dict.fromkeys([*command.variables, *_VARIABLE.findall(report.whole)]))
     if len(commands) > 1:
-        settings.notices.append("The report has several commands. The first is used.")
+        settings.notices.append(
+            "The report has several commands. The first that it does not call fast is used."
+        )
     if command.wrappers:
         settings.notices.append(
             f"Left out {', '.join(command.wrappers)}. A target's `wrapper` can run such a program."

@@ -1,7 +1,7 @@
 """GOOD and BAD, chosen from the versions that a report names.
 
 A range that is too wide costs a build or two, and one that is too narrow misses the culprit. So the ends
-are the oldest and the newest version, unless the report says that the oldest is slow already.
+are the oldest and the newest version, unless the report says otherwise of those.
 """
 
 import re
@@ -36,7 +36,15 @@ class Version:
     @property
     def is_the_subject(self) -> bool:
         """It stands where a report names the version that it complains of."""
-        return self.stands_in("title", "version", "first bad")
+        return any(
+            x.field in ("title", "version", "first bad") and x.role != "unclear" for x in self.mentions
+        )
+
+    @property
+    def is_called_slow(self) -> bool:
+        """By the reporter who ran it, which a pull request or a first bad commit need not have been."""
+        own = (x for x in self.mentions if not x.is_pull_request and x.role != "unclear")
+        return any(x.field in ("title", "version") or x.role == "suspect" for x in own)
 
 
 def known_versions(
@@ -73,12 +81,21 @@ def ends_among(versions: Sequence[Version], title: str) -> tuple[Version | None,
     if not named:
         return None, None
     good = [each for each in named if each.said("good") and not each.said("first bad")]
+    if good == named[-1:] and (slow := next((each for each in named[:-1] if each.said("suspect")), None)):
+        raise BadInput(
+            f"The report seems to say that {slow.name} is slow and the newer {good[0].name} fast. Before "
+            f"--from, give `{slow.name}` to find what slowed it, or both with --find faster to find the fix."
+        )
     if len(named) > 1 and named[-1].is_the_subject:
         good = [each for each in good if each is not named[-1]]
     oldest = [*good, *named][0]
     later = [each for each in named if each.age > oldest.age]
-    bad = next((each for each in reversed(later) if each not in good), None)
+    not_good = [each for each in later if each not in good]
+    # A newer one that is only mentioned may be the one with the fix.
     in_the_field = [each for each in named if each.stands_in("first bad")]
+    if any(each.is_called_slow for each in not_good):
+        not_good = [x for x in not_good if x.is_called_slow or x.said("first bad") or x in in_the_field]
+    bad = not_good[-1] if not_good else None
     if good:
         return oldest, bad
     if len(named) == 1 and not _is_surely_slow(oldest):
@@ -99,7 +116,7 @@ def ends_among(versions: Sequence[Version], title: str) -> tuple[Version | None,
 
 def _is_surely_slow(version: Version) -> bool:
     said_so = any(each.is_printed or each.role in ("suspect", "first bad") for each in version.mentions)
-    return said_so or version.is_the_subject
+    return said_so or version.is_the_subject or all(each.is_pull_request for each in version.mentions)
 
 
 def _is_build(name: str) -> bool:
@@ -113,7 +130,7 @@ def _counts(version: Version, versions: Sequence[Version]) -> bool:
     surer = [each for each in versions if not all(mention.is_pull_request for mention in each.mentions)]
     if version.stands_in("first bad"):
         return not any(each.stands_in("first bad") for each in surer)
-    return not surer and (version.said("first bad") or version.said("suspect"))
+    return not surer and any(x.role in ("first bad", "suspect", "unclear") for x in version.mentions)
 
 
 def _commit(name: str, newest: CommitRange, tips: Sequence[str]) -> str | None:

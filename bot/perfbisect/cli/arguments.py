@@ -85,6 +85,9 @@ def parse(argv: list[str]) -> Invocation:
         raise BadInput(_unknown(unknown[0], options, command))
     if args and operands not in ("[GOOD] BAD", "A [B]"):
         parser.error(f"{command} takes no workload arguments")
+    named_to_go = [word for word in own if word.partition("=")[0] in ("--run", "--model")]
+    if command == "clean" and len({word.partition("=")[0] for word in named_to_go}) < len(named_to_go):
+        parser.error("clean deletes one run or model at a time")
     if len(parsed.operands) > len(operands.split()):
         extra = parsed.operands[len(operands.split())]
         parser.error(f"{extra!r} is one word too many; put quotes around a version that has spaces")

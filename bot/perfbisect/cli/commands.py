@@ -25,6 +25,7 @@ from perfbisect.machine.targets import resolve_targets
 from perfbisect.options import Options
 from perfbisect.quantities import format_duration, format_size
 from perfbisect.request import Request
+from perfbisect.system.secrets import shown_command
 
 
 def _config(options: Options) -> Config:
@@ -50,11 +51,15 @@ def _with_request(work: Callable[[Request], int], invocation: Invocation) -> int
         return work(_request(invocation, config))
     from perfbisect.cli.from_report import invocation_from
 
-    invocation, notices, reported = invocation_from(invocation, config)
+    invocation, made = invocation_from(invocation, config)
+    command = (
+        f"From the report: {shown_command(['perfbisect', *invocation.words[invocation.command == 'plan' :]])}"
+    )
     try:
-        return work(replace(_request(invocation, config), notices=notices, reported=reported))
+        request = replace(_request(invocation, config), made_command=command)
+        return work(replace(request, notices=tuple(made.notices), reported=tuple(made.reported)))
     except BadInput as error:
-        raise BadInput("\n".join([str(error), *notices])) from error
+        raise BadInput("\n".join([str(error), command, *made.notices])) from error
 
 
 def _plan(request: Request) -> int:

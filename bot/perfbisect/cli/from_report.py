@@ -13,20 +13,13 @@ from perfbisect.history.versions import split_range
 from perfbisect.options import field_name
 from perfbisect.pasted.command import read_command
 from perfbisect.projects.pasted import file_here, words_of
-from perfbisect.result import Reported
-from perfbisect.system.secrets import shown_command
 
 
-def invocation_from(
-    given: Invocation, config: Config
-) -> tuple[Invocation, tuple[str, ...], tuple[Reported, ...]]:
-    """Also what is to be said of the report, and its figures."""
+def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, MadeCommand]:
     text, written = _read(str(given.options.from_).strip())
     named = [end for operand in given.operands for end in split_range(operand) or [operand]]
     made = command_from(text, written, config, given.options, named)
-    words = _words(given, made)
-    shown = shown_command(["perfbisect", *words[words[0] == "plan" :]])
-    return parse(words), (f"From the report: {shown}", *made.notices), tuple(made.reported)
+    return parse(_words(given, made)), made
 
 
 def _read(source: str) -> tuple[str, str | None]:

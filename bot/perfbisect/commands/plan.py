@@ -94,7 +94,7 @@ def make_plan(request: Request) -> Plan:
                 seconds=sum(known) if len(known) == len(targets) else None,
             ),
             targets=targets,
-            notices=[*request.notices, *commits.resolutions, *commits.notices, *notices],
+            notices=[*request.of_the_report, *commits.resolutions, *commits.notices, *notices],
             looks_back=request.looks_back,
             reported=list(request.reported),
         )

@@ -23,6 +23,11 @@ def strides(reach: int) -> Iterator[int]:
     yield reach
 
 
+def _cause(obstacle: str | None) -> str:
+    """Without the advice that follows it in a refusal."""
+    return (obstacle or "").partition(". ")[0].removesuffix(".") + "."
+
+
 def within_reach(request: Request, commits: CommitRange) -> CommitRange:
     """Its `limit` says why it starts where it does."""
     benchmarks, _ = checked_benchmarks(request, replace(commits, line=[commits.bad] * 2))
@@ -47,7 +52,7 @@ def within_reach(request: Request, commits: CommitRange) -> CommitRange:
             works += bisect_left(range(works + 1, distance), True, key=lambda each: bool(obstacle(each)))
             if not works:
                 raise BadInput(f"No older commit can be compared with BAD. {obstacle(1)}")
-            return replace(commits.along(commits.line[-1 - works :]), limit=obstacle(works + 1))
+            return replace(commits.along(commits.line[-1 - works :]), limit=_cause(obstacle(works + 1)))
         works = distance
     if request.good != request.bad:
         return replace(commits, limit="github.max_commits allows no more.")

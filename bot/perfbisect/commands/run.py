@@ -60,7 +60,7 @@ class Run:
         self._saved: list[TargetResult] = []
         held.push(self._end)
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
-        self._say(*request.notices, *self.commits.resolutions, *self.commits.notices)
+        self._say(*request.of_the_report, *self.commits.resolutions, *self.commits.notices)
         self.patches = Patches(self.commits.repository, request.options.patch)
         if orphans := reap_orphans():
             self._say(f"Ended {orphans} processes that a killed run had left behind.")
@@ -168,7 +168,7 @@ class Run:
     def _recall_bug_report(self) -> None:
         """The stored command is the one that was made from it, so what else it said is kept beside that."""
         question, request = Question(self._id, "bug report", 1), self.request
-        if request.notices:
+        if request.made_command:
             self._journal.add_answer(question, [request.notices, [x.model_dump() for x in request.reported]])
         elif request.resumes and (kept := self._journal.answer(question)):
             self.request = replace(

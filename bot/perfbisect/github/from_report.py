@@ -163,10 +163,15 @@ class _Maker:
             return
         alike = lookalike(name)
         header = choose_model(alike, {}, None, Room(False, 0)).header if alike else None
-        if alike and header and not any(lacked_by(self._newest.repository, end, header) for end in ends):
+        lacked = [
+            what for end in ends if header and (what := lacked_by(self._newest.repository, end, header))
+        ]
+        if lacked:
+            self._say(f"{alike} would be most like its model, but an end does not know {lacked[0]}.")
+        elif alike:
             self._made.options["--model"] = alike
         own = facts.hub_model_in(self._report, settings.models) or "hf:OWNER/REPO:QUANT"
         self._say(
             f"The report's model is {name}. A report chooses no file or download, so a generated one stands "
-            f"in. For the model itself give --model FILE, or for its shape --model twin:{own}."
+            f"in. Give --model twin:{own} for its shape, or --model FILE for the model itself."
         )

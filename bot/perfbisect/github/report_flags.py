@@ -14,7 +14,7 @@ from perfbisect.pasted.command import KOBOLDCPP
 from perfbisect.projects.koboldcpp.known import SPELLINGS
 from perfbisect.projects.koboldcpp.pasted import BENCHMARK_TOKENS
 from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
-from perfbisect.projects.llama_cpp.pasted import BENCH_SIZES, MOST_GENERATED, WORKLOADS
+from perfbisect.projects.llama_cpp.pasted import BENCH_SIZES, MOST_GENERATED, WORKLOADS, without_sizes
 
 Chosen = tuple[dict[str, str], list[Flag], list[str]]  # perfbisect's options, the other flags, and notices
 
@@ -31,7 +31,7 @@ def passing_flags(
     if settings.program == KOBOLDCPP:
         (options, flags, notices), program = _of_koboldcpp(flags), "koboldcpp.py"
     else:
-        options, flags, notices = _of_llama_cpp(settings, flags)
+        options, flags, notices = _of_llama_cpp(settings, flags, given)
         is_bench = (given.workload or options.get("--workload", "bench")) == "bench"
         program = "llama-bench" if is_bench else "llama-server"
     # How many tests are too many is the bot's concern alone.
@@ -63,7 +63,7 @@ def _of_koboldcpp(flags: Sequence[Flag]) -> Chosen:
     )
 
 
-def _of_llama_cpp(settings: Settings, flags: list[Flag]) -> Chosen:
+def _of_llama_cpp(settings: Settings, flags: list[Flag], given: Options) -> Chosen:
     workload, names = WORKLOADS.get(settings.program, "server"), [flag.name for flag in flags]
     if workload == "bench":
         sizes = {
@@ -71,7 +71,7 @@ def _of_llama_cpp(settings: Settings, flags: list[Flag]) -> Chosen:
             for name, (_, spellings, size) in BENCH_SIZES.items()
             if (flags or settings.models) and not any(re.fullmatch(spellings, each) for each in names)
         }
-        return sizes, flags, []
+        return sizes, without_sizes(flags, given), []
     options = {"--workload": "embeddings" if {"--embedding", "--embeddings"} & set(names) else workload}
     notices = []
     if settings.program != "llama-server":

@@ -20,6 +20,10 @@ _REST_OF_COMMIT = re.compile(r"(?<=[0-9a-f)]) (?:Merge:[ 0-9a-f]+)?Author: .*")
 
 def resolve(repository: Repository, text: str, naming: Naming, bad: Resolved | None = None) -> Resolved:
     """For GOOD, give the other end as `bad`: what a date means depends on it."""
+    if beyond := re.fullmatch(r"[<>]([\w.~^-]{1,60})", text.strip()):
+        raise BadInput(
+            f"{beyond[0]!r} names no one commit. Give `{beyond[1]}` itself, or `{beyond[1]}~1` before it."
+        )
     name = without_credentials(_REST_OF_COMMIT.sub("", " ".join(text.strip(WRAPPING).split())))
     if not name:
         raise BadInput("A version is empty. Give a tag, a branch, a commit or a date.")

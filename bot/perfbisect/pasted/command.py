@@ -10,6 +10,7 @@ from perfbisect.flags import is_flag
 from perfbisect.pasted.words import COMMAND_END, LINE_END, split_words
 
 KOBOLDCPP = "koboldcpp"
+ONLY_PRINT = ("--version", "--help", "-h", "--list-devices")
 _TOOLS = (
     "batched-bench|bench|server|cli|completion|embedding|perplexity|mtmd-cli|llava-cli|run|sweep-bench"
     "|speculative-simple|speculative|parallel|batched|imatrix"
@@ -36,6 +37,7 @@ class PastedCommand:
     variables: dict[str, str] = field(default_factory=dict)
     wrappers: tuple[str, ...] = ()  # those that could change its speed
     has_later_flags: bool = False  # after its end, so they are not among `args`
+    package: str = ""  # the program's path or image, which may tell a backend
 
 
 def read_command(given: Sequence[str]) -> PastedCommand:
@@ -44,7 +46,7 @@ def read_command(given: Sequence[str]) -> PastedCommand:
     return command_in(split_words(given[0]) if is_text else given)
 
 
-def command_in(given: Sequence[str]) -> PastedCommand:
+def command_in(given: Sequence[str], tries: int = 5) -> PastedCommand:
     # A continuation that was pasted into one line leaves its mark, or a space before the next flag.
     words = [word.lstrip() if is_flag(word.lstrip()) else word for word in given]
     words = [word for word in words if word not in (*_CONTINUATIONS, " ")]
@@ -63,10 +65,15 @@ def command_in(given: Sequence[str]) -> PastedCommand:
     own, later = _until_its_end(
         words[start:], is_command=bool(program or any(map(is_flag, words[start:][:1])))
     )
+    if program and own and set(own) <= set(ONLY_PRINT) and _find_program([*before, *later]):
+        return command_in([*before, *later], tries - 1) if tries else PastedCommand(tuple(own), program)
     args = tuple(_REFERENCE.sub(value_of, word) for word in own if word not in (LINE_END, COMMAND_END))
     wrappers = (name for word in before if (name := PureWindowsPath(word).stem) in _PLACES_THE_PROGRAM)
     variables = {name: value for name, value in variables.items() if name not in used}
-    return PastedCommand(args, program, variables, tuple(dict.fromkeys(wrappers)), any(map(is_flag, later)))
+    package = " ".join(words[len(before) : start])
+    return PastedCommand(
+        args, program, variables, tuple(dict.fromkeys(wrappers)), any(map(is_flag, later)), package
+    )
 
 
 def program_named(word: str) -> str:

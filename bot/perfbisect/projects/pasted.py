@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from perfbisect.errors import PerfbisectError
 from perfbisect.flags import Flag
+from perfbisect.history.packages import named_backend
 from perfbisect.machine.variables import is_private
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
@@ -46,6 +47,7 @@ def with_model(options: Options, named: Sequence[str], notices: list[str]) -> Op
         return options
     usable = {each: found for each in named if (found := _located(each, notices))}
     name = _shown(chosen := next(iter(usable), named[0]))
+    notices += ["The command's other models are left out: a run has one."] * (len(set(named)) > 1)
     if not usable:
         stand_in = f", or `--model {alike}` for one of its kind" if (alike := lookalike(name)) else ""
         notices.append(
@@ -54,8 +56,7 @@ def with_model(options: Options, named: Sequence[str], notices: list[str]) -> Op
             f"{stand_in}."
         )
         return options
-    others = " Its other models are left out: a run has one." * (len(set(named)) > 1)
-    notices.append(f"The model is the command's own, {name}.{others}")
+    notices.append(f"The model is the command's own, {name}.")
     return replace(options, model=str(usable[chosen]))
 
 
@@ -71,6 +72,12 @@ def with_surroundings(options: Options, command: PastedCommand, notices: list[st
     if command.wrappers:
         notices.append(
             f"Left out {', '.join(command.wrappers)}. A target's `wrapper` can run such a program."
+        )
+    if options.devices and (selector := next((x for x in kept if x.endswith("_VISIBLE_DEVICES")), None)):
+        notices.append(f"--devices counts within {selector}.")
+    if (backend := named_backend(command.package)) and backend != options.backend:
+        notices.append(
+            f"The command runs a {backend} build. Unless the target is one too, add --backend {backend}."
         )
     if command.has_later_flags:
         notices.append("Left out the flags that follow the end of the command, at a pipe or a new line.")

@@ -104,6 +104,8 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
             return _compared(result, target)
         case _ if result.kind == "compare":
             return [strong("Inconclusive:"), " the comparison did not finish."]
+        case _ if target.look_back and not target.look_back.good:
+            return [strong("Inconclusive:"), " no older commit has differed from ", bad, " yet."]
         case _ if target.obstacle:
             return [strong("Inconclusive:"), " ", target.stopped or "", " ", still_open(result, target)]
         case _:

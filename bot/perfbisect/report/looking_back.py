@@ -4,7 +4,7 @@ from perfbisect.report import changes
 from perfbisect.report.document import Block, Folded, Grid, Paragraph
 from perfbisect.report.escape import one_line
 from perfbisect.report.names import Names
-from perfbisect.report.text import Line, literal, plural
+from perfbisect.report.text import Line, literal, plural, series
 from perfbisect.result import LookBack, OlderCommit, Result, TargetResult
 
 _MOST_ROWS = 40
@@ -42,7 +42,8 @@ def table(look_back: LookBack, result: Result) -> Folded:
 
 
 def _row(older: OlderCommit, result: Result) -> list[Line]:
-    outcome: Line = changes.brief(older.metrics, result) if older.metrics else "the same build"
+    measured = series(([literal(x.metric), " ", changes.marked(x, result)] for x in older.metrics), most=4)
+    outcome: Line = measured if older.metrics else "the same build"
     return [
         str(older.distance),
         Names(result).both(older.commit),

@@ -87,7 +87,7 @@ def server_options_for(server: Workload, model: ModelChoice) -> tuple[WorkloadOp
         given += [Flag("--pooling", ["mean"])] * (not is_pooled)
         notices.append(
             f"{model.name} is no embedding model, so this run cannot show a change that only those have. "
-            "Give one with --model." + " `--pooling mean` is added." * (not is_pooled)
+            "Give one with --model." + " Servers that have it get `--pooling mean`." * (not is_pooled)
         )
     if 0 < (trained := traits.trained_context(model)) < sizes.context and not sizes.takes_whole_text:
         if sizes.embeds:

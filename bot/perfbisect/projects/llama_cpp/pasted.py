@@ -9,10 +9,10 @@ from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags
 from perfbisect.history.repository import Repository
 from perfbisect.models.choice import HUB
-from perfbisect.options import Options
+from perfbisect.options import Options, WorkloadOptions
 from perfbisect.pasted.command import KOBOLDCPP, PastedCommand
 from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
-from perfbisect.projects.llama_cpp.presets import preset_flags, read_preset_file
+from perfbisect.projects.llama_cpp.presets import flags_of, preset_flags, read_preset_file
 from perfbisect.projects.llama_cpp.server_command import SAMPLING
 from perfbisect.projects.llama_cpp.server_flags import first_spelling
 from perfbisect.projects.llama_cpp.server_parser import ServerSource, server_at
@@ -40,20 +40,32 @@ def pasted_options(
     command: PastedCommand, options: Options, repository: Repository, bad: str
 ) -> tuple[Options, list[str]]:
     """With a notice of all that is not passed on as it was."""
-    reader = _Reader(split_flags(command.args), _with_workload(options, command.program))
-    if reader.options.workload in ("server", "embeddings") or options.metric == "load_time":
+    reader = _Reader(
+        split_flags(command.args), _with_workload(options, command.program), dict(command.variables)
+    )
+    if served := is_served(reader.options):
         with suppress(Broken):  # the workload's own check says so
             reader.read_server(command.program, server_at(repository, bad))
     elif command.program:
         reader.read_bench()
     if reader.take("-hft|--hf-token"):
         reader.notices.append("Left out the token for Hugging Face. Set HF_TOKEN if the model needs it.")
-    reader.flags, named = take_models(reader.flags, is_bench=reader.options.workload in (None, "bench"))
-    variables = dict(command.variables)
-    models = [variables.pop("LLAMA_ARG_MODEL", ""), _on_hub(variables.pop("LLAMA_ARG_HF_REPO", ""), "")]
-    options = with_model(reader.options, named or [*filter(None, models)], reader.notices)
-    options = with_surroundings(options, replace(command, variables=variables), reader.notices)
-    return replace(options, args=words_of(reader.flags)), reader.notices
+    flags, named = take_models(reader.flags, is_bench=not served)
+    options = with_model(reader.options, named, reader.notices)
+    options = with_surroundings(options, replace(command, variables=reader.variables), reader.notices)
+    return replace(options, args=words_of(flags)), reader.notices
+
+
+def is_served(options: WorkloadOptions) -> bool:
+    """What only a server can do chooses it."""
+    implied = not options.workload and (options.concurrency or options.prompt_file)
+    return bool(options.workload in ("server", "embeddings") or options.metric == "load_time" or implied)
+
+
+def without_sizes(flags: list[Flag], options: Options) -> list[Flag]:
+    """llama-bench's own, where an option of the user's gives that size."""
+    given = "|".join(size[1] for name, size in BENCH_SIZES.items() if getattr(options, name) is not None)
+    return [flag for flag in flags if not (given and re.fullmatch(given, flag.name))]
 
 
 def take_models(flags: list[Flag], *, is_bench: bool) -> tuple[list[Flag], list[str]]:
@@ -77,6 +89,8 @@ def _with_workload(options: Options, program: str) -> Options:
     meant = WORKLOADS.get(program)
     if meant and options.workload and (meant == "bench") != (options.workload == "bench"):
         raise BadInput(f"The command is of {program}, so leave out --workload {options.workload}.")
+    if meant == "bench" and is_served(options):
+        raise BadInput("llama-bench has no load time, prompt file or concurrency. Give a server's command.")
     return replace(options, workload=options.workload or (meant if meant != "bench" else None))
 
 
@@ -84,30 +98,32 @@ def _with_workload(options: Options, program: str) -> Options:
 class _Reader:
     flags: list[Flag]
     options: Options
+    variables: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
     def read_bench(self) -> None:
         """perfbisect's own sizes are smaller on a CPU."""
+        if (kept := without_sizes(self.flags, self.options)) != self.flags:
+            self.notices.append("--prompt-tokens and --gen-tokens replace the command's -p and -n.")
+        self.flags = kept
         for name, (phase, spellings, size) in BENCH_SIZES.items():
-            is_given = any(re.fullmatch(spellings, flag.name) for flag in self.flags)
-            is_given |= getattr(self.options, name) is not None or (self.options.metric or "").startswith(
-                phase
-            )
-            if not is_given:
+            is_chosen = getattr(self.options, name) is not None or (self.options.metric or "")[:2] == phase
+            if not (is_chosen or any(re.fullmatch(spellings, flag.name) for flag in kept)):
                 self.options = replace(self.options, **{name: size})  # type: ignore[arg-type]
-        if not any(flag.name in ("-r", "--repetitions") for flag in self.flags):
+        if not any(flag.name in ("-r", "--repetitions") for flag in kept):
             self.notices.append("`-r` is added, for fewer repetitions in each of perfbisect's many launches.")
 
     def read_server(self, program: str, source: ServerSource) -> None:
+        # As flags, they are checked and spelled for each commit like the rest.
+        known = {option.variable for option in source.options.values()}
+        settings = {name: self.variables.pop(name) for name in [*self.variables] if name in known}
+        self._add_below(list(flags_of(settings, source)))
+        self.notices += [f"Read as flags: {', '.join(settings)}."] * bool(settings)
         for path in self.take("--models-preset"):
+            notice = f"{file_name(path)} is not on this machine, so the presets' settings are missing."
             if preset := file_here(path):
                 flags, notice = preset_flags(read_preset_file(preset), self.options.model, source)
-                given = {first_spelling(flag.name) for flag in self.flags}
-                self.flags[:0] = (flag for flag in flags if first_spelling(flag.name) not in given)
-            else:
-                notice = (
-                    f"The presets, {file_name(path)}, are not on this machine, so their settings are missing."
-                )
+                self._add_below(flags)
             self.notices.append(notice)
         if program not in ("", "llama-server"):
             self._read_other_program(program, source)
@@ -115,6 +131,10 @@ class _Reader:
             self.options = replace(self.options, workload="embeddings")
             self.notices.append("With --embedding, the server is asked for embeddings and not for text.")
         self._find_files()
+
+    def _add_below(self, flags: list[Flag]) -> None:
+        given = {first_spelling(flag.name) for flag in self.flags}
+        self.flags[:0] = (flag for flag in flags if first_spelling(flag.name) not in given)
 
     def _read_other_program(self, program: str, source: ServerSource) -> None:
         self.notices.append(f"{program} is measured through llama-server, which reads the same settings.")

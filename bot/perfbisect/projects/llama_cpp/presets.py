@@ -44,7 +44,7 @@ def preset_flags(text: str, model: str | None, source: ServerSource) -> tuple[li
     others = ", ".join(f"[{name}]" for name in presets if name != chosen)
     notice = f"The server runs with the preset [{chosen}], and not as a router."
     notice += f" For one of {others}, name its model with --model, or put it first." * bool(others)
-    flags = [flag for keys in (shared, presets.get(chosen, {})) for flag in _flags(keys, source)]
+    flags = [flag for keys in (shared, presets.get(chosen, {})) for flag in flags_of(keys, source)]
     return list({flag.name: flag for flag in flags}.values()), notice
 
 
@@ -66,7 +66,7 @@ def _presets(text: str) -> dict[str, dict[str, str]]:
     return {name: keys for name, keys in presets.items() if keys or name != _TOP}
 
 
-def _flags(keys: Mapping[str, str], source: ServerSource) -> Iterator[Flag]:
+def flags_of(keys: Mapping[str, str], source: ServerSource) -> Iterator[Flag]:
     """A key is any spelling of a flag without its hyphens, or its variable."""
     by_variable = {option.variable: name for name, option in reversed([*source.options.items()])}
     for key, value in keys.items():

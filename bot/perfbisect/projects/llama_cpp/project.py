@@ -5,7 +5,7 @@ from perfbisect.history.versions import Naming
 from perfbisect.options import BuildOptions, WorkloadOptions
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
-from perfbisect.projects.llama_cpp.pasted import pasted_options
+from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.projects.project import Project, is_lean
@@ -15,8 +15,7 @@ _TOOLS: dict[type[Workload], str] = {LlamaBench: "bench", LlamaServer: "server",
 
 
 def _benchmark(options: WorkloadOptions) -> type[Workload]:
-    is_served = options.workload in ("server", "embeddings") or options.metric == "load_time"
-    return LlamaServer if is_served else LlamaBench
+    return LlamaServer if is_served(options) else LlamaBench
 
 
 def _build_source(workload: Workload, options: BuildOptions) -> CMakeBuild:

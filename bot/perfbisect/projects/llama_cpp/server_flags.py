@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from perfbisect.errors import BadInput
 from perfbisect.flags import split_flags
+from perfbisect.pasted.command import ONLY_PRINT
 
 # The flags that perfbisect itself reads or sets. It knows each by its first spelling.
 SPELLINGS = [
@@ -89,6 +90,8 @@ def parse_flags(args: Sequence[str]) -> ServerFlags:
                 "server's flags, or its whole command."
             )
         name, values = ("-mmp", ["off"]) if first_spelling(written) == "--no-mmap" else (written, values)
+        if written in ONLY_PRINT:
+            raise BadInput(f"With {written} the server does not start. Leave that out.")
         if _DROPPED.fullmatch(name := first_spelling(name)):
             flags.dropped.append(written)
             continue
