@@ -74,6 +74,8 @@ def test_the_commands_model_is_used_if_it_is_here(plan):
     ggufs.write(Path("mine.gguf"))
     assert plan("b1001 b1008 -- -m mine.gguf -fa 1").model == "mine.gguf"
     assert plan("b1001 b1008 --", r"llama-server.exe --model .\mine.gguf").model == "mine.gguf"
+    named = plan("b1001 b1008 --model mine.gguf -- llama-server --hf-repo a/b --hf-file c.gguf --log-file x")
+    assert "own model, hf:a/b/c.gguf" in named.notices and "cannot show" not in named.notices
     assert plan("b1001 b1008 --model generated:dense -- -m mine.gguf").model.startswith("generated")
     planned = plan("b1001 b1008 -- -m /home/someone/Big-30B-A3B-UD-Q4_K_XL.gguf -fa 1")
     assert planned.model.startswith("random") and "someone" not in planned.notices

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perfbisect.pasted.command import read_command
+from perfbisect.system.secrets import shown_command
 
 ARGS = ("-c", "4096", "-ot", r"blk\.(1|2)\.=CPU", "--json", '{"a": 1}')
 SH = r"""
@@ -66,6 +67,15 @@ def test_the_program_among_words_that_a_shell_has_split(words, program):
 def test_a_quoted_operator_is_a_value(given):
     command = read_command(given)
     assert (command.args, command.has_later_flags) == (("-r", ">", "-a", "|", "-t", "2"), len(given) == 1)
+
+
+def test_a_file_whose_name_has_spaces_is_one_word():
+    assert read_command(["my own.kcpps"]).args == ("my own.kcpps",)
+    assert read_command(["koboldcpp.exe my.kcpps"]).args == ("my.kcpps",)
+
+
+def test_a_secret_is_hidden_in_flags_that_are_one_word():
+    assert shown_command(["--", "-c 1 --api-key hunter2 -t 2"]) == "-- '-c 1 --api-key *** -t 2'"
 
 
 def test_a_flags_value_is_no_program():

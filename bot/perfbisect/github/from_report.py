@@ -8,11 +8,12 @@ from itertools import islice
 from typing import get_args
 
 from perfbisect.bug_reports import facts
+from perfbisect.bug_reports.ends import ends_among
 from perfbisect.bug_reports.mentions import mentions_in
 from perfbisect.bug_reports.settings import Settings, settings_in
 from perfbisect.bug_reports.tables import figures, tables_in
 from perfbisect.bug_reports.text import ReportText
-from perfbisect.bug_reports.versions import Version, ends_among, known_versions
+from perfbisect.bug_reports.versions import Version, known_versions
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.github.report_flags import passing_flags

@@ -42,8 +42,11 @@ class PastedCommand:
 
 def read_command(given: Sequence[str]) -> PastedCommand:
     """From the words after `--`: as the user's shell split them, or the whole text as one."""
-    is_text = len(given) == 1 and len(given[0].split()) > 1 and not given[0].endswith((".kcpps", ".kcppt"))
-    return command_in(split_words(given[0]) if is_text else given)
+    if len(given) != 1 or len(given[0].split()) < 2:
+        return command_in(given)
+    command = command_in(split_words(given[0]))
+    is_a_file = given[0].endswith((".kcpps", ".kcppt", ".gguf")) and not any(map(is_flag, command.args))
+    return command_in(given) if is_a_file and not command.program else command
 
 
 def command_in(given: Sequence[str], tries: int = 5) -> PastedCommand:

@@ -111,6 +111,7 @@ def without_secrets(words: Iterable[str]) -> list[str]:
     for name, values, attached in split_flags(words):
         is_secret = values and _is_secret(name, values[0])
         values = [STARS if is_secret else hide(value) for value in values]
+        name = hide(name)  # a pasted command may be one word
         shown += [f"{name}={values[0]}", *values[1:]] if attached else [name, *values] if name else values
     return shown
 

@@ -28,7 +28,8 @@ _INSTEAD = {
 }
 BENCH_SIZES = {"prompt_tokens": ("pp", "-p|--n-prompt", 512), "gen_tokens": ("tg", "-n|--n-gen", 128)}
 _NAMES_A_FILE = re.compile(
-    rf"{DRAFT_MODEL.pattern}|-(mm|mv|jf|lcs)|--(mmproj|lora.*(?<!apply)|control-vector(-scaled)?|.*-file)"
+    rf"{DRAFT_MODEL.pattern}|-(mm|mv|jf|lcs)|--(mmproj|lora.*(?<!apply)|control-vector(-scaled)?)"
+    r"|--(chat-template|grammar|json-schema|system-prompt)-file"
 )
 # The server has these too, but there they end a request early.
 _OF_A_DIALOGUE = re.compile(r"-r|--reverse-prompt|-i|--interactive.*|-cnv|--conversation|-ins|--instruct")
