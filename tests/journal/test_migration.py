@@ -118,3 +118,11 @@ def test_a_damaged_journal_is_named(cli):
     (home() / "journal.sqlite").write_text("This is no database. " * 50)
     ran = cli("runs")
     assert ran.status == 3 and "journal.sqlite: file is not a database" in ran.err
+
+
+def test_a_launch_that_cannot_be_read_leaves_version_1_whole(cli, old_launches):
+    sql("UPDATE rounds SET launches = replace(launches, ?, ?)", '"values":', '"vaules":')
+    before = sql("SELECT * FROM rounds")
+    ran = cli("runs")
+    assert ran.status == 3 and "journal.sqlite" in ran.err
+    assert (sql("PRAGMA user_version"), sql("SELECT * FROM rounds")) == ([(1,)], before)

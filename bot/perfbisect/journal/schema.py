@@ -56,7 +56,7 @@ DROP TABLE whole_rounds"""
 _VERSION_3 = """
 ALTER TABLE runs ADD good TEXT;
 ALTER TABLE runs ADD bad TEXT;
-UPDATE runs SET good = field(result, 'good'), bad = field(result, 'bad') WHERE result IS NOT NULL;
+UPDATE runs SET good = end_of(result, 'good'), bad = end_of(result, 'bad') WHERE result IS NOT NULL;
 CREATE TABLE work (target_run_id TEXT PRIMARY KEY, work JSON)"""
 
 _MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
@@ -85,7 +85,8 @@ def migrate_copy(db: sqlite3.Connection, path: Path) -> None:
 
 def _upgrade(db: sqlite3.Connection, version: int) -> None:
     """One transaction, so a kill leaves the older version whole."""
-    db.create_function("field", 2, _or_null(lambda launch, name: storable(json.loads(launch)[name])))
+    db.create_function("field", 2, _field)  # strict, since the launches' old table is dropped
+    db.create_function("end_of", 2, _or_null(_field))
     db.create_function("machine_of", 2, lru_cache(_or_null(_machine_of)))  # asked for each launch
     db.create_function("command_of", 1, _or_null(_command_of))
     with db:
@@ -122,6 +123,10 @@ def _or_null(read: Callable[..., Any]) -> Callable[..., Any]:
             return None
 
     return tolerant
+
+
+def _field(table: str, name: str) -> Any:
+    return storable(json.loads(table)[name])
 
 
 def _command_of(result: str) -> str:
