@@ -30,3 +30,10 @@ def split_flags(words: Iterable[str]) -> list[Flag]:
         else:
             flags.append(Flag("", [word]))
     return flags
+
+
+def words_of(flags: Iterable[Flag]) -> tuple[str, ...]:
+    words: list[str] = []
+    for name, values, attached in flags:
+        words += [f"{name}={values[0]}", *values[1:]] if attached else [name, *values] if name else values
+    return tuple(words)

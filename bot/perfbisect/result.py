@@ -248,6 +248,9 @@ class Result(ResultModel):
         """With one version, GOOD is the oldest commit that a target got to."""
         ends = (target.look_back.farthest for target in self.targets if target.look_back)
         end = max(filter(None, ends), key=lambda each: each.distance, default=None)
+        return self.with_good(end)
+
+    def with_good(self, end: OlderCommit | None) -> "Result":
         return self.model_copy(update={"good": end.commit, "commit_count": end.distance}) if end else self
 
     def exit_code(self) -> int:

@@ -3,6 +3,7 @@
 import html
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from perfbisect.errors import BadInput
@@ -60,9 +61,9 @@ class ReportText:
                 lines.append(Line(line.rstrip(), field, is_fenced))
         return cls(lines)
 
-    def field(self, *names: str) -> str:
-        return "\n".join(line.text for line in self.lines if line.field in names).strip()
+    def field(self, name: str) -> str:
+        return "\n".join(line.text for line in self.lines if line.field == name).strip()
 
-    @property
+    @cached_property
     def whole(self) -> str:
         return "\n".join(line.text for line in self.lines)

@@ -25,8 +25,8 @@ class Version:
     def said(self, role: Role) -> bool:
         return any(mention.role == role for mention in self.mentions)
 
-    def stands_in(self, *fields: str) -> bool:
-        return any(mention.field in fields for mention in self.mentions)
+    def stands_in(self, field: str) -> bool:
+        return any(mention.field == field for mention in self.mentions)
 
     @property
     def is_the_subject(self) -> bool:
@@ -60,7 +60,7 @@ def known_versions(
             notices.append(
                 f"{names[0]} is not in the project's own history, so {name} is taken by its number."
             )
-        age = int(newest.repository.git("rev-list", "--count", sha, "--"))
+        age = newest.repository.count(sha)
         shown = name if "." in name else newest.label(sha)
         versions.setdefault(sha, Version(sha, shown, age)).mentions += own
     if lacked:
@@ -88,7 +88,7 @@ def _check_not_newer(mention: Mention, newest: CommitRange) -> None:
     """Going on with only the older versions of a report would answer another question."""
     name, repository = mention.names[-1], newest.repository
     if _is_build(name):
-        count = int(repository.git("rev-list", "--count", newest.bad, "--"))
+        count = repository.count(newest.bad)
         is_newer = (
             repository.shallow or 0 < int(name[1:]) - count < _NEAR_FUTURE or mention.field == "version"
         )

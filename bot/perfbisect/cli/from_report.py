@@ -6,13 +6,13 @@ from perfbisect.bug_reports.text import MAX_BYTES
 from perfbisect.cli.arguments import Invocation, parse
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
-from perfbisect.flags import is_flag, split_flags
+from perfbisect.flags import is_flag, split_flags, words_of
 from perfbisect.github.from_report import MadeCommand, command_from
 from perfbisect.github.issues import names_an_issue, read_issue
 from perfbisect.history.versions import split_range
 from perfbisect.options import field_name
 from perfbisect.pasted.command import read_command
-from perfbisect.projects.pasted import file_here, words_of
+from perfbisect.projects.pasted import file_here
 
 
 def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, MadeCommand]:
@@ -23,11 +23,11 @@ def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, Made
 
 
 def _read(source: str) -> tuple[str, str | None]:
-    path = file_here(source) or Path(source)
-    if names_an_issue(source) and not file_here(source):
+    path = file_here(source)
+    if names_an_issue(source) and not path:
         return read_issue(source)
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with (path or Path(source)).open(encoding="utf-8-sig") as file:
             return file.read(MAX_BYTES + 1), None
     except OSError as error:
         raise BadInput(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel, Field
 
 from perfbisect.journal.records import StoredRun
-from perfbisect.report.answer import steps, steps_across
+from perfbisect.report.answer import steps_across, upstream_steps
 from perfbisect.report.changes import moved
 from perfbisect.report.names import Names
 from perfbisect.result import Change, Finding, Model, Result
@@ -89,13 +89,12 @@ def _add_result(summary: RunSummary, result: Result) -> None:
 
 def _step(findings: list[Finding], targets: list[str], result: Result) -> Step:
     """Its changes are those on the first of `targets`."""
-    upstream = steps(finding.upstream for finding in findings if finding.upstream)
     return Step(
         kind=findings[0].kind,
         commits=[_named(sha, result) for sha in findings[0].commits],
         targets=targets,
         changes=_changes(findings, targets[0], result),
-        upstream=[_step(step, targets[:1], result) for step in upstream],
+        upstream=[_step(step, targets[:1], result) for step in upstream_steps(findings)],
     )
 
 

@@ -13,7 +13,7 @@ from perfbisect.options import Options
 from perfbisect.pasted.command import KOBOLDCPP
 from perfbisect.projects.koboldcpp.known import SPELLINGS
 from perfbisect.projects.koboldcpp.pasted import BENCHMARK_TOKENS
-from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
+from perfbisect.projects.llama_cpp.blind_spots import SPECULATION, names_a_draft
 from perfbisect.projects.llama_cpp.pasted import BENCH_SIZES, MOST_GENERATED, WORKLOADS, without_sizes
 
 Chosen = tuple[dict[str, str], list[Flag], list[str]]  # perfbisect's options, the other flags, and notices
@@ -79,7 +79,7 @@ def _of_llama_cpp(settings: Settings, flags: list[Flag], given: Options) -> Chos
         if 0 < (count := _number(flags, *_GENERATED)) <= MOST_GENERATED:
             options["--gen-tokens"] = str(count)
             flags = [flag for flag in flags if flag.name not in _GENERATED]
-    if any(DRAFT_MODEL.fullmatch(name) or name in ("-hfd", "-hfrd") for name in names):
+    if any(map(names_a_draft, names)):
         notices.append("Without the report's draft model, this run cannot show speculative decoding.")
         flags = [flag for flag in flags if not SPECULATION.fullmatch(flag.name)]
     return options, flags, notices

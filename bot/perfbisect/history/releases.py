@@ -47,7 +47,7 @@ def latest_release(repository: Repository, naming: Naming) -> Resolved:
     tags = [tag for tag in repository.git("tag", "--merged", tip).split() if re.fullmatch(form, tag)]
     newest = max(tags, key=_parts, default="")
     found = by_ref(repository, newest) if newest else None
-    if naming.build_numbers and (not found or _count(repository, found.sha, tip) > _LONGEST_GAP):
+    if naming.build_numbers and (not found or repository.count(tip, after=found.sha) > _LONGEST_GAP):
         return Resolved(tip, "the newest build, since the tags of the latest releases are not here")
     if file := naming.version_file:
         later = [v for v in stated_versions(repository, file) if _parts(v) > _parts(newest)]
@@ -84,10 +84,6 @@ def _by_statement(repository: Repository, version: str, file: VersionFile) -> Re
         )
     how = f"the commit that set {file.variable} to {version}, since there is no tag v{version}"
     return Resolved(span.first, how, tuple(notices))
-
-
-def _count(repository: Repository, after: str, until: str) -> int:
-    return int(repository.git("rev-list", "--count", until, f"^{after}", "--"))
 
 
 def _parts(version: str) -> list[int]:

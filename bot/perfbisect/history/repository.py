@@ -130,6 +130,10 @@ class Repository:
     def is_ancestor(self, a: str, b: str) -> bool:
         return self.runner.ask("merge-base", "--is-ancestor", a, b) is not None
 
+    def count(self, until: str, after: str | None = None) -> int:
+        """Of the commits that lead to `until`, and not to `after`."""
+        return int(self.git("rev-list", "--count", until, *([f"^{after}"] if after else []), "--"))
+
     def merge_bases(self, a: str, b: str) -> list[str]:
         return (self.runner.ask("merge-base", "--all", a, b) or "").split()
 

@@ -10,6 +10,7 @@ from perfbisect.flags import is_flag
 from perfbisect.pasted.words import COMMAND_END, LINE_END, split_words
 
 KOBOLDCPP = "koboldcpp"
+SETTINGS_FILES = (".kcpps", ".kcppt")  # KoboldCpp's
 ONLY_PRINT = ("--version", "--help", "-h", "--list-devices")
 _TOOLS = (
     "batched-bench|bench|server|cli|completion|embedding|perplexity|mtmd-cli|llava-cli|run|sweep-bench"
@@ -45,7 +46,7 @@ def read_command(given: Sequence[str]) -> PastedCommand:
     if len(given) != 1 or len(given[0].split()) < 2:
         return command_in(given)
     command = command_in(split_words(given[0]))
-    is_a_file = given[0].endswith((".kcpps", ".kcppt", ".gguf")) and not any(map(is_flag, command.args))
+    is_a_file = given[0].endswith((*SETTINGS_FILES, ".gguf")) and not any(map(is_flag, command.args))
     return command_in(given) if is_a_file and not command.program else command
 
 

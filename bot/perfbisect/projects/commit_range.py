@@ -40,8 +40,7 @@ class CommitRange:
 
     def along(self, line: list[str]) -> "CommitRange":
         """Another line that ends at BAD."""
-        count = int(self.repository.git("rev-list", "--count", line[-1], f"^{line[0]}", "--"))
-        return replace(self, line=line, count=count)
+        return replace(self, line=line, count=self.repository.count(line[-1], after=line[0]))
 
     def is_own(self, commit: str) -> bool:
         return self.project.is_own(self.repository, commit)
@@ -104,7 +103,7 @@ def _uncommitted(repository: Repository, ends: Mapping[str, str]) -> list[str]:
 
 def _behind(repository: Repository, request: Request, first: str, second: str) -> list[str]:
     """A difference is read as the second's doing, which holds only if it has all that the first has."""
-    lacking = int(repository.git("rev-list", "--count", first, f"^{second}", "--"))
+    lacking = repository.count(first, after=second)
     if not lacking:
         return []
     one, other, base = request.good.strip(), request.bad.strip(), repository.merge_base(first, second)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from perfbisect.errors import PerfbisectError
-from perfbisect.flags import Flag
 from perfbisect.history.packages import named_backend
 from perfbisect.machine.variables import is_private
 from perfbisect.models import hub
@@ -18,13 +17,6 @@ from perfbisect.pasted.command import PastedCommand
 
 # They would load another build's programs or libraries in place of the candidate's.
 _FINDS_CODE = re.compile(r"PATH|(DY)?LD_LIBRARY_PATH|GGML_BACKEND_PATH|PYTHONPATH")
-
-
-def words_of(flags: Iterable[Flag]) -> tuple[str, ...]:
-    words: list[str] = []
-    for name, values, attached in flags:
-        words += [f"{name}={values[0]}", *values[1:]] if attached else [name, *values] if name else values
-    return tuple(words)
 
 
 def file_here(path: str) -> Path | None:

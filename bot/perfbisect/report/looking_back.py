@@ -12,9 +12,7 @@ _MOST_ROWS = 40
 
 def seen_from(target: TargetResult, result: Result) -> Result:
     """Each target finds a GOOD of its own."""
-    if not (target.look_back and (end := target.look_back.farthest)):
-        return result
-    return result.model_copy(update={"good": end.commit, "commit_count": end.distance})
+    return result.with_good(target.look_back.farthest) if target.look_back else result
 
 
 def how_far(look_back: LookBack, result: Result) -> Line:

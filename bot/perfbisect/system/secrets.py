@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from perfbisect.flags import SECRET_FLAGS, split_flags
+from perfbisect.flags import SECRET_FLAGS, Flag, split_flags, words_of
 
 T = TypeVar("T")
 
@@ -111,9 +111,8 @@ def without_secrets(words: Iterable[str]) -> list[str]:
     for name, values, attached in split_flags(words):
         is_secret = values and _is_secret(name, values[0])
         values = [STARS if is_secret else hide(value) for value in values]
-        name = hide(name)  # a pasted command may be one word
-        shown += [f"{name}={values[0]}", *values[1:]] if attached else [name, *values] if name else values
-    return shown
+        shown.append(Flag(hide(name), values, attached))  # a pasted command may be one word
+    return list(words_of(shown))
 
 
 def shown_command(words: Iterable[str]) -> str:

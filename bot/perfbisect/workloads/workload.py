@@ -117,8 +117,7 @@ class Workload(ABC):
         return {}
 
     def work(self, commit: str) -> Work:
-        asked = self.options
-        command = digest(self.config.workload.command, without_secrets(asked.args), asked.model)
+        command = digest(self.config.workload.command, without_secrets(self.options.args), self.options.model)
         return Work(command, self.tokens(commit), self.model.size if self.model else 0)
 
     def shorter(

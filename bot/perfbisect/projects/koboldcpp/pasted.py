@@ -3,17 +3,16 @@
 from dataclasses import replace
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import Flag, split_flags
+from perfbisect.flags import Flag, split_flags, words_of
 from perfbisect.history.repository import Repository
 from perfbisect.options import Options
-from perfbisect.pasted.command import KOBOLDCPP, PastedCommand
+from perfbisect.pasted.command import KOBOLDCPP, SETTINGS_FILES, PastedCommand
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion
 from perfbisect.projects.koboldcpp.printed import is_printed, printed_flags
 from perfbisect.projects.koboldcpp.user_settings import read_settings
-from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings, words_of
+from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings
 
 BENCHMARK_TOKENS = 100
-_SETTINGS_FILES = (".kcpps", ".kcppt")
 
 
 def pasted_options(
@@ -63,7 +62,7 @@ def _is_path(flag: Flag) -> bool:
 def _without_missing_files(flags: list[Flag], notices: list[str]) -> list[Flag]:
     kept = []
     for flag in flags:
-        missing = [x for x in flag.values if x.lower().endswith(_SETTINGS_FILES) and not file_here(x)]
+        missing = [x for x in flag.values if x.lower().endswith(SETTINGS_FILES) and not file_here(x)]
         notices += (f"{file_name(x)} is not on this machine, so its settings are missing." for x in missing)
         rest = [word for word in flag.values if word not in missing]
         kept += [flag._replace(values=rest)] * bool(rest or flag.name not in ("", "--config"))

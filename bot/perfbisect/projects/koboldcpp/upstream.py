@@ -23,10 +23,10 @@ def merged_llama_cpp(
 ) -> Merged | None:
     assert isinstance(server, KoboldServer)
     repository, sizes = server.repository, Sizes.of(server)
-    span = _merged_span(repository, parent, commits[-1])
     # llama-bench has no counterpart of concurrent requests, or of a prompt of unknown size.
     if sizes.concurrency > 1 or sizes.takes_whole_text:
         return None
+    span = _merged_span(repository, parent, commits[-1])
     if not span or not all(LLAMA_CPP.is_own(repository, commit) for commit in span):
         return None
     resource = metric if metric in RESOURCE_METRICS else None
@@ -68,7 +68,7 @@ def _merged_span(repository: Repository, parent: str, last: str) -> tuple[str, s
     )
     tips = [tip for merge, *parents in merges if is_own(merge) for tip in parents if not is_own(tip)]
     # Later merges contain earlier ones. Against a side branch, the main line brings in more.
-    brought = {tip: int(repository.git("rev-list", "--count", f"{parent}..{tip}")) for tip in tips}
+    brought = {tip: repository.count(tip, after=parent) for tip in tips}
     tip = max(brought, key=brought.__getitem__, default=None)
     base = repository.merge_base(parent, tip) if tip and brought[tip] else None
     return (base, tip) if base and tip else None

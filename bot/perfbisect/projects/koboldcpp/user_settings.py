@@ -11,11 +11,11 @@ from pathlib import Path
 
 from perfbisect.errors import BadInput
 from perfbisect.flags import SECRET_FLAGS, Flag, split_flags
+from perfbisect.pasted.command import SETTINGS_FILES
 from perfbisect.projects.koboldcpp.known import BACKEND_FLAGS, CUDA_FLAGS, SWITCHES, VALUED
 from perfbisect.system.secrets import note_secrets
 
 _MAX_FILE = 16 * 1024 * 1024  # a template may embed a story
-_FILE_ENDINGS = (".kcpps", ".kcppt")
 _TAKE_ANY_WORD = (*SECRET_FLAGS, "--config", "--baseconfig", "--onready")
 _VALUED_BY_FLAG = {flag: name for name, setting in VALUED.items() for flag in setting.flags}
 _SWITCH_BY_SPELLING = {
@@ -62,7 +62,7 @@ def _without_files(given: UserSettings, flag: Flag) -> tuple[str, list[str]]:
             raise BadInput("--config takes one .kcpps file.")
         _take_file(given, Path(values[0]).expanduser())
     for word in flag.values[own:]:
-        if word.lower().endswith(_FILE_ENDINGS):
+        if word.lower().endswith(SETTINGS_FILES):
             _take_file(given, Path(word).expanduser())
         elif word.lower().endswith(".gguf") or flag.name in ("", "--config"):
             given.dropped_words = True

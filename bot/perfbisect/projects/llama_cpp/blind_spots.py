@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from perfbisect.flags import Flag, split_flags
+from perfbisect.flags import Flag, split_flags, words_of
 from perfbisect.machine.targets import Target
 from perfbisect.models import traits
 from perfbisect.models.choice import ModelChoice
 from perfbisect.options import WorkloadOptions
 from perfbisect.projects.llama_cpp.server_flags import ServerFlags, first_spelling, parse_flags
 from perfbisect.projects.llama_cpp.server_spelling import CHAT_FLAGS, PROMPT_CACHE_FLAGS
-from perfbisect.projects.pasted import words_of
 from perfbisect.workloads.sizes import Sizes
 from perfbisect.workloads.workload import Workload
 
@@ -21,6 +20,10 @@ _SEVERAL_GPUS = ("-ts", "-sm", "-mg")
 _ANY_GPU = (*_SEVERAL_GPUS, "-ngl", "-dev", "-ot", "-nkvo", "-ncmoe", "-cmoe", "--cpu-moe", "-fit", "-fitt")
 _DEVICE = re.compile(r"\b(CUDA|ROCm|Vulkan|SYCL|MTL)(\d+)\b")
 _BACKEND_OF_DEVICE = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan", "SYCL": "sycl", "MTL": "metal"}
+
+
+def names_a_draft(flag: str) -> bool:
+    return bool(DRAFT_MODEL.fullmatch(flag)) or flag in ("-hfd", "-hfrd")
 
 
 def of_target(target: Target, args: Sequence[str]) -> Iterator[str]:
@@ -75,7 +78,7 @@ def server_options_for(server: Workload, model: ModelChoice) -> tuple[WorkloadOp
     options, flags, sizes = server.options, parse_flags(server.options.args), Sizes.of(server)
     given, notices = split_flags(options.args), of_model(model, options.args)
     wants_mtp = any(name == "--spec-type" and "mtp" in "".join(values) for name, values in flags.given)
-    has_draft = any(DRAFT_MODEL.fullmatch(name) or name in ("-hfd", "-hfrd") for name, _ in flags.given)
+    has_draft = any(names_a_draft(name) for name, _ in flags.given)
     if wants_mtp and not has_draft and traits.lacks_mtp_layers(model):
         given = [flag for flag in given if not SPECULATION.fullmatch(first_spelling(flag.name))]
         notices.append(

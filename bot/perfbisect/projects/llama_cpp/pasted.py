@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import Flag, split_flags
+from perfbisect.flags import Flag, split_flags, words_of
 from perfbisect.history.repository import Repository
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
@@ -16,7 +16,7 @@ from perfbisect.projects.llama_cpp.presets import flags_of, preset_flags, read_p
 from perfbisect.projects.llama_cpp.server_command import SAMPLING
 from perfbisect.projects.llama_cpp.server_flags import first_spelling
 from perfbisect.projects.llama_cpp.server_parser import ServerSource, server_at
-from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings, words_of
+from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings
 
 WORKLOADS = {"llama-bench": "bench", "llama-server": "server", "llama-embedding": "embeddings"}
 WORKLOADS |= dict.fromkeys(("llama-cli", "llama-completion"), "server")
