@@ -17,6 +17,12 @@ class MachineFailure(PerfbisectError):
     """The disk, memory or a GPU failed. Never recorded against a commit."""
 
 
+class CannotStart(MachineFailure):
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"Cannot start {program}: {error.strerror}.")
+        self.program, self.cause = program, error.strerror
+
+
 class Broken(Exception):
     """One tree does not build, or one launch of it failed. The search goes around it."""
 

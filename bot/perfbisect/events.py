@@ -61,7 +61,8 @@ class Withdrawn:
 @dataclass(frozen=True)
 class Progress:
     target: str
-    step: str  # look back, sweep, reproduce, search, confirm, look for more, upstream, explain, compare
+    # find releases, look back, sweep, reproduce, search, confirm, look for more, upstream, explain, compare
+    step: str
     doing: str  # "building b1422", "measuring"
     low: str  # the suspected span, as labels or short hashes
     high: str
@@ -69,7 +70,7 @@ class Progress:
     builds: int
     launches: int
     seconds_left: float | None
-    compiler: str = ""  # its own count, such as "34/120"
+    compiler: str = ""  # its own count, such as "34/120", or a download's
     speeds: Sequence[Speed] = ()  # at the two ends
 
 

@@ -102,6 +102,11 @@ class WorkloadOptions:
     request: str | None = _option(_COMMENT, "extra server request fields, from [requests.NAME]", "NAME")
     metric: str | None = _option(_COMMENT, "only this one: tg128, load_time, peak_ram, peak_vram", "NAME")
     args: tuple[str, ...] = ()  # what follows `--`
+    # Here, since one run may launch both kinds of build, each with a workload of its own.
+    releases: bool = _option(
+        _QUESTION | {"doctor"}, "narrow with published binaries, which needs no compiler"
+    )
+    asset: str | None = _option(_QUESTION, "with --releases: take those with this in their name", "TEXT")
 
 
 @dataclass(frozen=True)

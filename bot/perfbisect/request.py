@@ -33,3 +33,7 @@ class Request:
         note_secrets(self.config.model_dump())
         if self.options.prompt_tokens == 0 and self.options.gen_tokens == 0:
             raise BadInput("With --prompt-tokens 0 and --gen-tokens 0 there is nothing to measure.")
+        if self.options.asset is not None and not (self.options.releases and self.options.asset.strip()):
+            raise BadInput("--asset takes part of a published binary's name, and goes with --releases.")
+        if self.options.releases and self.options.patch:
+            raise BadInput("A published binary cannot be patched. Leave out --patch or --releases.")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 FORMAT = 1
 MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 64 metrics that all move
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
+Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # why running again would not help
 
 
 class ResultModel(BaseModel):
@@ -74,6 +75,21 @@ class Explanation(ResultModel):
     patch: str | None = None  # undoes `hunks`; relative to --out
 
 
+class ReleaseStep(ResultModel):
+    """The step between two published builds that a finding is, or was narrowed from."""
+
+    good: str
+    bad: str
+    assets: tuple[str, str]
+    measured: Change
+    could_matter: list[str]  # the commits between them that change a file which this backend may use
+    from_source: bool = False  # the finding's own figures are those of compiled builds
+    packaging: bool = False  # no commit could matter, or compiled builds do not show the step
+    compiled: bool = False  # that is how it was found to be packaging
+    in_source: Change | None = None  # what they show instead, unless they are one program
+    command: str | None = None  # finishes the search where there is a compiler
+
+
 class Finding(Change):
     kind: Literal["commit", "range"]
     commits: list[str]
@@ -90,6 +106,7 @@ class Finding(Change):
     revert_failed: bool = False  # on BAD it conflicts, or does not build or run
     upstream: "Finding | None" = None
     explanation: Explanation | None = None
+    releases: ReleaseStep | None = None
 
 
 def carriers(findings: Sequence[Finding], entries: int) -> Sequence[Finding]:
@@ -189,6 +206,15 @@ class LookBack(ResultModel):
         return max(working, key=lambda each: each.distance, default=None)
 
 
+class Releases(ResultModel):
+    """With --releases, a target's `metrics` and `probes` are those of published builds."""
+
+    good: str  # the releases that stood for the ends
+    bad: str
+    commit_count: int = 0
+    source_probes: list[Probe] = Field(default_factory=list)  # compiled, so not comparable with the others
+
+
 class Reported(ResultModel):
     """A bug report's own figures for one test, in tokens a second."""
 
@@ -208,7 +234,7 @@ class TargetResult(ResultModel):
     metrics: list[Change] = Field(default_factory=list)  # GOOD against BAD
     largest_possible: dict[str, float] = Field(default_factory=dict)  # by metric, signed like `change`
     stopped: str | None = None  # why spans remain, and what would help
-    obstacle: Literal["digits", "variation", "masked"] | None = None  # why running again would not help
+    obstacle: Obstacle | None = None
     variation: dict[str, float] = Field(default_factory=dict)  # between builds, where shown; by metric
     dismissed: list[Dismissed] = Field(default_factory=list)
     slow_launches: SlowLaunches | None = None
@@ -221,6 +247,7 @@ class TargetResult(ResultModel):
     model: Model | None = None
     sweep: Sweep | None = None
     look_back: LookBack | None = None
+    releases: Releases | None = None
     machine: dict[str, str] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
 

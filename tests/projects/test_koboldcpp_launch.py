@@ -28,7 +28,11 @@ def build(repo, tmp_path, cxx_and_make):
         scratch.mkdir()
         keep.mkdir()
         shell = Shell({"CUDACXX": str(nvcc)})
-        maker.build(BuildContext(source, scratch, keep, commit, shell, bool(shutil.which("ccache")), 2))
+        maker.build(
+            BuildContext(
+                source, scratch, keep, commit, shell, bool(shutil.which("ccache")), 2, commit, None, None
+            )
+        )
         shutil.rmtree(source)
         return Build(keep, commit, commit, "")
 

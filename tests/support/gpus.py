@@ -161,7 +161,7 @@ class Machine:
                 monkeypatch.delenv(name)
         monkeypatch.setattr(amd, "DRIVER_FILES", folder / "amdgpu")
         monkeypatch.setattr(disturbance, "SETTLE_SECONDS", 0.1)
-        for name in ("rocminfo", "hl-smi", "nvidia-smi"):
+        for name in ("rocminfo", "hl-smi", "nvidia-smi", "vulkaninfo"):
             self.script(name, "exit 1")
         self.nvidia().unsupported.add("InitWithFlags")
 

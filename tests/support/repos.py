@@ -18,7 +18,7 @@ class Repo:
         identity = {"NAME": "Test", "EMAIL": "test@example.invalid", "DATE": f"{self.clock} +0000"}
         env = {f"GIT_{role}_{key}": v for role in ("AUTHOR", "COMMITTER") for key, v in identity.items()}
         done = subprocess.run(
-            ["git", *args], cwd=self.path, env=os.environ | env, capture_output=True, text=True
+            ["git", *args], cwd=self.path, env=os.environ | env, capture_output=True, encoding="utf-8"
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
@@ -31,7 +31,7 @@ class Repo:
                 file.unlink()
                 continue
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
+            file.write_text(text, "utf-8", newline="")
             file.chmod(0o755 if text.startswith("#!") else 0o644)
         self.git("add", "-A")
         self.git("commit", "-q", "--allow-empty", "-m", subject)

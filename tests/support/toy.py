@@ -59,7 +59,9 @@ def run_cli(capsys, *words):
 
 def spawn(*words, **options):
     command = [sys.executable, "-m", "perfbisect", *map(str, words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace", **options
+    )
 
 
 def finish(process):

@@ -1,10 +1,9 @@
-"""Get the build of a tree: from the store, from a build that is provably the same, or by compiling."""
+"""Get the build of a tree: from the store, from a build that is provably the same, or from its source."""
 
 import contextlib
 import os
-import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -14,8 +13,8 @@ from perfbisect.builds import kept, slots
 from perfbisect.builds.inputs import Inputs
 from perfbisect.builds.keys import build_keys, build_surroundings, compiler_options, settings_key
 from perfbisect.builds.parts import Parts
-from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
-from perfbisect.builds.store import Stamp, Store, read_stamp, write_stamp
+from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource, BuildWatcher
+from perfbisect.builds.store import SHARED, Stamp, Store, read_stamp, write_stamp
 from perfbisect.digest import digest, file_hash
 from perfbisect.errors import Broken, PerfbisectError
 from perfbisect.history.checkout import checkout
@@ -26,6 +25,7 @@ from perfbisect.machine import faults
 from perfbisect.machine.toolchain import TOOLS
 from perfbisect.request import Request
 from perfbisect.system import host
+from perfbisect.system.files import remove
 from perfbisect.system.home import home
 from perfbisect.system.secrets import hide
 from perfbisect.system.shell import Shell
@@ -36,8 +36,15 @@ _CORES_TO_SHARE = 8
 
 class Builder:
     def __init__(
-        self, source: BuildSource, request: Request, shell: Shell, store: Store, journal: Journal
+        self,
+        source: BuildSource,
+        request: Request,
+        shell: Shell,
+        store: Store,
+        journal: Journal,
+        watcher: BuildWatcher,
     ) -> None:
+        self._watcher = watcher
         self.source, self._request, self._shell = source, request, shell
         self._store, self._journal = store, journal
         self.settings_key = settings_key(source, journal)
@@ -145,13 +152,17 @@ class Builder:
             context = self._context(slot, tree, commit, parts)
             began_ns = context.keep.stat().st_ctime_ns  # by the clock that stamps files
             try:
-                checkout(source.repository, tree, commit, context.source, source.left_out)
+                if not source.is_published:
+                    checkout(source.repository, tree, commit, context.source, source.left_out)
                 info = source.build(context)
             except Broken as error:
                 faults.check_build_failure(error)
                 failure = Broken(hide(error.reason), hide(error.log))
-                # Held against this clone alone: another may have what it lacked.
-                self._journal.add_build(outcome(self.clone_key, tree, commit, 0, failure.reason, failure.log))
+                # Held against this clone alone: another may have what it lacked. A release may yet appear.
+                if not source.is_published:
+                    self._journal.add_build(
+                        outcome(self.clone_key, tree, commit, 0, failure.reason, failure.log)
+                    )
                 return failure
             faults.check_room()
             self._store.put(self._key, context.keep.parent, self._stamp(context, commit, info, began_ns))
@@ -167,6 +178,7 @@ class Builder:
             outside = {str(path): file_hash(path) for path in written}
         identity = info.identity or digest(kept.content_hash(keep), outside)
         facts = {"inputs": sorted(info.inputs), "slot": str(slot), "outside": outside}
+        facts |= {"libraries": info.libraries or "", "asset": info.asset}
         return Stamp.model_validate({"tree": context.tree, "commit": commit, "identity": identity, **facts})
 
     def _context(self, slot: Path, tree: str, commit: str, parts: Parts | None) -> BuildContext:
@@ -174,7 +186,7 @@ class Builder:
         # Incremental only to add parts: CMake's cache would carry one commit's defaults into the next.
         finished = scratch / digest(self._key, tree, commit)
         if parts is None or not finished.exists():
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove(scratch)
         finished.unlink(missing_ok=True)
         scratch.mkdir(exist_ok=True)
         keep.mkdir(parents=True)
@@ -190,4 +202,18 @@ class Builder:
         if remote := self._request.config.cache.remote_storage:
             ccache |= {"CCACHE_REMOTE_STORAGE": remote, "CCACHE_COMPILERCHECK": "content"}
         shell = self._shell.with_variables(**{**ccache, **self._shell.env})
-        return BuildContext(slot / slots.SOURCE, scratch, keep, tree, shell, self._ccache, self._jobs, parts)
+        tools = shell, self._ccache, self._jobs
+        share = partial(self._share, slot / "shared")
+        return BuildContext(
+            slot / slots.SOURCE, scratch, keep, tree, *tools, commit, self._watcher, share, parts
+        )
+
+    def _share(self, staging: Path, name: str, fill: Callable[[Path], None]) -> str | None:
+        entry = digest(name)
+        if not self._store.take(SHARED, entry):
+            (files := staging / "files").mkdir(parents=True)
+            fill(files)
+            if not any(files.iterdir()):
+                return None
+            self._store.put(SHARED, staging, Stamp(tree=entry, commit="", identity=name))
+        return entry if self._store.take(SHARED, entry) else None

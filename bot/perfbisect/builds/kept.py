@@ -11,7 +11,7 @@ from perfbisect.digest import digest, file_hash
 
 _LIBRARY = re.compile(rb"lib[\w.+-]{1,100}")
 _PATH = re.compile(rb"/[\w.+-]+(?:/[\w.+-]+)+")
-_IS_LIBRARY = re.compile(r"\.(so(\.\d+)*|dylib)$")
+_IS_LIBRARY = re.compile(r"\.(so(\.\d+)*|dylib|dll)$")
 _IN_A_SLOT = re.compile(rb"/work/[^/\0\n]+/\d+/(?:source|build)\b")  # under any PERFBISECT_HOME
 
 

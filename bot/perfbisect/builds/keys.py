@@ -47,6 +47,8 @@ def settings_key(source: BuildSource, journal: Journal) -> str:
 
 def build_surroundings(source: BuildSource, journal: Journal) -> Surroundings:
     target = source.target
+    if source.is_published:
+        return Surroundings([], {}, target, journal)
     texts = [source.settings(), target.table.wrapper, _own_variables(target), compiler_options(target)]
     return Surroundings(texts, _exported(target, _PLACES), target, journal)
 
@@ -54,6 +56,8 @@ def build_surroundings(source: BuildSource, journal: Journal) -> Surroundings:
 def build_keys(source: BuildSource, surroundings: Surroundings) -> tuple[str, str]:
     """Names the builds that differ only in their tree."""
     target, shell = source.target, source.target.shell
+    if source.is_published:  # nothing on this machine has a part in making them
+        return digest(source.kind, source.settings()), _clone_settings_key(source)
     tools = [source.toolchain(), [*map(shell.variable, _FLAGS)], shell.wrapper, host.cpu_name()]
     # Only where there are any, so that other builds keep the keys of earlier releases.
     variables = compiler_options(target)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from perfbisect.system.files import remove
 from perfbisect.system.locks import Waiting, free_slot, locked
+from perfbisect.system.native import native
 
 SOURCE, SCRATCH = "source", "build"
 _IDLE = {name: f"idle-{name}" for name in (SOURCE, SCRATCH)}
@@ -23,7 +24,7 @@ def building_in(parent: Path) -> Iterator[Path]:
         _put_away(slot)
         for name, idle in _IDLE.items():
             if (slot / idle).exists():
-                (slot / idle).rename(slot / name)
+                native.rename(slot / idle, slot / name)
         try:
             yield slot
         finally:
@@ -35,18 +36,18 @@ def standing_in(files: Path, slot: Path, waiting: Waiting) -> Iterator[None]:
     """Lets the paths of the slot's checkout lead to `files`."""
     with locked(slot, waiting):
         _put_away(slot)
-        (slot / SOURCE).symlink_to(files)
+        native.link_folder(slot / SOURCE, files)
         try:
             yield
         finally:
-            (slot / SOURCE).unlink()
+            remove(slot / SOURCE)
 
 
 def _put_away(slot: Path) -> None:
     """Also on entering, for what a killed run left."""
     for path in list(slot.iterdir()):
-        if path.name in _IDLE and not path.is_symlink():
+        if path.name in _IDLE and not native.is_link(path):
             remove(slot / _IDLE[path.name])
-            path.rename(slot / _IDLE[path.name])
+            native.rename(path, slot / _IDLE[path.name])
         elif path.name not in _IDLE.values():
             remove(path)

@@ -1,10 +1,10 @@
 """Where a build comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from perfbisect.builds.parts import Parts
 from perfbisect.config.tables import ProjectTable
@@ -13,15 +13,25 @@ from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell
 
 
+class BuildWatcher(Protocol):
+    def count(self, how_far: str) -> None: ...
+
+    def notice(self, text: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class BuildContext:
-    source: Path  # a clean checkout of `tree`
+    source: Path  # a clean checkout of `tree`, unless the build is a published one
     scratch: Path  # beside `source`, and at the same path from build to build
     keep: Path  # empty; put here all that a launch needs. It is moved afterwards
     tree: str
     shell: Shell  # carries ccache's settings
     ccache: bool
     jobs: int
+    commit: str
+    watcher: BuildWatcher
+    # From a name and a way to fill its folder, if it is not stored yet: libraries for `BuildInfo`.
+    share: Callable[[str, Callable[[Path], None]], str | None]
     parts: Parts | None = None  # what a lean build is to hold. None: all
 
 
@@ -31,6 +41,8 @@ class BuildInfo:
     identity: str | None = None
     # Every path of the tree that the build read, by the compiler's own lists. Empty: not known.
     inputs: frozenset[str] = frozenset()
+    libraries: str | None = None  # that it needs, and shares with other builds
+    asset: str = ""  # the name that it was published under
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class Build:
     commit: str  # the commit that it was built at, and reports
     identity: str = ""
     inputs: Sequence[str] = ()
+    libraries: Path | None = None
+    asset: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,8 @@ class BuildSource(ABC):
     kind: ClassVar[str]
     # Its commands are the user's, so its builds may name the checkout, and its launches may write files.
     is_arbitrary: ClassVar[bool] = False
+    is_published: ClassVar[bool] = False  # it downloads them
+    failure: ClassVar[str] = "does not build"
     repository: Repository
     target: Target
     table: ProjectTable

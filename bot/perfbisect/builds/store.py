@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,10 +15,12 @@ from pydantic import BaseModel
 from perfbisect.builds.copies import WorkingCopies
 from perfbisect.builds.source import Build
 from perfbisect.models.stored import evictable
-from perfbisect.system.files import write_whole
-from perfbisect.system.home import home
+from perfbisect.system.files import remove, write_whole
+from perfbisect.system.home import downloads, home
 from perfbisect.system.locks import try_lock
+from perfbisect.system.native import native
 
+SHARED = "shared"  # in place of a build key, for libraries that several builds load
 _STAMP = "stamp.json"
 _SHARE_OF_BUILDS = 0.1  # of the cap, that no model pushes out: for their size, builds cost far more
 
@@ -32,6 +33,8 @@ class Stamp(BaseModel):
     sizes: dict[str, int] = {}
     slot: str | None = None  # where it was built; the first release did not say
     outside: dict[str, str] = {}  # the hash of each file that it wrote elsewhere and needs
+    libraries: str | None = None  # an entry under `SHARED`
+    asset: str = ""
 
 
 class _Item(NamedTuple):
@@ -68,9 +71,14 @@ class Store:
                     if (pin := try_lock(entry, shared=True)) is None:
                         continue
                     self._pins[entry] = pin
-                if all((files / name).lstat().st_size == size for name, size in stamp.sizes.items()):
+                shared = self.take(SHARED, stamp.libraries) if stamp.libraries else None
+                is_whole = all((files / name).lstat().st_size == size for name, size in stamp.sizes.items())
+                if is_whole and (shared or not stamp.libraries):
                     os.utime(entry)
-                    return Build(files, tree, stamp.commit, stamp.identity, stamp.inputs)
+                    libraries = shared.folder if shared else None
+                    return Build(
+                        files, tree, stamp.commit, stamp.identity, stamp.inputs, libraries, stamp.asset
+                    )
             self.retire(files)
         return None
 
@@ -84,7 +92,7 @@ class Store:
         for number in count():
             entry = self._root / build_key / (stamp.tree + f"-{number}" * bool(number))
             try:
-                staging.rename(entry)
+                native.rename(staging, entry)
                 return
             except OSError:
                 if not entry.exists():
@@ -108,7 +116,7 @@ class Store:
         self.trim()
 
     def trim(self) -> None:
-        """Evict builds and models down to the cap, sparing those that a live run uses."""
+        """Evict builds, models and half downloads down to the cap, sparing what a live run uses."""
         cap, (models, spared) = self._max_bytes, evictable()
         items = [_Item(each.size <= cap, each.last_used, each.size, False, each.remove) for each in models]
         for entry in self._root.glob("*/*"):
@@ -116,6 +124,10 @@ class Store:
                 stamp = read_stamp(entry / "files")
                 size = sum(stamp.sizes.values()) if stamp else 0
                 items.append(_Item(bool(stamp), entry.stat().st_mtime, size, True, partial(_evict, entry)))
+        for folder in downloads().glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                size = sum(part.stat().st_size for part in folder.iterdir())
+                items.append(_Item(True, folder.stat().st_mtime, size, False, partial(_evict, folder)))
         total = spared + sum(each.size for each in items)
         builds = sum(each.size for each in items if each.is_build)
         for item in sorted(items, key=lambda each: (each.can_stay, each.last_used)):
@@ -154,5 +166,6 @@ def _remove(entry: Path) -> None:
     """Out of sight first, so that a half-deleted build is never seen."""
     doomed = tempfile.mkdtemp(prefix=".", dir=entry.parent)
     with contextlib.suppress(FileNotFoundError):
-        entry.rename(Path(doomed) / "entry")
-    shutil.rmtree(doomed, ignore_errors=True)
+        native.rename(entry, Path(doomed) / "entry")
+    with contextlib.suppress(OSError):
+        remove(Path(doomed))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from perfbisect.digest import digest, file_hash
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Question
 from perfbisect.machine.targets import Target
+from perfbisect.system.native import native
 
 # With a $, or bare as in `docker run -e NAME` and `os.environ["NAME"]`.
 _MENTION = re.compile(r"(?:(?<=\$)|(?<=\$\{))\w+|\b[A-Z][A-Z0-9_]+\b")
@@ -76,9 +76,9 @@ def _named_files(texts: Sequence[str], variables: Mapping[str, str]) -> dict[str
         text = _REDIRECTION.sub("", text)
         words = {text, *re.split(r"""[\s;&|()<'"`=:,@]+""", text)}
         with suppress(ValueError):
-            words |= {word.rpartition("=")[2] for word in shlex.split(text)}
+            words |= {word.rpartition("=")[2] for word in native.split_words(text)}
         for word in words:
-            if word.startswith(("/", "~/")):
+            if word.startswith("~/") or Path(word).is_absolute():
                 files[word] = Path(word).expanduser()
             elif re.fullmatch(r"[\w.+-]+", word) and (
                 found := shutil.which(word, path=variables.get("PATH"))
@@ -105,4 +105,4 @@ def _content(path: Path) -> object:
 
 def _is_program(path: Path) -> bool:
     """Which the user may well edit during a run."""
-    return path.suffix in (".sh", ".py") or os.access(path, os.X_OK)
+    return path.suffix in (".sh", ".py") or native.is_executable(path)

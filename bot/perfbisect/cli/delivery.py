@@ -79,7 +79,7 @@ def deliver(result: Result, options: Options) -> None:
     write_reports(result, launches, folder)
     if options.out and options.out.resolve() != folder:
         paths = [path for path in folder.rglob("*") if path.is_file()]
-        files = ((str(path.relative_to(folder)), _without_secrets(path)) for path in paths)
+        files = ((path.relative_to(folder).as_posix(), _without_secrets(path)) for path in paths)
         _say(fill(options.out, files, stored))
     _show(result, options, options.out or folder)
 

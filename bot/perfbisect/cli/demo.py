@@ -1,5 +1,6 @@
-"""A small C project with a generated history, for `perfbisect demo` to bisect like any other."""
+"""A small project with a generated history, for `perfbisect demo` to bisect like any other."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,21 +10,14 @@ from perfbisect.history.process import Git
 from perfbisect.machine.toolchain import required_versions
 from perfbisect.options import Options
 from perfbisect.request import Request
+from perfbisect.system import host
 from perfbisect.system.home import home
 from perfbisect.system.locks import locked
+from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 
 _COMMITS = 60
-_CONFIG = {
-    "project": {"kind": "custom", "build": "${CC:-cc} -O2 -o sum sum.c", "keep": ["sum"]},
-    "workload": {
-        "command": "./sum",
-        "check": "./sum | grep total",
-        "metrics": [
-            {"name": "speed", "pattern": r"speed: (?P<value>[0-9.]+)", "unit": "Mcells/s", "better": "higher"}
-        ],
-    },
-}
+_SPEED = {"name": "speed", "pattern": r"speed: (?P<value>[0-9.]+)", "unit": "Mcells/s", "better": "higher"}
 _PROGRAM = """#include <stdio.h>
 #include <time.h>
 
@@ -55,27 +49,56 @@ int main(void) {{
 """
 
 
+# For Windows, where few have a C compiler.
+_SCRIPT = """import time
+
+VERSION, SIDE = {version}, 2048
+grid = bytes(range(256)) * (SIDE * SIDE // 256)
+
+
+def row(number):
+    return grid[number * SIDE : (number + 1) * SIDE]
+
+
+def column(number):
+    return grid[number::SIDE]
+
+
+start = time.perf_counter()
+total = sum(sum({outer}(number)) for number in range(SIDE))
+seconds = time.perf_counter() - start
+print(f"version {{VERSION}}\\ntotal: {{total}}\\nspeed: {{1e-6 * SIDE * SIDE / seconds:.2f}}")
+"""
+
+
 def demo_request(options: Options, words: tuple[str, ...]) -> Request:
-    required_versions(Shell(), ["cc"])
-    history = _history()
+    if host.IS_WINDOWS:
+        history, python = _history("sum.py", _SCRIPT), native.join_words([sys.executable, "-I"])
+        project = {"kind": "custom", "build": f"{python} -m py_compile sum.py", "keep": ["sum.py"]}
+        workload = {"command": f"{python} sum.py", "check": f"{python} sum.py | findstr total"}
+    else:
+        required_versions(Shell(), ["cc"])
+        history = _history("sum.c", _PROGRAM)
+        project = {"kind": "custom", "build": "${CC:-cc} -O2 -o sum sum.c", "keep": ["sum"]}
+        workload = {"command": "./sum", "check": "./sum | grep total"}
     folder = home() / "demo" / digest(history) / "demo"
     with locked(folder):
         _import(folder, history)
-    config = Config.model_validate(_CONFIG)
+    config = Config.model_validate({"project": project, "workload": {**workload, "metrics": [_SPEED]}})
     return Request(f"main~{_COMMITS}", "main", config, replace(options, repo=str(folder)), words)
 
 
-def _history() -> str:
+def _history(name: str, program: str) -> str:
     """A `git fast-import` stream. One commit walks the grid against its layout in memory."""
     commits, outer, inner = [], "row", "column"
     for number in range(_COMMITS + 1):
         subject = f"Release version {number}"
         if number == _COMMITS * 5 // 8:
             outer, inner, subject = inner, outer, "Sum the grid column by column"
-        source = _PROGRAM.format(version=number, outer=outer, inner=inner)
+        source = program.format(version=number, outer=outer, inner=inner)
         commits.append(
             f"commit refs/heads/main\ncommitter perfbisect demo <> {1_700_000_000 + number * 86400} +0000\n"
-            f"data {len(subject)}\n{subject}\nM 644 inline sum.c\ndata {len(source)}\n{source}\n"
+            f"data {len(subject)}\n{subject}\nM 644 inline {name}\ndata {len(source)}\n{source}\n"
         )
     return "".join(commits)
 

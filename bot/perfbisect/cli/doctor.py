@@ -17,6 +17,7 @@ from perfbisect.machine.doctor.diagnosis import Diagnosis
 from perfbisect.machine.doctor.timing import check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
+from perfbisect.options import Options
 from perfbisect.report.escape import one_line
 from perfbisect.result import FORMAT
 
@@ -56,15 +57,15 @@ class Examined:
     against: list[Comparison]
 
 
-def run_doctor(config: Config, targets: Sequence[Target], against: Path | None, as_json: bool) -> int:
-    others = _read_machines(against) if against else []
-    examined = [_examine(config, target, others) for target in targets]
-    if as_json:
+def run_doctor(config: Config, targets: Sequence[Target], options: Options) -> int:
+    others = _read_machines(options.against) if options.against else []
+    examined = [_examine(config, target, others, compiles=not options.releases) for target in targets]
+    if options.json:
         print(json.dumps({"format": FORMAT, "targets": list(map(asdict, examined))}, indent=2))
     else:
         console = Console()
         for target in examined:
-            _print(target, console)
+            _print(target, console, "run releases" if options.releases else "build and run")
     return 0 if all(map(_is_ready, examined)) else MachineFailure.exit_code
 
 
@@ -92,9 +93,9 @@ def _read_machines(path: Path) -> list[SavedTarget]:
     return described
 
 
-def _examine(config: Config, target: Target, others: Sequence[SavedTarget]) -> Examined:
+def _examine(config: Config, target: Target, others: Sequence[SavedTarget], *, compiles: bool) -> Examined:
     machine = describe_machine(target)
-    checks = [*check_building(config, target), *check_timing(target)]
+    checks = [*check_building(config, target, compiles=compiles), *check_timing(target)]
     namesakes = [other for other in others if other.name == target.name]
     return Examined(target.name, machine, checks, [_compare(machine, other) for other in namesakes or others])
 
@@ -108,7 +109,7 @@ def _is_ready(target: Examined) -> bool:
     return all(check.status != "error" for check in target.checks)
 
 
-def _print(target: Examined, console: Console) -> None:
+def _print(target: Examined, console: Console, work: str) -> None:
     console.print(_text(f"Target {target.name}", "bold"))
     console.print(_grid([[_text(fact, "dim"), _text(value)] for fact, value in target.machine.items()]), "")
     rows = [
@@ -127,7 +128,11 @@ def _print(target: Examined, console: Console) -> None:
             console.print(_grid(rows), "")
         else:
             console.print(_text(f"Nothing that is recorded differs from {other.name}."))
-    verdict = "can build and run" if _is_ready(target) else "cannot build or run until the errors are fixed"
+    verdict = (
+        f"can {work}"
+        if _is_ready(target)
+        else f"cannot {work.replace(' and ', ' or ')} until the errors are fixed"
+    )
     console.print(_text(f"Target {target.name} {verdict}.", "bold"))
 
 

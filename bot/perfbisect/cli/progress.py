@@ -16,7 +16,7 @@ from perfbisect.report.text import plural
 _WIDTH, _BAR = 80, 10
 _INDENT = " " * 8
 _SECONDS_BETWEEN_LINES = 20  # when piped, and only the counts have moved
-_WITHOUT_SPAN = ("compare", "explain", "look back", "look for more", "sweep")
+_WITHOUT_SPAN = ("compare", "explain", "find releases", "look back", "look for more", "sweep")
 
 
 @contextmanager
@@ -68,6 +68,7 @@ class _Display:
             news: tuple[object, ...] = now.name, now.done == now.total
         else:
             news = now.target, now.step, now.doing, now.low, now.high, now.seconds_left is None
+            news += (bool(now.compiler) and now.doing.startswith("downloading"),)  # shows its size at once
         if news != state or time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
             first, *others = lines = self._lines(now)
             for line in (first, *(line for line in others if line not in printed)):

@@ -15,7 +15,7 @@ from perfbisect.system.home import home
 PLAIN, MODELS, RUN, ALL = "clean", "clean --models, or --model NAME", "clean --run RUN", "clean --all"
 # Only our own folders: PERFBISECT_HOME may hold other things.
 _KINDS = (
-    ("builds", ("builds",), PLAIN),
+    ("builds", ("builds", "downloads"), PLAIN),
     ("ccache", ("ccache",), PLAIN),
     ("work folders", ("work", "claims"), PLAIN),
     ("models", ("models",), MODELS),

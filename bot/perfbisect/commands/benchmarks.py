@@ -15,6 +15,8 @@ from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.workloads.workload import Workload
 
+_ONLY_FROM_SOURCE = "The CMake options apply to source builds, and not to the published binaries."
+
 
 class Checked(NamedTuple):
     benchmark: Workload
@@ -36,7 +38,8 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Che
     if options.sweep and not needs_model:
         raise BadInput("--sweep knows no settings of this workload. Give your own after `--` instead.")
     benchmarks = [benchmark_on(target, request, commits) for target in resolve_targets(config, options)]
-    checked, notices = [], list[str]()
+    has_cmake = options.cmake or config.project.cmake or any(x.target.table.cmake for x in benchmarks)
+    checked, notices = [], [_ONLY_FROM_SOURCE] * bool(options.releases and has_cmake)
     for benchmark in benchmarks:
         model = checked_model(benchmark, request, commits) if needs_model else None
         benchmark, unsuited = benchmark.suited_to(model) if model else (benchmark, [])

@@ -7,7 +7,9 @@ from functools import partial
 
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
 from perfbisect.commands.explain.steps import always, on_request
+from perfbisect.commands.from_source import go_on_from_source
 from perfbisect.commands.look_back import Lookout
+from perfbisect.commands.release_ends import ReleaseEnds, note_ends
 from perfbisect.commands.run import Run
 from perfbisect.commands.sweep import Sweeper
 from perfbisect.commands.upstream import follow_upstream
@@ -20,8 +22,8 @@ from perfbisect.request import Request
 from perfbisect.result import LookBack, Result, Span, Sweep, TargetResult
 from perfbisect.stats.protocol import Goal
 
-# How `false_blame` is divided, when there is an upstream search to pay for too.
-_UPSTREAM_SHARE = 0.4
+# How `false_blame` is divided, when there is an upstream search to pay for too, or one from source.
+_UPSTREAM_SHARE, _SOURCE_SHARE = 0.4, 0.5
 
 
 def bisect(request: Request, listener: Listener) -> Result:
@@ -30,7 +32,9 @@ def bisect(request: Request, listener: Listener) -> Result:
         run = Run("bisect", request, listener, held)
         allowance = (options.false_blame or search.false_blame) / max(len(set(options.target)), 1)
         upstream_allowance = allowance * _UPSTREAM_SHARE * bool(run.commits.project.upstream)
-        false_blame = allowance - upstream_allowance
+        # With or without a compiler, so that the run can go on once there is one.
+        source_allowance = (allowance - upstream_allowance) * _SOURCE_SHARE * options.releases
+        false_blame = allowance - upstream_allowance - source_allowance
         goal = Goal(
             options.find,
             search.min_effect,
@@ -41,7 +45,7 @@ def bisect(request: Request, listener: Listener) -> Result:
         )
         ways = ["sweep"] * options.sweep + ["look back"] * request.looks_back
         runners = run.start([goal.find, goal.min_effect, goal.false_blame, *ways])
-        bisection = _Bisection(run, run.request, runners, goal, upstream_allowance)
+        bisection = _Bisection(run, run.request, runners, goal, upstream_allowance, source_allowance)
         for done, runner in enumerate(runners):
             with run.budget.share(1 / (len(runners) - done)):
                 bisection.search(runner)
@@ -57,16 +61,21 @@ class _Bisection:
     runners: Sequence[Runner]
     goal: Goal
     upstream_allowance: float
+    source_allowance: float
     targets: list[TargetResult] = field(default_factory=list)
     culprits: list[Culprit] = field(default_factory=list)
 
     def search(self, runner: Runner) -> None:
         run, goal, commits, swept = self.run, self.goal, self.run.commits, None
-        lookout = Lookout(run, runner, goal) if self.request.looks_back else None
-        looked = lookout.seen if lookout else None
+        lookout, looked, released = None, LookBack() if self.request.looks_back else None, None
         try:
+            if self.request.options.releases:
+                commits = released = ReleaseEnds(run, runner).line()
+            if self.request.looks_back:
+                lookout = Lookout(run, runner, commits, goal)
+                looked = lookout.seen
             if self.request.options.sweep:
-                sweeper = Sweeper(run, self.request, runner, goal)
+                sweeper = Sweeper(run, self.request, runner, commits, goal)
                 swept = sweeper.sweep()
                 runner, goal = sweeper.search_terms(swept)
             if lookout and (good := lookout.look()):
@@ -87,8 +96,14 @@ class _Bisection:
             found = TargetResult(name=runner.progress.name, verdict="error", error=str(error))
         found.sweep, found.look_back = swept, looked
         self.targets.append(found)
+        own = culprits_of(runner, commits, found, self.goal)
+        if released:
+            note_ends(found, run.commits, commits, released.notices)
         run.save(self.targets)
-        self.culprits += self._with_upstream(runner, commits, found)
+        if released:
+            own = go_on_from_source(run, found, own, replace(goal, false_blame=self.source_allowance))
+            run.save(self.targets)
+        self.culprits += self._with_upstream(own)
 
     def finish(self) -> Result:
         try:
@@ -109,14 +124,15 @@ class _Bisection:
         # A run that is only replayed has its result already, and perhaps a fuller one.
         if is_new := runner.progress.new_launches:
             self.run.save([*self.targets, so_far])
-        self._explain(self._with_upstream(runner, commits, so_far))
+        if self.request.options.releases:
+            return  # source builds may yet say more
+        self._explain(self._with_upstream(culprits_of(runner, commits, so_far, self.goal)))
         if is_new:
             self.run.save([*self.targets, so_far])
         for each in self.runners:
             each.progress.step = None
 
-    def _with_upstream(self, runner: Runner, commits: CommitRange, found: TargetResult) -> list[Culprit]:
-        own = culprits_of(runner, commits, found, self.goal)
+    def _with_upstream(self, own: Sequence[Culprit]) -> list[Culprit]:
         goal = replace(self.goal, false_blame=self.upstream_allowance / max(len(own), 1))
         return [*own, *(each for it in own for each in follow_upstream(self.run, self.request, it, goal))]
 

@@ -11,7 +11,7 @@ from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
-from perfbisect.result import Result, TargetResult
+from perfbisect.result import Releases, Result, TargetResult
 from perfbisect.stats.compare import compare as compare_nodes
 from perfbisect.stats.protocol import EndFailed
 
@@ -44,6 +44,8 @@ def _compare_on(run: Run, before: Runner, after: Runner, grid: Sequence[tuple[st
         # One result holds the work of both.
         before = run.runner(run.commits.project, before.workload, after.progress)
     target = TargetResult(name=after.progress.name, verdict="compared")
+    if after.builder.source.is_published:
+        target.releases = Releases(good=run.commits.good, bad=run.commits.bad)
     for cell in grid:
         try:
             _measure(run, before, after, cell, target)

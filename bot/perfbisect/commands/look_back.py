@@ -5,6 +5,7 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import Broken, PerfbisectError
 from perfbisect.measure.runner import Runner
+from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import LookBack, OlderCommit, TargetResult
 from perfbisect.stats.protocol import EndFailed, Goal
 from perfbisect.stats.screen import Look, screen
@@ -17,10 +18,10 @@ _RETREATS = 3
 class Lookout:
     """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
 
-    def __init__(self, run: Run, runner: Runner, goal: Goal) -> None:
-        self._run, self._runner, self._goal, self._commits = run, runner, goal, run.commits
-        self._measurer = run.measurer(runner, run.commits, "look back")
-        self._measurer.require(run.commits.bad)
+    def __init__(self, run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> None:
+        self._run, self._runner, self._goal, self._commits = run, runner, goal, commits
+        self._measurer = run.measurer(runner, commits, "look back")
+        self._measurer.require(commits.bad)
         self.seen = LookBack()
 
     def look(self) -> str | None:
@@ -29,6 +30,8 @@ class Lookout:
             self._step_back()
         finally:
             self._runner.progress.step, self._runner.progress.speeds = None, ()
+            for older in self.seen.tried if self._runner.builder.source.is_published else ():
+                older.distance = self._commits.repository.count(self._commits.bad, after=older.commit)
         return self.seen.good
 
     def without_good(self) -> TargetResult:

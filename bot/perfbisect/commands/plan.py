@@ -10,12 +10,14 @@ from pydantic import BaseModel
 
 from perfbisect.builds.keys import settings_key
 from perfbisect.builds.patches import Patches
+from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import Checked, checked_benchmarks
 from perfbisect.commands.cells import stages
 from perfbisect.commands.opening import open_request
 from perfbisect.commands.reach import strides
 from perfbisect.history.line import count_candidates
+from perfbisect.history.published import releases_around
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.tables import finished_builds, latest_launches
 from perfbisect.machine.facts import fingerprint, machine_key
@@ -78,6 +80,10 @@ def make_plan(request: Request) -> Plan:
                 f"With one version, it looks back for a GOOD as far as {commits.label(commits.good)}, and "
                 f"the figures are for going all that way. It can go no further. {commits.limit}"
             )
+        if request.options.releases:
+            notices.append(
+                "The figures count each download as a build, and leave out any source builds after."
+            )
         Patches(commits.repository, request.options.patch)  # refuses a bad one
         targets = [_plan_target(request, commits, benchmark, journal) for benchmark in benchmarks]
         known = [target.seconds for target in targets if target.seconds is not None]
@@ -106,7 +112,10 @@ def _plan_target(request: Request, commits: CommitRange, checked: Checked, journ
     if model:
         benchmark = replace(benchmark, model=ModelFile(Path(), model.name, "", model.weights, model.size))
     target, line = benchmark.target, commits.line
-    key = settings_key(commits.project.build_source(benchmark, request.options), journal)
+    key = settings_key(source := commits.project.build_source(benchmark, request.options), journal)
+    if isinstance(source, PublishedBuild):
+        inside = releases_around(commits.repository, source.tags, line).inside
+        line = list(dict.fromkeys([commits.good, *inside, commits.bad]))
     earlier, store = finished_builds(journal, key), Store(request.config.cache.max_size)
     places = earlier[["sha", "build_key", "tree"]].values
     built = {sha for sha, build_key, tree in places if store.has(build_key, tree)}

@@ -36,7 +36,12 @@ def with_facts(target: TargetResult, runner: Runner, bad: str, journal: Journal)
         ],
         "builds": journal.build_count(target_run_id),
         "launches": journal.launch_count(target_run_id),
-        "notices": target.notices + disturbances + _retried(failed, reasons),
+        "notices": [
+            *target.notices,
+            *journal.tallies(target_run_id, "notice"),
+            *disturbances,
+            *_retried(failed, reasons),
+        ],
         "backend": benchmark.target.backend,
         "lean": runner.builder.source.lean,
         "workload": benchmark.describe(bad),
@@ -79,6 +84,8 @@ def named_commits(commits: CommitRange, targets: list[TargetResult]) -> dict[str
 
 def _commits_of(target: TargetResult) -> Iterator[str]:
     yield from (probe.commit for probe in target.probes)
+    if releases := target.releases:
+        yield from (releases.good, releases.bad, *(probe.commit for probe in releases.source_probes))
     yield from (older.commit for older in (target.look_back.tried if target.look_back else ()))
     yield from (sha for span in target.remaining for sha in (span.good, span.bad))
     for finding in target.findings:
@@ -88,4 +95,12 @@ def _commits_of(target: TargetResult) -> Iterator[str]:
 def _commits_of_finding(finding: Finding) -> list[str]:
     tip = finding.explanation and finding.explanation.tip
     others = filter(None, (tip.commit if tip else None, finding.first_landing))
-    return [finding.parent, *finding.commits, *finding.merges, *finding.unmeasured_rewrites, *others]
+    released = (finding.releases.good, finding.releases.bad) if finding.releases else ()
+    return [
+        *released,
+        finding.parent,
+        *finding.commits,
+        *finding.merges,
+        *finding.unmeasured_rewrites,
+        *others,
+    ]

@@ -114,7 +114,12 @@ class Run:
         source = project.build_source(workload, self.request.options)
         shell = replace(workload.target.shell, budget=self.budget)
         builder = Builder(
-            source, self.request, replace(shell, hear=progress.hear_build), self._store, self._journal
+            source,
+            self.request,
+            replace(shell, hear=progress.hear_build),
+            self._store,
+            self._journal,
+            progress,
         )
         return Runner(workload, builder, shell, self._lock, progress, self._journal)
 

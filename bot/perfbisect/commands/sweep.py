@@ -10,6 +10,7 @@ from perfbisect.commands.model import checked_model
 from perfbisect.commands.run import Run
 from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget
 from perfbisect.measure.runner import Runner
+from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.result import Sweep, SweepCell
 from perfbisect.stats.protocol import EndFailed, Goal
@@ -28,9 +29,9 @@ class _Gap(NamedTuple):
 class Sweeper:
     """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
 
-    def __init__(self, run: Run, request: Request, runner: Runner, goal: Goal) -> None:
+    def __init__(self, run: Run, request: Request, runner: Runner, commits: CommitRange, goal: Goal) -> None:
         self._run, self._request, self._given, self._goal = run, request, runner, goal
-        self._ends = run.commits.good, run.commits.bad
+        self._commits, self._ends = commits, (commits.good, commits.bad)
         self._stages = stages(runner.workload, self._ends)
         self._family = runner.for_sweep()
         self._runners: dict[Cell, Runner] = {}
@@ -41,7 +42,7 @@ class Sweeper:
     def sweep(self) -> Sweep:
         """A choice is journalled: going on must not lead to another, and leave a search half done."""
         self._show("sweep")
-        journal = self._run.measurer(self._given, self._run.commits, "sweep")
+        journal = self._run.measurer(self._given, self._commits, "sweep")
         try:
             found = journal.remembered(
                 "choice",
@@ -121,14 +122,14 @@ class Sweeper:
             return name == metric if metric else self._goal.metric in (None, name, name.partition(" ")[0])
 
         self._show(f"sweep {_title(cell)}")
-        measurer = self._run.measurer(self._runners[cell], self._run.commits, ["sweep", topic])
+        measurer = self._run.measurer(self._runners[cell], self._commits, ["sweep", topic])
         if cell == Cell(None):
             measurer.require(*self._ends)
         try:
             look = screen(measurer, *self._ends, self._goal, sought, rounds)
         except EndFailed as failure:
             reason = measurer.seen.failures.get(failure.node, Broken("gives no metric")).reason
-            return _described(cell, skipped=f"{self._run.commits.label(failure.node)} {reason}"), None
+            return _described(cell, skipped=f"{self._commits.label(failure.node)} {reason}"), None
         gap = max((_Gap(size, name) for name, size in look.gaps.items()), default=None)
         return _described(cell, metrics=measurer.seen.changes(look.shifts)), gap
 
@@ -143,7 +144,7 @@ class Sweeper:
         workload = replace(given, options=options)
         workload.check(self._ends)
         if cell.model:
-            choice = checked_model(workload, self._request, self._run.commits)
+            choice = checked_model(workload, self._request, self._commits)
             if not choice.is_here:
                 self._run.budget.check()
             workload = replace(workload, model=self._run.model(choice))
@@ -156,7 +157,7 @@ class Sweeper:
             return "done"
 
         self._show("sweep")
-        self._run.measurer(self._given, self._run.commits, ["sweep", cells]).remembered("rehearsal", rehearse)
+        self._run.measurer(self._given, self._commits, ["sweep", cells]).remembered("rehearsal", rehearse)
 
 
 def _described(cell: Cell, **facts: object) -> SweepCell:

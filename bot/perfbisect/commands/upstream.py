@@ -18,7 +18,7 @@ from perfbisect.stats.protocol import Goal
 
 def follow_upstream(run: Run, request: Request, culprit: Culprit, goal: Goal) -> list[Culprit]:
     """Sets `upstream` in the culprit's findings, or notes why not. Returns the culprits found there."""
-    upstream = culprit.commits.project.upstream
+    upstream = None if culprit.runner.builder.source.is_published else culprit.commits.project.upstream
     try:
         return _follow(run, request, upstream, culprit, goal) if upstream else []
     except (PerfbisectError, OutOfBudget) as error:

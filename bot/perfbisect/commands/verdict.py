@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from perfbisect.builds.patches import Patches
+from perfbisect.commands.release_steps import in_commits
 from perfbisect.commands.run import Run
 from perfbisect.commands.unjudged import notices, slow_launches
 from perfbisect.errors import PerfbisectError
@@ -45,8 +45,13 @@ def search_line(
     measurer, folder = run.measurer(runner, commits, topic), run.folder / runner.progress.name
     measurer.require(commits.good, commits.bad)
     seen, goal = measurer.seen, replace(goal, old_rules=measurer.begun_by_first_release())
-    result_of = partial(_result, run, runner, commits, goal, seen, log_name)
     shown: set[str] = set()
+
+    def result_of(outcome: Outcome) -> TargetResult:
+        found = _result(run, runner, commits, goal, seen, log_name, outcome)
+        if not runner.builder.source.is_published:
+            return found
+        return in_commits(found, commits, measurer, runner.workload.target.backend)
 
     def announce(outcome: Outcome) -> None:
         so_far = result_of(outcome)
@@ -97,8 +102,10 @@ def _result(
         earlier.unlink()  # its step may have been withdrawn since
     findings: list[Finding] = []
     for number, steps in enumerate(by_commit(outcome.steps), 1):
-        marks = _marks(seen, outcome, steps[0])
-        text = write_bisect_log(commits.repository, commits.good, commits.bad, marks, steps[0].nodes)
+        marks, answer = _marks(seen, outcome, steps[0]), steps[0].nodes
+        if runner.builder.source.is_published:  # leaves git with the commits between two releases
+            marks, answer = [(steps[0].before, "good"), (answer[-1], "bad")], ()
+        text = write_bisect_log(commits.repository, commits.good, commits.bad, marks, answer)
         log = write_file(folder, f"{log_name}-{number}.log", text.encode())
         findings += _findings(seen, commits.repository, steps, log)
     way = 1 if goal.find == "slower" else -1

@@ -66,7 +66,8 @@ def _anchored(config: Config, folder: Path) -> Config:
         path = folder / Path(text).expanduser()
         return str(path.absolute()) if path.exists() else text
 
-    project = config.project.model_copy(update={"repo": config.project.repo and anchor(config.project.repo)})
+    places = {"repo": config.project.repo, "releases": config.project.releases}
+    project = config.project.model_copy(update={key: anchor(text) for key, text in places.items() if text})
     twins = {name: "twin:" * source.startswith("twin:") for name, source in config.models.items()}
     models = {name: twins[name] + anchor(x.removeprefix("twin:")) for name, x in config.models.items()}
     return config.model_copy(update={"project": project, "models": models})

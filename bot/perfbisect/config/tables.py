@@ -1,6 +1,5 @@
 """The tables of config.toml."""
 
-import shlex
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, model_validator
@@ -9,9 +8,10 @@ from perfbisect.config.github import GithubTable
 from perfbisect.config.table import Bytes, Name, Seconds, Table
 from perfbisect.config.workload import WorkloadTable
 from perfbisect.options import Backend, Kind, plain_choice
+from perfbisect.system.native import native
 
 Words = Annotated[
-    list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+    list[str], BeforeValidator(lambda value: native.split_words(value) if isinstance(value, str) else value)
 ]
 _AS_WRITTEN = BeforeValidator(lambda value: plain_choice(value) if isinstance(value, str) else value)
 
@@ -19,6 +19,7 @@ _AS_WRITTEN = BeforeValidator(lambda value: plain_choice(value) if isinstance(va
 class ProjectTable(Table):
     kind: Annotated[Kind, _AS_WRITTEN] | None = None
     repo: str | None = None
+    releases: str | None = None
     build: str | None = None
     keep: list[str] = Field(default_factory=list)
     cmake: Words = Field(default_factory=list)

@@ -9,8 +9,9 @@ from typing import Self, TypeVar
 import requests
 from pydantic import BaseModel
 
+from perfbisect.config.environment import read_token
 from perfbisect.errors import BadInput
-from perfbisect.github.api import PAGE, ApiError, GitHubClient, read_token
+from perfbisect.github.api import PAGE, ApiError, GitHubClient
 
 T = TypeVar("T")
 

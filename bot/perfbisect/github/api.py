@@ -1,7 +1,5 @@
 """The connection to GitHub, and the only place where requests are retried."""
 
-import os
-import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,8 +9,8 @@ from github import Auth, BadAttributeException, Github, GithubException, RateLim
 from requests import RequestException
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential_jitter
 
-from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.system.secrets import note_secrets
+from perfbisect.config.environment import api_url
+from perfbisect.errors import PerfbisectError
 
 T = TypeVar("T")
 ATTEMPTS = 6
@@ -30,23 +28,6 @@ class ApiError(PerfbisectError):
         super().__init__(message)
         self.status = status
         self.refused = refused
-
-
-def api_url() -> str:
-    url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or "https://api.github.com"
-    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/\S*)?", url):
-        raise BadInput("GITHUB_API_URL must be an address such as https://HOST/api/v3.")
-    return url
-
-
-def read_token(*variables: str) -> str:
-    for name in variables:
-        if token := os.environ.get(name, "").strip():
-            if not re.fullmatch(r"[!-~]+", token):
-                raise BadInput(f"{name} holds spaces or other characters that no token has. Copy it again.")
-            note_secrets({name: token})
-            return token
-    raise BadInput(f"There is no token for GitHub. Set {' or '.join(variables)}.")
 
 
 class GitHubClient:

@@ -1,13 +1,12 @@
 """An issue as people name it, and its text."""
 
-import os
 import re
 from urllib.parse import urlsplit
 
+from perfbisect.config.environment import api_url, users_token
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.github.api import ApiError, GitHubClient, api_url, read_token
+from perfbisect.github.api import ApiError, GitHubClient
 
-TOKENS = ("GITHUB_TOKEN", "GH_TOKEN")
 _REPOSITORY = r"(?P<repository>[\w-][\w.-]*/(?!\.+[/#])[\w.-]+)"
 _SHORT = re.compile(rf"{_REPOSITORY}#(?P<number>[1-9]\d{{0,9}})", re.ASCII)
 _URL = re.compile(
@@ -38,7 +37,7 @@ def parse_issue(text: str) -> tuple[str, int]:
 def read_issue(text: str) -> tuple[str, str | None]:
     """A public one needs no token."""
     repository, number = parse_issue(text)
-    api = GitHubClient(read_token(*TOKENS) if any(os.environ.get(x, "").strip() for x in TOKENS) else None)
+    api = GitHubClient(users_token())
     try:
         return issue_text(api, repository, number)
     except ApiError as error:

@@ -3,10 +3,11 @@
 import threading
 from contextlib import suppress
 
+from perfbisect.config.environment import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.events import Event, Found, Progress, Started, Withdrawn
-from perfbisect.github.api import ApiError, GitHubClient, read_token
-from perfbisect.github.issues import TOKENS, parse_issue
+from perfbisect.github.api import ApiError, GitHubClient
+from perfbisect.github.issues import parse_issue
 from perfbisect.github.thread import IssueThread
 from perfbisect.quantities import format_forecast
 from perfbisect.report.changes import speeds_text

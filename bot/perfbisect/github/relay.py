@@ -4,11 +4,12 @@ import re
 import time
 from contextlib import suppress
 
+from perfbisect.config.environment import read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.github.actions import WorkflowRun, variable
 from perfbisect.github.admission import admit
 from perfbisect.github.answer import answer_key
-from perfbisect.github.api import ApiError, GitHubClient, read_token
+from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.failures import failure_key, replying_on_failure
 from perfbisect.github.thread import IssueThread
 from perfbisect.github.trigger import Trigger, commented, read_event

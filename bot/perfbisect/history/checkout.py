@@ -11,6 +11,7 @@ from perfbisect.history.process import GitFailed, as_text
 from perfbisect.history.repository import SUBMODULE, Repository
 from perfbisect.history.submodules import open_submodule
 from perfbisect.system.files import remove
+from perfbisect.system.native import native
 
 # What we last wrote to the folder. The build's own git commands get a copy, so they cannot spoil it.
 _OUR_INDEX = "perfbisect-index"
@@ -84,7 +85,7 @@ def _sweep(folder: Path, prefix: bytes, kept: Collection[bytes], entered: Collec
     """Delete all else. `git clean` would spare repositories that a build made in tracked folders."""
     for child in list(folder.iterdir()):
         path = prefix + os.fsencode(child.name)
-        if path in entered and child.is_dir() and not child.is_symlink():
+        if path in entered and child.is_dir() and not native.is_link(child):
             _sweep(child, path + b"/", kept, entered)
         elif path not in kept:
             remove(child)

@@ -148,7 +148,7 @@ def _make_skeleton(git_dir: Path) -> None:
 
 def _point_at(git_dir: Path, lender: Path, refs: bytes, head: str | None) -> None:
     # The files are written directly: `git fetch` would insist on every blob being there.
-    write_whole(git_dir / "objects/info/alternates", os.fsencode(lender / "objects") + b"\n")
+    write_whole(git_dir / "objects/info/alternates", os.fsencode((lender / "objects").as_posix()) + b"\n")
     write_whole(git_dir / "packed-refs", refs)
     write_whole(git_dir / "HEAD", f"{head or 'ref: refs/heads/master'}\n".encode())
     if (lender / "shallow").exists():

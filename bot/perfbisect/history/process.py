@@ -10,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
+from perfbisect.system.native import native
 from perfbisect.system.secrets import without_credentials
-from perfbisect.system.shell import without_variables
 
 # Without git, importing GitPython would raise; `_version` gives the better message.
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
 import git
 
 OLDEST_GIT = (2, 30)
+_NO_FILE = "/dev/null"  # git knows it by this name on Windows too
 _SETTINGS = (
-    ("core.hooksPath", os.devnull),
+    *native.GIT_SETTINGS,
+    ("core.hooksPath", _NO_FILE),
     ("core.fsmonitor", ""),
-    ("core.attributesFile", os.devnull),
-    ("core.excludesFile", os.devnull),
+    ("core.attributesFile", _NO_FILE),
+    ("core.excludesFile", _NO_FILE),
     ("core.logAllRefUpdates", "false"),
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
@@ -73,10 +75,10 @@ class Git(git.Git):
         if as_user:
             parameters = f"{os.environ.get('GIT_CONFIG_PARAMETERS', '')} {parameters}".lstrip()
         else:
-            env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_COUNT": "0"}
+            env |= {"GIT_CONFIG_GLOBAL": _NO_FILE, "GIT_CONFIG_COUNT": "0"}
             env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
             if version < (2, 32):  # which brought GIT_CONFIG_GLOBAL
-                env |= {"HOME": os.devnull, "XDG_CONFIG_HOME": os.devnull}
+                env |= {"HOME": _NO_FILE, "XDG_CONFIG_HOME": _NO_FILE}
         self.update_environment(**env, GIT_CONFIG_PARAMETERS=parameters)
 
     def execute(self, command: Any, **options: Any) -> Any:  # type: ignore[override]
@@ -84,7 +86,7 @@ class Git(git.Git):
         unset = [n for n in os.environ if n.startswith("GIT_") and not _KEPT.match(n) and n not in ours]
         if options.get("as_process"):
             options["start_new_session"] = True  # the object reader outlives Ctrl-C, for the last report
-        return super().execute(without_variables(command, unset), **options)
+        return super().execute(native.without_variables(command, unset), **options)
 
     def run(self, *args: str, stdin: bytes | None = None, env: Mapping[str, str] | None = None) -> bytes:
         with tempfile.TemporaryFile() as stream:

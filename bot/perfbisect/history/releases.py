@@ -5,6 +5,7 @@ import re
 from perfbisect.errors import BadInput
 from perfbisect.history.advice import fetch_advice
 from perfbisect.history.naming import Naming, Resolved, VersionFile
+from perfbisect.history.published import LONGEST_GAP
 from perfbisect.history.refs import by_ref
 from perfbisect.history.repository import Repository
 from perfbisect.history.version_file import stated_versions
@@ -13,8 +14,6 @@ _RELEASE = re.compile(
     r"(?:welcome to )?(?:koboldcpp|kcpp|llama\.cpp)?[ :_-]*(?:version|release)?[ :]*v?(\d+(?:\.\w[\w-]*)*)"
 )
 _PLAIN = re.compile(r"\d{1,6}(\.\d{1,6})+")
-# llama.cpp has never gone so many commits without a release, so past this the clone lacks tags.
-_LONGEST_GAP = 50
 
 
 def by_release(repository: Repository, name: str, naming: Naming) -> Resolved | None:
@@ -47,7 +46,7 @@ def latest_release(repository: Repository, naming: Naming) -> Resolved:
     tags = [tag for tag in repository.git("tag", "--merged", tip).split() if re.fullmatch(form, tag)]
     newest = max(tags, key=_parts, default="")
     found = by_ref(repository, newest) if newest else None
-    if naming.build_numbers and (not found or repository.count(tip, after=found.sha) > _LONGEST_GAP):
+    if naming.build_numbers and (not found or repository.count(tip, after=found.sha) > LONGEST_GAP):
         return Resolved(tip, "the newest build, since the tags of the latest releases are not here")
     if file := naming.version_file:
         later = [v for v in stated_versions(repository, file) if _parts(v) > _parts(newest)]

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 from perfbisect.errors import BadInput, Broken
 from perfbisect.history.clones import is_url
@@ -49,7 +50,7 @@ def _sources(repository: Repository, name: str, url: str, path: str) -> Iterator
     on_this_machine = not clone.url or clone.url.startswith("file:")
     for source in [_joined(base, url) for base in clone.submodule_bases] if relative else [url]:
         # A repository from elsewhere has no business naming this machine's folders.
-        local = source.startswith(("/", "file:"))
+        local = source.startswith("file:") or bool(Path(source).anchor)
         if on_this_machine if local else is_url(source):
             yield source
 

@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from perfbisect.config.tables import Config, TargetTable
 from perfbisect.errors import BadInput
-from perfbisect.machine.gpus import amd, nvidia, vram_used_on
+from perfbisect.machine.gpus import amd, nvidia, vram_used_on, vulkan
 from perfbisect.machine.gpus.device import Gpu
+from perfbisect.machine.toolchain import TOOLS
 from perfbisect.options import Backend, Options
 from perfbisect.system import host, processes
 from perfbisect.system.shell import Shell
@@ -21,6 +23,7 @@ SELECTORS: dict[Backend, tuple[str, ...]] = {
     "sycl": ("ONEAPI_DEVICE_SELECTOR",),
 }
 _LISTED_BY = {"cuda": "nvidia-smi", "hip": "rocminfo"}
+Builds = Literal["compiled", "published", "own"]  # the last by a custom project's command
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,21 @@ def resolve_targets(config: Config, options: Options) -> list[Target]:
         if name not in tables:
             raise BadInput(f"There is no target {name!r}. The targets are: {', '.join(tables)}.")
         env = {"env": tables[name].env | dict(options.variables)}
-        targets.append(resolve_target(name, tables[name].model_copy(update=given | env)))
+        table = tables[name].model_copy(update=given | env)
+        targets.append(
+            resolve_target(
+                name,
+                table,
+                "own" if config.project.build else "published" if options.releases else "compiled",
+            )
+        )
     return targets
 
 
-def resolve_target(name: str, table: TargetTable) -> Target:
+def resolve_target(name: str, table: TargetTable, builds: Builds = "compiled") -> Target:
     """Does not fail for lack of a GPU, so that a run can be planned anywhere: see `check_devices`."""
     inherited = {**os.environ, **table.env}
-    backend, installed = _detect(table, inherited)
+    backend, installed = _detect(table, inherited, builds)
     _check_choice(name, backend, table.devices)
     allowed = _allowed(backend, inherited, installed)
     env = dict(table.env)
@@ -87,8 +97,10 @@ def resolve_target(name: str, table: TargetTable) -> Target:
             chosen = [allowed[index] for index in table.devices if index < len(allowed)]
         env[SELECTORS[backend][0]] = (";" if backend == "sycl" else ",").join(chosen)
     gpus = tuple(gpu for entry in chosen if (gpu := _find(entry, installed)))
+    if backend == "vulkan" and allowed is None and not table.devices:
+        gpus = tuple(vulkan.taken_by_default(installed))
     detected = ";".join(sorted({gpu.arch for gpu in gpus if gpu.arch}, key=lambda arch: (len(arch), arch)))
-    offered = None if allowed is None else len(allowed)
+    offered = (len(installed) or None) if allowed is None else len(allowed)
     return Target(name, backend, table, env, gpus, table.arch or detected or None, offered, tuple(chosen))
 
 
@@ -109,15 +121,38 @@ def check_devices(target: Target, *, strict: bool = True) -> None:
         return
     if target.backend == "metal" and not host.IS_MACOS:
         raise BadInput(f"Target {target.name} uses Metal, which needs macOS. Choose another --backend.")
-    if target.backend in _LISTED_BY and not target.gpus:
+    can_be_listed = target.backend in _LISTED_BY and not (target.backend == "hip" and host.IS_WINDOWS)
+    if can_be_listed and not target.gpus:
         raise BadInput(
             f"Target {target.name} uses {target.backend}, but no such GPU was found{within}. "
             f"Check that {_LISTED_BY[target.backend]} lists it, or use --backend cpu."
         )
 
 
-def _detect(table: TargetTable, inherited: Mapping[str, str]) -> tuple[Backend, list[Gpu]]:
+def _detect(table: TargetTable, inherited: Mapping[str, str], builds: Builds) -> tuple[Backend, list[Gpu]]:
     shell = Shell(table.env, table.wrapper)
+    backend, installed = _own_backend(table, inherited, shell)
+    if table.backend or builds == "own" or backend == "metal":
+        return backend, vulkan.list_devices(shell) if backend == "vulkan" else installed
+
+    def is_missing(tool: str) -> bool:
+        return builds == "compiled" and TOOLS[tool].version(shell) is None
+
+    # Whoever hides a GPU from CUDA or HIP does not mean Vulkan to take it.
+    is_hidden = not installed and any(
+        name in inherited for name in (*SELECTORS["hip"], "ROCR_VISIBLE_DEVICES")
+    )
+    if is_hidden or (installed and (not is_missing(backend) or is_missing("glslc"))):
+        return backend, installed
+    gpus = vulkan.taken_by_default(devices := vulkan.list_devices(shell))
+    # Nearly every machine has an integrated one, and most of them have never built for it.
+    if gpus and (gpus[0].kind == "discrete" or not is_missing("glslc")):
+        return "vulkan", devices
+    return backend, installed
+
+
+def _own_backend(table: TargetTable, inherited: Mapping[str, str], shell: Shell) -> tuple[Backend, list[Gpu]]:
+    """The one that was asked for, or else that of the GPU's maker."""
     backend: Backend
     for backend, vendor in (("cuda", nvidia), ("hip", amd)):
         if table.backend in (backend, None):
@@ -143,6 +178,8 @@ def _check_choice(name: str, backend: Backend, devices: Sequence[int]) -> None:
 def _allowed(backend: Backend, inherited: Mapping[str, str], installed: Sequence[Gpu]) -> list[str] | None:
     """The devices on offer, as the backend's variable spells them. None if that cannot be told."""
     value = next((inherited[name] for name in SELECTORS.get(backend, ()) if name in inherited), None)
+    if value is None and backend == "vulkan":
+        return None  # ggml chooses, and not all
     if value is None:
         return [str(index) for index in range(len(installed))] or None
     if backend == "sycl":

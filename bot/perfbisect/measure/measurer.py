@@ -30,7 +30,7 @@ class JournaledMeasurer:
         self, runner: Runner, commits: CommitRange, patches: Patches, rounds: Rounds, replay: Replay
     ) -> None:
         self._runner, self._commits, self._patches = runner, commits, patches
-        self._rounds, self._replay = rounds, replay
+        self._rounds, self._replay, self._source = rounds, replay, runner.builder.source
         self._picker = ProbePicker(runner.builder, patches)
         self._named: dict[Node, Subject] = {}
         self._ends: tuple[Node, ...] = ()
@@ -64,7 +64,7 @@ class JournaledMeasurer:
         for node, failure in zip(nodes, failures, strict=True):
             self.seen.launches.setdefault(node, 0)
             if failure:
-                self.seen.failures[node] = Broken(f"does not build: {failure[0]}", failure[1])
+                self.seen.failures[node] = Broken(f"{self._source.failure}: {failure[0]}", failure[1])
         return [not failure for failure in failures]
 
     def measure(self, nodes: Sequence[Node], purpose: Purpose) -> Mapping[Node, Costs]:
@@ -114,10 +114,18 @@ class JournaledMeasurer:
 
         return self._replay.answer(["identical", first, second], compare_now)
 
+    def asset(self, node: Node) -> str:
+        """The name that a launched node's build was published under."""
+        return self._replay.settled(
+            ["asset", node], lambda: getattr(self._subject(node).build(), "asset", "")
+        )
+
     def pick(self, span: Sequence[Node]) -> Node:
         return self._replay.answer(["pick", span[0], span[-1], len(span)], lambda: self._picker.pick(span))
 
     def sides(self, parent: Node, merge: Node) -> Sequence[Sequence[Node]]:
+        if self._source.is_published:
+            return []
         return sides(self._commits.repository, parent, merge, self._commits.is_own)
 
     def rewrites(self, line: Sequence[Node]) -> Sequence[Rewrite]:
@@ -125,12 +133,16 @@ class JournaledMeasurer:
         return [Rewrite(*each) for each in found]
 
     def without(self, before: Node, after: Node, onto: Node, *, partly: bool = False) -> Node | None:
+        if self._source.is_published:
+            return None
         tree = reverted(self._commits.repository, onto, before, after, partly)
         if not tree or (partly and tree == self._commits.repository.tree(onto)):
             return None
         return self.node(onto, tree=tree)
 
     def builds_are_cheap(self) -> bool:
+        if self._source.is_published:
+            return False  # those that this asks about are reverts
         progress, key = self._runner.progress, self._runner.builder.settings_key
         return self._replay.settled(
             ["cheap"], lambda: progress.usual_build_seconds(key) < _CHEAP_BUILD_SECONDS

@@ -22,7 +22,7 @@ class NeededParts:
         return self._file.exists()
 
     def parts(self) -> Parts:
-        remembered = self._file.read_text().split() if self.known else ()
+        remembered = self._file.read_text("utf-8").split() if self.known else ()
         return Parts(frozenset(self._likely.union(remembered)), by_instance=True)
 
     def add(self, more: Set[str]) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from perfbisect.events import Listener, Progress, Speed
+from perfbisect.events import Listener, Notice, Progress, Speed
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.tables import finished_builds
 from perfbisect.measure import forecast
@@ -17,6 +17,7 @@ from perfbisect.stats.protocol import Stage
 
 _COUNTER = re.compile(r"^\[ *(\d{1,6}/\d{1,6}|\d{1,3}%)\]", re.MULTILINE)  # Ninja's, and CMake's for make
 _COMPILER_CALL = re.compile(r"^.* -c .*$", re.MULTILINE)
+_SECONDS_BETWEEN_COUNTS = 0.5
 
 
 @dataclass
@@ -36,6 +37,7 @@ class TargetProgress:
     _build_seconds: list[float] = field(default_factory=list)
     _doing: str = ""
     _compiled: int = 0
+    _counted_at: float = 0
 
     def enter(self, stage: Stage, candidates: Callable[[], int]) -> None:
         """`candidates` counts the different builds in the stage's span."""
@@ -44,7 +46,7 @@ class TargetProgress:
         self._stage, self._candidates = stage, candidates
 
     def say(self, doing: str) -> None:
-        self._doing, self._compiled = doing, 0
+        self._doing, self._compiled, self._counted_at = doing, 0, 0
         self._tell("")
 
     def hear_build(self, lines: str) -> None:
@@ -53,6 +55,17 @@ class TargetProgress:
             self._tell(counters[-1])
         elif lines and self._compiled:
             self._tell(f"file {self._compiled}")
+
+    def count(self, how_far: str) -> None:
+        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._counted_at = time.monotonic()
+            self._tell(how_far)
+
+    def notice(self, text: str) -> None:
+        """For now, and for the result."""
+        if text not in self._journal.tallies(self.target_run_id, "notice"):
+            self.tally("notice", text, 1)
+            self._listener(Notice(text))
 
     def name_of(self, tree: str, commit: str) -> str:
         return self._commits.label(commit) + " (modified)" * (tree != self._commits.repository.tree(commit))
@@ -95,6 +108,6 @@ class TargetProgress:
         launches = forecast.launches_left(
             self._stage, candidates, len(self.launch_seconds) - self._stage_began
         )
-        builds = max(forecast.probes(candidates), self._doing.startswith("building"))
+        builds = max(forecast.probes(candidates), self._doing.startswith(("building", "downloading")))
         building = builds * forecast.next_build_seconds(self._build_seconds)
         return building + launches * fmean(self.launch_seconds[-6:])

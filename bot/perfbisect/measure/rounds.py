@@ -1,5 +1,6 @@
 """One round: a launch of each subject in random order, with the machine to itself."""
 
+import os
 import random
 import time
 from collections.abc import Collection, Mapping
@@ -144,5 +145,5 @@ def shuffled(nodes: Collection[str]) -> list[str]:
 def log_tail(log: str) -> str:
     """The end of a log, for a message that may be posted: paths often hold the user's name."""
     for folder, name in ((home(), "$PERFBISECT_HOME"), (Path.home(), "~")):
-        log = log.replace(f"{folder}/", f"{name}/")
+        log = log.replace(f"{folder}{os.sep}", f"{name}{os.sep}")
     return "\n".join(line[:300] for line in log.strip().splitlines()[-20:])

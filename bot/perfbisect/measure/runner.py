@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from perfbisect.builds.builder import Builder
@@ -16,7 +17,7 @@ from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
 from perfbisect.builds.surroundings import Surroundings
 from perfbisect.digest import digest
-from perfbisect.errors import Broken
+from perfbisect.errors import Broken, CannotStart
 from perfbisect.journal.journal import Journal
 from perfbisect.machine import faults
 from perfbisect.machine.facts import fingerprint, machine_key
@@ -67,6 +68,7 @@ class Runner:
         self.workload, self.builder, self.progress = workload, builder, progress
         self._shell, self._lock = shell, lock
         self._needed = NeededParts(workload, builder.source)
+        self._obtaining = "downloading" if builder.source.is_published else "building"
         self._ran: set[tuple[str, tuple[str, ...]]] = set()
         self._completions: Counter[str] = Counter()
         self._fingerprint = fingerprint(workload.target)
@@ -130,7 +132,7 @@ class Runner:
         find = self.builder.find
         missing = {tree: sha for tree, sha in commits.items() if not find(tree, retry_failure=retry_failure)}
         if missing:
-            with self.progress.spending("building"), self._lock.hold(measuring=False), self._watching():
+            with self.progress.spending(self._obtaining), self._lock.hold(measuring=False), self._watching():
                 self._compile(missing)
             self.progress.note_builds(self.builder.settings_key)
         return [find(tree) or Broken("it was not built") for tree in commits]
@@ -172,8 +174,15 @@ class Runner:
     def _launch(self, build: Build, timeout: float, args: Sequence[str], lacked: set[str]) -> Reading:
         """Adds to `lacked` each part whose placeholder is reached."""
         hear = (lambda lines: lacked.update(lacked_in(lines))) if Parts.read(build.folder) else None
-        with self.builder.launching(build) as ready, self._watching():
-            return self.workload.launch(ready, replace(self._shell, hear=hear), timeout, args)
+        shell = self._shell.loading_from(build.libraries) if build.libraries else self._shell
+        try:
+            with self.builder.launching(build) as ready, self._watching():
+                return self.workload.launch(ready, replace(shell, hear=hear), timeout, args)
+        except CannotStart as error:
+            program = Path(error.program)
+            if not (build.asset and program.parent == build.folder):
+                raise
+            raise Broken(f"{program.name} of {build.asset} cannot be started ({error.cause})") from error
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -207,7 +216,9 @@ class Runner:
     def _build(self, commits: Mapping[str, str]) -> None:
         if not commits:
             return
-        self.progress.say(f"building {', '.join(map(self.progress.name_of, commits, commits.values()))}")
+        self.progress.say(
+            f"{self._obtaining} {', '.join(map(self.progress.name_of, commits, commits.values()))}"
+        )
         parts = self._needed.parts() if self.builder.source.lean else None
         self.builder.compile(commits, parts, self.progress.target_run_id, anew=False)
         for build in map(self.builder.find, commits) if parts else ():

@@ -39,8 +39,11 @@ class CommitRange:
         return label(self.repository, sha, self.project.naming) or sha[:9]
 
     def along(self, line: list[str]) -> "CommitRange":
-        """Another line that ends at BAD."""
+        """Another line in the same repository."""
         return replace(self, line=line, count=self.repository.count(line[-1], after=line[0]))
+
+    def between(self, good: str, bad: str) -> "CommitRange":
+        return self.along(line_between(self.repository, good, bad, self.is_own).commits)
 
     def is_own(self, commit: str) -> bool:
         return self.project.is_own(self.repository, commit)

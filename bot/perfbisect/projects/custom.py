@@ -16,7 +16,10 @@ from perfbisect.workloads.command import command_line, launch_command
 from perfbisect.workloads.workload import Reading, Workload
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
-_MISSING = re.compile(r"No such file or directory|: not found$|Library not loaded", re.MULTILINE)
+_MISSING = re.compile(
+    r"No such file or directory|: not found$|Library not loaded|is not recognized as an", re.MULTILINE
+)
+_NOT_RUN = (126, 127, 9009)  # the statuses of sh and of cmd
 
 
 class CommandBuild(BuildSource):
@@ -87,7 +90,7 @@ class CommandCheck(Workload):
         if not self.config.workload.check:
             raise BadInput("there is no check; set `workload.check` to a command that prints a result")
         finished = shell.run(self.config.workload.check, build.folder, timeout=timeout)
-        if finished.status in (126, 127):
+        if finished.status in _NOT_RUN:
             finished.checked("workload.check")
         return Reading(output=f"{finished.stdout.strip()}\n{'passed' if finished.status == 0 else 'failed'}")
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import BuildSource
+from perfbisect.errors import BadInput
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import Naming
 from perfbisect.options import BuildOptions, Kind, Options, WorkloadOptions
@@ -36,7 +38,8 @@ class Project:
     kind: Kind
     benchmark: Callable[[WorkloadOptions], type[Workload]]
     output_check: type[Workload]
-    build_source: Callable[[Workload, BuildOptions], BuildSource]
+    compiled: Callable[[Workload, BuildOptions], BuildSource]
+    published: type[PublishedBuild] | None = None
     tolerance: float = 0.01  # numbers that the output check gives are the same if they are this close
     markers: tuple[str, ...] = ()  # each of its commits has one of these files
     naming: Naming = field(default_factory=Naming)
@@ -45,6 +48,14 @@ class Project:
     upstream: Upstream | None = None
     # Takes a pasted command into the options, as BAD would read it, with notices.
     read_pasted: Callable[[PastedCommand, Options, Repository, str], tuple[Options, list[str]]] | None = None
+
+    def build_source(self, workload: Workload, options: BuildOptions) -> BuildSource:
+        if not workload.options.releases:
+            return self.compiled(workload, options)
+        if not self.published:
+            raise BadInput("--releases is for llama.cpp and KoboldCpp. A custom project is always built.")
+        table, asset = workload.config.project, workload.options.asset
+        return self.published(workload.repository, workload.target, table, asset=asset and asset.strip())
 
     def is_own(self, repository: Repository, commit: str) -> bool:
         """Whether the commit holds this project: detects the kind, and filters candidates."""
@@ -57,5 +68,5 @@ def is_lean(workload: Workload, options: BuildOptions, backends: Collection[str]
     chosen = asked is not False if backend in backends else backend == "hip" and bool(asked)
     # Leaving code out may change load time and memory. Placeholders need an ELF linker.
     return chosen and not (
-        options.full_builds or workload.options.metric in RESOURCE_METRICS or host.IS_MACOS
+        options.full_builds or workload.options.metric in RESOURCE_METRICS or host.IS_MACOS or host.IS_WINDOWS
     )

@@ -18,6 +18,7 @@ _AROUND = {
     "digits": "Have the benchmark print more digits, or give it more work if it prints a time.",
     "variation": "Build with `-falign-functions=64 -falign-loops=64`, which evens out code layout.",
     "masked": "Give `--patch FILE` with a revert of the withdrawn commit, to find the later one.",
+    "unreleased": "Leave out `--releases`, to search those commits from source.",
 }
 
 
@@ -26,7 +27,8 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
     for step in found:
         yield from _after_step(result, step)
     parts = [part for step in found for part in (step, *upstream_steps(step))]
-    if any(part[0].kind == "commit" for part in parts) and not any(map(explanations, parts)):
+    compiled = (part for part in parts if not part[0].releases or part[0].releases.from_source)
+    if any(part[0].kind == "commit" for part in compiled) and not any(map(explanations, parts)):
         yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
     if target.look_back and target.look_back.good and target.verdict != "inconclusive":
         command = literal(f"perfbisect {shlex.quote(Names(result).brief(result.good))}")
@@ -69,7 +71,10 @@ def _other_gaps(result: Result, target: TargetResult) -> list[SweepCell]:
 
 def _after_step(result: Result, step: Findings) -> Iterator[Line]:
     name = Names(result).name(step[0].commits[-1])
-    if step[0].kind == "range":
+    if (released := step[0].releases) and not released.from_source:
+        if released.packaging:
+            yield "Compare how the two releases were built: the compiler, its options and the libraries."
+    elif step[0].kind == "range":
         yield [
             "To narrow the range, give `--patch FILE` with a fix that lets the commits before ",
             name,

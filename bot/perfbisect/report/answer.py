@@ -27,8 +27,17 @@ def steps(findings: Iterable[Finding]) -> list[Findings]:
     by_commits: dict[tuple[str, ...], Findings] = {}
     for finding in findings:
         if finding.commits:
-            by_commits.setdefault(tuple(finding.commits), []).append(finding)
+            by_commits.setdefault(_identity(finding), []).append(finding)
     return list(by_commits.values())
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    """A commit may make part of a step, and the packaging of its release the rest."""
+    return *finding.commits, *["packaging"] * is_packaging([finding])
+
+
+def is_packaging(step: Findings) -> bool:
+    return bool(step[0].releases and step[0].releases.packaging)
 
 
 def upstream_steps(step: Findings) -> list[Findings]:
@@ -44,7 +53,7 @@ def steps_across(result: Result) -> list[tuple[Findings, list[str]]]:
     seen: dict[tuple[str, ...], tuple[Findings, list[str]]] = {}
     for target in result.targets:
         for step in steps(target.findings):
-            seen.setdefault(tuple(step[0].commits), (step, []))[1].append(target.name)
+            seen.setdefault(_identity(step[0]), (step, []))[1].append(target.name)
     return list(seen.values())
 
 
@@ -129,7 +138,10 @@ def identify(step: Findings, names: Names, *, link: bool) -> Line:
     first = step[0]
     through = [] if names.upstream else upstream_steps(step)
     who: Line
-    if first.kind == "commit":
+    if first.releases and is_packaging(step):
+        good, bad = names.name(first.releases.good), names.name(first.releases.bad)
+        who = ["how release ", bad, " was built, against ", good]
+    elif first.kind == "commit":
         who = ["merge " if through else "", names.culprit(first.commits[0], link_pull_request=link)]
     else:
         ends = [names.both(first.commits[0]), " to ", names.both(first.commits[-1])]
@@ -152,7 +164,7 @@ def _found(result: Result, found: list[tuple[Findings, list[str]]], *, first_lin
     named = sum(names_a_commit(step) for step, _ in found)
     noun = "culprit" if result.find == "slower" else "speed-up"
     if not named:
-        lead = "No single commit"
+        lead = "Packaging" if all(is_packaging(step) for step, _ in found) else "No single commit"
     elif len(found) == 1:
         lead = noun.capitalize()
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfbisect.report import changes, curves, details, looking_back, reported
+from perfbisect.report import changes, curves, details, looking_back, releases, reported
 from perfbisect.report.advice import next_steps
 from perfbisect.report.answer import (
     STATES,
@@ -126,7 +126,11 @@ def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
     names = Names(result)
     if target.metrics:
         apart = f", {plural(result.commit_count, 'commit')} apart" if result.commit_count else ""
-        title = f"The two ends{apart}:" if result.kind == "bisect" else ""
+        title = (
+            f"The two ends{' as published' * bool(target.releases)}{apart}:"
+            if result.kind == "bisect"
+            else ""
+        )
         yield changes.table(title, sides(result, target), target.metrics, result)
     if target.dips:
         dips: list[Line] = [
@@ -151,6 +155,7 @@ def _closing(result: Result) -> Iterator[Block]:
         )
     if advice := _once(result, [(line, t.name) for t in result.targets for line in next_steps(result, t)]):
         yield Bullets(strong("Next"), capped(advice))
+    yield from releases.commands(result)
     if result.command:
         yield Listing(strong("Reproduce"), result.command, "sh", Rank.CONCLUSION)
     for workload in list(dict.fromkeys(t.workload for t in result.targets if t.workload))[:4]:

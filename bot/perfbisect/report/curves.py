@@ -45,7 +45,9 @@ def plots(result: Result, target: TargetResult) -> list[Plot]:
             sha
             for finding in target.findings
             if finding.metric == change.metric
-            for sha in finding.merges[:1] or finding.commits[-1:]
+            for sha in (
+                [finding.releases.bad] if finding.releases else finding.merges[:1] or finding.commits[-1:]
+            )
         )
         marked = [points[sha] for sha in dict.fromkeys(after_steps) if sha in points]
         if sum(point.value is not None for point in points.values()) > 1:

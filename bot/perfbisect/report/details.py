@@ -18,18 +18,27 @@ MAX_COLUMNS = 4
 
 
 def folded(result: Result, target: TargetResult) -> Iterator[Folded]:
-    skips = [_skip(probe, Names(result)) for probe in in_order(target) if probe.skipped]
     if target.sweep:
         yield sweep_table(target.sweep, result)
     if target.look_back and target.look_back.tried:
         yield looking_back.table(target.look_back, result)
     if target.probes:
-        blocks: list[Block] = [_probes(result, target)]
-        blocks += [Bullets("Skipped:", capped(skips, MAX_PROBES))] if skips else []
-        summary = f"{plural(len(target.probes), 'commit')} probed" + f", {len(skips)} skipped" * bool(skips)
-        yield Folded(summary, blocks)
+        yield _probed(result, target, "{} probed", "release" if target.releases else "commit")
+    if target.releases and (compiled := target.releases.source_probes):
+        yield _probed(
+            result, target.model_copy(update={"probes": compiled}), "{} built from source", "commit"
+        )
     summary = "Machine, model and time" if target.model else "Machine and time"
     yield Folded(summary, [Bullets("", capped(list(_facts(result, target)), 60))])
+
+
+def _probed(result: Result, target: TargetResult, summary: str, noun: str) -> Folded:
+    skips = [_skip(probe, Names(result)) for probe in in_order(target) if probe.skipped]
+    blocks: list[Block] = [_probes(result, target)]
+    blocks += [Bullets("Skipped:", capped(skips, MAX_PROBES))] if skips else []
+    return Folded(
+        summary.format(plural(len(target.probes), noun)) + f", {len(skips)} skipped" * bool(skips), blocks
+    )
 
 
 def _facts(result: Result, target: TargetResult) -> Iterator[Line]:

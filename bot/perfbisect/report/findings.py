@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perfbisect.report import changes
+from perfbisect.report import changes, releases
 from perfbisect.report.answer import Findings, identify, upstream_steps
 from perfbisect.report.document import Block, Bullets, Folded, Listing, Paragraph, Rank
 from perfbisect.report.names import Names
@@ -19,6 +19,8 @@ def step_blocks(step: Findings, names: Names, lead: Line, *, named_above: bool) 
         who = literal(last[:9]) if named_above else identify(step, names, link=False)
         date = names.commit(last).date[:10]
         yield Paragraph([lead, who, f" ({date})" if date else "", names.subject(last)])
+    elif first.releases and not first.releases.from_source:
+        yield releases.candidates(first, names, lead)
     else:
         title = [
             lead,
@@ -36,7 +38,7 @@ def step_blocks(step: Findings, names: Names, lead: Line, *, named_above: bool) 
         names.name(first.parent) if first.parent else "",
     ]
     after = ["Commit " if first.kind == "commit" else "After ", names.name(last)]
-    yield changes.table("", (before, after), list(measured.values()), result)
+    yield changes.table(releases.table_title(first), (before, after), list(measured.values()), result)
 
     if facts := list(_facts(step, names)):
         yield Bullets("", capped(facts, 20))
@@ -57,6 +59,7 @@ def _facts(step: Findings, names: Names) -> Iterator[Line]:
     first, result = step[0], names.result
     if not names.upstream:
         yield _share(step)
+    yield from releases.facts(step, names)
     if first.merges:
         yield ["It came in with merge ", series(map(names.both, first.merges), ", through ", 4), "."]
     if landing := first.first_landing:

@@ -11,7 +11,11 @@ _MOST_ROWS = 40
 
 
 def seen_from(target: TargetResult, result: Result) -> Result:
-    """Each target finds a GOOD of its own."""
+    """Each target finds a GOOD of its own, and releases of its own to stand for the ends."""
+    if ends := target.releases:
+        result = result.model_copy(
+            update={"good": ends.good, "bad": ends.bad, "commit_count": ends.commit_count}
+        )
     return result.with_good(target.look_back.farthest) if target.look_back else result
 
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from perfbisect.system.native import native
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -14,7 +16,7 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         yield draft
-        draft.replace(path)
+        native.rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -37,8 +39,8 @@ def set_aside(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
+    if native.is_link(path) or not path.is_dir():
+        native.delete_file(path)
         return
     path.chmod(0o700)  # some package managers leave read-only folders
     for child in list(path.iterdir()):

@@ -8,11 +8,16 @@ from platformdirs import user_config_path, user_data_path
 
 def home() -> Path:
     chosen = os.environ.get("PERFBISECT_HOME")
-    return Path(chosen).expanduser().resolve() if chosen else user_data_path("perfbisect")
+    return Path(chosen).expanduser().resolve() if chosen else user_data_path("perfbisect", appauthor=False)
 
 
 def personal_config() -> Path:
-    return user_config_path("perfbisect") / "config.toml"
+    return user_config_path("perfbisect", appauthor=False) / "config.toml"
+
+
+def downloads() -> Path:
+    """Holds a folder for each release that is being fetched, or was when its run stopped."""
+    return home() / "downloads"
 
 
 def claim_folder(target_run_id: str) -> Path:

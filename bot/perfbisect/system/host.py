@@ -5,6 +5,7 @@ import getpass
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,9 @@ from perfbisect.system.shell import Shell
 ROOT = Path("/")
 PCI_DRIVERS = Path("/sys/bus/pci/drivers")
 IS_MACOS = platform.system() == "Darwin"
+IS_WINDOWS = platform.system() == "Windows"
 ARCHITECTURE = platform.machine()
+_WINDOWS_FEATURES = {"avx": 39, "avx2": 40}  # as IsProcessorFeaturePresent numbers them
 _CONTAINER_MARKS = {".dockerenv": "Docker", "run/.containerenv": "Podman", ".singularity.d": "Apptainer"}
 
 
@@ -37,6 +40,13 @@ def describe_host(shell: Shell) -> dict[str, str]:
 
 
 def cpu_name() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        with winreg.OpenKey(
+            winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        ) as key:
+            return " ".join(winreg.QueryValueEx(key, "ProcessorNameString")[0].split())
     if IS_MACOS:
         return Shell().ask("sysctl", "-n", "machdep.cpu.brand_string") or ""
     # On Arm, cpuinfo has only part numbers, and lscpu knows their names.
@@ -44,6 +54,15 @@ def cpu_name() -> str:
     text = text if "model name" in text else Shell({"LC_ALL": "C"}).ask("lscpu") or ""
     name = re.search(r"^\s*model name\s*:(.+)", text, re.MULTILINE | re.IGNORECASE)
     return " ".join(name[1].split()) if name else platform.machine()
+
+
+def has_instructions(extension: str) -> bool:
+    """avx or avx2. Never on macOS, whose releases come in one kind for each processor."""
+    if sys.platform == "win32":
+        import ctypes
+
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_WINDOWS_FEATURES[extension]))
+    return extension in read(ROOT / "proc/cpuinfo").split()
 
 
 def cpu_threads() -> int:
@@ -94,6 +113,8 @@ def read(path: Path) -> str:
 
 
 def _operating_system(shell: Shell) -> str:
+    if IS_WINDOWS:
+        return f"Windows {platform.version()}"
     if IS_MACOS and not shell.wrapper:
         return f"macOS {platform.mac_ver()[0]}"
     # Through the shell, since a wrapper's container has a system of its own.

@@ -9,22 +9,18 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-import portalocker
+from perfbisect.system.native import native
 
 Waiting = Callable[[float], None]  # called often with the seconds waited so far; it may raise
 
 
 def try_lock(folder: Path, *, shared: bool = False) -> ExitStack | None:
     """Lock an existing folder, until what is returned is closed."""
-    with ExitStack() as held:
-        descriptor = os.open(folder, os.O_RDONLY)
-        held.callback(os.close, descriptor)
-        mode = portalocker.LOCK_SH if shared else portalocker.LOCK_EX
-        try:
-            portalocker.lock(descriptor, mode | portalocker.LOCK_NB)
-        except portalocker.AlreadyLocked:
-            return None
-        return held.pop_all()
+    if (descriptor := native.open_locked(folder, shared=shared)) is None:
+        return None
+    held = ExitStack()
+    held.callback(os.close, descriptor)
+    return held
 
 
 def locked(folder: Path, waiting: Waiting = lambda _: None, *, shared: bool = False) -> ExitStack:

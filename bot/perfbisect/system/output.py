@@ -4,10 +4,10 @@ A file would lose some of it unseen: to a full disk, to a size limit, or to `> /
 """
 
 import os
-import selectors
 import threading
 import time
-from typing import IO
+
+from perfbisect.system.native import native
 
 MAX_OUTPUT = 64 * 1024 * 1024
 _PIPE_BYTES = 65536
@@ -16,11 +16,12 @@ _PIPE_BYTES = 65536
 class Output:
     """Never blocks on the pipe, which a forked child may hold open for ever."""
 
-    def __init__(self, pipe: IO[bytes]) -> None:
-        self._pipe, self._lock, self._closing = pipe, threading.Lock(), False
+    def __init__(self) -> None:
+        """The caller closes `writing` once the process has it."""
+        self._pipe, self.writing = native.pipe()
+        self._lock, self._closing, self._is_open = threading.Lock(), False, True
         self._read, self._told = bytearray(), 0
         self.is_whole = threading.Event()  # every writer has closed its end
-        os.set_blocking(pipe.fileno(), False)
         threading.Thread(target=self._follow, daemon=True).start()
 
     @property
@@ -43,22 +44,19 @@ class Output:
         self._closing = True
 
     def _follow(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._pipe, selectors.EVENT_READ)
-            while not (self._closing or self.is_whole.is_set()):
-                selector.select(0.5)
-                if self._drain() < _PIPE_BYTES // 4:
-                    time.sleep(0.001)  # waking for each line would take time from the workload
+        while not (self._closing or self.is_whole.is_set()):
+            native.await_pipe(self._pipe)
+            if self._drain() < _PIPE_BYTES // 4:
+                time.sleep(0.001)  # waking for each line would take time from the workload
         with self._lock:
-            self._pipe.close()
+            self._is_open = False
+            os.close(self._pipe)
 
     def _drain(self) -> int:
         with self._lock:
             before = self.size
-            while not self._pipe.closed and self.size <= MAX_OUTPUT:
-                try:
-                    chunk = os.read(self._pipe.fileno(), _PIPE_BYTES)
-                except BlockingIOError:
+            while self._is_open and self.size <= MAX_OUTPUT:
+                if (chunk := native.read_pipe(self._pipe, _PIPE_BYTES)) is None:
                     break
                 if not chunk:
                     self.is_whole.set()

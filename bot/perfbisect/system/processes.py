@@ -3,12 +3,13 @@
 import contextlib
 import os
 import re
-import signal
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
 import psutil
+
+from perfbisect.system.native import native
 
 # Every child inherits "<owner's pid>:<owner's start>:<serial>", which outlives a killed owner.
 MARK = "PERFBISECT_PROCESS"
@@ -21,20 +22,14 @@ def owner() -> str:
     return f"{os.getpid()}:{psutil.Process().create_time():.0f}"
 
 
-def kill_group(group: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
-
-
 def kill_marked(pids: Iterable[int], doomed: Callable[[str], bool]) -> list[psutil.Process]:
     killed = []
     for pid in pids:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             mark = process.environ().get(MARK)
-            if mark and doomed(mark) and os.getpgid(pid) != os.getpgrp():
+            if mark and doomed(mark) and native.kill_stray(pid):
                 killed.append(process)
-                kill_group(os.getpgid(pid))
     return killed
 
 
@@ -55,10 +50,7 @@ def _owner_lives(mark: str) -> bool:
 
 
 def with_descendants(pid: int) -> set[int]:
-    try:
-        return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
-    except psutil.Error:
-        return {pid}
+    return {pid, *native.descendants(pid)}
 
 
 def ram_used(pids: Iterable[int]) -> int:

@@ -3,22 +3,24 @@
 import itertools
 import os
 import re
-import signal
-import subprocess
 import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
 
-from perfbisect.errors import Broken, MachineFailure
+from perfbisect.errors import Broken, CannotStart, MachineFailure
 from perfbisect.system import output, processes
 from perfbisect.system.budget import Budget
+from perfbisect.system.files import remove
+from perfbisect.system.home import home
+from perfbisect.system.locks import free_slot
+from perfbisect.system.native import native
 from perfbisect.system.secrets import hide, note_secrets, shown_command
 
 MAX_OUTPUT = output.MAX_OUTPUT
@@ -31,7 +33,7 @@ _COLOUR = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\(B)")
 _QUESTION_SECONDS = 120  # a wrapper may have to start a container first
 _serials = itertools.count()
 
-CommandLine = Sequence[str] | str  # a string goes to `sh -c`
+CommandLine = Sequence[str] | str  # a string goes to sh, or on Windows to cmd
 Watch = Callable[[int], None]
 
 
@@ -44,8 +46,8 @@ class Finished:
     log: str
 
     def checked(self, what: str) -> "Finished":
-        if self.status < 0:
-            raise Broken(f"{what} was ended by a signal ({signal.strsignal(-self.status)})", self.log)
+        if end := native.abnormal_end(self.status):
+            raise Broken(f"{what} {end}", self.log)
         if self.status:
             raise Broken(f"{what} exited with status {self.status}", self.log)
         return self
@@ -59,6 +61,7 @@ class Shell:
     wrapper: Sequence[str] = ()
     budget: Budget = field(default_factory=Budget)
     hear: Callable[[str], None] | None = None  # gets all the lines that a command prints, once a second
+    unset: Collection[str] = ()  # variables that commands do not get
 
     def variable(self, name: str) -> str | None:
         return self.env.get(name, os.environ.get(name))
@@ -74,8 +77,19 @@ class Shell:
     def loading_from(self, folder: Path) -> "Shell":
         """Programs find their libraries in `folder` first."""
         # This variable outranks the rpath, and may hold an installed copy of the same libraries.
-        folders = filter(None, (str(folder), self.variable("LD_LIBRARY_PATH")))
-        return self.with_variables(LD_LIBRARY_PATH=":".join(folders))
+        folders = filter(None, (str(folder), self.variable(native.LIBRARY_PATH)))
+        return self.with_variables(**{native.LIBRARY_PATH: os.pathsep.join(folders)})
+
+    @contextmanager
+    def with_temporary_folder(self) -> Iterator["Shell"]:
+        """For a program that would leave its temporary files behind when it is killed."""
+        with free_slot(home() / "work" / "temporary") as slot:
+            remove(folder := slot / "files")
+            folder.mkdir()
+            try:
+                yield self.with_variables(**dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(folder)))
+            finally:
+                remove(folder)
 
     def ask(self, *command: str) -> str | None:
         """What a tool prints. None if it is missing, fails or hangs."""
@@ -97,17 +111,18 @@ class Shell:
     def start(self, command: CommandLine, cwd: Path, *, timeout: float) -> Iterator["Process"]:
         """Leaving the block ends the process and all that it started."""
         self.budget.check()
-        words = [*self.wrapper, *(["sh", "-c", command] if isinstance(command, str) else command)]
+        words = [*self.wrapper, *(native.shell_words(command) if isinstance(command, str) else command)]
         mark = f"{processes.owner()}:{next(_serials)}"
         inherited = {name: value for name, value in os.environ.items() if not _CREDENTIAL.match(name)}
         environment = {**inherited, **self.env, "PWD": str(cwd), processes.MARK: mark}
+        environment = {name: value for name, value in environment.items() if name not in self.unset}
         note_secrets([words, self.env], environment)
         earlier = set(psutil.pids())
         process = Process(self, words, cwd, environment, timeout)
         try:
             yield process
         finally:
-            processes.kill_group(process.pid)
+            native.kill_tree(process.pid)
             processes.kill_marked(set(psutil.pids()) - earlier, mark.__eq__)
             process.close()
 
@@ -123,20 +138,15 @@ class Process:
     ) -> None:
         self._shell, self._words, self._timeout = shell, words, timeout
         self.started = self._ended_at = self._heard_at = time.monotonic()
+        self._outputs = out, err = output.Output(), output.Output()
         try:
-            self._child = subprocess.Popen(
-                words,
-                cwd=cwd,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
+            self._child = native.start(words, cwd, environment, out.writing, err.writing)
         except OSError as error:
-            raise MachineFailure(f"Cannot start {words[0]}: {error.strerror}.") from error
+            raise CannotStart(words[0], error) from error
+        finally:
+            os.close(out.writing)
+            os.close(err.writing)
         self.pid = self._child.pid
-        self._outputs = [output.Output(pipe) for pipe in (self._child.stdout, self._child.stderr) if pipe]
         self.ended = threading.Event()
         threading.Thread(target=self._note_end, daemon=True).start()
 
@@ -192,8 +202,3 @@ def _whole_lines(printed: output.Output) -> str:
     is_whole = printed.is_whole.is_set()
     text = plain_text(printed.tail(MAX_OUTPUT))
     return text if is_whole else text[: text.rfind("\n") + 1]
-
-
-def without_variables(command: Sequence[str], names: Sequence[str]) -> Sequence[str]:
-    """For callers that can add variables to a command's environment, but not remove them."""
-    return ["env", *(f"-u{name}" for name in names), *command] if names else command

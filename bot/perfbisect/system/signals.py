@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from perfbisect.system.native import native
 
 
 @contextmanager
@@ -20,7 +20,8 @@ def interruptible() -> Iterator[None]:
     handlers = {}
     if threading.current_thread() is threading.main_thread():
         # nohup ignores SIGHUP on purpose.
-        wanted = (n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
+        ending = native.ENDING_SIGNALS
+        wanted = (n for n in ending if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN)
         handlers = {each: signal.signal(each, interrupt) for each in wanted}
     try:
         yield

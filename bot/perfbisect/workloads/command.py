@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from perfbisect.config.workload import MetricTable, WorkloadTable
 from perfbisect.errors import Broken
+from perfbisect.system.native import native
 from perfbisect.system.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text
 from perfbisect.workloads.rows import find_rows
 from perfbisect.workloads.workload import Reading, Value
@@ -20,7 +20,7 @@ _STRAY = re.compile(r"\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7
 
 
 def command_line(table: WorkloadTable, args: Sequence[str]) -> str:
-    return f"{(table.command or '').strip()} {shlex.join(args)}".rstrip()
+    return f"{(table.command or '').strip()} {native.join_words(args)}".rstrip()
 
 
 def launch_command(

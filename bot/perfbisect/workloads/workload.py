@@ -15,6 +15,7 @@ from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.resolve import ModelFile
 from perfbisect.options import WorkloadOptions
+from perfbisect.system.native import native
 from perfbisect.system.secrets import without_secrets
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.prompts import read_prompt
@@ -99,6 +100,14 @@ class Workload(ABC):
     @abstractmethod
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         """One launch, with `args` overriding the user's. Raises `Broken` unless the right thing ran."""
+
+    def command_on(self, build: Build, program: str) -> list[str]:
+        """Runs one of llama.cpp's programs on the model, from the build's folder."""
+        return [str(build.folder / (program + native.PROGRAM_SUFFIX)), "-m", self.model_for(build)]
+
+    def model_for(self, build: Build) -> str:
+        assert self.model
+        return native.as_argument(self.model.path, build.folder)
 
     def check(self, commits: Sequence[str]) -> list[str]:
         """Notices about the user's arguments at these commits, or `BadInput`. Needs no compiler or model."""

@@ -39,6 +39,10 @@ def on_request(run: Run, culprit: Culprit) -> None:
     for finding in culprit.findings:
         finding.explanation = explanation
     explanation.same_output = _answer("The outputs were not compared", lambda: same_output(run, culprit))
+    if culprit.runner.builder.source.is_published:
+        summary = "The revert, the branch tip and the lines were not measured: they need source builds."
+        explanation.revert = explanation.tip = explanation.lines = Check(status="unknown", summary=summary)
+        return
     explanation.revert = _answer("The revert was not measured", lambda: revert(run, culprit))
     explanation.tip = _answer("The branch tip cannot be compared", lambda: branch_tip(run, culprit))
     lines = partial(responsible_lines, run, culprit, explanation)

@@ -12,8 +12,9 @@ from perfbisect.machine.doctor.runners import check_runners
 from perfbisect.machine.gpus import nvidia
 from perfbisect.machine.gpus.device import tally
 from perfbisect.machine.targets import Target, check_devices
-from perfbisect.machine.toolchain import TOOLS, short_version, toolkit
+from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, short_version, toolkit
 from perfbisect.system.home import home
+from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 
 _GB = 1000**3
@@ -21,20 +22,23 @@ _LEAST_DISK = _GB  # a clone, a build and the generated model
 _AMPLE_DISK = 10 * _GB  # a bisect's worth of GPU builds, and ccache
 
 
-def check_building(config: Config, target: Target) -> Iterator[Diagnosis]:
+def check_building(config: Config, target: Target, *, compiles: bool = True) -> Iterator[Diagnosis]:
     shell = target.shell
     # What a custom project's build command needs is its own affair.
     ours = config.project.build is None
     yield _present(Shell(), "git")
-    if target.table.wrapper and not shell.ask("sh", "-c", "echo ok"):
+    if target.table.wrapper and not shell.ask(*native.shell_words("echo ok")):
         fix = f"Correct the wrapper of [targets.{target.name}]: it must run the command put after it."
         yield Diagnosis("error", "wrapper", "The wrapper cannot run a command.", fix)
         return
     yield from _devices(target, strict=ours)
+    if not compiles:
+        yield _disk()
+        return
     drivers = ["make"] if config.project.kind == "koboldcpp" else ["cmake", "ninja"]
     names = list(filter(None, ["cc", "c++", *drivers, toolkit(target.backend)]))
     if ours:
-        yield from (_present(shell, name) for name in names)
+        yield from (_present(shell, name, OR_RELEASES) for name in names)
         if target.backend == "cuda" and (version := short_version(shell, "cuda")):
             yield from _cuda(target, shell, version)
     yield from check_runners(target, ["git", *names, "ccache"])
@@ -46,11 +50,13 @@ def check_building(config: Config, target: Target) -> Iterator[Diagnosis]:
     yield _disk()
 
 
-def _present(shell: Shell, name: str) -> Diagnosis:
+def _present(shell: Shell, name: str, otherwise: str = "") -> Diagnosis:
     tool = TOOLS[name]
     if version := short_version(shell, name):
         return Diagnosis("ok", tool.program, version)
-    return Diagnosis("error", tool.program, f"{tool.program} is missing, or does not run.", tool.fix)
+    return Diagnosis(
+        "error", tool.program, f"{tool.program} is missing, or does not run.", tool.fix + otherwise
+    )
 
 
 def _devices(target: Target, *, strict: bool) -> Iterator[Diagnosis]:
@@ -62,6 +68,11 @@ def _devices(target: Target, *, strict: bool) -> Iterator[Diagnosis]:
     else:
         if target.gpus:
             yield Diagnosis("ok", "devices", tally(gpu.name for gpu in target.gpus))
+        elif target.backend == "vulkan":
+            fix = "Install the GPU's Vulkan driver, and vulkaninfo (vulkan-tools)."
+            yield Diagnosis(
+                "warning", "devices", "vulkaninfo lists no GPU, so none is recorded or watched.", fix
+            )
 
 
 def _cuda(target: Target, shell: Shell, version: str) -> Iterator[Diagnosis]:

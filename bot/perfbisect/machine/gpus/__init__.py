@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from perfbisect.machine.gpus import amd, nvidia, others
+from perfbisect.machine.gpus import amd, nvidia, others, vulkan
 from perfbisect.machine.gpus.device import Activity, Gpu
 from perfbisect.options import Backend
 from perfbisect.system import processes
@@ -16,7 +16,7 @@ def describe(backend: Backend, gpus: Sequence[Gpu], shell: Shell) -> dict[str, s
         case "hip":
             return amd.describe(gpus, shell)
         case "vulkan":
-            return others.describe_vulkan(shell)
+            return vulkan.describe(gpus, shell)
         case "sycl":
             return others.describe_sycl(shell)
         case _:
@@ -32,7 +32,7 @@ def is_lost(gpu: Gpu) -> bool:
 
 
 def vram_used_on(gpu: Gpu, pids: Collection[int], by_process: bool) -> int | None:
-    if gpu.vendor == "amd":
+    if gpu.vendor != "nvidia":
         return amd.memory_used(gpu)
     held = nvidia.memory_by_process(gpu) if by_process else {}
     # Not "if ours is listed": the moments before it is would count other programs towards its peak.

@@ -4,7 +4,9 @@ amd-smi is a Python program that starts anew for each question, which is too slo
 """
 
 import re
+import struct
 from collections.abc import Sequence
+from dataclasses import replace
 
 from perfbisect.machine.gpus.device import Activity, Gpu, describe_gpus, tally
 from perfbisect.system.host import PCI_DRIVERS, read
@@ -33,11 +35,30 @@ def describe(gpus: Sequence[Gpu], shell: Shell) -> dict[str, str]:
         **describe_gpus(gpus),
         "gpu driver": driver[1] if driver else "",
         "rocm": rocm[1] if rocm else "",
+        **describe_cards(gpus),
+    }
+
+
+def describe_cards(gpus: Sequence[Gpu]) -> dict[str, str]:
+    return {
         "gpu links": tally(map(_links, gpus)),
         "gpu power limit": tally(
             f"{limit / 1e6:.0f} W" for gpu in gpus if (limit := _number(gpu, "hwmon/*/power1_cap"))
         ),
     }
+
+
+def find_by_vulkan_uuid(uuid: str) -> Gpu | None:
+    """Mesa makes it of the PCI domain, bus, device and function, as little-endian words."""
+    if not re.fullmatch(r"[0-9a-f]{32}", digits := uuid.replace("-", "")):
+        return None
+    card = Gpu(
+        "",
+        "amd",
+        uuid=uuid,
+        bus="{:04x}:{:02x}:{:02x}.{}".format(*struct.unpack("<4I", bytes.fromhex(digits))),
+    )
+    return None if is_lost(card) else replace(card, memory=_number(card, "mem_info_vram_total"))
 
 
 def activity(gpu: Gpu) -> Activity:

@@ -9,11 +9,13 @@ from typing import Literal
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    vendor: Literal["nvidia", "amd"] = "nvidia"
+    vendor: Literal["nvidia", "amd", "other"] = "nvidia"  # whose driver can be asked about it
     arch: str | None = None  # 90, gfx942
     memory: int | None = None  # bytes
     uuid: str = ""  # identifies one card, so it stays out of results
     bus: str = ""  # PCI address
+    kind: Literal["discrete", "integrated", "software"] = "discrete"  # only Vulkan tells
+    driver: str = ""  # Vulkan's
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from pathlib import Path
 from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.targets import Target
-from perfbisect.machine.toolchain import TOOLS, compilers, required_versions
+from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, compilers, required_versions
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.lean.build import LeanBuild
 from perfbisect.projects.lean.placeholders import LINKER_FLAGS
+from perfbisect.system import host
 from perfbisect.system.shell import Shell
 
 # The make target, and the variable without which its recipe is empty.
@@ -55,8 +56,10 @@ class MakeBuild(BuildSource):
         return settings | self._added_flags()
 
     def toolchain(self) -> Mapping[str, str]:
+        if host.IS_WINDOWS:
+            raise BadInput(f"KoboldCpp is not built from source on Windows. Use WSL2.{OR_RELEASES}")
         shell = self.target.shell
-        versions = required_versions(shell, ["make", *compilers(self.target.backend)])
+        versions = required_versions(shell, ["make", *compilers(self.target.backend)], OR_RELEASES)
         # Optional: a tree holds its compiled shaders, or else a glslc of its own.
         glslc = self.target.backend == "vulkan" and TOOLS["glslc"].version(shell)
         return versions | ({"glslc": glslc} if glslc else {})

@@ -1,9 +1,9 @@
 """KoboldCpp as a project to bisect."""
 
-from perfbisect.history.naming import Naming, VersionFile
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.build import MakeBuild
 from perfbisect.projects.koboldcpp.pasted import pasted_options
+from perfbisect.projects.koboldcpp.releases import KoboldReleases
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
 from perfbisect.projects.koboldcpp.upstream import merged_llama_cpp
@@ -25,13 +25,12 @@ KOBOLDCPP = Project(
     "koboldcpp",
     benchmark=lambda _: KoboldServer,
     output_check=TokenProbabilities,
-    build_source=_build_source,
+    compiled=_build_source,
+    published=KoboldReleases,
     tolerance=0.1,
     markers=(SCRIPT,),
-    naming=Naming(
-        major=1, version_file=VersionFile(SCRIPT, "KcppVersion", ("concedo_experimental", "concedo"))
-    ),
+    naming=KoboldReleases.naming,
     read_pasted=pasted_options,
-    home_url="https://github.com/LostRuins/koboldcpp",
+    home_url=KoboldReleases.home_url,
     upstream=Upstream(LLAMA_CPP, merged_llama_cpp),
 )

@@ -18,9 +18,11 @@ from perfbisect.projects.koboldcpp.build import library_name
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion
 from perfbisect.projects.koboldcpp.known import CUDA_ONLY, GPU_ONLY, SWITCHES
 from perfbisect.projects.koboldcpp.notices import dropped_notices
+from perfbisect.projects.koboldcpp.releases import PROGRAM, check_version
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.koboldcpp.spelling import joined, plainly, spell
 from perfbisect.projects.koboldcpp.user_settings import UserSettings, read_settings
+from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving
@@ -107,7 +109,8 @@ class KoboldServer(Workload):
 
     def describe(self, commit: str) -> str:
         flags = ScriptVersion.read(self.repository, commit).flags(self._settings(commit), self.target)
-        command = shlex.join(["python3", SCRIPT, "--model", self.model_name, *flags])
+        program = [PROGRAM] if self.options.releases else ["python3", SCRIPT]
+        command = shlex.join([*program, "--model", self.model_name, *flags])
         return f"{command}  # POST /api/v1/generate: {Sizes.of(self).describe(self.request_fields)}"
 
     def expanded_args(self) -> tuple[str, ...]:
@@ -155,18 +158,23 @@ class KoboldServer(Workload):
     ) -> Iterator[Server]:
         """Raises `Broken` unless the right library ran, with its layers where they were meant to be."""
         version = ScriptVersion.read(self.repository, build.tree)
-        assert self.model
         flags = version.flags(settings, self.target)
         # -u, or the lines that are checked here would sit in Python's buffer.
         script = [sys.executable, "-uB", str(build.folder / SCRIPT)]
-        command = [*script, "--model", str(self.model.path), *flags, *extra]
+        program = [str(build.folder / PROGRAM)] if build.asset else script
+        command = [*program, "--model", self.model_for(build), *flags, *extra]
         # The script would take its passwords from these, and print them with its other arguments.
         shell = shell.with_variables(
             **{each.variable: "" for each in version.options.values() if each.variable}
         )
-        with serving(command, build.folder, shell, timeout, self, READY_PATH) as server:
+        with contextlib.ExitStack() as held:
+            if build.asset:
+                shell = held.enter_context(shell.with_temporary_folder())  # it unpacks itself at every start
+            server = held.enter_context(serving(command, build.folder, shell, timeout, self, READY_PATH))
+            if build.asset:
+                check_version(server.printed(), self.repository, build)
             loaded = re.search(r"Initializing dynamic library: (\S+)", server.printed())
-            library = f"{library_name(self.target, version.makefile)}.so"
+            library = f"{library_name(self.target, version.makefile)}{native.LIBRARY_SUFFIX}"
             if not loaded or loaded[1] != library:
                 raise Broken(f"KoboldCpp loaded {loaded[1] if loaded else 'no library'} instead of {library}")
             # Where KoboldCpp chooses, any layer will do.

@@ -74,10 +74,9 @@ class LlamaBench(Workload):
         return self, blind_spots.of_model(model, self.options.args)
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        assert self.model
         flags = self._flags(build.tree, args)
         watch = MemoryWatch(self.target, wanted_resources(self))
-        command = [str(build.folder / "llama-bench"), "-m", str(self.model.path), *words(flags), "-o", "json"]
+        command = [*self.command_on(build, "llama-bench"), *words(flags), "-o", "json"]
         finished = shell.loading_from(build.folder).run(command, build.folder, timeout=timeout, watch=watch)
         if "failed to load model" in finished.stderr and "-v" in parser_at(self.repository, build.tree).names:
             # Only then does it say why.

@@ -87,7 +87,7 @@ def _wrong_program(row: Row, commit: str, target: Target, stderr: str) -> str | 
     listed = "backends" in row or "cuda" in backends  # at first, only CUDA and HIP listed their GPUs
     if listed and not seen and not _has_nameless_gpu(target, stderr):
         return f"llama-bench found no {target.backend} GPU and fell back to the CPU"
-    if target.gpus and not _are_the_gpus(row, target):
+    if target.gpus and (listed or target.backend != "vulkan") and not _are_the_gpus(row, target):
         return f"llama-bench saw {seen or 'one GPU'}, not {', '.join(gpu.name for gpu in target.gpus)}"
     return emulated_gpu(f'{stderr}\n"gpu_info": "{seen}"', target)
 
@@ -110,6 +110,8 @@ def _are_the_gpus(row: Row, target: Target) -> bool:
     """gpu_info joins names with a comma, or before b3990 with a slash, which AMD's names also contain."""
     seen = str(row["gpu_info"])
     names = {gpu.name.partition(" (")[0] for gpu in target.gpus}  # NVML calls a Jetson "Orin (nvgpu)"
+    if target.backend == "vulkan":  # which others it lists has changed from version to version
+        return any(name in seen for name in names)
     # AMD's tools and its runtime may name one card differently, so only CUDA's names must match.
     if target.backend == "cuda" and not all(name in seen for name in names):
         return False

@@ -8,7 +8,7 @@ from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.history.repository import Repository
-from perfbisect.machine.toolchain import compilers, required_versions
+from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
 from perfbisect.projects.lean.build import LeanBuild
 from perfbisect.projects.lean.placeholders import LINKER_FLAGS
 from perfbisect.projects.llama_cpp.build_inputs import proven_inputs
@@ -60,7 +60,7 @@ class CMakeBuild(BuildSource):
     def toolchain(self) -> Mapping[str, str]:
         backend = self.target.backend
         names = ["cmake", "ninja", *["glslc"] * (backend == "vulkan"), *compilers(backend)]
-        return required_versions(self.target.shell, names)
+        return required_versions(self.target.shell, names, OR_RELEASES)
 
     def check(self, commits: Sequence[str]) -> list[str]:
         lacking: dict[str, list[str]] = {}
@@ -100,7 +100,8 @@ class CMakeBuild(BuildSource):
         files = self.repository.files(context.tree)
         left_out = self._make(ninja, options, optional_files(files, self.tool))
         ninja.keep()
-        if (inputs := proven_inputs(ninja, files)) is None:
+        # The proof compares paths as text, and Windows's tools spell one path in several ways.
+        if host.IS_WINDOWS or (inputs := proven_inputs(ninja, files)) is None:
             return BuildInfo()
         inputs -= left_out
         return BuildInfo(digest([(path, files[path]) for path in sorted(inputs)]), frozenset(inputs))

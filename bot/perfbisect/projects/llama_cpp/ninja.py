@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from perfbisect.builds.source import BuildContext
 from perfbisect.errors import Broken
 from perfbisect.system.files import write_whole
+from perfbisect.system.native import native
 
 TRACE = "cmake-trace.json"  # every CMake command of the last configuration, with its arguments
 _CACHE, _DETECTED = "CMakeCache.txt", "CMakeFiles/[0-9]*/CMake*.cmake"
@@ -48,10 +49,10 @@ class NinjaBuild:
     def keep(self) -> None:
         """Gather the program and its libraries in one folder, whichever folders this era builds them in."""
         scratch, keep = self.context.scratch, self.context.keep
-        program = scratch / "bin" / self.program
+        program = scratch / "bin" / (self.program + native.PROGRAM_SUFFIX)
         if not program.is_file():
             raise Broken(f"the build made no bin/{self.program}")
-        patterns = ("lib*.so", "lib*.so.*", "lib*.dylib", "*.metal", "*.metallib", "bin/*.h")
+        patterns = ("lib*.so", "lib*.so.*", "lib*.dylib", "bin/*.dll", "*.metal", "*.metallib", "bin/*.h")
         for path in [program, *(path for pattern in patterns for path in scratch.rglob(pattern))]:
             (keep / path.name).unlink(missing_ok=True)
             shutil.copy2(path, keep / path.name, follow_symlinks=False)

@@ -19,12 +19,17 @@ class Perplexity(Workload):
     revision = 1
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        assert self.model
         name = program_name(self.repository, build.tree, "perplexity")
         with tempfile.TemporaryDirectory(dir=build.folder) as folder:
             text = Path(folder) / "text"
-            text.write_text(_TEXT)
-            command = [str(build.folder / name), "-m", str(self.model.path), "-f", str(text), "--chunks", "2"]
+            text.write_bytes(_TEXT.encode())
+            command = [
+                *self.command_on(build, name),
+                "-f",
+                str(text.relative_to(build.folder)),
+                "--chunks",
+                "2",
+            ]
             command += ["-c", "256", "-b", "256", "-ngl", "0" if self.target.backend == "cpu" else "999"]
             shell = shell.loading_from(build.folder)
             finished = shell.run(command, build.folder, timeout=timeout).checked(name)

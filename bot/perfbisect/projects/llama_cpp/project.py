@@ -1,12 +1,12 @@
 """llama.cpp as a project to bisect."""
 
 from perfbisect.flags import split_flags
-from perfbisect.history.versions import Naming
 from perfbisect.options import BuildOptions, WorkloadOptions
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
 from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
+from perfbisect.projects.llama_cpp.releases import LlamaReleases
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.projects.project import Project, is_lean
 from perfbisect.workloads.workload import Workload
@@ -34,9 +34,10 @@ LLAMA_CPP = Project(
     "llama.cpp",
     benchmark=_benchmark,
     output_check=Perplexity,
-    build_source=_build_source,
+    compiled=_build_source,
+    published=LlamaReleases,
     markers=("include/llama.h", "llama.h"),
-    naming=Naming(build_numbers=True),
+    naming=LlamaReleases.naming,
     read_pasted=pasted_options,
-    home_url="https://github.com/ggml-org/llama.cpp",
+    home_url=LlamaReleases.home_url,
 )

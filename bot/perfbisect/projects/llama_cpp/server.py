@@ -22,7 +22,7 @@ from perfbisect.projects.llama_cpp.server_command import (
 from perfbisect.projects.llama_cpp.server_flags import DROPPED_VARIABLES, ServerFlags, parse_flags
 from perfbisect.projects.llama_cpp.server_parser import server_at
 from perfbisect.projects.llama_cpp.server_spelling import spell, spelling
-from perfbisect.system.shell import Shell, without_variables
+from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import serving
 from perfbisect.workloads.server_log import check_offload, logged_settings
@@ -86,13 +86,11 @@ class LlamaServer(Workload):
         return replace(self, options=options), notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        assert self.model
         source, asked = server_at(self.repository, build.tree), self._command(build.tree, args)
-        command = [str(build.folder / source.program), "-m", str(self.model.path), *asked.words]
+        command = [*self.command_on(build, source.program), *asked.words]
         command += ["-lv", "4"] * source.hides_loading
         unwanted = [name for name in {**os.environ, **shell.env} if DROPPED_VARIABLES.fullmatch(name)]
-        command = [*without_variables(command, unwanted)]
-        shell, sizes = shell.loading_from(build.folder), Sizes.of(self)
+        shell, sizes = replace(shell.loading_from(build.folder), unset=unwanted), Sizes.of(self)
         with serving(command, build.folder, shell, timeout, self, "/health") as server:
             api = LlamaApi(server, source, sizes, {**asked.request, **self.request_fields})
             values = (

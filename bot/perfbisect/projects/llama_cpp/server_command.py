@@ -71,7 +71,7 @@ def server_command(
 
 
 def without_folder(word: str) -> str:
-    return Path(word).name if word.startswith(("/", "~/")) else word
+    return Path(word).name if word.startswith("~/") or Path(word).is_absolute() else word
 
 
 def _shown(name: str, values: tuple[str, ...]) -> str:

@@ -1,0 +1,59 @@
+"""The commits that have a release."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from perfbisect.history.naming import Naming
+from perfbisect.history.numbering import build_numbers
+from perfbisect.history.repository import Repository
+
+# llama.cpp has never gone so many commits without a release.
+LONGEST_GAP = 50
+
+
+@functools.lru_cache(maxsize=4)
+def release_tags(repository: Repository, naming: Naming) -> dict[str, str]:
+    """By commit. A tag does not prove that anything was published under it."""
+    form = r"refs/tags/(b\d+)" if naming.build_numbers else r"refs/tags/(v?\d+\.\d[\w.-]*)"
+    found = ((re.fullmatch(form, ref), commit) for ref, commit in sorted(repository.refs.items()))
+    tags = {commit: tag[1] for tag, commit in found if tag}
+    if naming.build_numbers and not repository.shallow:
+        # Forks often lack the later tags, or all.
+        newest = max((int(tag[1:]) for tag in tags.values()), default=0)
+        return {commit: f"b{n}" for n, commit in build_numbers(repository).items() if n > newest} | tags
+    return tags
+
+
+@dataclass(frozen=True)
+class ReleaseLine:
+    """Oldest first. Each leads to the next."""
+
+    before: list[str]  # the nearest ones outside the range
+    inside: list[str]  # its ends count
+    after: list[str]
+
+
+def releases_around(repository: Repository, tags: Mapping[str, str], line: list[str]) -> ReleaseLine:
+    good, bad = line[0], line[-1]
+
+    def listed(*args: str) -> list[str]:
+        return repository.git("rev-list", "--topo-order", *args, "--").split()
+
+    def nearest(commits: list[str]) -> list[str]:
+        released = [(distance, commit) for distance, commit in enumerate(commits) if commit in tags]
+        return [commit for distance, commit in released if distance < LONGEST_GAP or commit == released[0][1]]
+
+    def chain(commits: list[str], last: str) -> list[str]:
+        """Without the releases of side branches."""
+        kept = [last]
+        for commit in commits:
+            if on_line >= {commit, kept[-1]} or repository.is_ancestor(commit, kept[-1]):
+                kept.append(commit)
+        return kept[:0:-1]
+
+    on_line = set(line)
+    inside = [commit for commit in (*listed("--ancestry-path", f"{good}..{bad}"), good) if commit in tags]
+    later = nearest(listed("--ancestry-path", "--reverse", f"{bad}..{repository.default_tip}"))
+    return ReleaseLine(nearest(listed(good)[1:])[::-1], chain(inside, bad), later)

@@ -1,0 +1,10 @@
+"""`posix` or `windows`, which offer the same names."""
+
+import sys
+
+if sys.platform == "win32":
+    from perfbisect.system import windows as native
+else:
+    from perfbisect.system import posix as native
+
+__all__ = ["native"]

@@ -1,0 +1,36 @@
+import platform
+import sys
+
+import pytest
+
+from tests.support.kobold_standin import kobold_files, script
+from tests.support.published import program
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="by its name"
+)
+
+
+def one_file(version, cost):
+    """Like PyInstaller's, it fills a temporary folder that it would empty only at a clean exit."""
+    start = f'import tempfile; tempfile.mkdtemp("_MEI"); print("Welcome to KoboldCpp - Version {version}")\n'
+    library = ("ctypes.CDLL(str(folder / name))", f"argparse.Namespace(cost=lambda: {cost})")
+    return program("import sys; sys.stdout.reconfigure(line_buffering=True)\n" + start + script("", library))
+
+
+def test_its_releases_are_checked_by_version_and_leave_nothing_behind(
+    repo, server, run, no_compiler, tmp_path
+):
+    commits = {}
+    for minor in range(90, 96):
+        files = kobold_files() | {"koboldcpp.py": script(f'KcppVersion = "1.{minor}"')}
+        commits[minor] = [repo.commit("Work", files), repo.commit("Release", {"expose.cpp": str(minor)})]
+        repo.git("tag", f"v1.{minor}")
+        content = one_file("1.90" if minor == 93 else f"1.{minor}", 200 if minor >= 93 else 100)
+        server.publish(f"v1.{minor}", "koboldcpp-linux-x64-nocuda", content)
+    ran = run("1.90", "1.95", "--metric", "tg32")
+    assert ran.blamed == [commits[93] + commits[94]]
+    assert "says that it is version 1.90, not v1.93" in ran.out
+    assert ran.target["workload"].startswith("koboldcpp --model")
+    assert server.requests[0].path.startswith("/repos/LostRuins/koboldcpp/")
+    assert not list(tmp_path.rglob("*_MEI"))
