@@ -98,7 +98,9 @@ def _model_text(model: ModelPlan) -> str:
 
 def _doctor(options: Options) -> int:
     config = _config(options)
-    return run_doctor(config, resolve_targets(config, options), options)
+    return run_doctor(
+        config, resolve_targets(config, options), options.against, options.json, releases=options.releases
+    )
 
 
 def _resume(given: Invocation) -> int:

@@ -17,7 +17,6 @@ from perfbisect.machine.doctor.diagnosis import Diagnosis
 from perfbisect.machine.doctor.timing import check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
-from perfbisect.options import Options
 from perfbisect.report.escape import one_line
 from perfbisect.result import FORMAT
 
@@ -57,15 +56,17 @@ class Examined:
     against: list[Comparison]
 
 
-def run_doctor(config: Config, targets: Sequence[Target], options: Options) -> int:
-    others = _read_machines(options.against) if options.against else []
-    examined = [_examine(config, target, others, compiles=not options.releases) for target in targets]
-    if options.json:
+def run_doctor(
+    config: Config, targets: Sequence[Target], against: Path | None, as_json: bool, *, releases: bool = False
+) -> int:
+    others = _read_machines(against) if against else []
+    examined = [_examine(config, target, others, compiles=not releases) for target in targets]
+    if as_json:
         print(json.dumps({"format": FORMAT, "targets": list(map(asdict, examined))}, indent=2))
     else:
         console = Console()
         for target in examined:
-            _print(target, console, "run releases" if options.releases else "build and run")
+            _print(target, console, "run releases" if releases else "build and run")
     return 0 if all(map(_is_ready, examined)) else MachineFailure.exit_code
 
 
