@@ -23,6 +23,15 @@ class CannotStart(MachineFailure):
         self.program, self.cause = program, error.strerror
 
 
+class EndBroken(PerfbisectError):
+    """GOOD or BAD does not build or run."""
+
+    def __init__(self, fault: str, log: str | None, tail: str) -> None:
+        ending = f"The log, {log}, ends:\n{tail}" if log else ""
+        super().__init__(f"{fault}. Fix that, or choose another version. {ending}")
+        self.in_brief = f"{fault}." + f" The log is {log}." * bool(log)
+
+
 class Broken(Exception):
     """One tree does not build, or one launch of it failed. The search goes around it."""
 

@@ -72,3 +72,13 @@ def test_whose_words_they_are(log, is_the_machine):
         assert is_the_machine
     else:
         assert not is_the_machine
+
+
+@pytest.mark.parametrize("marks", ["??", "\ufffd\ufffd\ufffd"])
+def test_a_compiler_that_cannot_spell_the_home_is_no_fault_of_the_commit(marks, tmp_path, monkeypatch):
+    monkeypatch.setenv("PERFBISECT_HOME", str(tmp_path / "性能 home"))
+    home().mkdir()
+    log = "$ ninja\ngcc: error: {}/work/ggml.c: No such file or directory\n"
+    check_build_failure(Broken("ninja failed", log.format(home())))
+    with pytest.raises(MachineFailure, match="Set PERFBISECT_HOME"):
+        check_build_failure(Broken("ninja failed", log.format(tmp_path / f"{marks} home")))

@@ -69,4 +69,4 @@ def test_source_that_does_not_build_leaves_the_range(history, run, monkeypatch):
     monkeypatch.setenv("CFLAGS", "--no-such-option")
     (finding,) = run("b1", "b20").target["findings"]
     assert finding["commits"] == history.shas(11, 12, 13, 14) and not finding["releases"]["packaging"]
-    assert finding["notes"][0].startswith("The source builds failed")
+    assert finding["notes"][0].startswith("The source builds failed") and "logs/" in finding["notes"][0]

@@ -12,7 +12,7 @@ from perfbisect.commands.release_steps import verdict_of
 from perfbisect.commands.reproduction import command_line
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import search_line
-from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
+from perfbisect.errors import BadInput, EndBroken, OutOfBudget, PerfbisectError
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Finding, Span, TargetResult
@@ -42,14 +42,18 @@ def go_on_from_source(run: Run, found: TargetResult, steps: list[Culprit], goal:
             found.stopped = spent.advice
             culprits.append(step)
         except PerfbisectError as error:
-            lead = (
-                "Nothing was built from source" if isinstance(error, BadInput) else "The source builds failed"
-            )
-            step.note(f"{lead}: {str(error).splitlines()[0].partition('. ')[0].rstrip('.')}.")
+            step.note(_why_not_built(error))
             culprits.append(step)
     found.findings = [finding for culprit in culprits for finding in culprit.findings]
     found.verdict = verdict_of(found.findings) or found.verdict
     return culprits
+
+
+def _why_not_built(error: PerfbisectError) -> str:
+    line = error.in_brief if isinstance(error, EndBroken) else str(error).splitlines()[0]
+    if isinstance(error, BadInput):  # its advice would be --releases
+        return f"Nothing was built from source: {line.partition('. ')[0].rstrip('.')}."
+    return f"The source builds failed: {line}"
 
 
 def _narrow(

@@ -10,7 +10,7 @@ from perfbisect.builds.patches import Patches
 from perfbisect.commands.release_steps import in_commits
 from perfbisect.commands.run import Run
 from perfbisect.commands.unjudged import notices, slow_launches
-from perfbisect.errors import PerfbisectError
+from perfbisect.errors import EndBroken, PerfbisectError
 from perfbisect.events import Event, Found, Speed, Withdrawn
 from perfbisect.history.bisect_log import Word, write_bisect_log
 from perfbisect.history.repository import Repository
@@ -149,11 +149,8 @@ def end_failed(seen: Observations, node: Node, role: str, folder: Path) -> Perfb
     failure = seen.failures.get(node)
     if not failure:
         return PerfbisectError(f"{role} ({node[:9]}) gives none of the metrics that the other end gives.")
-    log = _keep_log(seen, node, folder)
-    return PerfbisectError(
-        f"{role} ({node[:9]}) {failure.reason}. Fix that, or choose another version. "
-        + (f"The log, {log}, ends:\n{log_tail(failure.log)}" if log else "")
-    )
+    fault = f"{role} ({node[:9]}) {failure.reason}"
+    return EndBroken(fault, _keep_log(seen, node, folder), log_tail(failure.log))
 
 
 def write_file(folder: Path, name: str, content: bytes) -> str:

@@ -60,6 +60,18 @@ def check_build_failure(failure: Broken) -> None:
             f"A build was killed or ran out of memory ({match[0]}). "
             "Free some memory, or lower CMAKE_BUILD_PARALLEL_LEVEL, and run this again."
         )
+    if _garbles_home(failure.log):
+        raise MachineFailure(
+            f"The compiler cannot open files in {home()}, whose name has letters outside ASCII. "
+            "Set PERFBISECT_HOME to a folder without them, or use a newer compiler."
+        )
+
+
+def _garbles_home(log: str) -> bool:
+    """An old Windows program gets its arguments in the local code page, with marks for what that lacks."""
+    pieces = re.split(r"[^\x00-\x7f]+", home().as_posix())
+    garbled = "[?\ufffd]+".join(map(re.escape, pieces)) + ".*: (No such file|Invalid argument)"
+    return len(pieces) > 1 and bool(re.search(garbled, log.replace("\\", "/")))
 
 
 def _complaint(pattern: re.Pattern[str], failure: Broken) -> re.Match[str] | None:

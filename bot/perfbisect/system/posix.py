@@ -118,5 +118,6 @@ def is_executable(path: Path) -> bool:
     return os.access(path, os.X_OK)
 
 
-def as_argument(path: Path, cwd: Path) -> str:
-    return str(path)
+def spellings(path: Path, cwd: Path) -> list[str]:
+    """Those under which a C program that runs in `cwd` can open the file."""
+    return [str(path)]

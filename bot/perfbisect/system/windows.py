@@ -198,15 +198,15 @@ def is_executable(path: Path) -> bool:
     return path.suffix.lower() in (PROGRAM_SUFFIX, ".com", ".bat", ".cmd")
 
 
-def as_argument(path: Path, cwd: Path) -> str:
+def spellings(path: Path, cwd: Path) -> list[str]:
     """A C program gets its arguments in the local code page, and llama.cpp reads them as UTF-8."""
-    spellings = [str(path)]
+    found = [str(path)]
     with contextlib.suppress(ValueError):  # on another drive
-        spellings.append(os.path.relpath(path, cwd))
+        found.append(os.path.relpath(path, cwd))
     short = ctypes.create_unicode_buffer(32768)
     if _kernel.GetShortPathNameW(str(path.parent), short, len(short)):
         # The name stays, since that of a split model says where the other parts are.
-        spellings += [str(Path(short.value, path.name))]
+        found += [str(Path(short.value, path.name))]
     if _kernel.GetShortPathNameW(str(path), short, len(short)):
-        spellings.append(short.value)
-    return next(filter(str.isascii, spellings), str(path))
+        found.append(short.value)
+    return list(filter(str.isascii, found))

@@ -18,6 +18,7 @@ from perfbisect.options import WorkloadOptions
 from perfbisect.system.native import native
 from perfbisect.system.secrets import without_secrets
 from perfbisect.system.shell import Shell
+from perfbisect.workloads.model_path import model_argument
 from perfbisect.workloads.prompts import read_prompt
 
 Settings = Mapping[str, str]
@@ -107,7 +108,7 @@ class Workload(ABC):
 
     def model_for(self, build: Build) -> str:
         assert self.model
-        return native.as_argument(self.model.path, build.folder)
+        return model_argument(self.model.path, build.folder)
 
     def check(self, commits: Sequence[str]) -> list[str]:
         """Notices about the user's arguments at these commits, or `BadInput`. Needs no compiler or model."""
