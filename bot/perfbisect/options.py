@@ -16,12 +16,13 @@ Kind = Literal["llama.cpp", "koboldcpp", "custom"]
 _OTHER_NAMES = {"rocm": "hip", "llama_cpp": "llama.cpp", "llama-cpp": "llama.cpp", "embedding": "embeddings"}
 # Where an option appears: in commands, in the bot's comments, and in the command that reproduces a run.
 _BISECT = {"run", "plan"}
-_MEASURE = _BISECT | {"compare"}
+_EARLY = {"check", "watch"}  # they look only for slowdowns, and only in source
+_MEASURE = _BISECT | _EARLY | {"compare"}
 _QUESTION = _MEASURE | {"reproduction"}
 _COMMENT = _QUESTION | {"comment"}
 _MACHINE = _QUESTION | {"doctor", "model"}
 _EFFORT = _MEASURE | {"demo", "comment"}
-_EXPLAIN = _BISECT | {"demo", "resume", "comment", "reproduction"}
+_EXPLAIN = _BISECT | _EARLY | {"demo", "resume", "comment", "reproduction"}
 _OUTPUT = _MEASURE | {"demo", "report", "resume"}
 
 
@@ -74,19 +75,21 @@ _MODEL_HELP = (
     "or twin:MODEL for random weights in its shape; default: generated"
 )
 _WORKLOAD_HELP = "default: by the program after --, else bench, or server for KoboldCpp"
-_SWEEP_HELP = "if the ends do not differ, look for a model and settings where they do; in compare, a grid"
+_SWEEP_HELP = "if the ends do not differ, look for a model and settings where they do; else, a grid"
 _tokens, _chance = _within(int, 0, 10_000_000), _within(float, 1e-9, 0.5)
 _layers, _requests = _within(int, 1, 1024), _within(int, 1, 256)
 
 
 @dataclass(frozen=True)
 class TargetOptions:
-    repo: str | None = _option(_QUESTION, "default: project.repo, else the clone you are in", "PATH_OR_URL")
-    project: Kind | None = _option(_QUESTION, "default: detected", "|".join(get_args(Kind)))
+    repo: str | None = _option(
+        _QUESTION | {"init"}, "default: project.repo, else the clone you are in", "PATH_OR_URL"
+    )
+    project: Kind | None = _option(_QUESTION | {"init"}, "default: detected", "|".join(get_args(Kind)))
     config: Path | None = _option(_MACHINE, "default: ./config.toml, else your own", "FILE", _path)
     target: tuple[str, ...] = _option(_MACHINE | _COMMENT, "a target of the config", "NAME", repeated=True)
-    backend: Backend | None = _option(_MACHINE, "default: detected", "|".join(get_args(Backend)))
-    devices: tuple[int, ...] = _option(_MACHINE, "GPU indices", "0,1,2", _devices, default=())
+    backend: Backend | None = _option(_MACHINE | {"init"}, "default: detected", "|".join(get_args(Backend)))
+    devices: tuple[int, ...] = _option(_MACHINE | {"init"}, "GPU indices", "0,1,2", _devices, default=())
     variables: tuple[tuple[str, str], ...] = ()  # those that lead the command after `--`
 
 
@@ -104,9 +107,11 @@ class WorkloadOptions:
     args: tuple[str, ...] = ()  # what follows `--`
     # Here, since one run may launch both kinds of build, each with a workload of its own.
     releases: bool = _option(
-        _QUESTION | {"doctor"}, "narrow with published binaries, which needs no compiler"
+        _QUESTION - _EARLY | {"doctor"}, "narrow with published binaries, which needs no compiler"
     )
-    asset: str | None = _option(_QUESTION, "with --releases: take those with this in their name", "TEXT")
+    asset: str | None = _option(
+        _QUESTION - _EARLY, "with --releases: take those with this in their name", "TEXT"
+    )
 
 
 @dataclass(frozen=True)
@@ -119,14 +124,20 @@ class BuildOptions:
 @dataclass(frozen=True)
 class Options(BuildOptions, WorkloadOptions, TargetOptions):
     from_: str | None = _option(_BISECT, "take versions, flags and model from a bug report", "FILE_OR_ISSUE")
-    find: Direction = _option(_COMMENT, "default: slower", "slower|faster", default="slower")
+    base: str | None = _option(
+        _EARLY, "check: the branch that the change is for; watch: where to begin", "REF"
+    )
+    find: Direction = _option(_COMMENT - _EARLY, "default: slower", "slower|faster", default="slower")
     budget: float | None = _option(_EFFORT | {"resume"}, "stop cleanly by then", "2h", parse_duration)
-    fresh: bool = _option(_EFFORT, "measure anew instead of resuming")
-    false_blame: float | None = _option(_BISECT, "overrides search.false_blame", "P", _chance)
+    fresh: bool = _option(_EFFORT - {"watch"}, "measure anew instead of resuming")
+    false_blame: float | None = _option(_BISECT | _EARLY, "overrides search.false_blame", "P", _chance)
     allow_huge_gap: bool = _option(_BISECT | {"reproduction"}, "go on when the ends are over 100 times apart")
     explain: bool = _option(_EXPLAIN, "also check the output, the revert, the branch tip and the lines")
-    sweep: bool = _option(_COMMENT, _SWEEP_HELP)
-    issue: str | None = _option(_OUTPUT, "post there, with GITHUB_TOKEN or GH_TOKEN", "OWNER/REPO#N")
+    sweep: bool = _option(_COMMENT - {"watch"}, _SWEEP_HELP)
+    issue: str | None = _option(
+        _OUTPUT - {"watch"}, "post there, with GITHUB_TOKEN or GH_TOKEN", "OWNER/REPO#N"
+    )
+    issues: str | None = _option({"watch"}, "open an issue there for each confirmed slowdown", "OWNER/REPO")
     out: Path | None = _option(
         _OUTPUT | {"model"}, "the folder for reports and logs, or model's file", "PATH", _path
     )

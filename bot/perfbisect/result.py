@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 FORMAT = 1
 MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 64 metrics that all move
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
+Kind = Literal["bisect", "compare", "check", "watch"]
 Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # why running again would not help
 
 
@@ -37,6 +38,7 @@ class Change(ResultModel):
     interval: tuple[float, float]
     before_target: str | None = None
     setting: str | None = None  # the workload arguments of one cell of a sweep
+    model: str | None = None  # in a check
 
 
 class Remedy(ResultModel):
@@ -248,8 +250,21 @@ class TargetResult(ResultModel):
     sweep: Sweep | None = None
     look_back: LookBack | None = None
     releases: Releases | None = None
+    same_output: Check | None = None  # in a check that found no slowdown
     machine: dict[str, str] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
+
+
+class News(ResultModel):
+    """One thing that a watch has confirmed."""
+
+    kind: Literal["slowdown", "slide", "speedup", "fix"]
+    series: str
+    at: str
+    commits: list[str]  # for a fix, those of the slowdown that it fixes
+    result: "Result"  # a bisect's, with this step alone
+    is_new: bool = True  # an earlier pass has not told it
+    issue: str | None = None  # where it was posted. Empty for a fix whose slowdown has no issue
 
 
 class Result(ResultModel):
@@ -260,7 +275,7 @@ class Result(ResultModel):
     good: str
     bad: str
     targets: list[TargetResult]
-    kind: Literal["bisect", "compare"] = "bisect"
+    kind: Kind = "bisect"
     project: str = "custom"
     web_url: str | None = None  # https://github.com/OWNER/REPO
     upstream_web_url: str | None = None  # the same for `upstream` findings
@@ -270,6 +285,8 @@ class Result(ResultModel):
     commits: dict[str, Commit] = Field(default_factory=dict)  # every commit named anywhere above
     notices: list[str] = Field(default_factory=list)
     reported: list[Reported] | None = None
+    branch: str | None = None  # of a watch
+    news: list[News] | None = None
 
     def with_farthest_good(self) -> "Result":
         """With one version, GOOD is the oldest commit that a target got to."""
@@ -289,6 +306,10 @@ class Result(ResultModel):
         )
         if "error" in verdicts:
             return 3
+        if self.kind == "check":
+            return 1 if "culprit" in verdicts else 4 if "inconclusive" in verdicts else 0
+        if self.kind == "watch":
+            return 4 if any(target.stopped for target in self.targets) else 0
         if upstream or "culprit" in verdicts or verdicts == {"compared"}:
             return 0
         return 4 if "inconclusive" in verdicts else 1

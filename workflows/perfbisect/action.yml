@@ -4,7 +4,7 @@ description: Install perfbisect and run one step of the bot.
 
 inputs:
   step:
-    description: gate, relay, bisect, update or report.
+    description: One that `perfbisect github --help` lists.
     required: true
   source:
     description: >-

@@ -21,6 +21,9 @@ commands:
   run GOOD BAD    the same, for scripts and for refs named like a command
   plan GOOD BAD   what would be built and run; builds nothing
   compare A [B]   measure two commits, or one on two targets, side by side
+  check [REF]     is this branch, pull request or working tree slower?
+  watch [BRANCH]  one pass over what is new, for cron or a scheduled workflow
+  init            write the bot's workflows and a config into this repository
   doctor          check this machine, or compare it with another
   demo            the whole job on a small bundled project
   runs            list runs
@@ -30,12 +33,21 @@ commands:
   clean           free disk; with --run or --model, of that one alone
   github          the steps that the bot's workflow calls"""
 _DESCRIPTIONS = {
-    "model": "MODEL is twin:MODEL or generated:SHAPE-QUANT; with --header, any that --model takes."
+    "model": "MODEL is twin:MODEL or generated:SHAPE-QUANT; with --header, any that --model takes.",
+    "check": "Measure a branch, a pull request or, by default, the working tree against its merge base.",
+    "watch": "Judge the commits that are new since the last pass. It prints nothing if nothing changed.",
+    "init": "Write the workflows, the action and a config for this machine. It overwrites nothing.",
+}
+_OWN_EXITS = {
+    "check": "exit codes: 0 no slowdown, 1 a confirmed slowdown, 2 bad input, 3 a failure, 4 undecided",
+    "watch": "exit codes: 0 the pass finished, 2 bad input, 3 a failure, 4 the budget ran out",
+    "init": "",
 }
 _EXITS = """exit codes: 0 a commit was confirmed, 1 no single commit is to blame, 2 bad input,
 3 the machine, an end or GitHub failed, 4 inconclusive, 130 interrupted"""
 _OPERANDS = {"run": "[GOOD] BAD", "plan": "[GOOD] BAD", "compare": "A [B]", "report": "RUN"}
-_OPERANDS |= {"resume": "[RUN]", "model": "MODEL"} | dict.fromkeys(("doctor", "demo", "runs", "clean"), "")
+_OPERANDS |= {"resume": "[RUN]", "model": "MODEL", "check": "[REF]", "watch": "[BRANCH]"}
+_OPERANDS |= dict.fromkeys(("doctor", "demo", "runs", "clean", "init"), "")
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ def parse(argv: list[str]) -> Invocation:
         prog=f"perfbisect {named}" if named else "perfbisect",
         usage=f"perfbisect {named} {operands} [options]" if named else _USAGE,
         description=_DESCRIPTIONS.get(command) if named else _ABOUT,
-        epilog=_EXITS,
+        epilog=_OWN_EXITS.get(command, _EXITS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -83,12 +95,14 @@ def parse(argv: list[str]) -> Invocation:
     parsed, unknown = parser.parse_known_intermixed_args(_with_cmake_values(own[bool(named) :]))
     if unknown:
         raise BadInput(_unknown(unknown[0], options, command))
-    if args and operands not in ("[GOOD] BAD", "A [B]"):
+    if args and "--workload" not in options:
         parser.error(f"{command} takes no workload arguments")
     named_to_go = [word for word in own if word.partition("=")[0] in ("--run", "--model")]
     if command == "clean" and len({word.partition("=")[0] for word in named_to_go}) < len(named_to_go):
         parser.error("clean deletes one run or model at a time")
     if len(parsed.operands) > len(operands.split()):
+        if command == "check":
+            parser.error("check takes one version; name the other with --base")
         extra = parsed.operands[len(operands.split())]
         parser.error(f"{extra!r} is one word too many; put quotes around a version that has spaces")
     given: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(parsed).items()}

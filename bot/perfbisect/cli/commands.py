@@ -15,6 +15,8 @@ from perfbisect.cli.doctor import run_doctor
 from perfbisect.cli.failures import printable
 from perfbisect.cli.resume import stored_invocation
 from perfbisect.commands.bisect import bisect
+from perfbisect.commands.change import in_own_clone
+from perfbisect.commands.check import check
 from perfbisect.commands.compare import compare
 from perfbisect.commands.plan import ModelPlan, make_plan
 from perfbisect.config.load import find_config, load_config
@@ -103,6 +105,27 @@ def _doctor(options: Options) -> int:
     )
 
 
+def _of_a_branch(invocation: Invocation) -> Request:
+    options = invocation.options
+    config = load_config(find_config(options.config)) if invocation.command == "watch" else _config(options)
+    name = "".join(invocation.operands)
+    if invocation.operands and not name.strip():
+        raise BadInput("The version is empty. Leave it out, or give a branch.")
+    return Request(options.base or "", name, config, options, invocation.words, invocation.resumes)
+
+
+def _watch(invocation: Invocation) -> int:
+    from perfbisect.cli.watch import run_watch
+
+    return run_watch(_of_a_branch(invocation), with_progress=sys.stderr.isatty())
+
+
+def _init(invocation: Invocation) -> int:
+    from perfbisect.cli.init import run_init
+
+    return run_init(invocation.options)
+
+
 def _resume(given: Invocation) -> int:
     invocation = stored_invocation(next(iter(given.operands), None), given.options)
     return COMMANDS[invocation.command](invocation)
@@ -111,6 +134,9 @@ def _resume(given: Invocation) -> int:
 COMMANDS: dict[str, Callable[[Invocation], int]] = {
     "run": partial(_with_request, partial(run_and_deliver, bisect)),
     "compare": partial(_with_request, partial(run_and_deliver, compare)),
+    "check": lambda given: run_and_deliver(check, in_own_clone(_of_a_branch(given))),
+    "watch": _watch,
+    "init": _init,
     "plan": partial(_with_request, _plan),
     "doctor": lambda given: _doctor(given.options),
     "demo": lambda given: run_and_deliver(bisect, demo_request(given.options, given.words)),

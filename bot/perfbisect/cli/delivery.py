@@ -1,7 +1,7 @@
 """Take a result to the terminal, to files and to an issue, in that order of safety."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -78,9 +78,7 @@ def deliver(result: Result, options: Options) -> None:
     folder = run_folder(result.run)
     write_reports(result, launches, folder)
     if options.out and options.out.resolve() != folder:
-        paths = [path for path in folder.rglob("*") if path.is_file()]
-        files = ((path.relative_to(folder).as_posix(), _without_secrets(path)) for path in paths)
-        _say(fill(options.out, files, stored))
+        _say(fill(options.out, files_of(folder), stored))
     _show(result, options, options.out or folder)
 
 
@@ -101,6 +99,11 @@ def deliver_file(result: Result, file: Path, options: Options) -> None:
     _show(result, options, out)
 
 
+def files_of(folder: Path) -> Iterator[tuple[str, bytes]]:
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return ((path.relative_to(folder).as_posix(), _without_secrets(path)) for path in paths)
+
+
 def _without_secrets(path: Path) -> bytes:
     """The logs of earlier releases may hold some."""
     content = path.read_bytes()
@@ -112,11 +115,15 @@ def _say(notices: list[str]) -> None:
         print(notice, file=sys.stderr)
 
 
+def print_json(result: Result) -> None:
+    print(render_json(result), end="")
+    for target in (target for target in result.targets if target.error):
+        print(printable(f"perfbisect: {target.name}: {target.error}"), file=sys.stderr)
+
+
 def _show(result: Result, options: Options, folder: Path) -> None:
     if options.json:
-        print(render_json(result), end="")
-        for target in (target for target in result.targets if target.error):
-            print(printable(f"perfbisect: {target.name}: {target.error}"), file=sys.stderr)
+        print_json(result)
     else:
         print_result(result, Console())
     print(f"Reports and logs: {folder}", file=sys.stderr)

@@ -10,11 +10,14 @@ from pathlib import Path
 
 from perfbisect.cli.delivery import run_and_deliver
 from perfbisect.cli.failures import fail, message_for
+from perfbisect.cli.watch import run_watch
 from perfbisect.commands.bisect import bisect
+from perfbisect.commands.check import check
 from perfbisect.commands.compare import compare
 from perfbisect.errors import BadInput
 from perfbisect.github.actions import variable
 from perfbisect.github.gate import bot_config, gate
+from perfbisect.github.nightly import announce, schedule
 from perfbisect.github.outcomes import failed
 from perfbisect.github.plan import JobPlan
 from perfbisect.github.relay import relay
@@ -22,7 +25,7 @@ from perfbisect.github.reporting import report
 from perfbisect.github.trust import check_plan, open_history
 from perfbisect.github.uploads import receipt
 from perfbisect.github.watch import update, watch
-from perfbisect.options import read_options
+from perfbisect.options import Options, read_options
 from perfbisect.request import Request
 from perfbisect.system.files import write_whole
 
@@ -35,7 +38,12 @@ The steps of the bot's workflow, which take their input from its variables:
   bisect  run one target of the plan
   update  post the results so far, and tell of targets that get no runner
   watch   do that for as long as targets run, for workflow files that lack the post job
-  report  post the final result"""
+  report  post the final result
+
+And those of the scheduled workflow:
+  schedule  list the targets
+  pass      make one target's pass of `perfbisect watch`
+  announce  open and update the issues"""
 
 
 def main(args: list[str]) -> int:
@@ -52,6 +60,12 @@ def main(args: list[str]) -> int:
             print(watch(_plan(), bot_config()))
         case ["report"]:
             print(report(_plan(), bot_config()))
+        case ["schedule"]:
+            print(schedule(bot_config()))
+        case ["pass"]:
+            return _pass(variable("PERFBISECT_TARGET"), Path(variable("PERFBISECT_OUT")))
+        case ["announce"]:
+            print(announce(bot_config()))
         case ["-h" | "--help"]:
             print(USAGE)
         case _:
@@ -76,18 +90,34 @@ def _bisect(plan: JobPlan, target: str, out: Path) -> int:
             config = bot_config()
             with closing(open_history(config, plan.repository, plan.pull_head)) as history:
                 check_plan(history, config, plan)
-            share = {"--false-blame": variable("PERFBISECT_FALSE_BLAME")} if plan.verb == "run" else {}
+            share = {"--false-blame": variable("PERFBISECT_FALSE_BLAME")} if plan.verb != "compare" else {}
             options = replace(read_options(plan.options | share), args=tuple(plan.args), budget=plan.budget)
             options = replace(options, target=(target,), out=out)
             words = tuple(plan.argv([target]))
             request = Request(plan.good, plan.bad, config, options, words, looks_back=plan.looks_back)
-            status = run_and_deliver(bisect if plan.verb == "run" else compare, request)
+            status = run_and_deliver({"run": bisect, "compare": compare, "check": check}[plan.verb], request)
         except Exception as error:
             status = fail(error)
             if not (out / "result.json").exists():
                 result = plan.result([failed(target, message_for(error)[:4000])])
                 write_whole(out / "result.json", result.model_dump_json().encode())
     return 0 if status in (0, 1, 4) else status
+
+
+def _pass(target: str, out: Path) -> int:
+    """A budget that runs out is no failure: the next night goes on from there."""
+    with ExitStack() as stack:
+        stack.enter_context(_workflow_commands_off())
+        stack.callback(_print_receipt, out / "result.json")
+        try:
+            config = bot_config()
+            options = Options(target=(target,), out=out, budget=config.github.budget)
+            status = run_watch(
+                Request("", "", config, options, ("watch", "--target", target)), with_progress=True
+            )
+        except Exception as error:
+            status = fail(error)
+    return 0 if status == 4 else status
 
 
 def _print_receipt(result: Path) -> None:

@@ -16,7 +16,7 @@ from perfbisect.report.text import plural
 _WIDTH, _BAR = 80, 10
 _INDENT = " " * 8
 _SECONDS_BETWEEN_LINES = 20  # when piped, and only the counts have moved
-_WITHOUT_SPAN = ("compare", "explain", "find releases", "look back", "look for more", "sweep")
+_WITHOUT_SPAN = ("check", "compare", "explain", "find releases", "look back", "look for more", "sweep")
 
 
 @contextmanager

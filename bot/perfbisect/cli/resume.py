@@ -33,4 +33,8 @@ def stored_invocation(name: str | None, given: Options) -> Invocation:
     ends = (run.good, run.bad) if run.good and run.bad else ()
     operands = ends[stored.looks_back :] or stored.operands
     options = replace(stored.options, fresh=False, **changes)
+    if stored.command == "check":
+        operands, options = ends[1:], replace(options, base=run.good)
+    elif stored.command == "watch":  # which goes on by itself
+        operands = stored.operands
     return replace(stored, operands=operands, options=options, resumes=run.id)

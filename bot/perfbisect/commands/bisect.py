@@ -75,7 +75,7 @@ class _Bisection:
                 lookout = Lookout(run, runner, commits, goal)
                 looked = lookout.seen
             if self.request.options.sweep:
-                sweeper = Sweeper(run, self.request, runner, commits, goal)
+                sweeper = Sweeper(run, runner, commits, goal)
                 swept = sweeper.sweep()
                 runner, goal = sweeper.search_terms(swept)
             if lookout and (good := lookout.look()):

@@ -16,6 +16,10 @@ class Cell(NamedTuple):
     model: str | None  # None for the run's own
     args: tuple[str, ...] = ()
 
+    @property
+    def title(self) -> str:
+        return " ".join([(self.model or "").removeprefix("generated:"), *self.args]).strip() or "as given"
+
 
 def stages(benchmark: Workload, ends: Sequence[str]) -> list[list[Cell]]:
     """The cells of one stage are compared with each other. A model that the user has named stays."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from perfbisect.history.working_tree import is_snapshot
 from perfbisect.machine.variables import HIDDEN, publishable
 from perfbisect.models.choice import HUB, TWIN, spelled
 from perfbisect.options import SYNTAX, Options, field_name
@@ -21,10 +22,7 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
         "--model": model and _without_folder(model),
         "--devices": ",".join(map(str, options.devices)) or (),
     }
-    words = ["perfbisect", *[kind] * (kind != "bisect")]
-    words += (
-        [commits.bad[:12]] if request.looks_back else dict.fromkeys((commits.good[:12], commits.bad[:12]))
-    )
+    words = ["perfbisect", *_question(kind, request, commits)]
     for flag, syntax in SYNTAX.items():
         value = public.get(flag, getattr(options, field_name(flag)))
         if "reproduction" in syntax.uses and value != getattr(Options(), field_name(flag)):
@@ -35,6 +33,14 @@ def command_line(kind: str, request: Request, commits: CommitRange, benchmark: W
     args = [f"{name}={STARS if publishable(name, x) == HIDDEN else x}" for name, x in options.variables]
     args += replace(benchmark, options=options).shown_args()
     return shown_command([*words, *["--"] * bool(args), *args])
+
+
+def _question(kind: str, request: Request, commits: CommitRange) -> list[str]:
+    good, bad = commits.good[:12], commits.bad[:12]
+    if kind == "check":
+        is_files = good == bad or is_snapshot(commits.repository, commits.bad)
+        return [kind, *[bad] * (not is_files), "--base", good]
+    return [*[kind] * (kind == "compare"), *([bad] if request.looks_back else dict.fromkeys((good, bad)))]
 
 
 def _without_folder(model: str) -> str:

@@ -3,7 +3,6 @@
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.patches import Patches
@@ -27,10 +26,11 @@ from perfbisect.measure.runner import Runner
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.resolve import ModelFile, resolve_model
 from perfbisect.models.stored import use
+from perfbisect.options import Direction
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
-from perfbisect.result import Reported, Result, TargetResult
+from perfbisect.result import Kind, News, Reported, Result, TargetResult
 from perfbisect.system.budget import Budget
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import MachineLock, locked
@@ -40,9 +40,7 @@ from perfbisect.workloads.workload import Workload
 
 
 class Run:
-    def __init__(
-        self, kind: Literal["bisect", "compare"], request: Request, listener: Listener, held: ExitStack
-    ) -> None:
+    def __init__(self, kind: Kind, request: Request, listener: Listener, held: ExitStack) -> None:
         """`held` is closed when the run ends."""
         self._kind, self.listener, self._held = kind, listener, held
         self._lock, self._said_waiting = MachineLock(self._waiting), False
@@ -52,6 +50,8 @@ class Run:
             else Budget(request.options.budget)
         )
         self.request, self.commits = open_request(request, ordered=kind == "bisect")
+        if kind in ("check", "watch"):  # their ends are hashes that the user did not type
+            self.commits = replace(self.commits.along(self.commits.line), resolutions=[])
         held.enter_context(closing(self.commits.repository))
         Journal().close()  # an upgrade needs the home to itself
         held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
@@ -144,9 +144,22 @@ class Run:
         rounds = Rounds(runner.workload.target, self.request.config, self._lock, runner.progress)
         return JournaledMeasurer(runner, commits, self.patches, rounds, replay)
 
-    def save(self, targets: list[TargetResult]) -> Result:
+    def save(self, targets: list[TargetResult], news: list[News] | None = None) -> Result:
         """Keep the result so far, so that nothing that follows can lose it."""
-        request, commits = self.request, self.commits
+        result = self._result(self._kind, self.request, self.commits, targets)
+        result.notices += self._replayed(targets)
+        result.news, self._saved = news, result.targets
+        self._journal.finish_run(self._id, result.model_dump_json())
+        return result
+
+    def as_bisect(self, commits: CommitRange, find: Direction, target: TargetResult) -> Result:
+        """One search of this run, as if it had been asked for alone."""
+        request = replace(self.request, options=replace(self.request.options, find=find))
+        return self._result("bisect", request, commits, [target])
+
+    def _result(
+        self, kind: Kind, request: Request, commits: CommitRange, targets: list[TargetResult]
+    ) -> Result:
         result = Result(
             run=self._id,
             repo=commits.repository.name,
@@ -154,21 +167,18 @@ class Run:
             good=commits.good,
             bad=commits.bad,
             targets=[with_facts(t, self._runners[t.name], commits.bad, self._journal) for t in targets],
-            kind=self._kind,
+            kind=kind,
             project=commits.project.kind,
             web_url=commits.repository.web_url,
             upstream_web_url=commits.project.upstream.project.home_url if commits.project.upstream else None,
-            command=command_line(self._kind, request, commits, self._runners[targets[0].name].workload),
+            command=command_line(kind, request, commits, self._runners[targets[0].name].workload),
             reported=list(request.reported) or None,
             min_effect=request.config.search.min_effect,
             commit_count=commits.count,
             commits=named_commits(commits, targets),
-            notices=[*request.notices, *commits.notices, *self._notices, *self._replayed(targets)],
+            notices=[*request.notices, *commits.notices, *self._notices],
         )
-        result = hide_within(result.with_farthest_good())
-        self._saved = result.targets
-        self._journal.finish_run(self._id, result.model_dump_json())
-        return result
+        return hide_within(result.with_farthest_good())
 
     def _recall_bug_report(self) -> None:
         """The stored command is the one that was made from it, so what else it said is kept beside that."""

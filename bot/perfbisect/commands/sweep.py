@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from perfbisect.commands.cell_runners import CellRunners
 from perfbisect.commands.cells import Cell, stages
-from perfbisect.commands.model import checked_model
 from perfbisect.commands.run import Run
 from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.request import Request
 from perfbisect.result import Sweep, SweepCell
 from perfbisect.stats.protocol import EndFailed, Goal
 from perfbisect.stats.screen import WIDE_GAP, screen
@@ -29,11 +28,11 @@ class _Gap(NamedTuple):
 class Sweeper:
     """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
 
-    def __init__(self, run: Run, request: Request, runner: Runner, commits: CommitRange, goal: Goal) -> None:
-        self._run, self._request, self._given, self._goal = run, request, runner, goal
+    def __init__(self, run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> None:
+        self._run, self._given, self._goal = run, runner, goal
         self._commits, self._ends = commits, (commits.good, commits.bad)
         self._stages = stages(runner.workload, self._ends)
-        self._family = runner.for_sweep()
+        self._family = CellRunners(run, runner, commits)
         self._runners: dict[Cell, Runner] = {}
         self._tried: dict[Cell, SweepCell] = {}
         self._gaps: dict[Cell, _Gap] = {}  # that are yet to be measured again
@@ -59,7 +58,7 @@ class Sweeper:
             raise OutOfBudget(swept.stopped)
         if not (chosen := swept.chosen) or not (chosen.model or chosen.setting):
             return self._given, self._goal
-        runner = self._runner(Cell(chosen.model, tuple(shlex.split(chosen.setting))), chosen.metric)
+        runner = self._family.of(Cell(chosen.model, tuple(shlex.split(chosen.setting))), chosen.metric)
         self._run.adopt(runner)
         return runner, replace(self._goal, metric=chosen.metric)
 
@@ -84,12 +83,13 @@ class Sweeper:
     def _try(self, stage: Sequence[Cell]) -> None:
         for cell in stage:
             try:
-                self._runners[cell] = self._runner(cell)
+                self._runners[cell] = self._family.of(cell)
             except (BadInput, MachineFailure) as error:
                 self._tried[cell] = _described(cell, skipped=str(error))
         runnable = [cell for cell in stage if cell in self._runners]
         if len(runnable) > 1:
-            self._rehearse(runnable)
+            self._show("sweep")
+            self._family.rehearse({cell: self._runners[cell] for cell in runnable})
         for cell in runnable:
             if self._is_late(_LATE_FOR_A_CELL) and self._confirm(0):
                 return
@@ -121,7 +121,7 @@ class Sweeper:
             # A depth or a setting follows the test's name.
             return name == metric if metric else self._goal.metric in (None, name, name.partition(" ")[0])
 
-        self._show(f"sweep {_title(cell)}")
+        self._show(f"sweep {cell.title}")
         measurer = self._run.measurer(self._runners[cell], self._commits, ["sweep", topic])
         if cell == Cell(None):
             measurer.require(*self._ends)
@@ -133,36 +133,6 @@ class Sweeper:
         gap = max((_Gap(size, name) for name, size in look.gaps.items()), default=None)
         return _described(cell, metrics=measurer.seen.changes(look.shifts)), gap
 
-    def _runner(self, cell: Cell, metric: str | None = None) -> Runner:
-        given = self._given.workload
-        options = replace(
-            given.options,
-            model=cell.model or given.options.model,
-            args=(*given.options.args, *cell.args),
-            metric=metric if metric and given.options.metric else given.options.metric,
-        )
-        workload = replace(given, options=options)
-        workload.check(self._ends)
-        if cell.model:
-            choice = checked_model(workload, self._request, self._commits)
-            if not choice.is_here:
-                self._run.budget.check()
-            workload = replace(workload, model=self._run.model(choice))
-        return self._family.varied(workload)
-
-    def _rehearse(self, cells: Sequence[Cell]) -> None:
-        def rehearse() -> str:
-            trees = {self._run.patches.tree(end): end for end in self._ends}
-            self._family.rehearse([self._runners[cell] for cell in cells], trees)
-            return "done"
-
-        self._show("sweep")
-        self._run.measurer(self._given, self._commits, ["sweep", cells]).remembered("rehearsal", rehearse)
-
 
 def _described(cell: Cell, **facts: object) -> SweepCell:
     return SweepCell.model_validate({"model": cell.model, "setting": shlex.join(cell.args), **facts})
-
-
-def _title(cell: Cell) -> str:
-    return " ".join([(cell.model or "").removeprefix("generated:"), *cell.args]).strip() or "as given"

@@ -42,6 +42,18 @@ def search_line(
     on_finding: Callable[[TargetResult], None] = lambda _: None,
 ) -> TargetResult:
     """Each step gets a bisect log, named `log_name` and a number."""
+    return search_with_outcome(run, runner, commits, goal, topic, log_name, on_finding)[1]
+
+
+def search_with_outcome(
+    run: Run,
+    runner: Runner,
+    commits: CommitRange,
+    goal: Goal,
+    topic: object,
+    log_name: str,
+    on_finding: Callable[[TargetResult], None] = lambda _: None,
+) -> tuple[Outcome, TargetResult]:
     measurer, folder = run.measurer(runner, commits, topic), run.folder / runner.progress.name
     measurer.require(commits.good, commits.bad)
     seen, goal = measurer.seen, replace(goal, old_rules=measurer.begun_by_first_release())
@@ -66,7 +78,8 @@ def search_line(
         on_finding(so_far)
 
     try:
-        return result_of(search(measurer, commits.line, goal, announce))
+        outcome = search(measurer, commits.line, goal, announce)
+        return outcome, result_of(outcome)
     except EndFailed as failure:
         role = "GOOD" if failure.node == commits.good else "BAD"
         raise end_failed(seen, failure.node, role, folder) from failure

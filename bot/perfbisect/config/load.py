@@ -12,7 +12,8 @@ from perfbisect.system.home import personal_config
 from perfbisect.system.secrets import note_secrets
 
 MAX_BYTES = 1024 * 1024
-_NAMES = "|".join(Config.model_fields)
+# Other programs have a [watch] too, so only our own keys within it count.
+_NAMES = "|".join([*Config.model_fields.keys() - {"watch"}, r"watch(?=\.workloads|\]\s*branch)"])
 _OUR_TABLE = re.compile(rf"^[ \t]*(\[+[ \t]*({_NAMES})\s*([].]|$)|({_NAMES})\s*\.)".encode(), re.MULTILINE)
 
 
@@ -20,13 +21,19 @@ def find_config(named: Path | None) -> Path | None:
     """The file named, else ./config.toml if it is ours, else the user's own."""
     if named:
         return named.expanduser()
-    here = Path("config.toml")
-    if here.is_file():
-        with here.open("rb") as file:
-            # Without the mark and the NULs, a file of ours in UTF-16 is noticed and refused, not passed over.
-            if _OUR_TABLE.search(file.read(MAX_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")):
-                return here
+    if is_ours(here := Path("config.toml")):
+        return here
     return personal_config() if personal_config().is_file() else None
+
+
+def is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        # Without the mark and the NULs, a file of ours in UTF-16 is noticed and refused, not passed over.
+        return bool(
+            _OUR_TABLE.search(file.read(MAX_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b""))
+        )
 
 
 def load_config(path: Path | None) -> Config:
@@ -66,8 +73,16 @@ def _anchored(config: Config, folder: Path) -> Config:
         path = folder / Path(text).expanduser()
         return str(path.absolute()) if path.exists() else text
 
+    def anchor_model(source: str) -> str:
+        return "twin:" * source.startswith("twin:") + anchor(source.removeprefix("twin:"))
+
     places = {"repo": config.project.repo, "releases": config.project.releases}
     project = config.project.model_copy(update={key: anchor(text) for key, text in places.items() if text})
-    twins = {name: "twin:" * source.startswith("twin:") for name, source in config.models.items()}
-    models = {name: twins[name] + anchor(x.removeprefix("twin:")) for name, x in config.models.items()}
-    return config.model_copy(update={"project": project, "models": models})
+    models = {name: anchor_model(source) for name, source in config.models.items()}
+    workloads = {
+        name: each.model_copy(update={"model": anchor_model(each.model)})
+        for name, each in config.watch.workloads.items()
+        if each.model and each.model not in models
+    }
+    watch = config.watch.model_copy(update={"workloads": config.watch.workloads | workloads})
+    return config.model_copy(update={"project": project, "models": models, "watch": watch})

@@ -6,9 +6,13 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, model_validator
 
 from perfbisect.quantities import parse_duration, parse_size
+from perfbisect.system.native import native
 
 Seconds = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 Bytes = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
+Words = Annotated[
+    list[str], BeforeValidator(lambda value: native.split_words(value) if isinstance(value, str) else value)
+]
 # Names become folder names, artifact names and words of a comment.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 

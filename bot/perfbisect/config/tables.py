@@ -5,14 +5,11 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, model_validator
 
 from perfbisect.config.github import GithubTable
-from perfbisect.config.table import Bytes, Name, Seconds, Table
+from perfbisect.config.table import Bytes, Name, Seconds, Table, Words
+from perfbisect.config.watch import WatchTable
 from perfbisect.config.workload import WorkloadTable
 from perfbisect.options import Backend, Kind, plain_choice
-from perfbisect.system.native import native
 
-Words = Annotated[
-    list[str], BeforeValidator(lambda value: native.split_words(value) if isinstance(value, str) else value)
-]
 _AS_WRITTEN = BeforeValidator(lambda value: plain_choice(value) if isinstance(value, str) else value)
 
 
@@ -60,6 +57,7 @@ class Config(Table):
     requests: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
     targets: dict[Name, TargetTable] = Field(default_factory=dict)
     github: GithubTable = Field(default_factory=GithubTable)
+    watch: WatchTable = Field(default_factory=WatchTable)
 
     @model_validator(mode="after")
     def _check_custom_project(self) -> Self:

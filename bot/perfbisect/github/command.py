@@ -22,6 +22,7 @@ USAGE = """\
 /perfbisect GOOD BAD [--target NAME]... [--model NAME] [options] [-- WORKLOAD ARGS]
 /perfbisect BAD [the same options]
 /perfbisect compare A B [the same options]
+/perfbisect check [FULL_HASH] [the same options]
 /perfbisect
 /perfbisect cancel
 /perfbisect help
@@ -48,7 +49,7 @@ _OPTIONS[ACCEPT] = Syntax({"comment"}, "the commits of a pull request that the b
 
 @dataclass
 class Command:
-    verb: Literal["run", "compare", "cancel", "help", "suggest"]
+    verb: Literal["run", "compare", "check", "cancel", "help", "suggest"]
     ends: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)  # a switch has the value ""
@@ -57,7 +58,7 @@ class Command:
     def written(self, more: Mapping[str, str]) -> str:
         """The comment that asks for the same with `more` options."""
         options = [*(("--target", name) for name in self.targets), *{**self.options, **more}.items()]
-        words = [*(["compare"] if self.verb == "compare" else []), *self.ends]
+        words = [*[self.verb] * (self.verb != "run"), *self.ends]
         words += [word for option in options for word in option if word]
         return shown_command(["/perfbisect", *words, *(["--", *self.args] if self.args else [])])
 
@@ -96,8 +97,12 @@ def parse_command(body: str) -> Command:
         return Command("help")
     if first == "cancel":
         return Command("cancel")
-    command = Command("compare" if first == "compare" else "run")
-    _read_words(command, words[1:] if first in ("compare", "run") else words)
+    command = Command("compare" if first == "compare" else "check" if first == "check" else "run")
+    _read_words(command, words[first == command.verb :])
+    if command.verb == "check":
+        if command.ends[1:] or "--find" in command.options:
+            raise BadInput("check takes no --find, and no version but the pull request's head.")
+        return command
     if len(command.ends) not in ((2,) if command.verb == "compare" else (1, 2)):
         given = f"found {len(command.ends)}: {', '.join(command.ends)}" if command.ends else "found none"
         raise BadInput(f"Name two versions, the good one first ({given}). Put other text on a later line.")

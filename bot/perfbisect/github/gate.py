@@ -128,6 +128,8 @@ def _started(plan: JobPlan, run: WorkflowRun) -> str:
     good, bad = map(code, plan.labels)
     if plan.verb == "compare":
         what = f"comparing {good} with {bad}"
+    elif plan.verb == "check":
+        what = f"checking {bad} against its merge base, {good}"
     elif plan.looks_back:
         what = f"looking back from {bad} for a commit to bisect from, at most as far as {good}"
     else:

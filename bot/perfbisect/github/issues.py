@@ -14,6 +14,9 @@ _URL = re.compile(
     r"/(?:issues|pulls?)/(?P<number>[1-9]\d{0,9})(?:[/?#]\S*)?",
     re.ASCII,
 )
+_REMOTE = re.compile(
+    rf"(?:\w+://)?(?:[^/@\s]+@)?(?P<host>[\w.-]+(?::\d+(?=/))?)[:/]{_REPOSITORY}(?:/issues)?/?", re.ASCII
+)
 
 
 def names_an_issue(text: str) -> bool:
@@ -25,13 +28,37 @@ def parse_issue(text: str) -> tuple[str, int]:
     if not match:
         raise BadInput(f"--issue {text[:100]!r} is neither OWNER/REPO#NUMBER nor the URL of an issue.")
     if host := match.groupdict().get("host"):
-        server = urlsplit(api_url()).netloc.lower()
-        if host.lower().removeprefix("www.") not in (server, server.removeprefix("api.")):
-            raise BadInput(
-                f"That issue is on {host}, but the token is for {server}. Set GITHUB_API_URL to that "
-                "server's API (/api/v3 on GitHub Enterprise, /api/v1 on Gitea), and use a token of its own."
-            )
+        _check_host("issue", host)
     return match["repository"], int(match["number"])
+
+
+def parse_repository(text: str) -> str:
+    if re.fullmatch(_REPOSITORY, name := text.rstrip("/"), re.ASCII) and not name.endswith("/.."):
+        return name.removesuffix(".git")
+    if not (match := _REMOTE.fullmatch(text[:500])):
+        raise BadInput(f"--issues {text[:100]!r} is neither OWNER/REPO nor the URL of a repository.")
+    _check_host("repository", match["host"])
+    return match["repository"].removesuffix(".git")
+
+
+def repository_at(url: str) -> str | None:
+    """OWNER/REPO, if the address is on the token's server."""
+    match = _REMOTE.fullmatch(url[:500])
+    return match["repository"].removesuffix(".git") if match and _is_the_server(match["host"]) else None
+
+
+def _is_the_server(host: str) -> bool:
+    server = urlsplit(api_url()).netloc.lower()
+    return host.lower().removeprefix("www.") in (server, server.removeprefix("api."))
+
+
+def _check_host(what: str, host: str) -> None:
+    if not _is_the_server(host):
+        raise BadInput(
+            f"That {what} is on {host}, but the token is for {urlsplit(api_url()).netloc.lower()}. "
+            "Set GITHUB_API_URL to that server's API (/api/v3 on GitHub Enterprise, /api/v1 on Gitea), "
+            "and use a token of its own."
+        )
 
 
 def read_issue(text: str) -> tuple[str, str | None]:

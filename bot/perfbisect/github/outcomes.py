@@ -98,34 +98,39 @@ class Outcomes:
             self.failures[name] = f"Its upload could not be read; re-run the report job. {error}"
 
     def _read(self, name: str, job: Job | None, upload: Upload) -> Result:
-        if upload.size_in_bytes > MAX_UPLOAD:
-            raise Refused(f"it is over {MAX_UPLOAD >> 20} MiB")
-        text = unpack_result(self.run.download(upload, MAX_UPLOAD))
-        doubts = self._check_origin(text, job, upload) if job else [UNCHECKED]
-        result = parse_result(text)
+        result, doubts = read_upload(self.run, job, upload)
         check_result(result, self.plan, name, self._history)
-        _check_renders(result)
+        check_renders(result)
         result.targets[0].notices[:0] = doubts
         return result
 
-    def _check_origin(self, text: bytes, job: Job, upload: Upload) -> list[str]:
-        """Returns notices."""
-        if upload.created_at and job.completed_at and upload.created_at > job.completed_at + CLOCK_SKEW:
-            raise Refused(NOT_ITS_OWN)
-        try:
-            log = self.run.log(job, MAX_LOG)
-        except ApiError:
-            return [UNCHECKED]
-        if receipt(text).encode() not in log:
-            raise Refused(NOT_ITS_OWN)
-        return []
+
+def read_upload(run: WorkflowRun, job: Job | None, upload: Upload) -> tuple[Result, list[str]]:
+    """With notices. Raises `Refused` if its own job did not write it."""
+    if upload.size_in_bytes > MAX_UPLOAD:
+        raise Refused(f"it is over {MAX_UPLOAD >> 20} MiB")
+    text = unpack_result(run.download(upload, MAX_UPLOAD))
+    doubts = _check_origin(run, text, job, upload) if job else [UNCHECKED]
+    return parse_result(text), doubts
+
+
+def _check_origin(run: WorkflowRun, text: bytes, job: Job, upload: Upload) -> list[str]:
+    if upload.created_at and job.completed_at and upload.created_at > job.completed_at + CLOCK_SKEW:
+        raise Refused(NOT_ITS_OWN)
+    try:
+        log = run.log(job, MAX_LOG)
+    except ApiError:
+        return [UNCHECKED]
+    if receipt(text).encode() not in log:
+        raise Refused(NOT_ITS_OWN)
+    return []
 
 
 def failed(name: str, why: str) -> TargetResult:
     return TargetResult(name=name, verdict="error", error=why)
 
 
-def _check_renders(result: Result) -> None:
+def check_renders(result: Result) -> None:
     """Figures that fit the schema can still make no sense, and must not cost the others their report."""
     try:
         render_markdown(result, chart=True)

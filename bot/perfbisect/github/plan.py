@@ -15,12 +15,16 @@ from perfbisect.system.secrets import shown_command
 SPARE_MINUTES = 30
 
 
+def minutes_for(budget: float) -> int:
+    return math.ceil(budget / 60) + SPARE_MINUTES
+
+
 class JobPlan(BaseModel):
     repository: str  # where the comment is
     issue: int
     comment: int
     asker: str
-    verb: Literal["run", "compare"]
+    verb: Literal["run", "compare", "check"]
     repo: str  # what is bisected
     project: str
     good: str
@@ -41,13 +45,18 @@ class JobPlan(BaseModel):
 
     @property
     def timeout_minutes(self) -> int:
-        return math.ceil(self.budget / 60) + SPARE_MINUTES
+        return minutes_for(self.budget)
 
     def argv(self, targets: Iterable[str]) -> list[str]:
         options = [f"{name}={value}" if value else name for name, value in self.options.items()]
         chosen = [f"--target={name}" for name in targets]
         args = ["--", *self.args] if self.args else []
-        return [self.verb, *[self.good] * (not self.looks_back), self.bad, *chosen, *options, *args]
+        ends = (
+            [self.bad, f"--base={self.good}"]
+            if self.verb == "check"
+            else [self.good, self.bad][self.looks_back :]
+        )
+        return [self.verb, *ends, *chosen, *options, *args]
 
     def command(self) -> str:
         return shown_command(["perfbisect", *self.argv(self.targets)])
@@ -56,7 +65,7 @@ class JobPlan(BaseModel):
         return Result(
             run=f"comment-{self.comment}",
             repo=self.repo,
-            kind="compare" if self.verb == "compare" else "bisect",
+            kind="bisect" if self.verb == "run" else self.verb,
             project=self.project,
             find="faster" if self.options.get("--find") == "faster" else "slower",
             good=self.good,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from perfbisect.commands.benchmarks import benchmark_on
 from perfbisect.commands.benchmarks import check_ends as check_benchmark
+from perfbisect.commands.change import fork_point
 from perfbisect.commands.opening import open_versions, with_pasted_command
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
@@ -13,9 +14,10 @@ from perfbisect.github.api import GitHubClient
 from perfbisect.github.arguments import allowed_arguments
 from perfbisect.github.command import ACCEPT, Command, choose
 from perfbisect.github.plan import JobPlan
-from perfbisect.github.pull_requests import accepted_commits, named_pull_request
+from perfbisect.github.pull_requests import accepted_commits, named_pull_request, pull_request_to_check
 from perfbisect.github.trigger import Trigger
-from perfbisect.github.trust import check_ends, open_history
+from perfbisect.github.trust import allowed_tips, check_ends, open_history
+from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import GENERATED, TWIN, plainly
 from perfbisect.options import Options, read_options
@@ -39,12 +41,18 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
     if "--request" in options:
         options["--request"] = choose("request", options["--request"], config.requests)
     budget = _budget(options.pop("--budget", None), config)
-    pull = named_pull_request(command, trigger, config, api)
+    find_pull = pull_request_to_check if command.verb == "check" else named_pull_request
+    pull, versions = find_pull(command, trigger, config, api), command.ends
     pull_head = pull.head if pull else None
     if pull_head:
-        open_history(config, trigger.repository, pull_head).close()
-    given, looks_back = read_options(options), len(command.ends) == 1
-    request = Request(command.ends[0], command.ends[-1], config, given, looks_back=looks_back)
+        with closing(open_history(config, trigger.repository, pull_head)) as history:
+            if command.verb == "check":
+                command, versions = (
+                    replace(command, ends=[pull_head]),
+                    [_merge_base(history, config, pull_head), pull_head],
+                )
+    given, looks_back = read_options(options), len(versions) == 1
+    request = Request(versions[0], versions[-1], config, given, looks_back=looks_back)
     commits = open_versions(request, ordered=command.verb == "run")
     with closing(commits.repository):
         if looks_back:
@@ -72,7 +80,7 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
             issue=trigger.issue,
             comment=trigger.comment,
             asker=trigger.asker,
-            verb="compare" if command.verb == "compare" else "run",
+            verb=command.verb if command.verb in ("compare", "check") else "run",
             repo=commits.repository.name,
             project=commits.project.kind,
             good=commits.good,
@@ -100,10 +108,28 @@ def matrix(plan: JobPlan, config: Config) -> dict[str, list[dict[str, object]]]:
     return {"include": [{"target": t, "runs_on": config.targets[t].runs_on, **shared} for t in plan.targets]}
 
 
+def needed_targets(config: Config) -> list[str]:
+    if served := served_targets(config):
+        return served
+    raise BadInput("No target has a runner. Give a [targets.NAME] table of config.toml its runs_on.")
+
+
+def _merge_base(history: Repository, config: Config, head: str) -> str:
+    if not history.find_commit(head):
+        raise BadInput(
+            f"The head, {head[:9]}, cannot be fetched without a token. The repository must be public."
+        )
+    if not (base := fork_point(history, head, list(allowed_tips(history, config).values()))):
+        raise BadInput("This pull request has no history in common with the branches of github.branches.")
+    if base == head:
+        raise BadInput(
+            "All of this pull request is on an allowed branch already, so there is no change to check."
+        )
+    return base
+
+
 def _targets(command: Command, config: Config) -> list[str]:
-    served = served_targets(config)
-    if not served:
-        raise BadInput("No target has a runner. Give a [targets.NAME] table of config.toml its runs_on.")
+    served = needed_targets(config)
     return list(dict.fromkeys(choose("target", name, served) for name in command.targets)) or served
 
 

@@ -9,6 +9,7 @@ from perfbisect.github.failures import replying_on_failure
 from perfbisect.github.outcomes import Outcomes
 from perfbisect.github.plan import JobPlan
 from perfbisect.github.thread import IssueThread
+from perfbisect.report import checked
 from perfbisect.report.answer import STATES
 from perfbisect.report.escape import code
 from perfbisect.report.markdown import render_markdown
@@ -48,4 +49,5 @@ def notify(thread: IssueThread, occasion: str, plan: JobPlan, line: str) -> None
 
 
 def verdicts(result: Result) -> str:
-    return "; ".join(f"{code(target.name)}: {STATES[target.verdict]}" for target in result.targets)
+    states = STATES | (checked.STATES if result.kind == "check" else {})
+    return "; ".join(f"{code(target.name)}: {states[target.verdict]}" for target in result.targets)

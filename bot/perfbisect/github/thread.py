@@ -26,7 +26,7 @@ class IssueThread:
         self.number = number
         self._issue = api.github.get_repo(repository).get_issue(number)
         self._address = f"/repos/{repository}/issues"
-        self._login = _own_login(api)
+        self._login = own_login(api)
         self._known: dict[str, Comment] = {}
 
     def __str__(self) -> str:
@@ -86,7 +86,7 @@ class IssueThread:
         return login == self._login if self._login else login.endswith("[bot]")
 
 
-def _own_login(api: GitHubClient) -> str | None:
+def own_login(api: GitHubClient) -> str | None:
     """None for the token of a workflow or an App, which may not ask who it is."""
     try:
         return api.call(lambda: str(api.send("GET", "/user")["login"]), attempts=3)

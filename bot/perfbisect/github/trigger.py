@@ -20,6 +20,7 @@ class Trigger:
     asker: str
     body: str
     edited: bool = False  # after it was relayed
+    written_at: str | None = None
 
     def dispatch_inputs(self) -> dict[str, str]:
         """Where to find the comment. Its text is never sent on."""
@@ -60,7 +61,9 @@ def _trigger(repository: str, issue: int, comment: dict[str, Any]) -> Trigger | 
     user, body = comment.get("user"), comment.get("body") or ""
     if not user or user.get("type") == "Bot" or command_line(body) is None:
         return None
-    return Trigger(repository, issue, comment["id"], user["login"], body)
+    return Trigger(
+        repository, issue, comment["id"], user["login"], body, written_at=comment.get("created_at")
+    )
 
 
 def _digest(body: str) -> str:

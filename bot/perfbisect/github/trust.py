@@ -10,10 +10,8 @@ from perfbisect.github.plan import JobPlan
 from perfbisect.history.clones import fetch_commit
 from perfbisect.history.process import GitFailed
 from perfbisect.history.repository import Repository
-from perfbisect.projects.commit_range import open_repository_for
+from perfbisect.projects.commit_range import KOBOLDCPP_BRANCH, open_repository_for
 from perfbisect.request import Request
-
-KOBOLDCPP_BRANCH = "concedo_experimental"
 
 
 def open_history(config: Config, repository: str, pull_head: str | None) -> Repository:

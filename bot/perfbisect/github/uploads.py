@@ -59,16 +59,20 @@ def check_result(result: Result, plan: JobPlan, target: str, history: Repository
         include=question
     ):
         raise Refused("it answers another question than the one asked")
-    (outcome,) = result.targets
-    if outcome.look_back and not plan.looks_back:
+    if result.targets[0].look_back and not plan.looks_back:
         raise Refused("it answers another question than the one asked")
+    check_findings(result, plan.good, plan.bad, history)
+
+
+def check_findings(result: Result, good: str, bad: str, history: Repository) -> None:
+    (outcome,) = result.targets
     findings = [each for finding in outcome.findings for each in _with_upstream(finding)]
     if not all(
         re.fullmatch("[0-9a-f]{40}", sha) for sha in (*result.commits, *_mentioned(outcome, findings))
     ):
         raise Refused("it names a commit by something other than its hash")
     blamed = {sha for finding in findings for sha in (*finding.commits, *finding.merges)}
-    if not blamed <= set(history.git("rev-list", plan.bad, f"^{plan.good}", "--").split()):
+    if not blamed <= set(history.git("rev-list", bad, f"^{good}", "--").split()):
         raise Refused("it names a commit outside the range")
     whole = all(len(f.commits) == 1 if f.kind == "commit" else f.commits for f in findings)
     if not whole or (outcome.verdict in ("culprit", "range") and not findings):

@@ -7,11 +7,14 @@ from perfbisect.history.naming import Naming
 from perfbisect.history.numbering import build_numbers, pull_request_of
 from perfbisect.history.process import GitFailed
 from perfbisect.history.repository import Repository
+from perfbisect.history.working_tree import is_snapshot
 from perfbisect.result import Commit
 
 
 def label(repository: Repository, sha: str, naming: Naming) -> str | None:
     """The commit's build number, or else a tag of it."""
+    if is_snapshot(repository, sha):
+        return "working tree"
     tags = [ref[10:] for ref, to in repository.refs.items() if to == sha and ref.startswith("refs/tags/")]
     if naming.build_numbers:
         if numbered := [tag for tag in tags if re.fullmatch(r"b\d+", tag)]:

@@ -95,6 +95,7 @@ class Journal:
             self.sql("BEGIN IMMEDIATE")
             self.sql("DELETE FROM runs WHERE id = ?", run_id)
             self.sql("DELETE FROM answers WHERE experiment = ?", run_id)
+            self.sql("DELETE FROM passes WHERE watch = ?", run_id)
             for target_run_id in target_run_ids:
                 for rows in _ROWS_OF_A_TARGET_RUN:
                     self.sql(f"DELETE FROM {rows}", target_run_id)

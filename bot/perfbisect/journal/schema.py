@@ -59,7 +59,10 @@ ALTER TABLE runs ADD bad TEXT;
 UPDATE runs SET good = end_of(result, 'good'), bad = end_of(result, 'bad') WHERE result IS NOT NULL;
 CREATE TABLE work (target_run_id TEXT PRIMARY KEY, work JSON)"""
 
-_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
+_VERSION_4 = """
+CREATE TABLE passes (id INTEGER PRIMARY KEY, watch TEXT, record TEXT)"""
+
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
 VERSION = len(_MIGRATIONS)
 _WAIT_SECONDS = 5  # for another command that is doing the same upgrade
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.history.clones import uncommitted
 from perfbisect.history.ends import resolve_ends
@@ -15,6 +16,8 @@ from perfbisect.projects.kinds import KINDS, KNOWN
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
 from perfbisect.system.home import home
+
+KOBOLDCPP_BRANCH = "concedo_experimental"
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,12 @@ def open_repository_for(request: Request) -> Repository:
 def open_range(request: Request, *, ordered: bool = True) -> CommitRange:
     """Unless `ordered`, the ends may be any two commits, and the line is just those."""
     repository = open_repository_for(request)
-    project = _named_kind(request) or _detect(repository, repository.default_tip)
+    project = project_at(request, repository, repository.default_tip)
     naming = (project or CUSTOM).naming
     ends = resolve_ends(repository, request.good, request.bad, naming, ordered=ordered)
     good, bad = ends.good, ends.bad
     # One repository may hold two projects, so the ends decide, not the branch.
-    project = _named_kind(request) or _detect(repository, bad)
+    project = project_at(request, repository, bad)
     if not project:
         raise BadInput(
             f"{repository.name} is neither llama.cpp nor KoboldCpp. Run this in a clone of one, "
@@ -123,5 +126,11 @@ def _named_kind(request: Request) -> Project | None:
     return KINDS[kind] if kind else None
 
 
-def _detect(repository: Repository, commit: str) -> Project | None:
-    return next((project for project in KNOWN if project.is_own(repository, commit)), None)
+def project_at(request: Request, repository: Repository, commit: str) -> Project | None:
+    return _named_kind(request) or next((each for each in KNOWN if each.is_own(repository, commit)), None)
+
+
+def main_branches(repository: Repository, config: Config) -> list[str]:
+    """Those that changes are made for. They need not exist."""
+    names = repository.default_branch, KOBOLDCPP_BRANCH, config.watch.branch, *config.github.branches
+    return list(dict.fromkeys(filter(None, names)))

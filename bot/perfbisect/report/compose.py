@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfbisect.report import changes, curves, details, looking_back, releases, reported
+from perfbisect.report import changes, checked, curves, details, looking_back, releases, reported, watched
 from perfbisect.report.advice import next_steps
 from perfbisect.report.answer import (
     STATES,
@@ -27,6 +27,10 @@ MAX_COLUMNS = 5
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
+    if result.kind == "check":
+        return _check(result, pending)
+    if result.kind == "watch":
+        return _watch(result)
     if len(result.targets) == 1 and not pending:
         target = result.targets[0]
         return [
@@ -42,6 +46,30 @@ def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
         *_closing(result),
         *(_folded_target(result, target) for target in result.targets),
     ]
+
+
+def _check(result: Result, pending: Mapping[str, str]) -> list[Block]:
+    named = len(result.targets) + len(pending) > 1
+    blocks: list[Block] = [Paragraph(checked.answer(result, is_whole=not pending), Rank.ANSWER)]
+    if result.good == result.bad:
+        return blocks
+    blocks += [block for target in result.targets for block in checked.evidence(result, target, named=named)]
+    blocks += [Paragraph([literal(name), f": {state}."]) for name, state in pending.items()]
+    return [
+        *blocks,
+        *_closing(result),
+        *(x for target in result.targets for x in details.folded(result, target)),
+    ]
+
+
+def _watch(result: Result) -> list[Block]:
+    blocks = list(watched.troubles(result))
+    for news in (each for each in result.news or () if each.is_new):
+        blocks.append(Paragraph(watched.headline(news), Rank.ANSWER))
+        if news.kind in ("slowdown", "slide"):
+            found = news.result
+            blocks += [*_evidence(found, found.targets[0]), *_closing(found)]
+    return blocks or [Paragraph(watched.no_news(result), Rank.ANSWER)]
 
 
 def _across_targets(result: Result) -> Iterator[Block]:
@@ -153,7 +181,8 @@ def _closing(result: Result) -> Iterator[Block]:
         yield Bullets(
             strong("Notices"), capped([*dict.fromkeys(result.notices), *notices], 30), Rank.EVIDENCE
         )
-    if advice := _once(result, [(line, t.name) for t in result.targets for line in next_steps(result, t)]):
+    advise = checked.next_steps if result.kind == "check" else next_steps
+    if advice := _once(result, [(line, t.name) for t in result.targets for line in advise(result, t)]):
         yield Bullets(strong("Next"), capped(advice))
     yield from releases.commands(result)
     if result.command:

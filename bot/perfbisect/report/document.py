@@ -36,6 +36,7 @@ class Grid:
     align: str  # "l" or "r" for each column
     rows: Sequence[Sequence[Line]]
     rank: Rank = Rank.EVIDENCE
+    to_paste: bool = False  # a terminal shows it as Markdown
 
 
 @dataclass(frozen=True)

@@ -40,13 +40,17 @@ def step_blocks(step: Findings, names: Names, lead: Line, *, named_above: bool) 
     after = ["Commit " if first.kind == "commit" else "After ", names.name(last)]
     yield changes.table(releases.table_title(first), (before, after), list(measured.values()), result)
 
-    if facts := list(_facts(step, names)):
-        yield Bullets("", capped(facts, 20))
-    for explanation in explanations(step):
-        yield from _lines(explanation, last, names)
+    yield from learned(step, names)
     for inner in [] if names.upstream else upstream_steps(step):
         lead = (strong("In llama.cpp"), ", ")
         yield from step_blocks(inner, Names(result, upstream=True), lead, named_above=True)
+
+
+def learned(step: Findings, names: Names) -> Iterator[Block]:
+    if facts := list(_facts(step, names)):
+        yield Bullets("", capped(facts, 20))
+    for explanation in explanations(step):
+        yield from _lines(explanation, step[0].commits[-1], names)
 
 
 def explanations(step: Findings) -> list[Explanation]:
@@ -57,7 +61,7 @@ def explanations(step: Findings) -> list[Explanation]:
 
 def _facts(step: Findings, names: Names) -> Iterator[Line]:
     first, result = step[0], names.result
-    if not names.upstream:
+    if not names.upstream and result.kind != "check":
         yield _share(step)
     yield from releases.facts(step, names)
     if first.merges:

@@ -26,6 +26,11 @@ class Drawing:
 
 
 def render_html(result: Result) -> str:
+    area = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return templates().get_template("page.html").render(blocks=compose(result), run=result.run, **area)
+
+
+def templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("perfbisect.report", "."),
         autoescape=True,
@@ -35,8 +40,7 @@ def render_html(result: Result) -> str:
     )
     environment.filters |= {each.__name__: each for each in (fragments, lines, one_line, figure, draw)}
     environment.filters["kind"] = lambda block: type(block).__name__
-    area = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
-    return environment.get_template("page.html").render(blocks=compose(result), run=result.run, **area)
+    return environment
 
 
 def draw(plot: Plot) -> Drawing:

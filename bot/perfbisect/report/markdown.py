@@ -70,7 +70,15 @@ def _titled(title: Line, body: str) -> str:
 
 
 def _row(cells: Sequence[Line]) -> str:
-    return "| " + " | ".join(_line(line, in_table=True) for line in cells) + " |"
+    return "| " + " | ".join(map(table_cell, cells)) + " |"
+
+
+def render_line(line: Line) -> str:
+    return _line(line)
+
+
+def table_cell(line: Line) -> str:
+    return _line(line, in_table=True)
 
 
 def _line(line: Line, *, in_table: bool = False) -> str:

@@ -13,6 +13,7 @@ from rich.text import Text
 from perfbisect.report.compose import compose
 from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph
 from perfbisect.report.escape import lines
+from perfbisect.report.markdown import table_cell
 from perfbisect.report.text import Line, fragments
 from perfbisect.result import Result
 
@@ -23,7 +24,7 @@ _MOST_DIFF_LINES = 20
 
 def print_result(result: Result, console: Console) -> None:
     blocks = compose(result)
-    if console.is_terminal:
+    if console.is_terminal and result.kind != "watch":
         blocks.append(blocks[0])  # the first line has scrolled away by now
     for index, parts in enumerate(filter(None, (list(_block(block)) for block in blocks))):
         if index:
@@ -44,6 +45,8 @@ def _block(block: Block) -> Iterator[Text | Table]:
             yield _text(block.line)
         case Bullets():
             yield from (Text.assemble("  - ", _text(item)) for item in block.items)
+        case Grid(to_paste=True):
+            yield Text(_as_markdown(block))
         case Grid():
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
             for title_line, side in zip(block.header, block.align, strict=True):
@@ -62,6 +65,23 @@ def _block(block: Block) -> Iterator[Text | Table]:
             yield Text(block.summary, style="bold")
             for inner in block.blocks:
                 yield from _block(inner)
+
+
+def _as_markdown(grid: Grid) -> str:
+    cells = [[table_cell(line) for line in row] for row in (grid.header, *grid.rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    rule = [
+        "-" * (width - 1) + (":" if side == "r" else "-")
+        for width, side in zip(widths, grid.align, strict=True)
+    ]
+    padded = (
+        (
+            f"{x:{'>' if side == 'r' else '<'}{width}}"
+            for x, side, width in zip(row, grid.align, widths, strict=True)
+        )
+        for row in (cells[0], rule, *cells[1:])
+    )
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
 
 
 def _text(line: Line) -> Text:

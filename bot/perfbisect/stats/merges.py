@@ -28,7 +28,7 @@ class Merges:
             parent, nodes = outer[0].before, outer[0].nodes
             inner: dict[str, list[Step]] = defaultdict(list)
             try:
-                enter = len(nodes) == 1 and not stopped
+                enter = self.main.samples.goal.enter_merges and len(nodes) == 1 and not stopped
                 for side in self.main.samples.measurer.sides(parent, nodes[0]) if enter else ():
                     key = (*side, *(step.metric for step in outer))
                     if key not in self._searched:

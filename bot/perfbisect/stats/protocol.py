@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 Node = str
 Bounds = tuple[int, int]  # a span, by the positions of its ends in the line
 Costs = Mapping[str, float]
+Direction = Literal["slower", "faster"]
 Purpose = Literal["reproduce", "search", "confirm", "compare"]
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive"]
 Obstacle = Literal["digits", "variation", "masked"]  # why more launches would not settle it
@@ -18,12 +19,13 @@ Obstacle = Literal["digits", "variation", "masked"]  # why more launches would n
 
 @dataclass(frozen=True)
 class Goal:
-    find: Literal["slower", "faster"] = "slower"
+    find: Direction = "slower"
     min_effect: float = 0.02
     false_blame: float = 0.01
     metric: str | None = None
     allow_huge_gap: bool = False
     try_revert: bool = False  # on the bad end, even if builds are dear
+    enter_merges: bool = True
     old_rules: bool = False  # asks what the first release asked, so that its runs need no new launches
 
 

@@ -2,40 +2,49 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import partial
 from itertools import zip_longest
 
 from perfbisect.commands.explain.culprit import Culprit
 from perfbisect.commands.run import Run
+from perfbisect.measure.runner import Runner
+from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Check
 
 _NUMBER = re.compile(r"(-?\b\d+\.\d+(?:[eE][-+]?\d+)?\b)")
 
 
 def same_output(run: Run, culprit: Culprit) -> Check:
-    project, benchmark = culprit.commits.project, culprit.runner.workload
+    fast = "parent" if culprit.goal.find == "slower" else "culprit"
+    return compare_outputs(
+        run, culprit.runner, culprit.commits, {"parent": culprit.parent, "culprit": culprit.sha}, fast
+    )
+
+
+def compare_outputs(
+    run: Run, timed: Runner, commits: CommitRange, sides: Mapping[str, str], fast: str | None
+) -> Check:
+    """`sides` has two commits by what they are called, and `fast` is one of those names."""
+    project, benchmark = commits.project, timed.workload
     if benchmark.model and benchmark.model.weights in ("twin", "generated"):
         return Check(status="unknown", summary="The outputs were not compared: that needs real weights.")
     check = project.output_check(*(getattr(benchmark, each.name) for each in fields(benchmark)))
-    runner, tolerance = run.runner(project, check, culprit.runner.progress), project.tolerance
+    runner, tolerance = run.runner(project, check, timed.progress), project.tolerance
     revision = f" revision {check.revision}" * bool(check.revision)
-    journal = culprit.measurer(run, f"output {benchmark.config.workload.check}{revision}")
+    journal = run.measurer(
+        timed, commits, [f"output {benchmark.config.workload.check}{revision}", *sides.values()]
+    )
     before, after = (
-        journal.remembered(sha, partial(runner.output, run.patches.tree(sha), sha))
-        for sha in (culprit.parent, culprit.sha)
+        journal.remembered(sha, partial(runner.output, run.patches.tree(sha), sha)) for sha in sides.values()
     )
-    difference = _first_difference(before, after, tolerance)
-    if not difference:
-        return Check(
-            status="yes", summary=f"Parent and culprit compute the same output, within {tolerance:.1%}."
-        )
-    fast = "parent" if culprit.goal.find == "slower" else "culprit"
-    return Check(
-        status="no",
-        summary=f"The output differs: the parent gives `{difference[0]}`, the culprit `{difference[1]}`. "
-        f"The {fast} may be fast because it is wrong.",
-    )
+    first, second = sides
+    if not (difference := _first_difference(before, after, tolerance)):
+        summary = f"{first.capitalize()} and {second} compute the same output, within {tolerance:.1%}."
+        return Check(status="yes", summary=summary)
+    summary = f"The output differs: the {first} gives `{difference[0]}`, the {second} `{difference[1]}`."
+    return Check(status="no", summary=summary + f" The {fast} may be fast because it is wrong." * bool(fast))
 
 
 def _first_difference(before: str, after: str, tolerance: float) -> tuple[str, str] | None:

@@ -7,12 +7,12 @@ from perfbisect.commands.explain.affected import other_metrics, other_target
 from perfbisect.commands.explain.culprit import Culprit
 from perfbisect.commands.explain.defaults import benchmark_changed, changed_defaults
 from perfbisect.commands.explain.lines import responsible_lines
-from perfbisect.commands.explain.output import same_output
+from perfbisect.commands.explain.output import compare_outputs, same_output
 from perfbisect.commands.explain.undo import branch_tip, revert
 from perfbisect.commands.run import Run
 from perfbisect.errors import Broken, OutOfBudget
 from perfbisect.measure.runner import Runner
-from perfbisect.result import Check, Explanation, carriers
+from perfbisect.result import Check, Explanation, TargetResult, carriers
 
 
 def always(run: Run, culprit: Culprit, runners: Sequence[Runner]) -> None:
@@ -45,6 +45,28 @@ def on_request(run: Run, culprit: Culprit) -> None:
         return
     explanation.revert = _answer("The revert was not measured", lambda: revert(run, culprit))
     explanation.tip = _answer("The branch tip cannot be compared", lambda: branch_tip(run, culprit))
+    _add_lines(run, culprit, explanation)
+
+
+def explain_change(run: Run, runner: Runner, culprit: Culprit | None, found: TargetResult) -> None:
+    """Of a check. Its output matters even if it is not slower: it may be fast because it is wrong."""
+    if culprit:
+        always(run, culprit, [])
+    if not run.request.options.explain:
+        return
+    runner.progress.step, sides = "explain", {"base": run.commits.good, "change": run.commits.bad}
+    outputs = partial(compare_outputs, run, runner, run.commits, sides, "base" if culprit else None)
+    same = _answer("The outputs were not compared", outputs)
+    if not culprit:
+        found.same_output = same
+        return
+    explanation = Explanation(same_output=same)
+    for finding in culprit.findings:
+        finding.explanation = explanation
+    _add_lines(run, culprit, explanation)
+
+
+def _add_lines(run: Run, culprit: Culprit, explanation: Explanation) -> None:
     lines = partial(responsible_lines, run, culprit, explanation)
     explanation.lines = _answer("The lines were not narrowed", lines)
     diff_lines = sum(1 + hunk.diff.count("\n") for hunk in explanation.hunks)

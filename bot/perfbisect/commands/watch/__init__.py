@@ -1,0 +1,1 @@
+"""perfbisect watch: one pass over what is new on a branch."""

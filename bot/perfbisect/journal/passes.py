@@ -1,0 +1,29 @@
+"""The passes of one watch."""
+
+from dataclasses import dataclass
+
+from perfbisect.errors import MachineFailure
+from perfbisect.journal.journal import Journal
+from perfbisect.series import Pass
+
+
+@dataclass(frozen=True)
+class Passes:
+    journal: Journal
+    watch: str
+
+    def read(self) -> list[Pass]:
+        """Oldest first."""
+        rows = self.journal.sql("SELECT id, record FROM passes WHERE watch = ? ORDER BY id", self.watch)
+        try:
+            return [Pass.model_validate_json(text).model_copy(update={"number": row}) for row, text in rows]
+        except ValueError as error:
+            raise MachineFailure(
+                f"The journal's record of this watch is damaged. `perfbisect clean --run {self.watch}` "
+                "forgets it, and --base then says where to start again."
+            ) from error
+
+    def write(self, record: Pass) -> None:
+        values = record.number or None, self.watch, record.model_dump_json(exclude_none=True)
+        self.journal.sql("INSERT OR REPLACE INTO passes VALUES (?, ?, ?)", *values)
+        record.number = record.number or self.journal.sql("SELECT last_insert_rowid()")[0][0]

@@ -1,0 +1,67 @@
+"""What a pass of `watch` has to tell."""
+
+from collections.abc import Iterator
+
+from perfbisect.report import changes
+from perfbisect.report.answer import identify, sought
+from perfbisect.report.document import Block, Listing, Paragraph, Rank
+from perfbisect.report.escape import safe_label
+from perfbisect.report.names import Names
+from perfbisect.report.text import Line, literal, strong
+from perfbisect.result import Change, News, Result
+
+KINDS = {"slowdown": "Slowdown", "slide": "Slow slide", "speedup": "Speed-up", "fix": "Fixed"}
+
+
+def measured(news: News) -> list[Change]:
+    [target] = news.result.targets
+    return [*target.findings] or sought(target.metrics, news.result) or target.metrics
+
+
+def headline(news: News) -> Line:
+    return [strong(KINDS[news.kind]), " on ", literal(news.series), ": ", what_happened(news)]
+
+
+def what_happened(news: News) -> Line:
+    names, findings = Names(news.result), news.result.targets[0].findings
+    change = changes.phrase(measured(news), news.result)
+    if not findings:
+        ends = names.name(news.result.good), " to ", names.name(news.result.bad)
+        return ["from ", ends, ", ", change, ", with no one commit to blame."]
+    who = identify(findings, names, link=True)
+    if news.kind == "fix":
+        return [who, " brings back the speed that ", names.both(news.commits[-1]), " lost: ", change, "."]
+    return [who, " changed ", change, "."]
+
+
+def title(news: News) -> str:
+    """For an issue. A title cannot quote, so it has no subject, which could mention someone."""
+    names, largest = Names(news.result), changes.largest_first(measured(news))[0]
+    what = f"{safe_label(largest.metric)} {changes.percent(largest.change)} on {safe_label(news.series)}"
+    if news.kind == "slide":
+        good, bad = (safe_label(names.brief(sha)) for sha in (news.result.good, news.result.bad))
+        return f"Slow slide from {good} to {bad}: {what}"
+    sha, label = news.commits[-1], safe_label(names.commit(news.commits[-1]).label or "")
+    where = "in" if len(news.commits) == 1 else f"in {len(news.commits)} commits up to"
+    return f"Slowdown {where} {sha[:9]}{f' ({label})' * bool(label)}: {what}"
+
+
+def troubles(result: Result) -> Iterator[Block]:
+    yield from map(Paragraph, result.notices)
+    for target in result.targets:
+        lead: Line = [literal(target.name), ": "]
+        yield from (Paragraph([lead, notice]) for notice in target.notices)
+        cause, _, output = (target.error or "").strip().partition("\n")
+        if cause or target.stopped:
+            state = strong("Failed:" if cause else "Unfinished:")
+            yield Paragraph([lead, state, " ", cause or target.stopped or ""], Rank.ANSWER)
+        if output:
+            yield Listing("", output)
+
+
+def has_news(result: Result) -> bool:
+    return any(troubles(result)) or any(each.is_new for each in result.news or ())
+
+
+def no_news(result: Result) -> Line:
+    return [strong("Nothing changed"), " up to ", Names(result).name(result.bad), "."]
