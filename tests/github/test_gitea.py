@@ -75,3 +75,13 @@ def test_an_unknown_issue_and_a_wrong_token_are_bad_input(gitea, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", "wrong")
     with pytest.raises(BadInput, match="token was refused"):
         connect_issue(gitea.issue)
+
+
+def test_a_watch_opens_one_issue_and_comments_on_its_fix(gitea, toy, cli):
+    gitea.ask("POST", "/user/repos", name="watched")
+    toy.configure("[targets.one]\n[targets.two]")
+    for speed in ("100.00", "70.00", "100.00"):
+        toy.add(speed)
+        assert cli("watch", "--issues", f"{gitea.url}/maintainer/watched").status == 0
+    (issue,) = gitea.ask("GET", "/repos/maintainer/watched/issues")
+    assert toy.commits[1][:9] in issue["title"] and issue["comments"] == 1

@@ -70,3 +70,33 @@ def test_a_head_on_top_of_another_branch_needs_it_even_to_compare(bot, github, p
     assert bot.say(f"/perfbisect compare v5 {pull[1]}", issue=2) == {}
     assert bot.say(offered(bot), issue=2)
     assert bot.plan.verb == "compare"
+
+
+def test_check_measures_a_head_that_was_standing_against_its_merge_base(bot, github, pull, tmp_path):
+    bot.repo.commit("Main moves on", {"work.sh": WORK.format(version=10, passes=9)})
+    github.pushed_at = "2026-01-01T11:00:00Z"
+    assert bot.say("/perfbisect check --target wide", issue=2)
+    assert (bot.plan.good, bot.plan.bad) == (bot.commits[-1], pull[1])
+    assert run_target(bot) == 0 and not (tmp_path / "ran").exists()
+    github.upload("wide", {"result.json": (tmp_path / "out/result.json").read_text()})
+    bot.step("report")
+    assert "**Slower:**" in bot.answer and "| Speedup |" in bot.answer
+    assert "`wide`: slower" in github.bodies()[-1]
+
+
+@pytest.mark.parametrize("pushed_at", [None, "2026-01-01T11:58:00Z", "2026-01-01T12:00:05Z"])
+def test_check_asks_for_the_hash_if_the_head_may_have_moved(bot, github, pull, pushed_at):
+    github.pushed_at = pushed_at
+    assert bot.say("/perfbisect check --sweep", issue=2) == {}
+    assert offered(bot) == f"/perfbisect check {pull[1]} --sweep"
+    assert bot.say(f"/perfbisect check {pull[0]}", issue=2) == {}
+    assert bot.say(offered(bot), issue=2) and bot.plan.bad == pull[1]
+
+
+def test_check_keeps_the_other_rules(bot, github, pull):
+    assert bot.say("/perfbisect check") == {} and "is for pull requests" in bot.answer
+    github.pull_bases[2] = pull[0]
+    assert bot.say(f"/perfbisect check {pull[1]}", issue=2) == {} and "--accept" in offered(bot)
+    assert bot.say(offered(bot), issue=2)
+    bot.configure("")
+    assert bot.say(f"/perfbisect check {pull[1]}", issue=2) == {} and "github.pull_requests" in bot.answer

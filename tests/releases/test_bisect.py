@@ -177,3 +177,19 @@ def test_the_reporter_runs_the_line_of_a_reply_and_sends_back_the_result(history
     assert json.dumps(str(tmp_path))[1:-1] not in sent
     (tmp_path / "sent.json").write_text(sent, "utf-16")
     assert "between releases b10 and b13" in shown(cli, "sent.json")
+
+
+def test_one_version_looks_past_releases_that_are_missing(history, run):
+    history.publish(7, 15)
+    assert run("b15").target["findings"][0]["releases"]["good"] == history.shas(7)[0]
+
+
+def test_good_never_stands_in_for_a_damaged_bad_and_a_repair_is_seen(history, run, server):
+    history.publish(10, 20)
+    damaged = {key: content for key, content in server.files.items() if key[0] == "b20"}
+    for (tag, name), content in damaged.items():
+        server.publish(tag, name, content[:100])
+    ran = run("b10", "b20")
+    assert ran.status == 2 and "cannot be unpacked" in ran.err
+    history.publish(20)
+    assert run("b10", "b20").target["findings"]

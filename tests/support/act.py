@@ -36,6 +36,8 @@ class Act:
         workflows = self.folder / "workflows" / name
         workflows.mkdir(parents=True, exist_ok=True)
         for path in repo.path.glob(".github/workflows/*.yml"):
+            if "inputs" in event and "watch" in path.name:
+                continue  # GitHub dispatches one workflow by its name, and act all
             # A key that is newer than act. actionlint checks it.
             (workflows / path.name).write_text(path.read_text().replace("      deployment: false\n", ""))
         repo.git("config", "remote.origin.url", f"{self.github.url}/{name}")
@@ -43,8 +45,15 @@ class Act:
         env = self.env | dict.fromkeys(("GITHUB_API_URL", "GITHUB_SERVER_URL"), self.github.url)
         env |= {"GITHUB_REPOSITORY": name, "UPLOADS": self.uploads}
         secrets = {"GITHUB_TOKEN": "workflow-token"} | (secrets or {})
+        kind = (
+            "schedule"
+            if "schedule" in event
+            else "workflow_dispatch"
+            if "inputs" in event
+            else "issue_comment"
+        )
         command = [
-            *(self.program, "workflow_dispatch" if "inputs" in event else "issue_comment"),
+            *(self.program, kind),
             *("--eventpath", self.folder / "event.json", "--workflows", workflows, "--concurrent-jobs=4"),
             *(
                 f"--platform={label}=-self-hosted"

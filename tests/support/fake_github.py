@@ -55,8 +55,12 @@ class FakeGitHub:
         self.reactions = []
         self.pull_heads = {}
         self.pull_bases = {}
+        self.pushed_at = None  # to the repository of any pull request's head
+        self.opened = []  # the issues that were made through the API
+        self.settings = {}  # more answers, by the path after the repository's
         self.reaches = {}  # the one repository of a token that is limited
         self.jobs = {}
+        self.job_kind = "bisect"
         self.logs = {}
         self.dispatched_run = None
         self.artifacts = {}
@@ -73,6 +77,7 @@ class FakeGitHub:
         comment = {
             "id": number,
             "body": body,
+            "created_at": "2026-01-01T12:00:00Z",
             "user": {"login": login, "type": "Bot" if login.endswith("[bot]") else "User"},
             "url": f"{self.url}/repos/{repo}/issues/comments/{number}",
             "issue_url": f"{self.url}/repos/{repo}/issues/{issue}",
@@ -80,6 +85,13 @@ class FakeGitHub:
         }
         self.comments.append(comment)
         return comment
+
+    def open_issue(self, login, title, body):
+        number = len(self.opened) + 1
+        issue = {"number": number, "title": title, "body": body, "state": "open", "user": {"login": login}}
+        address = {"html_url": f"{self.url}/org/project/issues/{number}", "author_association": "NONE"}
+        self.opened.append(issue | address)
+        return self.opened[-1]
 
     def event(self, comment, action="created"):
         repo, issue = re.search(f"{REPO}/issues/(\\d+)", comment["issue_url"]).groups()
@@ -104,7 +116,7 @@ class FakeGitHub:
         done = status == "completed"
         self.jobs[target] = {
             "id": zlib.crc32(target.encode()),
-            "name": target if target == "gate" else f"bisect {target}",
+            "name": target if target == "gate" else f"{self.job_kind} {target}",
             "status": status,
             "conclusion": conclusion if done else None,
             "runner_name": runner,
@@ -157,6 +169,8 @@ class FakeGitHub:
         found = re.fullmatch(f"{REPO}(.*)", request.path)
         if not found or self.reaches.get(request.token, found["repo"]) != found["repo"]:
             return NOT_FOUND
+        if request.method == "GET" and found[2] in self.settings:
+            return 200, self.settings[found[2]]
         match request.method, *(int(p) if p.isdecimal() else p for p in found[2].split("/")[1:]):
             case ("GET",):
                 return 200, {"default_branch": "main"}
@@ -164,9 +178,16 @@ class FakeGitHub:
                 return 200, {"permission": self.permissions.get(user, "read")}
             case "GET", "pulls", number if number in self.pull_heads:
                 return 200, {
-                    "head": {"sha": self.pull_heads[number]},
+                    "head": {"sha": self.pull_heads[number], "repo": {"pushed_at": self.pushed_at}},
                     "base": {"sha": self.pull_bases.get(number)},
                 }
+            case "GET", "issues":
+                return 200, self.opened[::-1]
+            case "POST", "issues":
+                return 201, self.open_issue(login, **request.body)
+            case "PATCH", "issues", number:
+                self.opened[number - 1].update(request.body)
+                return 200, self.opened[number - 1]
             case method, "issues", "comments", number, *rest:
                 return self._comment(method, number, rest, request.body)
             case method, "issues", number, *rest if number < 10:

@@ -103,6 +103,10 @@ def parse(argv: list[str]) -> Invocation:
     if len(parsed.operands) > len(operands.split()):
         if command == "check":
             parser.error("check takes one version; name the other with --base")
+        if vars(parsed).get("releases"):
+            parser.error(
+                "there are too many versions. --releases takes no value: project.releases names a folder"
+            )
         extra = parsed.operands[len(operands.split())]
         parser.error(f"{extra!r} is one word too many; put quotes around a version that has spaces")
     given: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(parsed).items()}

@@ -26,6 +26,7 @@ from perfbisect.history.versions import split_range
 from perfbisect.machine.targets import resolve_targets
 from perfbisect.options import Options
 from perfbisect.quantities import format_duration, format_size
+from perfbisect.report.text import plural
 from perfbisect.request import Request
 from perfbisect.system.secrets import shown_command
 
@@ -75,7 +76,7 @@ def _plan(request: Request) -> int:
         print(f"Reported: {each.metric} {figures} t/s")
     print(f"{plan.project} in {plan.repo}: {plan.candidates} candidates of {plan.commits} commits.")
     for target in plan.targets:
-        work = f"{target.builds} builds, {target.launches} launches"
+        work = f"{plural(target.builds, 'build')}, {target.launches} launches"
         time = "" if target.seconds is None else f", {format_duration(target.seconds)}"
         print(f"{target.name} ({target.backend}): about {work}{time}")
         print(f"  {target.workload}")
@@ -85,7 +86,8 @@ def _plan(request: Request) -> int:
             print(f"  If the ends do not differ, --sweep tries up to {target.sweep_cells} other choices.")
             print("  Their time, and the disk for their models, come on top of these figures.")
     if plan.forecast.seconds is None:
-        print("The time can be forecast once this machine has built the project.")
+        done = "fetched a release" if request.options.releases else "built the project"
+        print(f"The time can be forecast once this machine has {done}.")
     return 0
 
 

@@ -17,6 +17,7 @@ from perfbisect.machine.doctor.diagnosis import Diagnosis
 from perfbisect.machine.doctor.timing import check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
+from perfbisect.releases.hosts import open_host
 from perfbisect.report.escape import one_line
 from perfbisect.result import FORMAT
 
@@ -60,6 +61,8 @@ def run_doctor(
     config: Config, targets: Sequence[Target], against: Path | None, as_json: bool, *, releases: bool = False
 ) -> int:
     others = _read_machines(against) if against else []
+    if releases and config.project.releases:
+        open_host(config.project.releases)  # refuses a folder that is not there
     examined = [_examine(config, target, others, compiles=not releases) for target in targets]
     if as_json:
         print(json.dumps({"format": FORMAT, "targets": list(map(asdict, examined))}, indent=2))

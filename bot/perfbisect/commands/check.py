@@ -96,7 +96,8 @@ class _Check:
         commits, is_given = self.run.commits, cell == _GIVEN
         runner.progress.step, runner.progress.speeds = "check" if is_given else f"check {cell.title}", ()
         measurer = self.run.measurer(runner, commits, "check")
-        measurer.require(*commits.line)
+        if is_given:
+            measurer.require(*commits.line)
         try:
             outcome = check_pair(measurer, commits.good, commits.bad, goal, closely=is_given)
         except EndFailed as failure:

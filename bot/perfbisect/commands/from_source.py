@@ -85,6 +85,7 @@ def _narrow(
             finding.releases.compiled = True
             left.append(finding)
         elif not inner:
+            finding.releases.command = None  # this machine has a compiler
             finding.notes.append(_why_open(built, commits))
             left.append(finding)
     built.findings = narrowed

@@ -4,6 +4,7 @@ from perfbisect.commands.reach import strides
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import Broken, PerfbisectError
+from perfbisect.history.published import NEAR
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import LookBack, OlderCommit, TargetResult
@@ -44,14 +45,22 @@ class Lookout:
     def _step_back(self) -> None:
         works, failed = 0, list[OlderCommit]()
         for distance in strides(len(self._commits.line) - 1):
-            older = self._try(distance)
-            works, failed = (works, [*failed, older]) if older.skipped else (distance, [])
+            if self.seen.tried and distance <= self.seen.tried[-1].distance:
+                continue
+            older = self._try(self._nearest_published(distance))
+            works, failed = (works, [*failed, older]) if older.skipped else (older.distance, [])
             if self.seen.good or len(failed) == _MOST_FAILURES:
                 break
         if failed:
             self._retreat(works, failed[0])
         elif not self.seen.good:
             self.seen.limit = self._commits.limit
+
+    def _nearest_published(self, distance: int) -> int:
+        """A tag need not have a file for this machine."""
+        line, is_published = self._commits.line, self._runner.builder.source.is_published
+        near = range(distance, min(distance + NEAR, len(line))) if is_published else ()
+        return next((each for each in near if all(self._measurer.build([line[-1 - each]]))), distance)
 
     def _retreat(self, works: int, failed: OlderCommit) -> None:
         """The fast commits may lie just on this side of those that fail."""

@@ -9,7 +9,7 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.history.advice import fetch_advice
-from perfbisect.history.published import releases_around
+from perfbisect.history.published import NEAR, releases_around
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Releases, Span, TargetResult
@@ -50,7 +50,7 @@ class ReleaseEnds:
         self._runner.progress.step = "find releases"
         try:
             self._refuse_if_neither_runs()
-            inward = around.inside[::-1]
+            inward = [each for each in reversed(around.inside) if each != commits.good]
             bad = self._first_usable(commits.bad, "BAD", around.after, inward)
             older = around.inside[: around.inside.index(bad)] if bad in around.inside else around.inside
             if looks_back and older:
@@ -62,6 +62,7 @@ class ReleaseEnds:
         moved = [(commits.bad, bad)] if looks_back else [(commits.good, good), (commits.bad, bad)]
         notices = [
             f"{commits.label(used)} stands in for {commits.label(end)}, which {self._why_not(end)}."
+            + " --fresh looks for it again." * (end in self._works)
             for end, used in moved
             if end != used
         ]
@@ -116,5 +117,5 @@ def note_ends(found: TargetResult, asked: CommitRange, used: CommitRange, notice
 
 
 def _thinned(commits: Sequence[str]) -> Iterator[str]:
-    """The 1st, 2nd, 4th, 8th: a fault may last a hundred releases, and each try is a download."""
-    return (commits[(1 << power) - 1] for power in range(len(commits).bit_length()))
+    """Then the 16th, the 32nd and so on: a fault may last a hundred releases, and each try is a request."""
+    return (each for at, each in enumerate(commits, 1) if at <= NEAR or at.bit_count() == 1)

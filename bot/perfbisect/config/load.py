@@ -50,7 +50,9 @@ def load_config(path: Path | None) -> Config:
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
     except tomllib.TOMLDecodeError as error:
-        hint = " Put patterns and paths with backslashes in 'single quotes'." * ("'\\'" in str(error))
+        hint = " Put patterns and paths with backslashes in 'single quotes'." * bool(
+            re.search(r"'\\'|hex value|Unicode scalar", str(error))
+        )
         raise BadInput(f"{path} is not valid TOML: {error}.{hint}") from error
     except ValidationError as error:
         raise BadInput(f"{path}: {_first_problem(error)}") from error

@@ -14,6 +14,7 @@ from perfbisect.github.issues import parse_repository
 from perfbisect.github.thread import IssueThread, marker, own_login
 from perfbisect.history.likeness import likeness
 from perfbisect.history.repository import Repository
+from perfbisect.history.rewrites import first_landing
 from perfbisect.report.markdown import render_line, render_markdown
 from perfbisect.report.text import literal
 from perfbisect.report.watched import headline, title
@@ -100,7 +101,10 @@ class Tracker:
 
         def is_replaced(issue: _Issue) -> bool:
             sha = history.find_commit(issue.commits[-1])
-            return not set(like).isdisjoint(issue.likeness) and not (sha and history.is_ancestor(sha, tip))
+            is_alike = not set(like).isdisjoint(issue.likeness)
+            return (
+                is_alike and not (sha and history.is_ancestor(sha, tip)) and not _lands_again(history, news)
+            )
 
         listed = (each for each in self._list(_since(history, news.commits[0])) if each.kind == kind)
         same = (each for each in listed if not set(commits).isdisjoint(each.commits) or is_replaced(each))
@@ -126,6 +130,11 @@ def _identity(news: News, history: Repository) -> tuple[str, list[str], list[str
     if news.kind == "slide":
         return "slide", commits, []
     return "slowdown", commits, [each[:_DIGITS] for each in likeness(history, news.commits[-1])]
+
+
+def _lands_again(history: Repository, news: News) -> bool:
+    commit = news.commits[-1]
+    return bool(first_landing(history, history.parents(commit)[0], commit))
 
 
 def _since(history: Repository, commit: str) -> datetime:

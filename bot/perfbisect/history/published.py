@@ -11,6 +11,7 @@ from perfbisect.history.repository import Repository
 
 # llama.cpp has never gone so many commits without a release.
 LONGEST_GAP = 50
+NEAR = 8  # releases that are tried one by one in place of an unusable one
 
 
 @functools.lru_cache(maxsize=4)

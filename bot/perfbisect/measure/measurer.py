@@ -87,7 +87,7 @@ class JournaledMeasurer:
 
     def shorten(self, metrics: Sequence[str], *, roughly: bool = False) -> None:
         self._shorter = ()
-        if metrics:
+        if metrics and self._ends:
             bad, seen = self._ends[-1], self.seen
             usual = {metric: seen.usual(bad, metric) for metric in seen.costs[bad]}
             self._shorter = self._runner.workload.shorter(

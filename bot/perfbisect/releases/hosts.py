@@ -56,7 +56,7 @@ def _is_unique(name: str, tag: str) -> bool:
 
 
 class Folder(ReleaseHost):
-    name = "a folder"
+    name = "the folder that project.releases names"
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -69,7 +69,7 @@ class Folder(ReleaseHost):
 
 
 class Mirror(ReleaseHost):
-    name = "a mirror"
+    name = "the mirror that project.releases names"
 
     def __init__(self, url: str) -> None:
         self._url = url

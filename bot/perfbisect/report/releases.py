@@ -1,5 +1,6 @@
 """What published binaries showed, and the commands that take it further."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -73,7 +74,11 @@ def facts(step: Sequence[Finding], names: Names) -> Iterator[Line]:
 def commands(result: Result) -> Iterator[Block]:
     steps = (finding.releases for target in result.targets for finding in target.findings)
     for command in [*dict.fromkeys(step.command for step in steps if step and step.command)][:5]:
-        yield Listing("To finish from source, where there is a compiler:", command, "sh", Rank.CONCLUSION)
+        has_file = re.search(r" --model (?!'?(twin:)?(hf|generated):)", command)
+        title = "To finish from source, where there is a compiler" + ", give the model's path in" * bool(
+            has_file
+        )
+        yield Listing(f"{title}:", command, "sh", Rank.CONCLUSION)
     verdicts = {target.verdict for target in result.targets}
     if "not_reproduced" in verdicts and not any(target.findings for target in result.targets):
         with suppress(ValueError):  # a result from elsewhere may hold any text

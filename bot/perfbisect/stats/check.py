@@ -19,6 +19,8 @@ def check(measurer: Measurer, before: Node, after: Node, goal: Goal, *, closely:
     if samples.same(before, after):
         return Outcome("not_reproduced")
     shifts = dict(compare(measurer, before, after, min_effect=goal.min_effect, max_rounds=MIN_ROUNDS))
+    if goal.metric and goal.metric not in shifts:  # in a sweep, a depth or a setting follows the test's name
+        goal = replace(goal, metric=next((x for x in shifts if x.partition(" ")[0] == goal.metric), None))
     sought = {metric: shift for metric, shift in shifts.items() if goal.metric in (None, metric)}
     harmless = goal.min_effect if closely else WIDE_GAP
     if sought and all(each.change < goal.min_effect and each.high < harmless for each in sought.values()):

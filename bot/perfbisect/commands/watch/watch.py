@@ -27,7 +27,7 @@ from perfbisect.system.budget import Budget
 from perfbisect.system.files import remove
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import locked
-from perfbisect.system.secrets import hide_within
+from perfbisect.system.secrets import hide_within, without_credentials
 
 
 @contextmanager
@@ -38,7 +38,9 @@ def open_watch(request: Request) -> Iterator["Watch"]:
         repository = held.enter_context(closing(open_repository_for(request)))
         branch, tip = find_branch(repository, request.bad or request.config.watch.branch)
         config = options.config and str(options.config.resolve())
-        name = f"watch-{digest(repository.web_url or repository.key, branch, config)[:10]}"
+        # By its origin where it has one, so that a new checkout goes on with the same watch.
+        origin = without_credentials(repository.clone.submodule_bases[0]).rstrip("/").removesuffix(".git")
+        name = f"watch-{digest(origin, branch, config)[:10]}"
         Journal().close()  # an upgrade needs the home to itself
         held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
         try:

@@ -69,7 +69,8 @@ def _devices(target: Target, *, strict: bool) -> Iterator[Diagnosis]:
         if target.gpus:
             yield Diagnosis("ok", "devices", tally(gpu.name for gpu in target.gpus))
         elif target.backend == "vulkan":
-            fix = "Install the GPU's Vulkan driver, and vulkaninfo (vulkan-tools)."
+            fix = "Install the GPU's Vulkan driver, and vulkaninfo (vulkan-tools) if it is missing."
+            fix += " A software driver such as llvmpipe is no GPU."
             yield Diagnosis(
                 "warning", "devices", "vulkaninfo lists no GPU, so none is recorded or watched.", fix
             )
