@@ -19,8 +19,10 @@ from perfbisect.measure.observations import Observations
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
 from perfbisect.result import Finding, Result, TargetResult
+from perfbisect.stats.check import CLOSELY
 from perfbisect.stats.check import check as check_pair
 from perfbisect.stats.protocol import EndFailed, Goal, Outcome
+from perfbisect.stats.screen import WIDE_GAP
 
 _GIVEN = Cell(None)
 
@@ -99,7 +101,8 @@ class _Check:
         if is_given:
             measurer.require(*commits.line)
         try:
-            outcome = check_pair(measurer, commits.good, commits.bad, goal, closely=is_given)
+            harmless = max(CLOSELY * goal.min_effect, 0 if is_given else WIDE_GAP)
+            outcome = check_pair(measurer, commits.good, commits.bad, goal, harmless)
         except EndFailed as failure:
             role = "The base" if failure.node == commits.good else "The change"
             if is_given:

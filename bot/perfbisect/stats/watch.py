@@ -8,10 +8,11 @@ from functools import cache
 from typing import Protocol
 
 from perfbisect.errors import OutOfBudget
+from perfbisect.stats.check import CLOSELY, TOO_CLOSE, check
 from perfbisect.stats.compare import MIN_ROUNDS, compare
 from perfbisect.stats.confirm import confirm_change
 from perfbisect.stats.protocol import Direction, EndFailed, Goal, Measurer, Node, Outcome, Shift, Step
-from perfbisect.stats.search import NOISE_ADVICE, search
+from perfbisect.stats.search import NOISE_ADVICE
 
 # For all targets and workloads together, so that a year of nightly passes expects under one false issue.
 FALSE_BLAME_A_PASS = 1 / 400
@@ -111,7 +112,7 @@ def _against_anchor(bench: Bench, line: Line, goal: Goal, found: Judged) -> None
             found.anchor = found.reference  # it no longer builds or runs
             return
         found.reference, found.shifts = anchor, shifts
-    gaps = {metric: shift.change for metric, shift in _sought(found.shifts, goal).items()}
+    gaps = {name: x.change for name, x in _sought(found.shifts, goal).items() if not x.low < 0 < x.high}
     for way, sign in _SIGNS.items():
         metric = max(gaps, key=lambda name: sign * gaps[name], default=None)
         if not metric or sign * gaps[metric] < SLIDE_SUSPECTED * goal.min_effect:
@@ -130,18 +131,16 @@ def _terms(goal: Goal, way: Direction, share: float) -> Goal:
 
 def _search(bench: Bench, line: Line, goal: Goal, way: Direction, share: float) -> Search:
     """The ends come first, as one change that names nobody, so that noise costs no build."""
-    whole = replace(goal, find=way, false_blame=_BUILD_IN_VAIN, allow_huge_gap=True, enter_merges=False)
-    terms = _terms(goal, way, share)
-    if len(line) > 2:
-        ends = line[0], line[-1]
-        outcome = _finished(search(bench.measurer(" ".join([way, *ends]), ends), ends, whole))
-        if outcome.verdict in ("not_reproduced", "inconclusive"):
-            return Search(line, terms, outcome)
-    return Search(line, terms, _finished(bench.search(line, terms)))
+    ends, terms = (line[0], line[-1]), _terms(goal, way, share)
+    whole = replace(terms, false_blame=_BUILD_IN_VAIN)
+    outcome = _finished(
+        check(bench.measurer(" ".join([way, *ends]), ends), *ends, whole, CLOSELY * goal.min_effect)
+    )
+    return Search(line, terms, _finished(bench.search(line, terms)) if outcome.steps else outcome)
 
 
 def _finished(outcome: Outcome) -> Outcome:
-    if outcome.stopped not in ("", NOISE_ADVICE) and not outcome.obstacle:
+    if outcome.stopped not in ("", NOISE_ADVICE, TOO_CLOSE) and not outcome.obstacle:
         raise OutOfBudget(outcome.stopped.partition(". ")[0])
     return outcome
 
