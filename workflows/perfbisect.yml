@@ -1,4 +1,4 @@
-# Copy to .github/workflows/perfbisect.yml in the repository that has the runners and config.toml.
+# `perfbisect init` writes this to .github/workflows/ in the repository that has the runners and config.toml.
 name: perfbisect
 
 on: # zizmor: ignore[dangerous-triggers] The gate checks the author, and no text of the comment is run.

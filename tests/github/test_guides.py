@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 
+from perfbisect.cli.main import main
 from tests.support import llama_standin as llama
 from tests.support.act import ROOT
 from tests.support.repos import Repo
@@ -26,13 +27,18 @@ class Reader:
         self.act, self.github, self.folder = act, act.github, folder
         self.repos = {name: Repo(folder / name) for name in ("org/project", "org/runners")}
         self.settings = defaultdict(lambda: {"variables": {}, "secrets": {}})
-        self.github.set_job("h100", conclusion="cancelled", runner=None)
+        for target in ("h100", "cpu"):
+            self.github.set_job(target, conclusion="cancelled", runner=None)
 
     def follow(self, step, name):
         """`name`: the repository that the step is about."""
         copies = re.findall(r"\| `(workflows/\S+)` \| `(\S+)` \|", step)
         files = {copy: (ROOT / source).read_text() for source, copy in copies}
-        for config in blocks(step, "toml"):
+        configs = blocks(step, "toml")
+        if "perfbisect init\n" in blocks(step, "sh"):
+            assert main(["init", "--repo", str(self.repos[name].path), "--backend", "cpu"]) == 0
+            configs = [(self.repos[name].path / "config.toml").read_text()]
+        for config in configs:
             files["config.toml"] = config
             self._serve(re.search(r'repo = "(.*?)"', config)[1])
         self.repos[name].commit("Follow the guide", files)
@@ -58,7 +64,7 @@ class Reader:
 
     def _serve(self, url):
         """A project at that address, whose default branch is not master."""
-        project = Repo(self.folder / "served")
+        project = Repo(self.folder / "served" / url.rpartition("/")[2])
         project.git("tag", "b9234", llama.start(project))
         project.git("tag", "b9266", project.commit("Slower", llama.speed(1000, 80)))
         (self.folder / "gitconfig").write_text(f'[url "{project.path.as_uri()}"]\ninsteadOf = {url}\n')
@@ -72,9 +78,9 @@ def reader(act, tmp_path):
 
 def test_one_repository(reader, github):
     guide = steps("bot-one-repository.md")
-    for number in "1234":
+    for number in "123":
         reader.follow(guide[number], "org/project")
-    log = reader.comment(guide["5"])
+    log = reader.comment(guide["4"])
 
     assert len(github.bodies()) == 2, log
     assert "never got a runner" in github.bodies()[0] and "has finished" in github.bodies()[1]
@@ -107,10 +113,11 @@ def test_a_failed_installation_gets_a_reply_unless_a_stranger_asked(reader, gith
     reader.settings.clear()
     del reader.act.env["PERFBISECT_PYTHON"]
 
-    log = reader.comment(guide["5"])
+    trying = next(step for step in guide.values() if "Try it" in step)
+    log = reader.comment(trying)
     assert len(github.bodies()) == 1, log
     github.permissions.clear()
-    reader.comment(guide["5"])
+    reader.comment(trying)
 
     (reply,) = github.bodies()
     assert "@maintainer **perfbisect's workflow failed**" in reply and "/org/project/actions/runs/" in reply

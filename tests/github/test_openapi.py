@@ -50,7 +50,7 @@ def validate(description, request):
     return operation["operationId"]
 
 
-def test_requests_match_the_description(description, bot, github):
+def test_requests_match_the_description(description, bot, github, cli):
     bot.configure('repository = "org/project"\npull_requests = true')
     github.pull_heads[1] = bot.commits[4]
     for _ in range(101):
@@ -63,7 +63,14 @@ def test_requests_match_the_description(description, bot, github):
     bot.finish("wide")
     bot.step("report")
     connect_issue("org/project#1")
+    assert cli("watch", "--base", "v1", "--target", "wide", "--issues", "org/project").status == 0
+    bot.repo.git("remote", "add", "origin", f"{github.url}/org/project")
+    bot.configure('branches = ["main"]')
+    github.settings["/actions/variables"] = {"total_count": 0, "variables": []}
+    assert cli("init").status == 0
 
+    for request in github.sent("GET", "/contents/"):
+        request.path = re.sub("/contents/.*", "/contents/PATH", request.path)  # one parameter, with slashes
     requests = [request for request in github.requests if not request.path.startswith("/storage/")]
     assert {validate(description, request) for request in requests} == {
         "actions/cancel-workflow-run",
@@ -72,6 +79,13 @@ def test_requests_match_the_description(description, bot, github):
         "actions/download-job-logs-for-workflow-run",
         "actions/list-jobs-for-workflow-run",
         "actions/list-workflow-run-artifacts",
+        "actions/list-repo-organization-variables",
+        "actions/list-repo-variables",
+        "actions/list-self-hosted-runners-for-repo",
+        "issues/create",
+        "issues/list-for-repo",
+        "repos/get-branch",
+        "repos/get-content",
         "issues/create-comment",
         "issues/get",
         "issues/get-comment",
