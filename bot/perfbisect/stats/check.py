@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from perfbisect.stats.compare import MIN_ROUNDS
-from perfbisect.stats.estimate import Z_LIKELY, Z_SURE, Mask
+from perfbisect.stats.estimate import Z_LIKELY, Z_SURE, Estimate, Mask
 from perfbisect.stats.protocol import EndFailed, Goal, Measurer, Node, Outcome
 from perfbisect.stats.samples import Samples, batch
 from perfbisect.stats.screen import WIDE_GAP
@@ -29,6 +29,8 @@ def check(measurer: Measurer, before: Node, after: Node, goal: Goal, harmless: f
     if (found.change < goal.min_effect)[sought].all():
         largest = np.where(sought, np.maximum(found.high(Z_SURE), 0), np.nan)
         outcome = Outcome("not_reproduced", shifts, largest_possible=samples.named(largest))
+    elif not _is_suspect(found, goal)[sought].any():  # a search would only measure the same noise again
+        outcome = Outcome("inconclusive", shifts, remaining=[(before, after)], stopped=NOISE_ADVICE)
     else:
         metric = goal.metric and samples.metrics[int(sought.argmax())]
         whole = replace(goal, metric=metric, enter_merges=False, allow_huge_gap=True)
@@ -46,6 +48,10 @@ def check(measurer: Measurer, before: Node, after: Node, goal: Goal, harmless: f
     return outcome
 
 
+def _is_suspect(found: Estimate, goal: Goal) -> Mask:
+    return (found.change >= goal.min_effect) & (found.low(Z_LIKELY) > 0)
+
+
 def _look(samples: Samples, before: Node, after: Node, harmless: float) -> Mask:
     """Gives the metrics that count. It names nobody, so it spends none of `false_blame`."""
     samples.open(before, after, "compare")
@@ -59,9 +65,8 @@ def _look(samples: Samples, before: Node, after: Node, harmless: float) -> Mask:
         if not (sought := sought & samples.has(before, after)).any():
             raise EndFailed(after)
         found = samples.estimate(before, after)
-        is_large = found.change >= samples.goal.min_effect
-        is_clear = ~is_large & (found.high(Z_SURE) < harmless)
-        if is_clear[sought].all() or (is_large & (found.low(Z_LIKELY) > 0))[sought].any():
+        is_clear = (found.change < samples.goal.min_effect) & (found.high(Z_SURE) < harmless)
+        if is_clear[sought].all() or _is_suspect(found, samples.goal)[sought].any():
             return sought
         if rounds >= patience:
             if not samples.measurer.persist():
