@@ -14,6 +14,10 @@ from tests.support.toy import Toy, run_cli
 TOOLS = Path(os.environ.get("PERFBISECT_TEST_TOOLS", Path(__file__).parent.parent / ".tools")) / "bin"
 
 
+def pytest_xdist_auto_num_workers():
+    return os.cpu_count() + 1  # the tests often wait for another process
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Give each test its own home, config folder and measuring lock, and no token."""

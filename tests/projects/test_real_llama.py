@@ -81,7 +81,7 @@ def test_the_server_gets_flags_and_request_fields_and_shows_a_moved_default(llam
         }
 
 
-def test_a_server_of_another_commit_is_not_measured(llama, run):
+def test_a_server_of_another_commit_is_not_measured(llama, run, small_shapes):
     ends = llama.commit("Start", own_commit=False), llama.commit("Tidy", own_commit=False)
 
     ran = run(["compare", *ends], f"{SERVER} -c 256 -np 1")
@@ -124,7 +124,7 @@ def test_a_flag_that_the_program_lacks_is_refused_before_any_build(llama, run, w
     ],
     ids=["concurrent", "a whole file", "a file to a size", "embeddings"],
 )
-def test_the_server_takes_each_shape_of_workload(llama, run, words, metrics, logged):
+def test_the_server_takes_each_shape_of_workload(llama, run, small_shapes, words, metrics, logged):
     Path("text").write_text("\ufeffthe the the")
     ends = llama.commit("Start"), llama.commit("Tidy")
 

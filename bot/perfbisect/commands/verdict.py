@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -58,9 +59,11 @@ def search_with_outcome(
     measurer.require(commits.good, commits.bad)
     seen, goal = measurer.seen, replace(goal, old_rules=measurer.begun_by_first_release())
     shown: set[str] = set()
+    # A step is reported when it is found and again at the end, mostly with the same marks.
+    log_of = cache(partial(write_bisect_log, commits.repository, commits.good, commits.bad))
 
     def result_of(outcome: Outcome) -> TargetResult:
-        found = _result(run, runner, commits, goal, seen, log_name, outcome)
+        found = _result(run, runner, commits, goal, seen, log_name, log_of, outcome)
         if not runner.builder.source.is_published:
             return found
         return in_commits(found, commits, measurer, runner.workload.target.backend)
@@ -108,6 +111,7 @@ def _result(
     goal: Goal,
     seen: Observations,
     log_name: str,
+    log_of: Callable[[Sequence[tuple[str, Word]], Sequence[str]], str],
     outcome: Outcome,
 ) -> TargetResult:
     folder, ends = run.folder / runner.progress.name, (commits.good, commits.bad)
@@ -118,8 +122,7 @@ def _result(
         marks, answer = _marks(seen, outcome, steps[0]), steps[0].nodes
         if runner.builder.source.is_published:  # leaves git with the commits between two releases
             marks, answer = [(steps[0].before, "good"), (answer[-1], "bad")], ()
-        text = write_bisect_log(commits.repository, commits.good, commits.bad, marks, answer)
-        log = write_file(folder, f"{log_name}-{number}.log", text.encode())
+        log = write_file(folder, f"{log_name}-{number}.log", log_of(tuple(marks), answer).encode())
         findings += _findings(seen, commits.repository, steps, log)
     way = 1 if goal.find == "slower" else -1
     return TargetResult(
