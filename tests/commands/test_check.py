@@ -144,3 +144,5 @@ def test_a_sweep_finds_a_slowdown_of_one_model_and_shares_false_blame(repo, cli)
     with closing(Journal()) as journal:
         alphas = [json.loads(terms)["alpha"] for (terms,) in journal.sql("SELECT terms FROM trials")]
     assert 0 < max(alphas) <= 0.01 / len(cells)
+    passed = cli("check", "--repo", repo.path)
+    assert passed.status == 0 and "--sweep" in passed.out and "--releases" not in passed.out

@@ -79,8 +79,8 @@ def commands(result: Result) -> Iterator[Block]:
             has_file
         )
         yield Listing(f"{title}:", command, "sh", Rank.CONCLUSION)
-    verdicts = {target.verdict for target in result.targets}
-    if "not_reproduced" in verdicts and not any(target.findings for target in result.targets):
+    is_missed = result.kind == "bisect" and any(each.verdict == "not_reproduced" for each in result.targets)
+    if is_missed and not any(target.findings for target in result.targets):
         with suppress(ValueError):  # a result from elsewhere may hold any text
             yield from _for_the_reporter(result)
 
