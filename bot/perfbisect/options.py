@@ -75,7 +75,7 @@ _MODEL_HELP = (
     "or twin:MODEL for random weights in its shape; default: generated"
 )
 _WORKLOAD_HELP = "default: by the program after --, else bench, or server for KoboldCpp"
-_SWEEP_HELP = "if the ends do not differ, look for a model and settings where they do; else, a grid"
+_SWEEP_HELP = "if the ends do not differ, seek a model and settings that do; in compare or check, a grid"
 _tokens, _chance = _within(int, 0, 10_000_000), _within(float, 1e-9, 0.5)
 _layers, _requests = _within(int, 1, 1024), _within(int, 1, 256)
 
@@ -83,7 +83,9 @@ _layers, _requests = _within(int, 1, 1024), _within(int, 1, 256)
 @dataclass(frozen=True)
 class TargetOptions:
     repo: str | None = _option(
-        _QUESTION | {"init"}, "default: project.repo, else the clone you are in", "PATH_OR_URL"
+        _QUESTION | {"init"},
+        "default: project.repo, else the clone you are in; init writes into it",
+        "PATH_OR_URL",
     )
     project: Kind | None = _option(_QUESTION | {"init"}, "default: detected", "|".join(get_args(Kind)))
     config: Path | None = _option(_MACHINE, "default: ./config.toml, else your own", "FILE", _path)
@@ -132,7 +134,9 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
     fresh: bool = _option(_EFFORT - {"watch"}, "measure anew instead of resuming")
     false_blame: float | None = _option(_BISECT | _EARLY, "overrides search.false_blame", "P", _chance)
     allow_huge_gap: bool = _option(_BISECT | {"reproduction"}, "go on when the ends are over 100 times apart")
-    explain: bool = _option(_EXPLAIN, "also check the output, the revert, the branch tip and the lines")
+    explain: bool = _option(
+        _EXPLAIN, "also check the output, the lines and, of a culprit, its revert and the tip"
+    )
     sweep: bool = _option(_COMMENT - {"watch"}, _SWEEP_HELP)
     issue: str | None = _option(
         _OUTPUT - {"watch"}, "post there, with GITHUB_TOKEN or GH_TOKEN", "OWNER/REPO#N"

@@ -102,8 +102,25 @@ def test_what_the_user_ignores_and_large_files_stay_out(toy, forked, cli, tmp_pa
     (toy.repo.path / "build.log").write_text("noise")
     (toy.repo.path / "model.bin").write_bytes(bytes(17 << 20))
     Repo(toy.repo.path / "nested")
-    result = cli("check", "--json").result
-    assert result["bad"] == forked and "`model.bin`, `nested/`" in result["notices"][0]
+    said = cli("check").out
+    assert said.startswith("No change") and "model.bin, nested/" in said and f"--base {forked[:9]}~1" in said
+
+
+@pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_git_is_told_to_overlook_counts(toy, forked, cli, mark):
+    toy.repo.git("update-index", mark, "bench.sh")
+    toy.repo.git("update-index", "--skip-worktree", "build.sh")
+    (toy.repo.path / "build.sh").unlink()  # as in a sparse checkout
+    edit(toy, "50.00")
+    assert cli("check").status == 1
+
+
+def test_a_subfolder_has_the_config_of_its_clone(toy, forked, cli, monkeypatch):
+    config = (toy.folder / "config.toml").read_text().replace('repo = "repo"', "")
+    toy.repo.commit("Configure", {"config.toml": config, "src/notes.txt": "text"})
+    edit(toy, "50.00")
+    monkeypatch.chdir(toy.repo.path / "src")
+    assert cli("check").status == 1
 
 
 def test_undecided_broken_and_mistyped(toy, forked, cli):
@@ -112,8 +129,12 @@ def test_undecided_broken_and_mistyped(toy, forked, cli):
     (toy.repo.path / "build.sh").write_text("echo no such header >&2; exit 1\n")
     ran = cli("check")
     assert ran.status == 3 and "The change" in ran.out and "no such header" in ran.out
-    for words, advice in ((["main..topic"], "topic --base main"), (["main", "topic"], "--base")):
-        ran = cli("check", *words)
+    for words, advice in {
+        "main..topic": "topic --base main",
+        "main topic": "--base",
+        "#9": "No remote",
+    }.items():
+        ran = cli("check", *words.split())
         assert ran.status == 2 and advice in ran.err
 
 

@@ -39,6 +39,7 @@ def test_a_quiet_night_says_nothing_and_takes_one_build(toy, cli, night):
     ran = night()
     assert (ran.status, ran.blamed, toy.journal.read_text()) == (0, [], "")
     assert len(json.loads(cli("runs", "--json").out)) == 1
+    assert "is a watch, whose reports are in" in cli("report", ran.result["run"]).err
 
 
 def test_a_slowdown_is_named_once_and_so_is_its_fix(toy, night, tmp_path):
@@ -77,6 +78,15 @@ def test_a_slowdown_behind_a_larger_speed_up_is_found(toy, night):
     assert news(ran) == [("speedup", toy.commits[2]), ("slowdown", toy.commits[4])]
 
 
+def test_a_culprit_inside_a_merged_branch_is_named_and_then_fixed(toy, night):
+    toy.repo.git("checkout", "-q", "-b", "topic")
+    culprit = toy.add("70.000")
+    toy.repo.git("checkout", "-q", "main")
+    toy.repo.merge("topic")
+    assert news(night()) == [("slowdown", culprit)]
+    assert news(night(100)) == [("fix", culprit)]
+
+
 def test_the_anchor_catches_a_slide_and_blames_nobody(night):
     passes = [night(100 - step) for step in range(1, 8)]
     assert [each.target["verdict"] for each in passes].count("gradual") == 1
@@ -102,6 +112,8 @@ def test_a_force_push_skips_no_commit(toy, night, is_pruned):
         toy.repo.git("gc", "-q", "--prune=now")
     ran = night(70, 70, 70)
     assert ran.blamed == [[toy.commits[3]]] and "rewritten" in ran.target["notices"][0]
+    toy.repo.git("reset", "-q", "--hard", toy.commits[1])
+    assert night().status == 0 and "no longer on the branch" in page()
 
 
 def test_a_change_of_machine_starts_a_series_and_blames_no_commit(toy, cli):

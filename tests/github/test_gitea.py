@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from perfbisect.errors import BadInput
 from perfbisect.github import api
 from perfbisect.github.posting import connect_issue
 from perfbisect.result import Result
+from perfbisect.system.home import home
 from tests.support.gitea import running_gitea
 from tests.support.llama_history import releases
 
@@ -85,3 +87,14 @@ def test_a_watch_opens_one_issue_and_comments_on_its_fix(gitea, toy, cli):
         assert cli("watch", "--issues", f"{gitea.url}/maintainer/watched").status == 0
     (issue,) = gitea.ask("GET", "/repos/maintainer/watched/issues")
     assert toy.commits[1][:9] in issue["title"] and issue["comments"] == 1
+
+
+def test_a_watch_finds_its_issue_beyond_the_first_page(gitea, toy, cli):
+    gitea.ask("POST", "/user/repos", name="busy")
+    first, _ = toy.history("100.00", "70.00")
+    words = "watch", "--base", first, "--issues", "maintainer/busy"
+    assert "busy/issues/1\n" in cli(*words).err
+    for _ in range(30):
+        gitea.ask("POST", "/repos/maintainer/busy/issues", title="Something else")
+    shutil.rmtree(home())
+    assert "busy/issues/1\n" in cli(*words).err

@@ -72,3 +72,8 @@ def test_a_token_checks_labels_variables_and_branches(init, repo, github):
     assert {request.method for request in github.requests} == {"GET"}
     github.fail("GET", "/runners", 403)
     assert "Not checked" in init().out
+
+
+def test_files_that_git_ignores_are_named(init, repo):
+    (repo.path / ".gitignore").write_text("*.txt\n")
+    assert "git add --force .github/actions/perfbisect/requirements.txt\n" in init().out

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from perfbisect.cli import model, stored
 from perfbisect.cli.arguments import Invocation
@@ -19,7 +20,7 @@ from perfbisect.commands.change import in_own_clone
 from perfbisect.commands.check import check
 from perfbisect.commands.compare import compare
 from perfbisect.commands.plan import ModelPlan, make_plan
-from perfbisect.config.load import find_config, load_config
+from perfbisect.config.load import clones_config, find_config, load_config
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import split_range
@@ -31,8 +32,8 @@ from perfbisect.request import Request
 from perfbisect.system.secrets import shown_command
 
 
-def _config(options: Options) -> Config:
-    path = find_config(options.config)
+def _config(named: Path | None) -> Config:
+    path = find_config(named)
     config = load_config(path)
     if path:
         print(f"Using the config {path}.", file=sys.stderr)
@@ -49,7 +50,7 @@ def _request(invocation: Invocation, config: Config) -> Request:
 
 
 def _with_request(work: Callable[[Request], int], invocation: Invocation) -> int:
-    config = _config(invocation.options)
+    config = _config(invocation.options.config)
     if invocation.options.from_ is None:
         return work(_request(invocation, config))
     from perfbisect.cli.from_report import invocation_from
@@ -101,7 +102,7 @@ def _model_text(model: ModelPlan) -> str:
 
 
 def _doctor(options: Options) -> int:
-    config = _config(options)
+    config = _config(options.config)
     return run_doctor(
         config, resolve_targets(config, options), options.against, options.json, releases=options.releases
     )
@@ -109,7 +110,8 @@ def _doctor(options: Options) -> int:
 
 def _of_a_branch(invocation: Invocation) -> Request:
     options = invocation.options
-    config = load_config(find_config(options.config)) if invocation.command == "watch" else _config(options)
+    path = options.config or clones_config()
+    config = load_config(find_config(path)) if invocation.command == "watch" else _config(path)
     name = "".join(invocation.operands)
     if invocation.operands and not name.strip():
         raise BadInput("The version is empty. Leave it out, or give a branch.")
@@ -145,6 +147,6 @@ COMMANDS: dict[str, Callable[[Invocation], int]] = {
     "runs": lambda given: stored.list_runs(given.options),
     "resume": _resume,
     "report": lambda given: stored.report("".join(given.operands), given.options),
-    "model": lambda given: model.write("".join(given.operands), given.options, _config(given.options)),
+    "model": lambda given: model.write("".join(given.operands), given.options, _config(given.options.config)),
     "clean": lambda given: clean(given.options),
 }

@@ -25,7 +25,7 @@ from perfbisect.system.secrets import without_credentials
 
 _CONFIG = "config.toml"
 _PUBLIC = (
-    "is public, so any pull request can run code on its runners. Keep them in a private repository: "
+    "any pull request can run code on its runners. Keep them in a private repository: "
     "see docs/bot-private-runners.md in perfbisect."
 )
 
@@ -46,6 +46,8 @@ def run_init(options: Options) -> int:
     if config:
         print(f"Kept {_CONFIG}.")
     config = config or load_config(top / _CONFIG)
+    if ignored := git.ask("-C", str(top), "check-ignore", "--", *shipped_files(), _CONFIG):
+        print(f"\nGit ignores some of them. Add those with:\n  git add --force {' '.join(ignored.split())}")
     if not any(table.runs_on for table in config.targets.values()):
         print(f"\nNo target in it has runs_on. For this machine, add:\n\n{target_tables(options)}", end="")
     _print_steps(
@@ -105,7 +107,7 @@ def _server(git: Git) -> Server | None:
     if facts is None:
         print(f"\nNothing is checked, since the token sees no repository {name}.")
     elif facts.get("private") is False:
-        print(f"\nWarning: {name} {_PUBLIC}")
+        print(f"\nWarning: {name} is public, so {_PUBLIC}")
     return None if facts is None else server
 
 
@@ -118,4 +120,4 @@ def _print_steps(config: Config, files: list[str], server: Server | None, *, hol
     for number, text in enumerate([*left, "Comment `/perfbisect help` on any issue."] if left else [], 1):
         print(printable(f"{number}. {textwrap.indent(text, '   ').lstrip()}"))
     if not server:
-        print(f"\nKeep this repository private: one that {_PUBLIC}")
+        print(f"\nIf this repository is public, {_PUBLIC}")

@@ -16,6 +16,7 @@ from perfbisect.journal.records import StoredRun
 from perfbisect.options import Options
 from perfbisect.report.files import read_result
 from perfbisect.result import Result
+from perfbisect.system.home import run_folder
 from perfbisect.system.secrets import hide_within, note_secrets
 
 _LAST = "last"
@@ -62,6 +63,10 @@ def run_id_of(name: str, runs: Sequence[StoredRun], more_ids: Sequence[str] = ()
     matches = _matching(name, runs, more_ids)
     if not matches and name.strip().lower() == _LAST:
         raise BadInput("There are no runs yet.")
+    if not matches and name.startswith("watch-") and run_folder(name).is_dir():
+        raise BadInput(
+            f"{name} is a watch, whose reports are in {run_folder(name)}. `perfbisect watch` goes on with it."
+        )
     if len(matches) != 1:
         raise BadInput(
             f"{len(matches) or 'No'} runs match {name!r}. `perfbisect runs` lists their ids, "

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.console import Console
 from perfbisect.cli.delivery import files_of, print_json
 from perfbisect.cli.out_folder import check_out, fill
 from perfbisect.cli.progress import showing_progress
+from perfbisect.commands.watch.start import is_on
 from perfbisect.commands.watch.watch import Watch, open_watch
 from perfbisect.errors import BadInput
 from perfbisect.github.tracker import Tracker, connect_tracker
@@ -50,23 +52,25 @@ def run_watch(request: Request, *, with_progress: bool) -> int:
 
 def _post(watch: Watch, tracker: Tracker) -> bool:
     """All that has not been posted yet, so that a failure loses nothing. Says whether there was any."""
-    posted = False
+    addresses = set[str]()
     for record in watch.passes.read():
         for news in (record.result and record.result.news) or ():
             if news.issue is None and news.kind != "speedup":
-                news.issue, posted = tracker.post(news, watch.repository, watch.tip), True
+                news.issue = tracker.post(news, watch.repository, watch.tip)
                 watch.passes.write(record)
-                if news.issue:
-                    print(f"Posted {news.issue}", file=sys.stderr)
-    return posted
+                if news.issue and news.issue not in addresses:
+                    print(f"In the tracker: {news.issue}", file=sys.stderr)
+                addresses.add(news.issue)
+    return bool(addresses)
 
 
 def _write(watch: Watch, result: Result, out: Path | None) -> Path:
     """Gives the page of trends."""
+    is_on_branch = partial(is_on, watch.repository, tip=watch.tip)
     files = {
         "result.json": render_json(result).encode(),
         "report.md": render_markdown(result).encode(),
-        TRENDS: render_trends(result, watch.passes.read()).encode(),
+        TRENDS: render_trends(result, watch.passes.read(), is_on_branch).encode(),
     }
     folder = run_folder(result.run)
     for name, content in files.items():

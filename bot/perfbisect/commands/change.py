@@ -69,12 +69,18 @@ def _head(request: Request, repository: Repository, naming: Naming) -> tuple[str
         head, notices = snapshot(repository, [home(), *([out.resolve()] if out else [])])
         return head, _tips(request, repository, branch), notices
     is_local = by_ref(repository, name) or (re.fullmatch(HASH, name) and repository.find_commit(name))
-    if not is_local and (number := pull_number(name)) and (pull := fetch_pull(repository, name, number)):
+    number = None if is_local else pull_number(name)
+    if number and (pull := fetch_pull(repository, name, number)):
         tips = [pull.base, *_tips(request, repository, "")]
         return pull.head, tips, [f"Pull request `#{number}` is at {pull.head[:9]}."]
     is_checked_out = name in ("HEAD", "@", branch)
     notice = f"{name} is measured as committed. `perfbisect check` alone includes the modified files."
-    head = resolve(repository, name, naming).sha
+    try:
+        head = resolve(repository, name, naming).sha
+    except BadInput as error:
+        if number and not name.isdecimal():  # which may be a build or a hash
+            raise BadInput(f"No remote of {repository.name} has a pull request #{number}.") from error
+        raise
     tips = _tips(request, repository, branch if is_checked_out else name)
     return head, tips, [notice] * bool(is_checked_out and edited)
 

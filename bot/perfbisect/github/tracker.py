@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from itertools import count
 
 from github.Issue import Issue
 
@@ -26,6 +27,7 @@ _TRUSTED = ("OWNER", "MEMBER", "COLLABORATOR")
 _DIGITS = 12
 _MARGIN = timedelta(days=7)  # for authors' clocks
 _MOST_BYTES = 50_000
+_ELSEWHERE = " Its page of trends tells which other targets and workloads have it."
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Tracker:
     def _open(self, news: News, history: Repository, tip: str) -> _Issue:
         kind, commits, like = _identity(news, history)
         head = marker(f"{kind} {' '.join(commits)} like {' '.join(like)}")
-        seen = render_line(["Seen by `perfbisect watch` on ", literal(news.series), "."])
+        seen = render_line(["`perfbisect watch` saw it first on ", literal(news.series), ".", _ELSEWHERE])
         body = f"{head}\n{render_markdown(news.result, limit=_MOST_BYTES, chart=True)}\n{seen}"
         made = self.api.send("POST", f"/repos/{self.name}/issues", {"title": title(news), "body": body})
         own = _Issue(made["number"], made["html_url"], kind, commits, like)
@@ -112,8 +114,14 @@ class Tracker:
 
     def _list(self, since: datetime) -> list[_Issue]:
         """Closed ones too. A stranger's marker counts for nothing."""
+        pages = self.api.github.get_repo(self.name).get_issues(state="all", since=since)
+        issues: dict[int, Issue] = {}
+        for page in count():  # by number, since PyGithub misreads Gitea's links to the next page
+            if not (new := {each.number: each for each in pages.get_page(page) if each.number not in issues}):
+                break
+            issues |= new
         found = []
-        for issue in self.api.github.get_repo(self.name).get_issues(state="all", since=since):
+        for issue in issues.values():
             if (marked := _MARKER.match(issue.body or "")) and self._is_trusted(issue):
                 found.append(
                     _Issue(issue.number, issue.html_url, marked[1], marked[2].split(), marked[3].split())

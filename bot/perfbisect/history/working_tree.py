@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -68,6 +68,7 @@ def _write_tree(
             raise BadInput(
                 "The working tree has unresolved conflicts. Resolve them, and `git add` the files."
             )
+        _unhide(git, root)
         git("add", "--update")
         untracked = map(
             os.fsdecode, git("ls-files", "-z", "--others", "--exclude-standard").split(b"\0")[:-1]
@@ -85,6 +86,16 @@ def _write_tree(
         "Submodules that are built as committed, without their edits": list(map(os.fsdecode, edited)),
     }
     return tree, [f"{what}: {_some(names)}." for what, names in lists.items() if names]
+
+
+def _unhide(git: Callable[..., bytes], root: Path) -> None:
+    """Git does not look at files with these marks. Those that a sparse checkout lacks keep theirs."""
+    rows = [(row[:1], row[2:]) for row in git("ls-files", "-z", "-v").split(b"\0")[:-1]]
+    assumed = [name for tag, name in rows if tag.islower()]
+    skipped = [name for tag, name in rows if tag in b"Ss" and os.path.lexists(root / os.fsdecode(name))]
+    for flag, names in (("--no-assume-unchanged", assumed), ("--no-skip-worktree", skipped)):
+        if names:
+            git("update-index", flag, "-z", "--stdin", stdin=b"\0".join(names))
 
 
 def _some(names: list[str]) -> str:

@@ -24,6 +24,6 @@ class Passes:
             ) from error
 
     def write(self, record: Pass) -> None:
-        values = record.number or None, self.watch, record.model_dump_json(exclude_none=True)
+        values = record.number or None, self.watch, record.model_dump_json()
         self.journal.sql("INSERT OR REPLACE INTO passes VALUES (?, ?, ?)", *values)
         record.number = record.number or self.journal.sql("SELECT last_insert_rowid()")[0][0]

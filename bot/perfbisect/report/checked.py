@@ -44,6 +44,10 @@ def answer(result: Result, *, is_whole: bool) -> Line:
     return [strong("No slowdown:"), " ", pair, ".", possible if bound else ""]
 
 
+def last_commit_alone(result: Result) -> Line:
+    return ["To check that commit itself, add ", literal(f"--base {result.bad[:9]}~1"), "."]
+
+
 def evidence(result: Result, target: TargetResult, *, named: bool) -> Iterator[Block]:
     lead: Line = ["On ", literal(target.name), ": "] if named else ""
     if target.metrics:
@@ -71,7 +75,7 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
         yield "Add `--explain` to compare the outputs and find the lines."
     if patch := next((each.patch for each in explained if each.patch), None):
         yield [literal(patch), ", among the reports, undoes only those lines."]
-    if target.verdict == "not_reproduced" and result.good != result.bad:
+    if target.verdict == "not_reproduced":
         if result.project == "custom" and not target.metrics:
             yield "If the two should differ, add what the workload reads to `keep` under `[project]`."
         if result.project != "custom" and " --sweep" not in result.command:

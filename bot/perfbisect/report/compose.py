@@ -52,7 +52,7 @@ def _check(result: Result, pending: Mapping[str, str]) -> list[Block]:
     named = len(result.targets) + len(pending) > 1
     blocks: list[Block] = [Paragraph(checked.answer(result, is_whole=not pending), Rank.ANSWER)]
     if result.good == result.bad:
-        return blocks
+        return [*blocks, *map(Paragraph, [*result.notices, checked.last_commit_alone(result)])]
     blocks += [block for target in result.targets for block in checked.evidence(result, target, named=named)]
     blocks += [Paragraph([literal(name), f": {state}."]) for name, state in pending.items()]
     return [

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
@@ -52,7 +52,7 @@ class Chart:
     shows_dots: bool
 
 
-def render_trends(result: Result, passes: Sequence[Pass]) -> str:
+def render_trends(result: Result, passes: Sequence[Pass], is_on_branch: Callable[[str], bool]) -> str:
     told = [news for each in passes if each.result for news in each.result.news or ()]
     sections = []
     for name, own in by_series(each for each in passes if each.levels).items():
@@ -64,7 +64,7 @@ def render_trends(result: Result, passes: Sequence[Pass]) -> str:
     area = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
     last = max((each.at for each in passes), default="")[:16].replace("T", " ")
     page = templates().get_template("trends.html")
-    return page.render(result=result, last=last, sections=sections, steps=_steps(told), **area)
+    return page.render(result=result, last=last, sections=sections, steps=_steps(told, is_on_branch), **area)
 
 
 def round_ticks(low: float, high: float) -> list[float]:
@@ -129,20 +129,24 @@ def _marks(places: Sequence[tuple[float, Pass]], metric: str, told: Sequence[New
             )
 
 
-def _steps(told: Sequence[News]) -> Grid:
+def _steps(told: Sequence[News], is_on_branch: Callable[[str], bool]) -> Grid:
     """Newest first."""
     fixed = {(news.series, *news.commits) for news in told if news.kind == "fix"}
 
+    def state(news: News) -> str:
+        if news.kind != "slowdown":
+            return ""
+        if (news.series, *news.commits) in fixed:
+            return ", since fixed"
+        return ", open" if is_on_branch(news.commits[-1]) else ", no longer on the branch"
+
     def row(news: News) -> list[Line]:
-        state = (", since fixed" if (news.series, *news.commits) in fixed else ", open") * (
-            news.kind == "slowdown"
-        )
         is_link = re.fullmatch(r"https?://\S+", news.issue or "")
         issue: Line = Fragment("issue", url=news.issue) if is_link else ""
         findings = news.result.targets[0].findings
         subject = Names(news.result).commit(findings[0].commits[-1]).subject if findings else ""
         what: Line = [what_happened(news), [" ", literal(subject)] if subject else ""]
-        return [news.at[:10], literal(news.series), KINDS[news.kind] + state, what, issue]
+        return [news.at[:10], literal(news.series), KINDS[news.kind] + state(news), what, issue]
 
     return Grid("", ["Seen", "On", "Kind", "What", ""], "lllll", [row(news) for news in reversed(told)])
 
