@@ -1,9 +1,12 @@
+import gc
 import os
 import shutil
 import tempfile
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import cmake
 import pytest
 
 from perfbisect.workloads.server import Server
@@ -14,6 +17,21 @@ from tests.support.toy import Toy, run_cli
 TOOLS = Path(os.environ.get("PERFBISECT_TEST_TOOLS", Path(__file__).parent.parent / ".tools")) / "bin"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases, left_out = Counter(), []
+    for item in [] if config.getoption("--slow") else items:
+        cases[item.function] += 1
+        if (mark := item.get_closest_marker("slow")) and cases[item.function] > mark.kwargs.get("keep", 0):
+            left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+    gc.freeze()  # or each collection walks through all that was imported
+
+
 def pytest_xdist_auto_num_workers():
     return os.cpu_count() + 1  # the tests often wait for another process
 
@@ -22,6 +40,7 @@ def pytest_xdist_auto_num_workers():
 def isolated(tmp_path, monkeypatch):
     """Give each test its own home, config folder and measuring lock, and no token."""
     (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("PATH", cmake.CMAKE_BIN_DIR, prepend=os.pathsep)  # its wrapper starts a Python
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.setenv("PERFBISECT_HOME", str(tmp_path / "home"))

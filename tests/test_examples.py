@@ -119,6 +119,7 @@ def harness(delay):
         ("mlperf-server.toml", {"latency:percentile=50", "latency:percentile=99"}),
     ],
 )
+@pytest.mark.slow
 def test_mlperf(bisect, example, metrics):
     commits, target = bisect(example, [harness(0.025), {}, harness(0.1), {}])
     assert blamed(target) == {(metric, commits[2]) for metric in metrics}

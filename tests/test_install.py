@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow(keep=1)
 def test_an_installed_copy_bisects_and_renders(repo, tmp_path, source):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, repo.path)

@@ -11,12 +11,13 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: .ci/run
+      - run: .ci/run --slow
+      - run: .venv/bin/mypy --platform win32 bot
 
   lowest:
     runs-on: ubuntu-24.04

@@ -106,6 +106,7 @@ def plan(repo, cli):
         ({"version": "newest", "command": "llama-bench -p 8 -n 8"}, "latest"),
     ],
 )
+@pytest.mark.slow(keep=8)
 def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
     for number, sha in commits.items():
         fields = {name: text.replace(f"{{{number}}}", sha[:12]) for name, text in fields.items()}

@@ -59,6 +59,7 @@ def speeds(ran):
     ],
     ids=["rpath", "script", "links", "overwrites", "leaves a file", "Latin-1 name"],
 )
+@pytest.mark.slow(keep=2)
 def test_each_launch_reads_its_own_build(bisect, tool, build, keep, command):
     tool("cc")
     ran = bisect(build, keep, command)

@@ -60,6 +60,7 @@ def test_it_says_what_went_and_what_stays(cli, run, model):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow(keep=1)
 def test_a_dry_run_changes_nothing_and_says_what_would_go(cli, run, model, form):
     before = snapshot()
     dry = cli("clean", *form, "--dry-run")
@@ -144,6 +145,7 @@ def test_a_dropped_run_is_measured_anew_with_the_same_builds(toy, cli, tmp_path)
     assert sorted(toy.noted("built")) == [0, 1]
 
 
+@pytest.mark.slow
 def test_fresh_after_a_drop_is_another_run(toy, cli, run):
     cli("clean", "--run", run)
     again, fresh = (cli(*toy.ends, "--json", *more).result["run"] for more in ([], ["--fresh"]))
@@ -165,6 +167,7 @@ def test_a_build_that_failed_in_a_dropped_run_is_tried_again(toy, cli, tmp_path)
 @pytest.mark.parametrize(
     ("verb", "dropped_on", "kept_on"), [("run", "ab", "ac"), ("compare", "ab", "a"), ("compare", "a", "ab")]
 )
+@pytest.mark.slow(keep=1)
 def test_a_run_that_shares_a_target_is_not_harmed(toy, cli, verb, dropped_on, kept_on):
     def run_on(targets):
         return cli(verb, *toy.ends, *(f"--target={name}" for name in targets), "--json").result["run"]

@@ -57,6 +57,7 @@ def test_resume_refuses_what_would_be_another_run(toy, cli):
     assert len(cli("runs", "--json").result) == 1
 
 
+@pytest.mark.slow
 def test_progress_fits_80_columns(toy):
     for speed in (100, 100, 100, 100, 100, 70, 70, 70, 70):
         toy.add(speed, build="echo '[3/7] Building'", launch="sleep 0.1", subject="Long " * 40)

@@ -41,6 +41,7 @@ def test_one_slow_hunk_among_thirty(toy, cli, tmp_path):
     assert "cost=2" not in (toy.repo.path / "part04.sh").read_text()
 
 
+@pytest.mark.slow
 def test_hunks_that_only_act_together(toy, cli):
     special = {("part01.sh", 2): "one=1", ("part09.sh", 0): "other=1"}
     large_commit(toy, special, "$((100 - 40 * ${one:-0} * ${other:-0}))")
@@ -51,6 +52,7 @@ def test_hunks_that_only_act_together(toy, cli):
     ]
 
 
+@pytest.mark.slow
 def test_hunks_that_only_build_together(toy, cli):
     special = {("part02.sh", 0): "declared=1", ("part07.sh", 1): "cost=2"}
     build = "! grep -q cost= part07.sh || grep -q declared part02.sh"

@@ -50,6 +50,7 @@ def test_json_errors_never_see_the_whole_output(toy, cli, monkeypatch):
     assert sum(scanned) < 4 * 5000 * ran.target["launches"]
 
 
+@pytest.mark.slow
 def test_explaining_many_files_starts_few_processes(toy, cli, monkeypatch):
     for speed in (100, 80):
         toy.add(speed, files={f"data/{number}": f"{number} {speed}\n" for number in range(400)})

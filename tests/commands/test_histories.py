@@ -55,6 +55,7 @@ def test_nobody_is_named(toy, cli, speeds, verdict):
 
 
 @pytest.mark.parametrize("broken", [None, 0, "nan", "", 5000])
+@pytest.mark.slow(keep=2)
 def test_a_step_among_broken_commits_is_a_range(toy, cli, broken, tmp_path):
     commits = toy.history(100, 100, broken, broken, 70, 70)
     ran = cli(*toy.ends, "--json", "--out", "out")

@@ -36,6 +36,7 @@ def costs(toy):
 
 @pytest.mark.parametrize("fix", ["0", "$((1 - 1))"])
 @pytest.mark.parametrize("fixed_first", [True, False])
+@pytest.mark.slow(keep=1)
 def test_a_fixed_slowdown_is_not_blamed_for_a_later_one(toy, cli, costs, fix, fixed_first):
     costs.start("a + b", a=0, b=0)
     fixed = costs(a=20)
@@ -92,6 +93,7 @@ def test_a_revert_that_recovers_nothing_withdraws_a_finding(toy, cli, costs):
 
 
 @pytest.mark.parametrize("is_fixed", [True, False])
+@pytest.mark.slow(keep=1)
 def test_a_revert_that_conflicts_is_made_in_the_other_files(toy, cli, costs, is_fixed):
     costs.start("a * enabled + b", a=0, b=0, enabled=1)
     first = costs(files={"part_a.sh": "a=20\n", "version": "0\n"})

@@ -25,6 +25,7 @@ def trap_at(toy, version, phase):
 
 @pytest.mark.parametrize("phase", ["build", "launch"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow(keep=3)
 def test_the_same_command_goes_on_after_a_signal(toy, cli, phase, number):
     pids = trap_at(toy, 5, phase)
     process = spawn(*toy.ends)
@@ -57,6 +58,7 @@ def test_a_budget_stops_with_the_range_so_far(toy, cli):
     assert ran.blamed == [[toy.commits[5]]] and ran.result["run"] == stopped.result["run"]
 
 
+@pytest.mark.slow
 def test_max_launches_ends_a_run_and_the_next_goes_on(toy, cli):
     toy.history(*SPEEDS)
     toy.configure("[search]\nmax_launches = 20\n")
@@ -100,6 +102,7 @@ def test_a_failure_of_the_machine_is_not_held_against_a_commit(toy, cli, failure
 
 
 @pytest.mark.parametrize("free_kilobytes", [0, 150, 400, 900, 2000])
+@pytest.mark.slow(keep=1)
 def test_a_disk_that_really_fills(toy, cli, free_kilobytes):
     home().mkdir()
     if subprocess.run(

@@ -52,6 +52,7 @@ def test_the_clearest_gap_is_bisected_and_a_second_run_launches_nothing(history,
     assert (again.target["launches"], again.target["sweep"]) == (ran.target["launches"], sweep)
 
 
+@pytest.mark.slow
 def test_a_gap_that_needs_a_shape_and_a_setting_is_found_with_the_kernels_that_it_needs(history):
     gpu = '[targets.local]\nbackend = "cuda"\nwrapper = ["env"]\nenv = {CUDACXX = "cc", STANDIN_GPUS = "G"}'
     Path("config.toml").write_text(gpu)

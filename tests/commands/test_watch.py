@@ -104,6 +104,7 @@ def test_a_broken_tip_skips_no_commit(toy, night):
 
 
 @pytest.mark.parametrize("is_pruned", [False, True])
+@pytest.mark.slow(keep=1)
 def test_a_force_push_skips_no_commit(toy, night, is_pruned):
     night(100, 100)
     toy.repo.git("reset", "-q", "--hard", toy.commits[1])

@@ -34,6 +34,7 @@ def delete_comments(gitea):
         gitea.ask("DELETE", f"/repos/maintainer/project/issues/comments/{comment['id']}")
 
 
+@pytest.mark.slow
 def test_the_demo_posts_its_culprit_once(gitea):
     def perfbisect(*args):
         done = subprocess.run([sys.executable, "-m", "perfbisect", *args], capture_output=True, text=True)

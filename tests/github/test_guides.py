@@ -87,6 +87,7 @@ def test_one_repository(reader, github):
     assert reader.settings["org/project"]["variables"].keys() == {"PERFBISECT_SOURCE"}
 
 
+@pytest.mark.slow
 def test_private_runners(reader, github):
     first, guide = steps("bot-one-repository.md"), steps("bot-private-runners.md")
     for number in re.findall(r"\d", re.search("by steps (.*?) of", guide["1"])[1]):

@@ -7,6 +7,7 @@ import subprocess
 import tomllib
 import zipfile
 
+import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -45,6 +46,7 @@ def wheel(folder, name, needs=""):
     return path
 
 
+@pytest.mark.slow
 def test_a_package_that_differs_from_its_pin_is_not_installed(tmp_path):
     pinned = hashlib.sha256(wheel(tmp_path, "library").read_bytes()).hexdigest()
     (tmp_path / "requirements.txt").write_text(f"library==1 --hash=sha256:{pinned}\n")

@@ -103,6 +103,7 @@ def test_the_hosted_job_posts_an_earlier_nights_news_in_its_own_words(bot, githu
         bot.step("announce")
 
 
+@pytest.mark.slow
 def test_the_scheduled_workflow_as_init_writes_it(act, github, repo, cli, tmp_path):
     commits = plant_slowdown(repo)
     cli("init", "--repo", repo.path)

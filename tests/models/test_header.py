@@ -121,6 +121,7 @@ def with_tensor(*shape, kind=0):
     ],
     ids=range(9),
 )
+@pytest.mark.slow(keep=2)
 def test_an_absurd_claim_is_refused_in_little_memory(content, message):
     with Path("m.gguf").open("wb") as file:
         file.write(content)

@@ -85,6 +85,7 @@ def twin(spec):
 
 
 @pytest.mark.parametrize(("ranges", "most_sent"), [(True, 3 << 20), (False, WEIGHTS // 8)])
+@pytest.mark.slow(keep=1)
 def test_a_twin_takes_only_the_headers_and_later_needs_no_network(server, monkeypatch, ranges, most_sent):
     server.ranges = ranges
     monkeypatch.setenv("HF_TOKEN", "hf_mine")
@@ -108,6 +109,7 @@ def test_a_twin_takes_only_the_headers_and_later_needs_no_network(server, monkey
         ("hf:owner/repo/cut.gguf", "cut short"),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_what_the_hub_lacks_is_named(server, spec, message):
     os.truncate(ggufs.write(server.folder / "cut.gguf"), 200)
     ran = twin(spec)

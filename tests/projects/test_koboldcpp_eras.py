@@ -161,6 +161,7 @@ def test_no_secret_is_kept_or_shown(repo, run, tmp_path, monkeypatch):
     assert b"s3cret" not in written + (ran.out + ran.err).encode()
 
 
+@pytest.mark.slow
 def test_koboldcpps_defaults_go_down_to_llama_cpp(repo, run):
     """The slowdown shows only with flash attention, which is KoboldCpp's default and not llama-bench's."""
     # This llama-bench takes -d, and is given 128 for generation alone.

@@ -121,6 +121,7 @@ def test_full_builds_on_request_and_for_memory(repo, run, gpu, words):
     ],
     ids=["by file", "whole"],
 )
+@pytest.mark.slow(keep=1)
 def test_source_that_is_not_understood_falls_back(repo, run, gpu, path, old, new, held):
     gpu(launches=4)
     files = kernels.files()
@@ -145,6 +146,7 @@ def test_a_lean_build_of_the_first_release_is_made_again_when_it_lacks_a_symbol(
     assert compiled() == {kernels.EVERYTHING}
 
 
+@pytest.mark.slow
 def test_host_files_that_never_run_cost_no_build_and_those_that_do_are_found(repo, run):
     good = repo.commit("Start", host_files())
     repo.commit("Another model", model("beta", 0.5))
@@ -157,6 +159,7 @@ def test_host_files_that_never_run_cost_no_build_and_those_that_do_are_found(rep
     assert run(good, "main", args=["-fa", "1"]).blamed == [[repo.git("rev-parse", "main~2").strip()]]
 
 
+@pytest.mark.slow
 def test_full_builds_on_the_cpu_are_another_run(repo, run, tmp_path):
     (tmp_path / "config.toml").write_text("[search]\nmax_launches = 2\n")
     ends = (

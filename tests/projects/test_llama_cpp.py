@@ -117,6 +117,7 @@ def test_a_fall_back_to_the_cpu_is_a_failure(repo, run, tmp_path):
 
 
 @pytest.mark.parametrize("upstream_speed", [60, 100])
+@pytest.mark.slow(keep=1)
 def test_a_koboldcpp_merge_is_followed_into_llama_cpp(repo, run, upstream_speed):
     llama.start(repo)
     repo.git("branch", "upstream")

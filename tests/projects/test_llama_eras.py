@@ -108,6 +108,7 @@ def test_row_split_is_refused_where_the_model_would_not_load(plan):
     assert plan(has_them, "--backend cuda -- -sm row").status == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_leaves_out_a_row_split_that_is_gone(repo, machine, compare, monkeypatch):
     machine.nvidia(Card("G"), Card("G", uuid="GPU-b", bus="00000000:19:00.0"))
     monkeypatch.setenv("CUDACXX", "cc")

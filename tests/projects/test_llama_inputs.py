@@ -55,5 +55,6 @@ def test_a_shaders_includes_count_and_other_backends_do_not(run):
     ],
     ids=["a step outside ggml", "a script that CMake runs", "a file that CMake reads"],
 )
+@pytest.mark.slow(keep=1)
 def test_what_no_list_names_still_counts(run, cmake, files, path):
     assert run(cmake, files, path) == 2

@@ -29,6 +29,7 @@ def run(repo, cli):
     return run
 
 
+@pytest.mark.slow
 def test_a_bisect_with_llama_bench_blames_the_slow_commit(llama, run):
     good = llama.commit("Start")
     llama.commit("Tidy")
@@ -81,6 +82,7 @@ def test_the_server_gets_flags_and_request_fields_and_shows_a_moved_default(llam
         }
 
 
+@pytest.mark.slow
 def test_a_server_of_another_commit_is_not_measured(llama, run, small_shapes):
     ends = llama.commit("Start", own_commit=False), llama.commit("Tidy", own_commit=False)
 
@@ -124,6 +126,7 @@ def test_a_flag_that_the_program_lacks_is_refused_before_any_build(llama, run, w
     ],
     ids=["concurrent", "a whole file", "a file to a size", "embeddings"],
 )
+@pytest.mark.slow(keep=1)
 def test_the_server_takes_each_shape_of_workload(llama, run, small_shapes, words, metrics, logged):
     Path("text").write_text("\ufeffthe the the")
     ends = llama.commit("Start"), llama.commit("Tidy")

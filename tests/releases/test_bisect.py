@@ -84,6 +84,7 @@ def test_releases_that_cover_part_of_the_range_do_not_acquit_the_rest(history, r
     assert "Leave out --releases" in shown(cli)
 
 
+@pytest.mark.slow
 def test_one_version_looks_back_through_releases(history, run):
     history.publish(*range(1, 21))
     ran = run("b20")
@@ -98,6 +99,7 @@ def test_compare_and_plan(history, run, server):
     assert "b2 has no" in run("compare", "b2", "b20").target["error"]
 
 
+@pytest.mark.slow
 def test_a_clone_without_tags_goes_by_build_numbers(history, run, repo):
     history.publish(1, 10, 13, 20)
     repo.git("tag", "-d", *repo.git("tag").split())

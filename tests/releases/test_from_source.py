@@ -40,6 +40,7 @@ def test_source_builds_name_the_commit_and_meet_no_published_one(history, run, c
 
 @pytest.mark.parametrize("last_good", [10, 13], ids=["a range", "one commit"])
 @pytest.mark.parametrize("changes_code", [False, True])
+@pytest.mark.slow(keep=1)
 def test_a_step_that_source_builds_lack_is_packaging(repo, server, run, cli, last_good, changes_code):
     history = Published(repo, server, culprit=None)
     if changes_code:
@@ -56,6 +57,7 @@ def test_a_step_that_source_builds_lack_is_packaging(repo, server, run, cli, las
     assert text.startswith("Packaging:") and "Source builds of the same two commits do not show" in text
 
 
+@pytest.mark.slow
 def test_a_commit_that_makes_a_small_part_leaves_the_rest_to_packaging(history, run):
     history.publish(1, 10, speed=1000)
     history.publish(14, 20, speed=100)

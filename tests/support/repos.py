@@ -34,7 +34,7 @@ class Repo:
             file.write_text(text, "utf-8", newline="")
             file.chmod(0o755 if text.startswith("#!") else 0o644)
         self.git("add", "-A")
-        self.git("commit", "-q", "--allow-empty", "-m", subject)
+        self.git("-c", "maintenance.auto=false", "commit", "-q", "--allow-empty", "-m", subject)
         return self.git("rev-parse", "HEAD")
 
     def merge(self, branch, subject="Merge"):

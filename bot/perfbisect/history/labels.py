@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from perfbisect.history.naming import Naming
 from perfbisect.history.numbering import build_numbers, pull_request_of
@@ -27,6 +28,11 @@ def label(repository: Repository, sha: str, naming: Naming) -> str | None:
 
 
 def describe(repository: Repository, sha: str, naming: Naming) -> Commit:
+    return _unlabelled(repository, sha).model_copy(update={"label": label(repository, sha, naming)})
+
+
+@lru_cache(maxsize=1024)  # a run describes its commits each time that it saves its result
+def _unlabelled(repository: Repository, sha: str) -> Commit:
     seconds, _, subject = repository.git("log", "-1", "--format=%ct %s", sha, "--").partition(" ")
     ends = [*repository.parents(sha)[:1], sha]
     try:
@@ -38,7 +44,6 @@ def describe(repository: Repository, sha: str, naming: Naming) -> Commit:
     return Commit(
         subject=subject,
         date=datetime.fromtimestamp(int(seconds or 0), UTC).date().isoformat(),
-        label=label(repository, sha, naming),
         pull_request=pull_request_of(subject),
         files=len(counts),
         added=sum(int(added) for added, _ in counts if added != "-"),
