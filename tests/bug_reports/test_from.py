@@ -136,6 +136,7 @@ def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
         ({"text": "<p>./llama-bench -t 2<br>loaded</p>"}, "llama-bench -p 512 -n 128 -r 4 -t 2"),
     ],
 )
+@pytest.mark.slow(keep=4)
 def test_the_command_is_found_wherever_it_stands(plan, commits, fields, launch):
     assert plan(form(**fields), "--backend", "cpu").launch == launch
 
@@ -218,6 +219,7 @@ def test_a_report_saved_on_windows_reads_the_same(plan, commits):
     assert plan("\ufeff" + report.replace("\n", "\r\n")).plan == plan(report).plan
 
 
+@pytest.mark.slow
 def test_its_figures_stand_beside_those_measured_also_after_resuming(commits, repo, cli, cxx_and_make):
     tables = [f"{TABLE.format(tg=tg)}\nbuild: {commits[n][:9]} ({n})" for n, tg in ((1008, 20), (1002, 40))]
     Path("report.md").write_text(form(text="\n".join(tables)))

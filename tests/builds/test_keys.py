@@ -12,6 +12,7 @@ from perfbisect.projects.llama_cpp.build import CMakeBuild
 from perfbisect.system.home import home
 
 
+@pytest.mark.slow
 def test_variables_and_files_that_the_config_names(toy, cli, tmp_path, monkeypatch):
     config, script, data, log = (tmp_path / name for name in ("config.toml", "prepare.sh", "size", "log"))
     config.write_text(

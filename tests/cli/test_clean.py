@@ -120,6 +120,7 @@ def test_a_killed_run_can_be_dropped(toy, cli, tmp_path):
     assert cli("clean", "--run", "last").status == 0 and listed(cli) == []
 
 
+@pytest.mark.slow
 def test_a_dropped_run_is_measured_anew_with_the_same_builds(toy, cli, tmp_path):
     toy.add("$(cat $HERE/speed)")
     toy.add(50)

@@ -37,6 +37,7 @@ def test_an_interrupt_reports_the_culprit_and_resume_finds_the_next(toy, cli, tm
     assert sorted(toy.noted("built")) == sorted(set(toy.noted("built")))
 
 
+@pytest.mark.slow
 def test_a_finding_is_explained_before_more_is_looked_for(toy, cli):
     toy.configure(workload=f'check = "echo checked 0 >> {toy.journal}"')
     toy.history(100, 50, 50, 50, 50, 50, 50, 40, 40)

@@ -153,6 +153,7 @@ def test_explain_finds_the_lines_and_compares_the_output_of_a_faster_change(toy,
 
 
 @pytest.mark.usefixtures("cxx_and_make", "small_shapes")
+@pytest.mark.slow
 def test_a_sweep_finds_a_slowdown_of_one_model_and_shares_false_blame(repo, cli):
     llama.start(repo)
     repo.git("checkout", "-q", "-b", "topic")

@@ -137,6 +137,7 @@ def test_a_step_is_not_withdrawn_because_a_larger_one_dwarfs_it(toy, cli, costs)
     assert cli(*toy.ends, "--json").blamed == [[small], [large]]
 
 
+@pytest.mark.slow
 def test_a_stopped_run_does_not_name_a_commit_whose_revert_is_unmeasured(toy, cli, costs):
     costs.start("a + b", a=0, b=0)
     costs(a=20)
@@ -191,6 +192,7 @@ def test_the_same_step_with_more_digits_is_named(toy, cli, speeds):
 
 @pytest.mark.parametrize("command", [(), ("compare",)])
 @pytest.mark.parametrize("row", ["b2 speed: 50", "b speed: NaN", "b speed: n/a"])
+@pytest.mark.slow(keep=2)
 def test_a_row_at_one_end_only_gets_a_notice(toy, cli, command, row):
     (toy.folder / "config.toml").write_text(
         CONFIG.format(workload="").replace("'speed:", "'^(?P<n>\\w+) speed:")

@@ -136,6 +136,7 @@ def test_a_machine_on_which_nothing_runs_any_more(toy, cli):
 @pytest.mark.parametrize(
     ("misdeed", "reason"), [("yes", "printed more"), ("sleep 600 & sleep 600", "time limit")]
 )
+@pytest.mark.slow(keep=1)
 def test_a_workload_that_floods_or_hangs_is_skipped(toy, cli, misdeed, reason):
     toy.configure(workload='timeout = "3s"')
     for number, speed in enumerate((100, 100, 100, 100, 70)):
@@ -160,6 +161,7 @@ def test_two_runs_never_work_while_the_other_measures(toy):
         busy += -1 if line == "done" else 1
 
 
+@pytest.mark.slow
 def test_the_same_command_twice_at_once_is_one_run(toy):
     toy.history(*SPEEDS)
     runs = [finish(run) for run in [spawn(*toy.ends, "--json") for _ in range(2)]]

@@ -91,6 +91,7 @@ def test_a_sweep_that_runs_out_says_so_and_goes_on(history):
     assert run("--sweep", "--model", "m.gguf").blamed == [commits]
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_is_stepped_over(history):
     commits, run = history('MODEL("dense") ? (abort(), 1) : MODEL("hybrid") ? 50 : 100')
     ran = run("--sweep")

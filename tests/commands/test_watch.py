@@ -57,6 +57,7 @@ def test_a_slowdown_is_named_once_and_so_is_its_fix(toy, night, tmp_path):
     assert not re.search(r"<script|src=|<link", page())
 
 
+@pytest.mark.slow
 def test_speed_that_is_won_elsewhere_fixes_nothing(toy, cli):
     def commit(**costs):
         return toy.repo.commit("Change", {f"{name}.sh": f"{name}={cost}\n" for name, cost in costs.items()})
@@ -148,6 +149,7 @@ def test_a_budget_that_runs_out_loses_nothing(toy, night):
     assert night().blamed == [[toy.commits[2]]]
 
 
+@pytest.mark.slow
 def test_each_target_and_workload_has_a_series(toy, cli):
     targets = '[targets.one]\nenv = { HIT = "1" }\n[targets.two]\nenv = { HIT = "0" }\n'
     toy.configure(

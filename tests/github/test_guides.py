@@ -76,6 +76,7 @@ def reader(act, tmp_path):
     return Reader(act, tmp_path)
 
 
+@pytest.mark.slow
 def test_one_repository(reader, github):
     guide = steps("bot-one-repository.md")
     for number in "123":

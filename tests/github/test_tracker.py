@@ -43,6 +43,7 @@ def test_what_cannot_be_posted_goes_out_with_the_next_pass(toy, watch, github):
     assert (watch().err, len(github.requests)) == ("", 1)
 
 
+@pytest.mark.slow
 def test_a_rebased_culprit_keeps_its_issue_and_one_that_lands_again_gets_another(toy, watch, github):
     culprit = toy.add("70.00")
     watch("--target", "one")

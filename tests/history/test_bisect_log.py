@@ -56,6 +56,7 @@ def replayed(repo, log):
         ("af", "m-", "bcdm", "bcdmstu"),
     ],
 )
+@pytest.mark.slow(keep=5)
 def test_a_replay_arrives_at_the_answer(repo, opened, named, ends, marks, answer, reached):
     log = log_for(opened(repo), named, ends, marks, answer)
     assert not list(repo.path.glob(".git/BISECT*"))

@@ -79,6 +79,7 @@ def test_an_old_clone_is_called_old(plan, builds):
         ("server-vulkan-b1", "b3", None),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_packages_that_differ_get_a_notice(plan, builds, good, bad, notice):
     code, text = plan(good, bad)
     assert code == 0, text

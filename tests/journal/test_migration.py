@@ -76,6 +76,7 @@ def test_a_log_that_is_not_utf_8_is_kept(cli, old_launches):
 
 
 @pytest.mark.parametrize("statement", ["ALTER TABLE rounds", "DROP TABLE", "PRAGMA user_version =", "COMMIT"])
+@pytest.mark.slow(keep=1)
 def test_a_kill_leaves_version_1_whole(cli, old_launches, statement):
     before = sql("SELECT * FROM rounds")
     assert subprocess.run([sys.executable, "-c", KILLED_AT, statement]).returncode == -signal.SIGKILL

@@ -116,6 +116,7 @@ def test_what_the_hub_lacks_is_named(server, spec, message):
     assert ran.status == 2 and message in ran.err
 
 
+@pytest.mark.slow
 def test_a_download_is_planned_made_once_and_cleaned(server, repo, cli, cxx_and_make):
     good = llama.start(repo)
     repo.commit("Slower", llama.speed(1000, 50))

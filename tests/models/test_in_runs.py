@@ -42,6 +42,7 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert run("run", *words, "--json").target["model"] == model
 
 
+@pytest.mark.slow
 def test_an_output_that_an_earlier_release_read_is_not_compared(run, monkeypatch, cxx_and_make):
     def same_output():
         ran = run("run", "--model", "m.gguf", "--explain", "--json")

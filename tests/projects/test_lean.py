@@ -131,6 +131,7 @@ def test_source_that_is_not_understood_falls_back(repo, run, gpu, path, old, new
     assert compiled() == {held}
 
 
+@pytest.mark.slow
 def test_a_lean_build_of_the_first_release_is_made_again_when_it_lacks_a_symbol(repo, run, gpu):
     gpu(launches=4)
     ends = repo.commit("Start", llama.files() | kernels.files()), repo.commit("Document", {"README.md": ""})

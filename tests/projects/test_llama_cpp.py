@@ -52,6 +52,7 @@ def test_a_header_that_only_the_compiler_knows_of_is_an_input(repo, run):
     assert run(good, "main").blamed == [[culprit]]
 
 
+@pytest.mark.slow
 def test_a_changed_default_is_measured_with_its_old_value(repo, run, cli):
     generation = 'strcmp(split, "row") ? 60 : 100'
     good = repo.commit("Start", llama.files(tg=generation))
@@ -71,6 +72,7 @@ def test_a_change_to_the_benchmark_itself_is_noted(repo, run):
     assert "changes the benchmark itself" in run(good, "main").target["findings"][0]["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_where_the_gap_is(repo, run):
     good = llama.start(repo)
     repo.commit("Slow with flash attention", llama.speed(1000, "flash_attention ? 50 : 100"))
@@ -141,6 +143,7 @@ def test_a_koboldcpp_merge_is_followed_into_llama_cpp(repo, run, upstream_speed)
         assert "upstream" not in finding and "points at the merge itself" in finding["notes"][0]
 
 
+@pytest.mark.slow
 def test_the_example_for_eight_mi300x(repo, run, tmp_path, monkeypatch):
     tools = tmp_path / "rocm"
     tools.mkdir()

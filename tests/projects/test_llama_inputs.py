@@ -40,6 +40,7 @@ def run(repo, cli, tmp_path):
     return bisect
 
 
+@pytest.mark.slow
 def test_a_shaders_includes_count_and_other_backends_do_not(run):
     folder = "ggml/src/ggml-vulkan"
     later = ("README.md", "ggml/src/ggml-cuda/mmq.cu")

@@ -62,6 +62,7 @@ def test_pasted_spellings_take_effect_in_llama_bench(llama, run):
     assert [{name: row[name] for name in wanted} for row in llama.bench_rows()] == [wanted] * 4
 
 
+@pytest.mark.slow
 def test_the_server_gets_flags_and_request_fields_and_shows_a_moved_default(llama, run):
     ends = llama.commit("Start"), llama.commit("Shorten the context", env={"LLAMA_ARG_CTX_SIZE": "256"})
     words = f"--request narrow --metric peak_ram {SERVER} -fa 1 --parallel=1 -mmp 0 --log-disable"

@@ -118,6 +118,7 @@ def test_nothing_for_this_machine_says_what_there_is(history, run):
     assert ran.status == 2 and f"b20 has no {history.platform} build" in ran.err
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_without_fetching_again(repo, server, tmp_path, cli):
     history, pause, model = Published(repo, server), tmp_path / "pause", llama.model(tmp_path)
     history.publish(1, 13, 20)
@@ -159,6 +160,7 @@ def test_a_missing_compiler_points_to_releases(history, repo, cli, tmp_path):
     assert "--releases" in cli("doctor", "--json").out and cli("doctor", "--releases").status == 0
 
 
+@pytest.mark.slow
 def test_the_reporter_runs_the_line_of_a_reply_and_sends_back_the_result(history, run, cli, repo, tmp_path):
     history.publish(1, 20, speed=100)
     (tmp_path / "config.toml").write_text("[targets.lab]")
@@ -186,6 +188,7 @@ def test_one_version_looks_past_releases_that_are_missing(history, run):
     assert run("b15").target["findings"][0]["releases"]["good"] == history.shas(7)[0]
 
 
+@pytest.mark.slow
 def test_good_never_stands_in_for_a_damaged_bad_and_a_repair_is_seen(history, run, server):
     history.publish(10, 20)
     damaged = {key: content for key, content in server.files.items() if key[0] == "b20"}

@@ -59,6 +59,7 @@ def test_a_token_goes_to_the_api_alone(history, compare, server, monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_past_the_rate_limit_it_goes_on_by_name(history, run, server):
     history.publish(1, 10, 13, 20)
     server.allowance = 1
@@ -106,6 +107,7 @@ def test_a_server_that_is_down_blames_no_release(history, run, server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="its stand-in drivers are shell scripts")
+@pytest.mark.slow
 def test_cudas_runtime_is_fetched_once_and_a_launch_without_it_is_caught(
     history, run, server, tmp_path, monkeypatch, cli
 ):

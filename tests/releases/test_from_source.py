@@ -66,6 +66,7 @@ def test_a_commit_that_makes_a_small_part_leaves_the_rest_to_packaging(history, 
     assert (rest["releases"]["packaging"], round(rest["share"], 1)) == (True, 0.7)
 
 
+@pytest.mark.slow
 def test_source_that_does_not_build_leaves_the_range(history, run, monkeypatch):
     history.publish(1, 10, 14, 20)
     monkeypatch.setenv("CFLAGS", "--no-such-option")

@@ -157,6 +157,7 @@ def test_a_size_of_zero_leaves_that_test_out(launch, sizes, metric):
         ("stops", "generated 1 tokens instead of 32"),
     ],
 )
+@pytest.mark.slow(keep=3)
 def test_a_faulty_server_is_broken_with_its_log(launch, fault, reason):
     with pytest.raises(Broken, match=reason) as failure:
         launch({"FAULT": fault}, timeout=1.5 if "time limit" in reason else 30)
