@@ -36,7 +36,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: tests/run.ps1
+      - run: tests/run.ps1 --slow
       - run: .venv/Scripts/perfbisect demo
 
   macos:

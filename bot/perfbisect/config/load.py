@@ -29,8 +29,9 @@ def find_config(named: Path | None) -> Path | None:
 def clones_config() -> Path | None:
     """From a subfolder: the config at the top of the clone, unless the folder has one itself."""
     top = next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".git").exists()), None)
-    found = top and not is_ours(Path("config.toml")) and is_ours(top / "config.toml")
-    return top / "config.toml" if top and found else None
+    if top is None or is_ours(Path("config.toml")):
+        return None
+    return top / "config.toml" if is_ours(top / "config.toml") else None
 
 
 def is_ours(path: Path) -> bool:
