@@ -22,13 +22,19 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    cases, left_out = Counter(), []
-    for item in [] if config.getoption("--slow") else items:
+    if config.getoption("--slow"):
+        return
+    cases, kept, left_out = Counter(), [], []
+    for item in items:
         cases[item.function] += 1
-        if (mark := item.get_closest_marker("slow")) and cases[item.function] > mark.kwargs.get("keep", 0):
-            left_out.append(item)
+        mark = item.get_closest_marker("slow")
+        is_left_out = mark and cases[item.function] > mark.kwargs.get("keep", 0)
+        (left_out if is_left_out else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    items[:] = kept
+
+
+def pytest_collection_finish():
     gc.freeze()  # or each collection walks through all that was imported
 
 

@@ -102,6 +102,8 @@ def test_what_the_user_ignores_and_large_files_stay_out(toy, forked, cli, tmp_pa
     (toy.repo.path / "build.log").write_text("noise")
     (toy.repo.path / "model.bin").write_bytes(bytes(17 << 20))
     Repo(toy.repo.path / "nested")
+    result = cli("check", "--json").result
+    assert result["bad"] == forked and "`model.bin`, `nested/`" in result["notices"][0]
     said = cli("check").out
     assert said.startswith("No change") and "model.bin, nested/" in said and f"--base {forked[:9]}~1" in said
 

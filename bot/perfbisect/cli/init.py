@@ -33,6 +33,7 @@ _PUBLIC = (
 def run_init(options: Options) -> int:
     git, top = _work_tree(options.repo)
     files, has_config = shipped_files(), os.path.lexists(top / _CONFIG)
+    names = [*files, _CONFIG]
     if has_config and not is_ours(top / _CONFIG) and (top / _CONFIG).read_bytes().strip():
         raise BadInput(
             f"{top / _CONFIG} is another program's, and the workflows read perfbisect's from there. "
@@ -46,13 +47,11 @@ def run_init(options: Options) -> int:
     if config:
         print(f"Kept {_CONFIG}.")
     config = config or load_config(top / _CONFIG)
-    if ignored := git.ask("-C", str(top), "check-ignore", "--", *shipped_files(), _CONFIG):
+    if ignored := git.ask("-C", str(top), "check-ignore", "--", *names):
         print(f"\nGit ignores some of them. Add those with:\n  git add --force {' '.join(ignored.split())}")
     if not any(table.runs_on for table in config.targets.values()):
         print(f"\nNo target in it has runs_on. For this machine, add:\n\n{target_tables(options)}", end="")
-    _print_steps(
-        config, [*shipped_files(), _CONFIG], _server(git), holds_perfbisect=(top / "bot/perfbisect").is_dir()
-    )
+    _print_steps(config, names, _server(git), holds_perfbisect=(top / "bot/perfbisect").is_dir())
     return 0
 
 
