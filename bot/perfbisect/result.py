@@ -68,7 +68,46 @@ class Hunk(ResultModel):
     diff: str = ""
 
 
+class Source(ResultModel):
+    commit: str
+    path: str
+    start: int
+    lines: int
+
+
+class Time(ResultModel):
+    """Seconds a launch on each side, and the part of the whole change that their difference is."""
+
+    before: float
+    after: float
+    share: float
+
+
+class Kernel(Time):
+    """A GPU kernel, a Vulkan operation or a function. Sampling counts no calls."""
+
+    name: str
+    calls_before: int | None = None
+    calls_after: int | None = None
+    source: Source | None = None
+
+
+class Profile(ResultModel):
+    """How an explanation's `kernels` were measured, and the rest of the time. Or why there are none."""
+
+    metric: str
+    setting: str | None = None
+    missing: str | None = None
+    profiler: str | None = None
+    work: int | None = None  # that the seconds are for. None: a whole launch
+    work_unit: str | None = None
+    others: Time | None = None  # in kernels that are not listed
+    outside: Time | None = None  # in none
+
+
 class Explanation(ResultModel):
+    profile: Profile | None = None
+    kernels: list[Kernel] = Field(default_factory=list)
     same_output: Check | None = None
     revert: Check | None = None  # yes: reverting the culprit on BAD undoes most of the step
     tip: Check | None = None  # yes: the tip of the branch still has the change
@@ -251,6 +290,7 @@ class TargetResult(ResultModel):
     look_back: LookBack | None = None
     releases: Releases | None = None
     same_output: Check | None = None  # in a check that found no slowdown
+    explanation: Explanation | None = None  # the profile of a comparison, or of a check that is faster
     machine: dict[str, str] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
 

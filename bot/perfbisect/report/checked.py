@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from perfbisect.report import changes
+from perfbisect.report import changes, kernels
 from perfbisect.report.document import Block, Grid, Listing, Paragraph, Rank
-from perfbisect.report.findings import learned
+from perfbisect.report.findings import explanations, learned
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Result, TargetResult, Verdict
@@ -67,10 +67,11 @@ def evidence(result: Result, target: TargetResult, *, named: bool) -> Iterator[B
         )
     if target.findings:
         yield from learned(target.findings, Names(result))
+    yield from kernels.blocks([target.explanation], Names(result))
 
 
 def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
-    explained = [finding.explanation for finding in target.findings if finding.explanation]
+    explained = explanations(target.findings)
     if target.findings and not explained:
         yield "Add `--explain` to compare the outputs and find the lines."
     if patch := next((each.patch for each in explained if each.patch), None):

@@ -2,7 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 
-from perfbisect.report import changes, checked, curves, details, looking_back, releases, reported, watched
+from perfbisect.report import (
+    changes,
+    checked,
+    curves,
+    details,
+    kernels,
+    looking_back,
+    releases,
+    reported,
+    watched,
+)
 from perfbisect.report.advice import next_steps
 from perfbisect.report.answer import (
     STATES,
@@ -160,6 +170,7 @@ def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
             else ""
         )
         yield changes.table(title, sides(result, target), target.metrics, result)
+    yield from kernels.blocks([target.explanation], names)
     if target.dips:
         dips: list[Line] = [
             [

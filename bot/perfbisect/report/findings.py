@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perfbisect.report import changes, releases
+from perfbisect.report import changes, kernels, releases
 from perfbisect.report.answer import Findings, identify, upstream_steps
 from perfbisect.report.document import Block, Bullets, Folded, Listing, Paragraph, Rank
 from perfbisect.report.names import Names
@@ -47,6 +47,7 @@ def step_blocks(step: Findings, names: Names, lead: Line, *, named_above: bool) 
 
 
 def learned(step: Findings, names: Names) -> Iterator[Block]:
+    yield from kernels.blocks([finding.explanation for finding in step], names)
     if facts := list(_facts(step, names)):
         yield Bullets("", capped(facts, 20))
     for explanation in explanations(step):
@@ -54,9 +55,9 @@ def learned(step: Findings, names: Names) -> Iterator[Block]:
 
 
 def explanations(step: Findings) -> list[Explanation]:
-    """The metrics of one step often share theirs."""
-    distinct = {repr(f.explanation): f.explanation for f in step if f.explanation}
-    return list(distinct.values())[:3]
+    """What --explain found. The metrics of one step often share it."""
+    own = (f.explanation.model_copy(update={"profile": None, "kernels": []}) for f in step if f.explanation)
+    return list({repr(each): each for each in own if each != Explanation()}.values())[:3]
 
 
 def _facts(step: Findings, names: Names) -> Iterator[Line]:
@@ -136,11 +137,10 @@ def _check(check: Check, names: Names) -> Line:
 
 def _lines(explanation: Explanation, sha: str, names: Names) -> Iterator[Block]:
     hunks = explanation.hunks
-    if not hunks:
+    if not (hunks and explanation.lines and explanation.lines.status == "yes"):
         return
-    confirmed = explanation.lines and explanation.lines.status == "yes"
     title: Line = [
-        "The lines that carry the step" if confirmed else "The smallest set of lines so far",
+        "The lines that carry the step",
         [" (", literal(explanation.patch), " undoes only these)"] if explanation.patch else "",
         ":",
     ]

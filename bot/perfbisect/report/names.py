@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from perfbisect.report.text import Fragment, Line, literal, plural, series
-from perfbisect.result import Commit, Hunk, Result
+from perfbisect.result import Commit, Hunk, Result, Source
 
 _REPOSITORY_URL = re.compile(r"https?://[A-Za-z0-9.-]+(:[0-9]+)?(/(?!\.\.?(/|$))[A-Za-z0-9._-]{1,100}){2}")
 _SHA = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -47,12 +47,19 @@ class Names:
         return [literal(sha[:9], url), [" (", series(facts), ")"] if facts else ""]
 
     def hunk(self, sha: str, hunk: Hunk) -> Fragment:
-        first = max(hunk.start, 1)
-        last = first + max(hunk.lines, 1) - 1
-        safe = _SHA.fullmatch(sha) and hunk.path.isprintable() and ".." not in hunk.path.split("/")
-        url = self._url(f"blob/{sha}/{quote(hunk.path[:500])}#L{first}-L{last}") if safe else None
-        return literal(f"{hunk.path}:{first}" + f"-{last}" * (last > first), url)
+        first, last = _line_numbers(hunk)
+        return literal(f"{hunk.path}:{first}" + f"-{last}" * (last > first), self.permalink(sha, hunk))
+
+    def permalink(self, sha: str, place: Hunk | Source) -> str | None:
+        first, last = _line_numbers(place)
+        safe = _SHA.fullmatch(sha) and place.path.isprintable() and ".." not in place.path.split("/")
+        return self._url(f"blob/{sha}/{quote(place.path[:500])}#L{first}-L{last}") if safe else None
 
     def _url(self, path: str) -> str | None:
         base = self.result.upstream_web_url if self.upstream else self.result.web_url
         return f"{base}/{path}" if base and len(base) < 300 and _REPOSITORY_URL.fullmatch(base) else None
+
+
+def _line_numbers(place: Hunk | Source) -> tuple[int, int]:
+    first = max(place.start, 1)
+    return first, first + max(place.lines, 1) - 1
