@@ -113,6 +113,7 @@ class Explanation(ResultModel):
     tip: Check | None = None  # yes: the tip of the branch still has the change
     lines: Check | None = None  # yes: `hunks` were confirmed to carry the step
     hunks: list[Hunk] = Field(default_factory=list)
+    unfinished: bool | None = None  # the budget ended the reduction, so `hunks` may be far too many
     patch: str | None = None  # undoes `hunks`; relative to --out
 
 

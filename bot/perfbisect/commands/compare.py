@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from perfbisect.commands.explain.profile import Side, profile_widest
 from perfbisect.commands.run import Run
 from perfbisect.commands.unjudged import notices, slow_launches
 from perfbisect.commands.verdict import end_failed
@@ -59,7 +60,8 @@ def _compare_on(run: Run, before: Runner, after: Runner, grid: Sequence[tuple[st
             target.error = str(error)
             target.notices += [f"With `{shlex.join(cell)}`: {str(error).splitlines()[0]}"] * bool(cell)
     if target.metrics:
-        target.error = None
+        sides = Side(before, run.commits.good), Side(after, run.commits.bad)
+        target.error, target.explanation = None, profile_widest(run, sides, target.metrics)
     elif target.error:
         target.verdict = "error"
     return target

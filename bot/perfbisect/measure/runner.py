@@ -23,9 +23,10 @@ from perfbisect.machine import faults
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.measure.needed import NeededParts
 from perfbisect.measure.progress import TargetProgress
+from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.system.locks import MachineLock
 from perfbisect.system.secrets import hide, hide_within
-from perfbisect.system.shell import Shell
+from perfbisect.system.shell import Shell, temporary_folder
 from perfbisect.workloads.workload import Reading, Workload
 
 T = TypeVar("T")
@@ -171,13 +172,37 @@ class Runner:
 
         return completing(launch).output
 
+    def profile(self, tree: str, kind: type[Profiler], metric: str, args: Sequence[str]) -> Recording:
+        """One launch of a stored build. It is never worth a build, so a lean one is not completed."""
+        if not isinstance(build := self.builder.find(tree), Build):
+            raise NoProfiler("its builds are no longer stored")
+        self.progress.say("profiling")
+        lacked, timeout = set[str](), self.workload.config.workload.timeout
+        with self.progress.spending("profiling"), temporary_folder() as folder:
+            profiler = kind(self._shell, folder)
+            profiler.prepare(build)
+            try:
+                with self._lock.hold(measuring=True), self._launching(build, lacked) as (ready, shell):
+                    launch = partial(self.workload.launch, ready, timeout=timeout, args=args)
+                    recording = profiler.record(metric, ready, launch, shell)
+            except Broken as failure:
+                raise Broken(f"under the profiler {hide(failure.reason)}") from failure
+        if lacked:
+            raise Broken("the profiled launch needs code that the lean build lacks")
+        return recording
+
     def _launch(self, build: Build, timeout: float, args: Sequence[str], lacked: set[str]) -> Reading:
+        with self._launching(build, lacked) as (ready, shell):
+            return self.workload.launch(ready, shell, timeout, args)
+
+    @contextmanager
+    def _launching(self, build: Build, lacked: set[str]) -> Iterator[tuple[Build, Shell]]:
         """Adds to `lacked` each part whose placeholder is reached."""
         hear = (lambda lines: lacked.update(lacked_in(lines))) if Parts.read(build.folder) else None
         shell = self._shell.loading_from(build.libraries) if build.libraries else self._shell
         try:
             with self.builder.launching(build) as ready, self._watching():
-                return self.workload.launch(ready, replace(shell, hear=hear), timeout, args)
+                yield ready, replace(shell, hear=hear)
         except CannotStart as error:
             program = Path(error.program)
             if not (build.asset and program.parent == build.folder):

@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from perfbisect.errors import OutOfBudget
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Hashable)
 Part = frozenset[int]  # positions of items
 GLUE_TRIALS = 15  # enough to try every combination of four parts that were kept only to make it build
 
@@ -19,17 +19,32 @@ class Reduced(Generic[T]):
     complete: bool  # False: the budget ran out, and these are the fewest so far
 
 
-def reduce(groups: Sequence[Sequence[T]], carries: Callable[[Sequence[T]], bool | None]) -> Reduced[T]:
-    """All the items together are known to carry the effect. `carries` gives None for "does not build"."""
+def reduce(
+    groups: Sequence[Sequence[T]],
+    carries: Callable[[Sequence[T]], bool | None],
+    needs: Mapping[T, Collection[T]] = {},
+    suspects: int = 0,
+) -> Reduced[T]:
+    """All the items together are known to carry the effect. `carries` gives None for "does not build".
+
+    An item is never tried without those that it `needs`. The first `suspects` groups are likelier than
+    the rest, and each is likelier than the next.
+    """
     items = [item for group in groups for item in group]
+    places = {item: position for position, item in enumerate(items)}
     positions = itertools.count()
     files = [frozenset(itertools.islice(positions, len(group))) for group in groups if group]
     smallest = frozenset(range(len(items)))
     known: dict[Part, bool | None] = {frozenset(): False, smallest: True}
 
+    def with_needs(part: Part) -> Part:
+        while more := {places[x] for position in part for x in needs.get(items[position], ())} - part:
+            part |= more
+        return part
+
     def trial(parts: Iterable[Part]) -> bool | None:
         nonlocal smallest
-        chosen = frozenset[int]().union(*parts)
+        chosen = with_needs(frozenset[int]().union(*parts))
         if chosen not in known:
             if any(outcome is False and chosen < other for other, outcome in known.items()):
                 return False  # less of a harmless set is harmless
@@ -40,7 +55,8 @@ def reduce(groups: Sequence[Sequence[T]], carries: Callable[[Sequence[T]], bool 
 
     complete = True
     try:
-        _narrow(files, trial)
+        if not any(trial(files[:count]) for count in range(1, suspects + 1)):
+            _narrow(files, trial)
         _narrow([frozenset([position]) for position in sorted(smallest)], trial)
     except OutOfBudget:
         complete = False

@@ -6,6 +6,7 @@ A file would lose some of it unseen: to a full disk, to a size limit, or to `> /
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from perfbisect.system.native import native
 
@@ -16,11 +17,11 @@ _PIPE_BYTES = 65536
 class Output:
     """Never blocks on the pipe, which a forked child may hold open for ever."""
 
-    def __init__(self) -> None:
+    def __init__(self, tap: Callable[[bytes], None] | None = None) -> None:
         """The caller closes `writing` once the process has it."""
         self._pipe, self.writing = native.pipe()
         self._lock, self._closing, self._is_open = threading.Lock(), False, True
-        self._read, self._told = bytearray(), 0
+        self._read, self._told, self._tap = bytearray(), 0, tap
         self.is_whole = threading.Event()  # every writer has closed its end
         threading.Thread(target=self._follow, daemon=True).start()
 
@@ -62,4 +63,6 @@ class Output:
                     self.is_whole.set()
                     break
                 self._read += chunk
+                if self._tap:
+                    self._tap(chunk)
             return self.size - before

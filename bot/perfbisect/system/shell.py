@@ -62,6 +62,8 @@ class Shell:
     budget: Budget = field(default_factory=Budget)
     hear: Callable[[str], None] | None = None  # gets all the lines that a command prints, once a second
     unset: Collection[str] = ()  # variables that commands do not get
+    tap: Callable[[bytes], None] | None = None  # gets what they print at once, on another thread
+    linger: float = 0  # seconds that one which has done its work may go on, before it is killed
 
     def variable(self, name: str) -> str | None:
         return self.env.get(name, os.environ.get(name))
@@ -83,13 +85,8 @@ class Shell:
     @contextmanager
     def with_temporary_folder(self) -> Iterator["Shell"]:
         """For a program that would leave its temporary files behind when it is killed."""
-        with free_slot(home() / "work" / "temporary") as slot:
-            remove(folder := slot / "files")
-            folder.mkdir()
-            try:
-                yield self.with_variables(**dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(folder)))
-            finally:
-                remove(folder)
+        with temporary_folder() as folder:
+            yield self.with_variables(**dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(folder)))
 
     def ask(self, *command: str) -> str | None:
         """What a tool prints. None if it is missing, fails or hangs."""
@@ -121,6 +118,7 @@ class Shell:
         process = Process(self, words, cwd, environment, timeout)
         try:
             yield process
+            process.ended.wait(self.linger)
         finally:
             native.kill_tree(process.pid)
             processes.kill_marked(set(psutil.pids()) - earlier, mark.__eq__)
@@ -138,7 +136,7 @@ class Process:
     ) -> None:
         self._shell, self._words, self._timeout = shell, words, timeout
         self.started = self._ended_at = self._heard_at = time.monotonic()
-        self._outputs = out, err = output.Output(), output.Output()
+        self._outputs = out, err = output.Output(shell.tap), output.Output(shell.tap)
         try:
             self._child = native.start(words, cwd, environment, out.writing, err.writing)
         except OSError as error:
@@ -190,6 +188,18 @@ class Process:
         for each in self._outputs:
             each.is_whole.wait(self._ended_at + _LAST_WORDS_SECONDS - time.monotonic())
         self.ended.set()
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """If perfbisect is killed, the next one to ask empties it."""
+    with free_slot(home() / "work" / "temporary") as slot:
+        remove(folder := slot / "files")
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            remove(folder)
 
 
 def plain_text(raw: bytes) -> str:

@@ -1,6 +1,7 @@
 """Prompt and generation speed of a running server, from prompts that it has never seen."""
 
 import math
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 from perfbisect.errors import BadInput, Broken
 from perfbisect.workloads.prompts import Count, fitted_prompt, own_prompt, words_text
 from perfbisect.workloads.sizes import SHORT_PROMPT, Sizes
-from perfbisect.workloads.workload import Value
+from perfbisect.workloads.workload import Timed, Value
 
 # KoboldCpp's timers count whole milliseconds, and a GPU reads a prompt in a few dozen.
 _ENOUGH_SECONDS = 0.1
@@ -35,15 +36,18 @@ Wave = Callable[[Sequence[str], int], tuple[Sequence[Timing], float]]
 class _Tally:
     tokens: int = 0
     seconds: float = 0
+    latest: Timed | None = None
 
-    def add(self, tokens: int, seconds: float) -> None:
+    def add(self, tokens: int, seconds: float, followed_by: float = 0) -> None:
+        """Call it as soon as the answer is in."""
+        self.latest = Timed(seconds, tokens, over_by=time.monotonic(), followed_by=followed_by)
         self.tokens += tokens
         self.seconds += seconds
 
     def speed(self) -> Value:
         if self.seconds <= 0 or not self.tokens:
             raise Broken("the server reports that the work took no time")
-        return Value(self.tokens / self.seconds, "t/s", "higher")
+        return Value(self.tokens / self.seconds, "t/s", "higher", timed=self.latest)
 
 
 class CompletionApi(Protocol):
@@ -69,7 +73,7 @@ def measure_speed(api: CompletionApi, sizes: Sizes) -> dict[str, Value]:
         text, size = _prompt(api.count, sizes, serial)
         timing = api.generate(text, tokens)
         _check_counts(timing, size, tokens)
-        prompt.add(timing.prompt_tokens, timing.prompt_seconds)
+        prompt.add(timing.prompt_tokens, timing.prompt_seconds, timing.generated_seconds)
         if generating:
             generation.add(timing.generated_tokens - timing.untimed_tokens, timing.generated_seconds)
     return {name: (prompt if phase == "pp" else generation).speed() for phase, name in sizes.metrics.items()}

@@ -1,5 +1,6 @@
 """What is run on a build, and what one launch yields."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,11 +26,23 @@ Settings = Mapping[str, str]
 
 
 @dataclass(frozen=True)
+class Timed:
+    """The last stretch of a launch that went into a value, so that a profile can leave out the rest."""
+
+    seconds: float
+    work: int
+    unit: str = "token"
+    over_by: float = math.inf  # by `time.monotonic`, where the launch went on to other work
+    followed_by: float = 0  # seconds of other work before then
+
+
+@dataclass(frozen=True)
 class Value:
     amount: float
     unit: str
     better: Literal["higher", "lower"]
     last_digit: float = 0  # what one in the last printed place is worth; 0 where that is too little to matter
+    timed: Timed | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -140,6 +153,10 @@ class Workload(ABC):
         roughly: bool,
     ) -> tuple[str, ...]:
         """Arguments that give the `needed` metrics much sooner than a launch of `seconds` gave `usual`."""
+        return ()
+
+    def alone(self, commit: str, metric: str) -> tuple[str, ...]:
+        """Arguments that make a launch end with this metric's work, where it would not."""
         return ()
 
     def expanded_args(self) -> tuple[str, ...]:

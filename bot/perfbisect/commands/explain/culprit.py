@@ -5,7 +5,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from perfbisect.commands.run import Run
-from perfbisect.errors import Broken
+from perfbisect.errors import Broken, OutOfBudget
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
@@ -59,6 +59,14 @@ class Culprit:
 def step_of(finding: Finding) -> float:
     """The finding's change as a cost."""
     return math.log1p(finding.change) * (-1 if finding.better == "higher" else 1)
+
+
+def reason_for(error: Exception) -> str:
+    """Why a question has no answer, as a clause."""
+    text = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+    if isinstance(error, OutOfBudget):
+        return f"{text[0].lower()}{text[1:]}; the same command goes on from here"
+    return f"it {text}" if isinstance(error, Broken) and text.startswith(("does ", "gives ")) else text
 
 
 def culprits_of(runner: Runner, commits: CommitRange, found: TargetResult, goal: Goal) -> list[Culprit]:

@@ -1,6 +1,7 @@
 """Reduce the culprit's diff to a smallest set of hunks that builds and carries the change."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from perfbisect.builds.source import Build
@@ -8,9 +9,12 @@ from perfbisect.commands.explain.culprit import Culprit, step_of
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import write_file
 from perfbisect.errors import OutOfBudget
+from perfbisect.history.definitions import definitions
 from perfbisect.history.hunks import Piece, split_hunks, with_pieces
+from perfbisect.history.ties import ties
 from perfbisect.history.trees import diff
 from perfbisect.measure.measurer import JournaledMeasurer
+from perfbisect.profiles.sources import function_name
 from perfbisect.result import Check, Explanation, Hunk
 from perfbisect.stats.confirm import carries, confirm_change
 from perfbisect.stats.protocol import Node
@@ -33,9 +37,14 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
     def carries_it(subset: Sequence[Piece]) -> bool | None:
         return carries(measurer, culprit.parent, node(subset), culprit.sha, metric, culprit.goal)
 
-    by_file = groupby(_reachable(run, culprit, pieces), key=lambda piece: piece.path)
+    reachable = _reachable(run, culprit, pieces)
+    suspects, cleared = _by_suspicion(culprit, reachable)
+    by_file = [list(hunks) for _, hunks in groupby(cleared, key=lambda piece: piece.path)]
+    needs = ties(repository, *trees, reachable)
     with run.budget.share(_SEARCH_SHARE_OF_BUDGET):
-        reduced = reduce([list(hunks) for _, hunks in by_file], carries_it)
+        reduced = reduce([*suspects, *by_file], carries_it, needs, len(suspects))
+    if not reduced.complete and len(reduced.items) == len(reachable):
+        raise OutOfBudget("The budget ended the search")
     kept, whole = list(reduced.items), Check(status="yes", summary="")
     check = _confirmed(culprit, measurer, node(kept)) if len(kept) < len(pieces) else whole
     paths = len({piece.path for piece in kept}), len({piece.path for piece in pieces})
@@ -45,12 +54,37 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
         return Check(status="unknown", summary=f"The search ended at {size}; fresh launches disagree.")
     check.summary = f"The change in {metric} comes from {size}{check.summary}."
     if not reduced.complete:
+        explanation.unfinished = True
         check.summary += " The budget ended the search there; the same command goes on."
     explanation.hunks = [Hunk.model_validate(piece, from_attributes=True) for piece in kept]
     rest = with_pieces(repository, *trees, set(pieces) - set(kept))
     folder = run.folder / culprit.runner.progress.name
     explanation.patch = write_file(folder, f"undo-{culprit.sha[:9]}.patch", diff(repository, trees[1], rest))
     return check
+
+
+def _by_suspicion(culprit: Culprit, pieces: list[Piece]) -> tuple[list[list[Piece]], list[Piece]]:
+    """Groups of those that the profile points at, the most direct first, and the rest."""
+    explanation, repository = culprit.lead.explanation, culprit.commits.repository
+    kernels = explanation.kernels if explanation else []
+    names = list(filter(str.isidentifier, (function_name(kernel.name) for kernel in kernels)))
+    bodies = [body for each in definitions(repository, culprit.sha, names).values() for body in each]
+    bodies += [kernel.source for kernel in kernels if kernel.source and kernel.source.commit == culprit.sha]
+    named = re.compile(rf"^[-+].*\b(?:{'|'.join(names) or '(?!)'})\b", re.MULTILINE)
+
+    def is_within(piece: Piece) -> bool:
+        own = (body for body in bodies if body.path == piece.path)
+        return any(x.start <= piece.start + piece.lines and piece.start < x.start + x.lines for x in own)
+
+    tests: list[Callable[[Piece], object]] = [
+        is_within,
+        lambda piece: named.search(piece.diff),
+        lambda piece: any(body.path == piece.path for body in bodies),
+    ]
+    groups: list[list[Piece]] = [[] for _ in range(len(tests) + 1)]
+    for piece in pieces:
+        groups[next((rank for rank, test in enumerate(tests) if test(piece)), -1)].append(piece)
+    return [group for group in groups[:-1] if group], groups[-1]
 
 
 def _reachable(run: Run, culprit: Culprit, pieces: list[Piece]) -> list[Piece]:

@@ -1,16 +1,17 @@
 """Which questions are asked about a culprit, and in what order. None of them can harm the verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from perfbisect.commands.explain.affected import other_metrics, other_target
-from perfbisect.commands.explain.culprit import Culprit
+from perfbisect.commands.explain.culprit import Culprit, reason_for
 from perfbisect.commands.explain.defaults import benchmark_changed, changed_defaults
 from perfbisect.commands.explain.lines import responsible_lines
 from perfbisect.commands.explain.output import compare_outputs, same_output
+from perfbisect.commands.explain.profile import Side, profile_culprit, profile_widest
 from perfbisect.commands.explain.undo import branch_tip, revert
 from perfbisect.commands.run import Run
-from perfbisect.errors import Broken, OutOfBudget
 from perfbisect.measure.runner import Runner
 from perfbisect.result import Check, Explanation, TargetResult, carriers
 
@@ -20,6 +21,7 @@ def always(run: Run, culprit: Culprit, runners: Sequence[Runner]) -> None:
     culprit.runner.progress.step = "explain"
     questions: dict[str, Callable[[], object]] = {
         "The benchmark's own source": lambda: benchmark_changed(culprit),
+        "The profile": lambda: profile_culprit(run, culprit),
         "Changed defaults": lambda: changed_defaults(run, culprit),
         "Other metrics": lambda: other_metrics(run, culprit),
     }
@@ -30,14 +32,16 @@ def always(run: Run, culprit: Culprit, runners: Sequence[Runner]) -> None:
         try:
             ask()
         except Exception as error:
-            culprit.note(f"{subject} could not be checked: {_reason(error)}.")
+            culprit.note(f"{subject} could not be checked: {reason_for(error)}.")
 
 
 def on_request(run: Run, culprit: Culprit) -> None:
     """What --explain adds. The lines come last, as they can use up any budget."""
-    explanation = Explanation()
-    for finding in culprit.findings:
-        finding.explanation = explanation
+    with _shared_by_findings(culprit) as explanation:
+        _ask_about(run, culprit, explanation)
+
+
+def _ask_about(run: Run, culprit: Culprit, explanation: Explanation) -> None:
     explanation.same_output = _answer("The outputs were not compared", lambda: same_output(run, culprit))
     if culprit.runner.builder.source.is_published:
         summary = "The revert, the branch tip and the lines were not measured: they need source builds."
@@ -52,37 +56,46 @@ def explain_change(run: Run, runner: Runner, culprit: Culprit | None, found: Tar
     """Of a check. Its output matters even if it is not slower: it may be fast because it is wrong."""
     if culprit:
         always(run, culprit, [])
+    else:
+        runner.progress.step, sides = "explain", [Side(runner, sha) for sha in run.commits.line]
+        as_given = [each for each in found.metrics if not run.request.options.sweep]
+        found.explanation = profile_widest(run, sides, as_given)
     if not run.request.options.explain:
         return
-    runner.progress.step, sides = "explain", {"base": run.commits.good, "change": run.commits.bad}
-    outputs = partial(compare_outputs, run, runner, run.commits, sides, "base" if culprit else None)
+    ends = {"base": run.commits.good, "change": run.commits.bad}
+    outputs = partial(compare_outputs, run, runner, run.commits, ends, "base" if culprit else None)
     same = _answer("The outputs were not compared", outputs)
     if not culprit:
         found.same_output = same
         return
-    explanation = Explanation(same_output=same)
-    for finding in culprit.findings:
-        finding.explanation = explanation
-    _add_lines(run, culprit, explanation)
+    with _shared_by_findings(culprit) as explanation:
+        explanation.same_output = same
+        _add_lines(run, culprit, explanation)
+
+
+@contextmanager
+def _shared_by_findings(culprit: Culprit) -> Iterator[Explanation]:
+    """Each finding gets what was answered, even after an interruption, and keeps its own profile."""
+    shared = Explanation()
+    try:
+        yield shared
+    finally:
+        holders = len(carriers(culprit.findings, sum(1 + hunk.diff.count("\n") for hunk in shared.hunks)))
+        for place, finding in enumerate(culprit.findings):
+            own = finding.explanation or Explanation()
+            hunks = shared.hunks if place < holders else []
+            finding.explanation = shared.model_copy(
+                update={"profile": own.profile, "kernels": own.kernels, "hunks": hunks}
+            )
 
 
 def _add_lines(run: Run, culprit: Culprit, explanation: Explanation) -> None:
     lines = partial(responsible_lines, run, culprit, explanation)
     explanation.lines = _answer("The lines were not narrowed", lines)
-    diff_lines = sum(1 + hunk.diff.count("\n") for hunk in explanation.hunks)
-    for finding in culprit.findings[len(carriers(culprit.findings, diff_lines)) :]:
-        finding.explanation = explanation.model_copy(update={"hunks": []})
 
 
 def _answer(otherwise: str, ask: Callable[[], Check]) -> Check:
     try:
         return ask()
     except Exception as error:
-        return Check(status="unknown", summary=f"{otherwise}: {_reason(error)}.")
-
-
-def _reason(error: Exception) -> str:
-    text = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
-    if isinstance(error, OutOfBudget):
-        return f"{text[0].lower()}{text[1:]}; the same command goes on from here"
-    return f"it {text}" if isinstance(error, Broken) and text.startswith(("does ", "gives ")) else text
+        return Check(status="unknown", summary=f"{otherwise}: {reason_for(error)}.")

@@ -104,6 +104,19 @@ class LlamaBench(Workload):
         chosen = "-r" in translate(parser_at(self.repository, commit), self.options.args)[0]
         return bench_work.shorter(self._flags(commit), usual, seconds, needed, roughly=roughly and not chosen)
 
+    def alone(self, commit: str, metric: str) -> tuple[str, ...]:
+        if not (test := re.match(r"(?=pp|tg)(?:pp(\d+))?\+?(?:tg(\d+))?(?: @ d(\d+))?", metric)):
+            return ()
+        given, (prompt, generated, depth) = self._flags(commit), test.groups("0")
+        sizes = {"-p": prompt, "-n": generated, "-pg": "0,0", "-d": depth}
+        if "+" in metric:
+            sizes |= {"-p": "0", "-n": "0", "-pg": f"{prompt},{generated}"}
+        # A setting is in the name only while it varies, so its other values stay, and run first.
+        for setting, value in re.findall(r" (\w+)=(\S+)", metric):
+            if setting in _SETTINGS and value in given.get(flag := _SETTINGS[setting][0], ()):
+                sizes[flag] = ",".join(sorted(given[flag], key=value.__eq__))
+        return tuple(word for pair in sizes.items() if pair[0] in given for word in pair)
+
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         found = []
         for setting, (flag, choices) in _SETTINGS.items():

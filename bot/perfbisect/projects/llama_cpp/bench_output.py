@@ -11,7 +11,7 @@ from perfbisect.errors import Broken
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Finished
 from perfbisect.workloads.server_log import emulated_gpu
-from perfbisect.workloads.workload import Reading, Value
+from perfbisect.workloads.workload import Reading, Timed, Value
 
 Row = Mapping[str, Any]
 
@@ -42,7 +42,9 @@ def read_bench(finished: Finished, commit: str, target: Target) -> Reading:
         settings = [_settings(row) for row in rows]
         varied = [name for name in settings[0] if len({each[name] for each in settings}) > 1]
         values = {
-            " ".join([_test_name(row), *(f"{name}={own[name]}" for name in varied)]): _speed(row)
+            " ".join([_test_name(row), *(f"{name}={own[name]}" for name in varied)]): _speed(
+                row, is_last=row is rows[-1]
+            )
             for row, own in zip(rows, settings, strict=True)
         }
     except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
@@ -56,13 +58,16 @@ def _test_name(row: Row) -> str:
     return "+".join(phases) + (f" @ d{row['n_depth']}" if row.get("n_depth") else "")
 
 
-def _speed(row: Row) -> Value:
+def _speed(row: Row, *, is_last: bool) -> Value:
     samples: Sequence[float] = row["samples_ns"]
     # The first repetition is often cold, even after the warm-up.
-    speed = (row["n_prompt"] + row["n_gen"]) * 1e9 / median(samples[1:] or samples)
+    tokens, warm = row["n_prompt"] + row["n_gen"], samples[1:] or samples
+    speed = tokens * 1e9 / median(warm)
     if not 0 < speed < math.inf:
         raise ValueError(f"a speed of {speed}")
-    return Value(speed, "t/s", "higher")
+    unbroken = warm[-1:] if row.get("n_depth") else warm  # a depth is filled again before each
+    timed = Timed(sum(unbroken) / 1e9, tokens * len(unbroken)) if is_last else None
+    return Value(speed, "t/s", "higher", timed=timed)
 
 
 def _settings(row: Row) -> dict[str, str]:

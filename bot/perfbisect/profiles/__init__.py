@@ -1,0 +1,1 @@
+"""Where the time of one launch goes, by kernel or function."""

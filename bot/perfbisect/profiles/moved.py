@@ -1,0 +1,139 @@
+"""Where the time moved between the profiled launches of two builds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from perfbisect.profiles.names import stem
+from perfbisect.profiles.profiler import Recording
+from perfbisect.result import Change, Kernel, Time
+
+_MOST_ROWS = 10
+_LEAST_SHARE = 0.03  # for a row
+_LEAST_SHARE_NEW = 0.005  # for one that appeared or vanished, which is news even if it is small
+_Z_LISTED = 2.5  # standard errors of sampling, under which a row may be chance
+_Z_WANTED = 6  # for the whole change, so that a row with half of it can be listed
+
+Sides = tuple[Sequence[Recording], Sequence[Recording]]
+
+
+@dataclass(frozen=True)
+class Moved:
+    kernels: list[Kernel]
+    others: Time
+    outside: Time
+
+
+@dataclass
+class _Side:
+    """The mean launch of one build."""
+
+    total: float
+    seconds: dict[str, float]  # 0 for a name that it lacks
+    counts: dict[str, float]
+    samples: float
+
+    def scale(self, factor: float) -> None:
+        for name in self.seconds:
+            self.seconds[name] *= factor
+
+    @property
+    def inside(self) -> float:
+        return sum(self.seconds.values())
+
+    def sampling_error(self, seconds: float) -> float:
+        # Even a function with no sample may have had one's worth of time.
+        return math.sqrt(max(seconds, one := self.inside / max(self.samples, 1)) * one)
+
+
+def is_enough(sides: Sides, change: Change, *, sampled: bool) -> bool:
+    """Whether more launches would add little."""
+    size = math.log1p(change.change)
+    if sampled and any(
+        sum(sum(x.counts.values()) for x in side) < 2 * (_Z_WANTED / size) ** 2 for side in sides
+    ):
+        return False
+    # A whole launch has no measured time to be scaled to, so it has to show the change itself.
+    before, after = (fmean(each.value for each in side) for side in sides)
+    return _is_timed(sides) or 0.7 < math.log(after / before) / size < 1.4
+
+
+def where_it_moved(sides: Sides, change: Change, *, sampled: bool) -> Moved | None:
+    """None if the launches do not show the change."""
+    work = sides[0][0].work if _is_timed(sides) else None
+    before, after = (_mean(side, work) for side in sides)
+    if work:
+        _scale_to_verdict((before, after), sides, change, sampled=sampled)
+    _match_renamed(before, after)
+    whole = after.total - before.total
+    if not whole or (whole > 0) != ((change.change < 0) == (change.better == "higher")):
+        return None
+
+    def time(was: float, now: float) -> Time:
+        return Time(before=max(was, 0), after=max(now, 0), share=(now - was) / whole)
+
+    def stands_out(was: float, now: float) -> bool:
+        error = math.hypot(before.sampling_error(was), after.sampling_error(now)) * sampled
+        least = _LEAST_SHARE if was and now else _LEAST_SHARE_NEW
+        return abs(now - was) >= max(_Z_LISTED * error, least * abs(whole))
+
+    rows = [
+        Kernel(name=name, **dict(time(before.seconds[name], after.seconds[name])))
+        for name in sorted({*before.seconds, *after.seconds})
+        if stands_out(before.seconds[name], after.seconds[name])
+    ]
+    rows = sorted(rows, key=lambda row: -abs(row.share))[:_MOST_ROWS]
+    for row in () if sampled else rows:
+        row.calls_before, row.calls_after = round(before.counts[row.name]), round(after.counts[row.name])
+    others = time(before.inside - sum(x.before for x in rows), after.inside - sum(x.after for x in rows))
+    outside = time(before.total - before.inside, after.total - after.inside)
+    if not rows and outside.share < 0.5:
+        return None
+    return Moved(sorted(rows, key=lambda row: -row.share), others, outside)
+
+
+def _is_timed(sides: Sides) -> bool:
+    return all(each.work for side in sides for each in side)
+
+
+def _mean(launches: Sequence[Recording], work: int | None) -> _Side:
+    """For the same work on both sides: a benchmark may repeat its work until a time is up."""
+    side = _Side(
+        0, defaultdict(float), defaultdict(float), sum(sum(each.counts.values()) for each in launches)
+    )
+    for each in launches:
+        weight = (work / each.work if work and each.work else 1) / len(launches)
+        side.total += each.total * weight
+        for name, seconds in each.seconds.items():
+            side.seconds[name] += seconds * weight
+            side.counts[name] += each.counts[name] * weight
+    return side
+
+
+def _scale_to_verdict(means: Sequence[_Side], sides: Sides, change: Change, *, sampled: bool) -> None:
+    """Each side's rows add up to the time that the report gives it, without drift or the profiler's cost."""
+    power = -1 if change.better == "higher" else 1
+    for mean, side, measured in zip(means, sides, (change.before, change.after), strict=True):
+        factor = measured**power / fmean(each.value**power for each in side)
+        mean.total *= factor
+        if sampled:  # samples tell shares, whereas a GPU's own times hold
+            mean.scale(min(factor, mean.total / (mean.inside or 1)))
+    # Timing each call can slow it. The same factor for both keeps what did not change unchanged.
+    room = min(1, *(mean.total / (mean.inside or mean.total) for mean in means))
+    for mean in means:
+        mean.scale(room)
+
+
+def _match_renamed(before: _Side, after: _Side) -> None:
+    """Instances of one template that vanished and appeared are the same, with other parameters."""
+    unmatched: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for name in sorted(before.seconds.keys() ^ after.seconds.keys()):
+        unmatched[stem(name)][name in after.seconds].append(name)
+    for shared, (gone, new) in unmatched.items():
+        if gone and new:
+            name = new[0] if len(gone) == len(new) == 1 else f"{shared}<…>"
+            for side, names in ((before, gone), (after, new)):
+                for sums in (side.seconds, side.counts):
+                    sums[name] = sum([sums.pop(each) for each in names])

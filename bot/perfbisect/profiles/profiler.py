@@ -1,0 +1,103 @@
+"""What a profiler is, and how its trace becomes time by name."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from perfbisect.builds.source import Build
+from perfbisect.errors import Broken, PerfbisectError
+from perfbisect.system.shell import Shell
+from perfbisect.workloads.workload import Reading, Timed
+
+Floats = NDArray[np.float64]
+Launch = Callable[[Shell], Reading]
+
+
+class NoProfiler(PerfbisectError):
+    """Known without a launch. The message is a clause that says what this machine lacks."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A row for each run of a kernel, or each sample. Times are those of `time.monotonic`."""
+
+    names: Sequence[str]
+    name: NDArray[np.intp]  # an index into `names`
+    start: Floats
+    end: Floats
+    seconds: Floats
+    count: Floats
+
+    @classmethod
+    def of_spans(cls, names: Sequence[str], name: NDArray[np.intp], start: Floats, end: Floats) -> "Trace":
+        """Those that overlap share the time, so that the sum is never more than the clock's."""
+        edges, places = np.unique(np.concatenate([start, end]), return_inverse=True)
+        first, last = np.split(places, 2)
+        running = np.cumsum(np.bincount(places, np.repeat([1, -1], len(start))))[:-1]
+        elapsed = np.concatenate([[0], np.cumsum(np.diff(edges) / np.maximum(running, 1))])
+        return cls(names, name, start, end, elapsed[last] - elapsed[first], np.ones(len(start)))
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The part of one launch that a metric timed, or all of it. The journal keeps it."""
+
+    value: float  # the metric, in this launch
+    total: float
+    seconds: Mapping[str, float]
+    counts: Mapping[str, float]  # calls or samples
+    work: int | None = None
+    work_unit: str | None = None
+
+
+@dataclass(frozen=True)
+class Profiler(ABC):
+    name: ClassVar[str]
+    samples: ClassVar[bool] = False  # otherwise it times and counts each call
+    shell: Shell
+    folder: Path  # its own, and empty at first
+
+    def prepare(self, build: Build) -> None:  # noqa: B027 - not all need to
+        """Raises `NoProfiler`, or `Broken` if this build cannot be profiled."""
+
+    @abstractmethod
+    def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
+        """Raises `Broken` if the launch fails or leaves no trace."""
+
+    def record(self, metric: str, build: Build, launch: Launch, shell: Shell) -> Recording:
+        took = []
+
+        def clocked(shell: Shell) -> Reading:
+            started, reading = time.monotonic(), launch(shell)
+            took.append(time.monotonic() - started)
+            return reading
+
+        reading, trace = self.trace(build, clocked, shell)
+        if not (value := reading.values.get(metric)):
+            raise Broken(f"it gave no {metric}")
+        rows, total = np.full(len(trace.name), True), took[0]
+        if timed := value.timed:
+            rows, total = _within(trace, timed), timed.seconds
+        elif not self.samples:
+            total = float(trace.end.max() - trace.start.min())  # starting a GPU takes long, and varies
+        seconds: dict[str, float] = {}
+        counts: dict[str, float] = {}
+        for sums, column in ((seconds, trace.seconds), (counts, trace.count)):
+            for index, amount in enumerate(np.bincount(trace.name[rows], column[rows]).tolist()):
+                if amount:
+                    sums[trace.names[index]] = sums.get(trace.names[index], 0) + amount
+        work = (timed.work, timed.unit) if timed else ()
+        return Recording(value.amount, total, seconds, counts, *work)
+
+
+def _within(trace: Trace, timed: Timed) -> NDArray[np.bool_]:
+    """A program says how long its work took and not when, but its last kernel or sample marks the end."""
+    end = trace.end[trace.start <= timed.over_by].max(initial=0) - timed.followed_by
+    middle = (trace.start + trace.end) / 2
+    return np.asarray((end - timed.seconds < middle) & (middle <= end))
