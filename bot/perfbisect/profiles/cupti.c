@@ -44,6 +44,7 @@ static void *flush_often(void *unused) {
         cuptiActivityFlushAll(0);
         pthread_mutex_unlock(&flushing);
     }
+    return NULL;
 }
 
 static void flush_at_exit(void) {

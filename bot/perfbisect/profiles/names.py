@@ -6,8 +6,8 @@ from gguf import GGMLQuantizationType
 
 _MOST_ARGUMENTS, _LONGEST = 3, 80
 _OPERATOR = re.compile(r"\boperator ?(?:\(\)|[^\w\s(]+|new|delete)")
-_NOISE = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]|<unnamed>::")
-_TILES = re.compile(r"(?<=_)\w{0,8}?(?<![A-Za-z]\d)\d\d+x\d+\w*")  # cuBLAS has a kernel for each size
+_NOISE = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]|<unnamed>::|_INTERNAL_\w+::")
+_TILES = re.compile(r"(?<=_)(?:tilesize)?\d\d+x\d+\w*")  # cuBLAS has a kernel for each size
 _TYPE_NAMES = {str(kind.value): kind.name for kind in GGMLQuantizationType}
 
 

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from perfbisect.profiles.moved import is_enough, where_it_moved
+from perfbisect.profiles.profiler import Recording, Trace
+from perfbisect.result import Change
+
+HALVED = Change(metric="tg", unit="t/s", better="higher", before=100, after=50, change=-0.5, interval=(-1, 0))
+
+
+def launch(total, seconds, work=100, each=1000):
+    return Recording(work / total, total, seconds, dict.fromkeys(seconds, each), work, "token")
+
+
+def rows(before, after, change=HALVED, *, sampled=False):
+    moved = where_it_moved(([before], [after]), change, sampled=sampled)
+    figures = {each.name: each for each in moved.kernels} | {"outside": moved.outside}
+    return {name: pytest.approx((x.before, x.after, x.share), abs=1e-6) for name, x in figures.items()}
+
+
+def test_kernels_that_overlap_share_the_time():
+    trace = Trace.of_spans("abc", np.arange(3), np.array([0.0, 1, 5]), np.array([2.0, 3, 6]))
+    assert trace.seconds.tolist() == [1.5, 1.5, 1]
+
+
+def test_a_profilers_own_cost_is_not_put_down_to_the_change():
+    before, after = launch(1.5, {"mul": 0.5, "add": 0.3}), launch(3.5, {"mul": 1.5, "add": 0.3})
+    assert rows(before, after) == {"mul": (0.5, 1.5, 1), "outside": (0.2, 0.2, 0)}
+
+
+def test_kernels_that_the_profiler_slows_are_not_blamed_for_a_change_outside_them():
+    same = {"mul": 1.5, "add": 0.5}
+    assert rows(launch(3, same), launch(4, same)) == {"outside": (0, 1, 1)}
+
+
+def test_samples_are_freed_of_the_machines_drift_and_of_unequal_work():
+    before = launch(1, {"mul": 0.5, "add": 0.5})
+    after = launch(1.3, {"mul": 0.975, "add": 0.325}, work=50)
+    assert rows(before, after, sampled=True) == {"mul": (0.5, 1.5, 1), "outside": (0, 0, 0)}
+
+
+def test_a_kernel_with_other_template_parameters_is_the_same_one():
+    before, after = launch(1, {"mul<Q4_K>": 1}), launch(2, {"mul<Q4_K, half>": 2})
+    assert rows(before, after) == {"mul<Q4_K, half>": (1, 2, 1), "outside": (0, 0, 0)}
+
+
+def test_a_small_change_is_not_placed_on_a_few_samples():
+    slight = HALVED.model_copy(update={"after": 97, "change": -0.03})
+    sides = (
+        [launch(1, {"mul": 0.5, "add": 0.5}, each=50)],
+        [launch(1.03, {"mul": 0.58, "add": 0.45}, each=50)],
+    )
+    assert not is_enough(sides, slight, sampled=True)
+    assert where_it_moved(sides, slight, sampled=True) is None
