@@ -136,3 +136,25 @@ def test_the_server_takes_each_shape_of_workload(llama, run, small_shapes, words
 
     assert (ran.status, [change["metric"] for change in ran.target["metrics"]]) == (0, metrics), ran.err
     assert all(re.search(logged, log) for log in llama.server_logs()), llama.server_logs()[0][-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_shapes")
+def test_vulkans_timing_log_is_read_for_the_timed_repetitions(llama, repo, cli, tool, monkeypatch):
+    programs = Path(tool("vulkaninfo")).parent
+    monkeypatch.setenv("VK_DRIVER_FILES", str(next(programs.parent.glob("share/vulkan/icd.d/lvp_icd*.json"))))
+    Path("bin").mkdir()
+    for name in ("vulkaninfo", "glslc"):
+        Path("bin", name).symlink_to(tool(name))
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=":")
+    llama.files["CMakeLists.txt"] += 'option(GGML_VULKAN "" OFF)\n'
+    ends = llama.commit("Start"), llama.commit("Stall", slowdown=4)
+    Path("config.toml").write_text("[search]\nmax_launches = 12\n")
+
+    words = "--backend vulkan --devices 0 --model generated:dense-q4_0 --json -- -p 0 -n 2 -r 3 -t 1"
+    ran = cli("compare", *ends, "--repo", repo.path, *words.split())
+
+    profile, [first, *_] = (ran.target["explanation"][key] for key in ("profile", "kernels"))
+    assert (profile["profiler"], profile["work"]) == ("ggml's timing log", 4)
+    assert re.search(r"MUL_MAT_VEC<Q\d_[0K]>", first["name"]) and first["after"] > first["before"] > 0
+    assert first["calls_before"] == first["calls_after"] and first["calls_before"] % 4 == 0
