@@ -96,3 +96,18 @@ def test_an_explanation_that_fails_keeps_the_verdict(toy, cli, kernel):
     found = explanation(ran)
     assert found["same_output"]["status"] == found["tip"]["status"] == "unknown"
     assert "does not build" in found["tip"]["summary"]
+
+
+@pytest.mark.slow
+def test_the_patch_leaves_what_the_other_hunks_need_to_build(toy, cli, tmp_path):
+    build = "! grep -q TILE fast.c slow.c || grep -q TILE tile.h"
+    files = {"tile.h": "\n", "fast.c": "  f(8);\n", "slow.c": "  g(8);\n"}
+    toy.add("$((100 - 50 * $(grep -c TILE out/slow.sh)))", build=f"{build}; cp slow.c slow.sh", files=files)
+    changed = {"tile.h": "#define TILE 4\n", "fast.c": "  f(TILE);\n", "slow.c": "  g(TILE);\n"}
+    toy.commits.append(toy.repo.commit("Name the tile", changed))
+
+    found = explanation(cli(*toy.ends, "--explain", "--json", "--out", "out"))
+
+    assert [hunk["path"] for hunk in found["hunks"]] == ["slow.c", "tile.h"]
+    toy.repo.git("apply", str(tmp_path / "out" / found["patch"]))
+    assert toy.repo.git("diff", "--name-only") == "slow.c"

@@ -37,14 +37,9 @@ def reduce(
     smallest = frozenset(range(len(items)))
     known: dict[Part, bool | None] = {frozenset(): False, smallest: True}
 
-    def with_needs(part: Part) -> Part:
-        while more := {places[x] for position in part for x in needs.get(items[position], ())} - part:
-            part |= more
-        return part
-
     def trial(parts: Iterable[Part]) -> bool | None:
         nonlocal smallest
-        chosen = with_needs(frozenset[int]().union(*parts))
+        chosen = frozenset(places[x] for x in with_needs((items[at] for part in parts for at in part), needs))
         if chosen not in known:
             if any(outcome is False and chosen < other for other, outcome in known.items()):
                 return False  # less of a harmless set is harmless
@@ -61,6 +56,13 @@ def reduce(
     except OutOfBudget:
         complete = False
     return Reduced([items[position] for position in sorted(smallest)], complete)
+
+
+def with_needs(items: Iterable[T], needs: Mapping[T, Collection[T]]) -> set[T]:
+    found = new = set(items)
+    while new := {needed for item in new for needed in needs.get(item, ())} - found:
+        found = found | new
+    return found
 
 
 def _narrow(parts: list[Part], trial: Callable[[Iterable[Part]], bool | None]) -> None:

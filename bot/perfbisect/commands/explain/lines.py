@@ -18,7 +18,7 @@ from perfbisect.profiles.sources import function_name
 from perfbisect.result import Check, Explanation, Hunk
 from perfbisect.stats.confirm import carries, confirm_change
 from perfbisect.stats.protocol import Node
-from perfbisect.stats.reduce import reduce
+from perfbisect.stats.reduce import reduce, with_needs
 
 # The rest is kept for confirming the smallest set so far.
 _SEARCH_SHARE_OF_BUDGET = 0.85
@@ -57,7 +57,11 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
         explanation.unfinished = True
         check.summary += " The budget ended the search there; the same command goes on."
     explanation.hunks = [Hunk.model_validate(piece, from_attributes=True) for piece in kept]
-    rest = with_pieces(repository, *trees, set(pieces) - set(kept))
+    # What the kept hunks only need to build stays, if the others need it too: or those would not build.
+    others = set(pieces) - set(kept)
+    if with_needs(set(kept) - (staying := with_needs(others, needs)), needs) >= set(kept):
+        others = staying
+    rest = with_pieces(repository, *trees, others)
     folder = run.folder / culprit.runner.progress.name
     explanation.patch = write_file(folder, f"undo-{culprit.sha[:9]}.patch", diff(repository, trees[1], rest))
     return check
