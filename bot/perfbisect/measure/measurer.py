@@ -77,6 +77,7 @@ class JournaledMeasurer:
 
         launches = self._replay.round(purpose, nodes, launch_now, self._ends_ran)
         self._rounds.remember(launches)
+        launches = self._under_known_names(launches, nodes)
         answers = {launch.node: costs for launch in launches if (costs := self.seen.add(launch))}
         if len(self._ends) > 1 and answers.keys() >= set(self._ends):
             self._runner.progress.speeds = self.seen.speeds(self._ends[0], self._ends[-1])
@@ -167,6 +168,18 @@ class JournaledMeasurer:
         if stage.low not in line or stage.high not in line:
             return stage.commits_left
         return len(self._picker.new_builds(line[line.index(stage.low) : line.index(stage.high) + 1]))
+
+    def _under_known_names(self, launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
+        """The last node goes first, so that metrics are named as at BAD."""
+        ordered = sorted(launches, key=lambda launch: -nodes.index(launch.node))
+        names = {each.node: self._runner.workload.known_names(each.metrics) for each in ordered}
+        if renamed := self._ends and not self._shorter and names.get(self._ends[0]):
+            old, new = (name.replace("`", "'") for name in min(renamed.items()))
+            self._runner.progress.notice(f"Some metrics changed their names: `{old}` is taken to be `{new}`.")
+        return [
+            replace(each, metrics={names[each.node].get(name, name): x for name, x in each.metrics.items()})
+            for each in launches
+        ]
 
     def _subject(self, node: Node) -> Subject:
         return self._named.get(node) or Subject(self._runner, node, self._patches.tree(node))

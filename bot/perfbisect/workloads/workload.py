@@ -79,9 +79,10 @@ class Workload(ABC):
     target: Target
     config: Config
     options: WorkloadOptions  # its `args` start with the target's
-    model: ModelFile | None = None  # None for a custom project
+    model: ModelFile | None = None  # None if it needs none
     all_metrics: bool = False  # also load time and memory
     source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
+    needs_model: ClassVar[bool] = True  # if its project does
 
     @property
     def revision(self) -> int:
@@ -158,6 +159,14 @@ class Workload(ABC):
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         """Arguments that make a launch end with this metric's work, where it would not."""
         return ()
+
+    def known_names(self, metrics: Collection[str]) -> Mapping[str, str]:
+        """For those of one launch's metrics that earlier launches gave under another name, that name."""
+        return {}
+
+    def agreement(self, output: str) -> str | None:
+        """Of an output check that gives a verdict and no numbers: what to say if two commits share it."""
+        return None
 
     def expanded_args(self) -> tuple[str, ...]:
         """The workload arguments, with the content of any settings file that they name."""
