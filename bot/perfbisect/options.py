@@ -74,7 +74,9 @@ _MODEL_HELP = (
     "a GGUF path, a name under [models], hf:OWNER/REPO:QUANT, generated:SHAPE-QUANT, "
     "or twin:MODEL for random weights in its shape; default: generated"
 )
-_WORKLOAD_HELP = "default: by the program after --, else bench, or server for KoboldCpp"
+_WORKLOAD_HELP = (
+    "ops is test-backend-ops; default: by the program after --, else bench, or server for KoboldCpp"
+)
 _SWEEP_HELP = "if the ends do not differ, seek a model and settings that do; in compare or check, a grid"
 _tokens, _chance = _within(int, 0, 10_000_000), _within(float, 1e-9, 0.5)
 _layers, _requests = _within(int, 1, 1024), _within(int, 1, 256)
@@ -99,7 +101,7 @@ class TargetOptions:
 class WorkloadOptions:
     model: str | None = _option(_COMMENT | {"clean"}, _MODEL_HELP, "MODEL")
     layers: int | None = _option(_COMMENT | {"model"}, "cut a twin or a generated model", "N", _layers)
-    workload: str | None = _option(_COMMENT, _WORKLOAD_HELP, "bench|server|embeddings")
+    workload: str | None = _option(_COMMENT, _WORKLOAD_HELP, "bench|server|embeddings|ops")
     prompt_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
     gen_tokens: int | None = _option(_COMMENT, "default: sized for the target", "N", _tokens)
     prompt_file: Path | None = _option(_QUESTION, "send a server this text", "FILE", _path)

@@ -94,6 +94,10 @@ def allowed(line, program, **table):
         ("llama-bench", "-fa 0,1 -d 4096 -ngl -1 -ts 1/1.5 -ctk q8_0 -pg 512,128 --no-warmup"),
         ("llama-server", "-fa -c 8192 -ts 3,1 --no-mmap"),
         ("llama-server", r"-fit on -ngl auto -ot blk\.(1|2)\.=CUDA0,exps=CPU --temp 0.7 --jinja"),
+        (
+            "test-backend-ops",
+            r"-o MUL_MAT,ADD(type=f32,ne=[1,2]) -p type_a=(f16|q4_0).*n=1,.*bs=\[1 -b CUDA0",
+        ),
         ("koboldcpp.py", "--usecublas mmq rowsplit --tensor_split 1 1 2 --gpulayers 99 --flashattention"),
     ],
 )
@@ -120,6 +124,11 @@ def test_flags_get_their_plain_spelling():
         ("llama-server", "-ot exps=RPC[host:1]"),
         ("llama-server", "-md draft.gguf"),
         ("llama-server", "--no-mmap x"),
+        ("test-backend-ops", "--test-file cases.txt"),
+        ("test-backend-ops", "-o ADD;date"),
+        ("test-backend-ops", "-p (.*)*x"),
+        ("test-backend-ops", "-p .*.*.*.*.*x"),
+        ("test-backend-ops", "-b RPC[host:1]"),
         ("koboldcpp.py", "--onready date"),
         ("koboldcpp.py", "--con x.kcpps"),
         ("koboldcpp.py", "--usecublas mmq model.gguf"),

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support import ops_standin as ops
 from tests.support.bot import CULPRIT, Bot
 from tests.support.llama_history import releases
 
@@ -35,6 +36,15 @@ def test_a_bare_command_gets_one_to_send_and_starts_nothing(llama_bot, github):
     assert "--lora" in llama_bot.answer.replace("\\", "") and "@" not in llama_bot.answer
     llama_bot.say(comment, GITHUB_RUN_ID="501")
     assert (llama_bot.plan.good, llama_bot.plan.targets) == (llama_bot.commits[1002], ["vulkan"])
+
+
+def test_a_comment_may_time_single_operations(llama_bot, repo):
+    case = f"MUL_MAT(type_a=f16,{'k=1,' * 30}bs=[1,1])"
+    ends = [repo.commit("Add it", ops.files({case: time})) for time in (1, 2)]
+    llama_bot.say(
+        f"/perfbisect {' '.join(ends)} --target cuda --workload ops --metric {case} -- perf -o MUL_MAT"
+    )
+    assert llama_bot.plan.argv([])[3:] == ["--workload=ops", f"--metric={case}", "--", "-o", "MUL_MAT"]
 
 
 def test_an_issue_that_is_no_report_gets_the_help(llama_bot, github):

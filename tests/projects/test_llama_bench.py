@@ -168,7 +168,7 @@ def test_the_wrong_program_is_never_a_slowdown(row, reason):
     ],
 )
 def test_the_backend_option_is_the_trees_own(backend, declared, on_option):
-    options = cmake_options(set(declared.split()), on(backend), ccache=False, server=False)
+    options = cmake_options(set(declared.split()), on(backend), ccache=False, tool="bench")
     assert [name for name in declared.split() if options.get(name) == "ON"] == [on_option]
 
 

@@ -41,7 +41,7 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Che
     has_cmake = options.cmake or config.project.cmake or any(x.target.table.cmake for x in benchmarks)
     checked, notices = [], [_ONLY_FROM_SOURCE] * bool(options.releases and has_cmake)
     for benchmark in benchmarks:
-        model = checked_model(benchmark, request, commits) if needs_model else None
+        model = checked_model(benchmark, request, commits) if needs_model and benchmark.needs_model else None
         benchmark, unsuited = benchmark.suited_to(model) if model else (benchmark, [])
         notices += [*check_ends(benchmark, request, commits), *_other_backend(benchmark.target, request)]
         notices += [*unsuited, *(model.notices if model else ())]

@@ -9,6 +9,7 @@ from math import prod
 from perfbisect.config.github import GithubTable
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags
+from perfbisect.pasted.command import OPS
 
 _NOTHING = ""
 _SMALL = "[0-9]{1,3}"
@@ -103,7 +104,14 @@ _KOBOLDCPP = {
     "--flashattention --noflashattention --nommq --lowvram --noshift --nofastforward": _NOTHING,
     "--usemmap --nommap --usemlock --useswa --noswa --pipelineparallel --nopipelineparallel": _NOTHING,
 }
-_PROGRAMS = {"llama-bench": _BENCH, "llama-server": _SERVER, "koboldcpp.py": _KOBOLDCPP}
+_OPERATION = r"\w{1,40}(\([\w.,=\[\]-]{0,300}\))?"
+_OPS = {
+    "-o": f"(?a){_OPERATION}(,{_OPERATION})*",
+    # Few repeats and choices, and no repeated group, or matching could take hours.
+    "-p": r"(?a)(?!.*\)[*+?])(?!([^*+?]*[*+?]){5})(?!([^|]*\|){17})[\w.,=()|*+?^$\\\[\]-]{1,300}",
+    "-b": f"CPU|Metal|{_DEVICE}",
+}
+_PROGRAMS = {"llama-bench": _BENCH, "llama-server": _SERVER, "koboldcpp.py": _KOBOLDCPP, OPS: _OPS}
 # Whatever a pattern in the config lets through, it is still no path, address or shell text.
 _PLAIN = re.compile(r"(?!.*\.\.)(-?\w[\w.,:+= -]*)?", re.ASCII)
 
@@ -122,6 +130,7 @@ def allowed_arguments(words: Sequence[str], program: str, table: GithubTable) ->
         for spellings, values in _PROGRAMS.get(program, {}).items()
         for flag in spellings.split()
     } | {flag: _Rule(flag, values, program == "llama-bench") for flag, values in table.args.items()}
+    words = words[1:] if program == OPS and "perf" in words[:1] else words
     plain: list[str] = []
     cases: Counter[str] = Counter()
     for typed, given, _ in split_flags(word.removesuffix("=") if is_flag(word) else word for word in words):

@@ -27,7 +27,7 @@ USAGE = """\
 /perfbisect cancel
 /perfbisect help
 
-Options: --metric NAME, --find slower|faster, --workload bench|server|embeddings, --prompt-tokens N,
+Options: --metric NAME, --find slower|faster, --workload bench|server|embeddings|ops, --prompt-tokens N,
 --gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep
 Models: NAME, twin:NAME, or generated:SHAPE-QUANT, such as generated:moe-q4_k_m"""
 
@@ -42,7 +42,7 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u200b\u200e\u200f\ufeff", "")
 )
 _VERSION = re.compile(r"[\w#][\w#./:+~^() -]{0,199}", re.ASCII)
-_METRIC = re.compile(r"\w[\w .,:@+=/()\[\]-]{0,99}")
+_METRIC = re.compile(r"\w[\w .,:@+=/()\[\]-]{0,299}")
 _OPTIONS = {flag: syntax for flag, syntax in SYNTAX.items() if "comment" in syntax.uses}
 _OPTIONS[ACCEPT] = Syntax({"comment"}, "the commits of a pull request that the bot has listed", "CODE")
 

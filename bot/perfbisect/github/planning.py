@@ -21,8 +21,10 @@ from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import GENERATED, TWIN, plainly
 from perfbisect.options import Options, read_options
+from perfbisect.pasted.command import OPS
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.bench import LlamaBench
+from perfbisect.projects.llama_cpp.ops import BackendOps
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.projects.project import Project
 from perfbisect.quantities import format_duration, parse_duration
@@ -154,5 +156,10 @@ def _budget(text: str | None, config: Config) -> float:
 
 
 def _program(project: Project, options: Options) -> str:
-    programs = {LlamaBench: "llama-bench", LlamaServer: "llama-server", KoboldServer: "koboldcpp.py"}
+    programs = {
+        LlamaBench: "llama-bench",
+        LlamaServer: "llama-server",
+        KoboldServer: "koboldcpp.py",
+        BackendOps: OPS,
+    }
     return programs.get(project.benchmark(options), "this project's workload")

@@ -9,7 +9,7 @@ from pathlib import PureWindowsPath
 from perfbisect.flags import is_flag
 from perfbisect.pasted.words import COMMAND_END, LINE_END, split_words
 
-KOBOLDCPP = "koboldcpp"
+KOBOLDCPP, OPS = "koboldcpp", "test-backend-ops"
 SETTINGS_FILES = (".kcpps", ".kcppt")  # KoboldCpp's
 ONLY_PRINT = ("--version", "--help", "-h", "--list-devices")
 _TOOLS = (
@@ -86,6 +86,8 @@ def program_named(word: str) -> str:
         return f"llama-{tool[1].lower()}"
     if old := _BEFORE_PREFIXES.search(word):
         return f"llama-{_VERBS.get(old[1].lower(), old[1].lower())}"
+    if word.lower().removesuffix(".exe").endswith(OPS):
+        return OPS
     return KOBOLDCPP if _KOBOLDCPP.search(word) else ""
 
 

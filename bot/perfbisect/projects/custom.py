@@ -100,5 +100,10 @@ def _build_source(workload: Workload, _options: BuildOptions) -> CommandBuild:
 
 
 CUSTOM = Project(
-    "custom", lambda _: CommandWorkload, CommandCheck, _build_source, needs_model=False, tolerance=0.001
+    "custom",
+    lambda _: CommandWorkload,
+    lambda _: CommandCheck,
+    _build_source,
+    needs_model=False,
+    tolerance=0.001,
 )

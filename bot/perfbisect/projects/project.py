@@ -37,7 +37,7 @@ class Upstream:
 class Project:
     kind: Kind
     benchmark: Callable[[WorkloadOptions], type[Workload]]
-    output_check: type[Workload]
+    output_check: Callable[[Workload], type[Workload]]  # for a benchmark
     compiled: Callable[[Workload, BuildOptions], BuildSource]
     published: type[PublishedBuild] | None = None
     tolerance: float = 0.01  # numbers that the output check gives are the same if they are this close

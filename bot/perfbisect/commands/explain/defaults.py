@@ -16,7 +16,7 @@ def benchmark_changed(culprit: Culprit) -> None:
 
 
 def changed_defaults(run: Run, culprit: Culprit) -> None:
-    if not culprit.commits.project.needs_model:
+    if not culprit.runner.workload.model:
         return
     measurer = culprit.measurer(run, "settings")
     measurer.measure([culprit.parent, culprit.sha], "compare")

@@ -30,7 +30,7 @@ def compare_outputs(
     project, benchmark = commits.project, timed.workload
     if benchmark.model and benchmark.model.weights in ("twin", "generated"):
         return Check(status="unknown", summary="The outputs were not compared: that needs real weights.")
-    check = project.output_check(*(getattr(benchmark, each.name) for each in fields(benchmark)))
+    check = project.output_check(benchmark)(*(getattr(benchmark, each.name) for each in fields(benchmark)))
     runner, tolerance = run.runner(project, check, timed.progress), project.tolerance
     revision = f" revision {check.revision}" * bool(check.revision)
     journal = run.measurer(
@@ -41,8 +41,8 @@ def compare_outputs(
     )
     first, second = sides
     if not (difference := _first_difference(before, after, tolerance)):
-        summary = f"{first.capitalize()} and {second} compute the same output, within {tolerance:.1%}."
-        return Check(status="yes", summary=summary)
+        same = check.agreement(before) or f"compute the same output, within {tolerance:.1%}"
+        return Check(status="yes", summary=f"{first.capitalize()} and {second} {same}.")
     summary = f"The output differs: the {first} gives `{difference[0]}`, the {second} `{difference[1]}`."
     return Check(status="no", summary=summary + f" The {fast} may be fast because it is wrong." * bool(fast))
 

@@ -24,7 +24,7 @@ def _build_source(workload: Workload, options: BuildOptions) -> MakeBuild:
 KOBOLDCPP = Project(
     "koboldcpp",
     benchmark=lambda _: KoboldServer,
-    output_check=TokenProbabilities,
+    output_check=lambda _: TokenProbabilities,
     compiled=_build_source,
     published=KoboldReleases,
     tolerance=0.1,

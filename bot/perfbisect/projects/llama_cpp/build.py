@@ -9,6 +9,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.history.repository import Repository
 from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
+from perfbisect.pasted.command import OPS
 from perfbisect.projects.lean.build import LeanBuild
 from perfbisect.projects.lean.placeholders import LINKER_FLAGS
 from perfbisect.projects.llama_cpp.build_inputs import proven_inputs
@@ -24,7 +25,9 @@ from perfbisect.system import host
 
 
 def program_name(repository: Repository, tree: str, tool: str) -> str:
-    """All but llama-bench gained their prefix in 2024."""
+    """The tools other than llama-bench gained their prefix in 2024."""
+    if tool == OPS:
+        return tool
     lists = (repository.read(tree, f"{top}/{tool}/CMakeLists.txt") or "" for top in ("tools", "examples"))
     return f"llama-{tool}" if tool == "bench" or any(f"llama-{tool}" in text for text in lists) else tool
 
@@ -67,7 +70,7 @@ class CMakeBuild(BuildSource):
         for commit in commits:
             declared = declared_options(self.repository, commit)
             try:
-                cmake_options(declared, self.target, ccache=False, server=False)
+                cmake_options(declared, self.target, ccache=False, tool=self.tool)
                 for name in self._user_options(declared, commit)[1]:
                     lacking.setdefault(name, []).append(commit)
             except Broken as error:
@@ -86,7 +89,7 @@ class CMakeBuild(BuildSource):
 
     def build(self, context: BuildContext) -> BuildInfo:
         declared = declared_options(self.repository, context.tree)
-        options = cmake_options(declared, self.target, ccache=context.ccache, server=self.tool == "server")
+        options = cmake_options(declared, self.target, ccache=context.ccache, tool=self.tool)
         program = program_name(self.repository, context.tree, self.tool)
         ninja = NinjaBuild(
             context, program, self.table.build_timeout, self._detected if context.parts else {}

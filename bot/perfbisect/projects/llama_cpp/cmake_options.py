@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
+from perfbisect.pasted.command import OPS
 
 # Newest first: old names linger as deprecated ones.
 _BACKEND_OPTIONS = {
@@ -17,9 +18,10 @@ _BACKEND_OPTIONS = {
 }
 _ALWAYS_OFF = (
     *("LLAMA_CCACHE", "GGML_CCACHE"),  # CMake's own launchers cover every era and language
-    *("LLAMA_CURL", "LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_APP"),
+    *("LLAMA_CURL", "LLAMA_OPENSSL", "LLAMA_BUILD_APP"),
     *("LLAMA_BUILD_WEBUI", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_WEBUI", "LLAMA_USE_PREBUILT_UI"),
 )
+_ONLY_FOR = {"LLAMA_BUILD_SERVER": "server", "LLAMA_BUILD_TESTS": OPS}
 _DECLARATION = re.compile(
     r"^\s*(?:option\s*\(\s*(\w+)|set\s*\(\s*(\w+)\s[^)\n]*\bCACHE\b)", re.MULTILINE | re.IGNORECASE
 )
@@ -70,7 +72,7 @@ def user_options(
     return options, lacked
 
 
-def cmake_options(declared: set[str], target: Target, *, ccache: bool, server: bool) -> dict[str, str]:
+def cmake_options(declared: set[str], target: Target, *, ccache: bool, tool: str) -> dict[str, str]:
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
@@ -79,7 +81,8 @@ def cmake_options(declared: set[str], target: Target, *, ccache: bool, server: b
         "CMAKE_INSTALL_RPATH": "$ORIGIN;@loader_path",
         "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
     }
-    wanted = dict.fromkeys(_ALWAYS_OFF, "OFF") | {"LLAMA_BUILD_SERVER": "ON" if server else "OFF"}
+    wanted = dict.fromkeys(_ALWAYS_OFF, "OFF")
+    wanted |= {name: "ON" if tool == own else "OFF" for name, own in _ONLY_FOR.items()}
     if target.backend == "metal":
         wanted |= {"GGML_METAL_EMBED_LIBRARY": "ON", "LLAMA_METAL_EMBED_LIBRARY": "ON"}
     options |= {name: value for name, value in wanted.items() if name in declared}

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterable
 
+from perfbisect.pasted.command import OPS
+
 _FOR_ANY_PROGRAM = r"(src|tools/mtmd)/models/.*|src/llama-(quant|model-saver)"
 _FOR_BENCH = r"common/(?!common\.|log\.|build-info\.).*|vendor/.*|src/llama-(chat|grammar|sampler|sampling)"
+# It is linked with all of llama.cpp, and calls only ggml.
+_FOR_OPS = r"(common|vendor|src)/.*|llama|unicode(-data)?"
+_FOR_TOOL = {"bench": _FOR_BENCH, OPS: _FOR_OPS}
 
 
 def optional_files(files: Iterable[str], tool: str) -> list[str]:
-    pattern = re.compile(rf"({_FOR_ANY_PROGRAM}{f'|{_FOR_BENCH}' * (tool == 'bench')})\.cpp")
+    pattern = re.compile(rf"({_FOR_ANY_PROGRAM}|{_FOR_TOOL.get(tool, '')})\.cpp")
     return [path for path in files if pattern.fullmatch(path)]
 
 

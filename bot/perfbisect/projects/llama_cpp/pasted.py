@@ -10,15 +10,16 @@ from perfbisect.flags import Flag, split_flags, words_of
 from perfbisect.history.repository import Repository
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
-from perfbisect.pasted.command import KOBOLDCPP, PastedCommand
+from perfbisect.pasted.command import KOBOLDCPP, OPS, PastedCommand
 from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
+from perfbisect.projects.llama_cpp.ops_flags import ops_options
 from perfbisect.projects.llama_cpp.presets import flags_of, preset_flags, read_preset_file
 from perfbisect.projects.llama_cpp.server_command import SAMPLING
 from perfbisect.projects.llama_cpp.server_flags import first_spelling
 from perfbisect.projects.llama_cpp.server_parser import ServerSource, server_at
 from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings
 
-WORKLOADS = {"llama-bench": "bench", "llama-server": "server", "llama-embedding": "embeddings"}
+WORKLOADS = {"llama-bench": "bench", "llama-server": "server", "llama-embedding": "embeddings", OPS: "ops"}
 WORKLOADS |= dict.fromkeys(("llama-cli", "llama-completion"), "server")
 _INSTEAD = {
     "llama-batched-bench": "--workload server --concurrency N --prompt-tokens N --gen-tokens N",
@@ -41,9 +42,10 @@ def pasted_options(
     command: PastedCommand, options: Options, repository: Repository, bad: str
 ) -> tuple[Options, list[str]]:
     """With a notice of all that is not passed on as it was."""
-    reader = _Reader(
-        split_flags(command.args), _with_workload(options, command.program), dict(command.variables)
-    )
+    options = _with_workload(options, command.program)
+    if options.workload == "ops":
+        return ops_options(command, options)
+    reader = _Reader(split_flags(command.args), options, dict(command.variables))
     if served := is_served(reader.options):
         with suppress(Broken):  # the workload's own check says so
             reader.read_server(command.program, server_at(repository, bad))
@@ -88,7 +90,8 @@ def _with_workload(options: Options, program: str) -> Options:
             "with only its flags for the model and the GPUs after `--`."
         )
     meant = WORKLOADS.get(program)
-    if meant and options.workload and (meant == "bench") != (options.workload == "bench"):
+    both = {meant, options.workload}
+    if meant and options.workload not in (None, meant) and both != {"server", "embeddings"}:
         raise BadInput(f"The command is of {program}, so leave out --workload {options.workload}.")
     if meant == "bench" and is_served(options):
         raise BadInput("llama-bench has no load time, prompt file or concurrency. Give a server's command.")

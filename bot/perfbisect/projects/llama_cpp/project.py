@@ -2,8 +2,11 @@
 
 from perfbisect.flags import split_flags
 from perfbisect.options import BuildOptions, WorkloadOptions
+from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
+from perfbisect.projects.llama_cpp.ops import BackendOps
+from perfbisect.projects.llama_cpp.ops_check import OpsCheck
 from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.releases import LlamaReleases
@@ -12,9 +15,12 @@ from perfbisect.projects.project import Project, is_lean
 from perfbisect.workloads.workload import Workload
 
 _TOOLS: dict[type[Workload], str] = {LlamaBench: "bench", LlamaServer: "server", Perplexity: "perplexity"}
+_TOOLS |= {BackendOps: OPS, OpsCheck: OPS}
 
 
 def _benchmark(options: WorkloadOptions) -> type[Workload]:
+    if options.workload == "ops":
+        return BackendOps
     return LlamaServer if is_served(options) else LlamaBench
 
 
@@ -33,7 +39,7 @@ def _build_source(workload: Workload, options: BuildOptions) -> CMakeBuild:
 LLAMA_CPP = Project(
     "llama.cpp",
     benchmark=_benchmark,
-    output_check=Perplexity,
+    output_check=lambda benchmark: OpsCheck if isinstance(benchmark, BackendOps) else Perplexity,
     compiled=_build_source,
     published=LlamaReleases,
     markers=("include/llama.h", "llama.h"),
