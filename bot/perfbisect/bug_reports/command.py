@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from perfbisect.bug_reports.roles import BLAME
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.flags import is_flag, split_flags
-from perfbisect.pasted.command import ONLY_PRINT, PastedCommand, command_in
+from perfbisect.pasted.command import ONLY_PRINT, OPS, PastedCommand, command_in
 from perfbisect.pasted.words import split_words
 
 # A line, with those that set its variables, those that continue it, and those that start with a flag.
@@ -52,6 +52,7 @@ def _commands(text: str, least_flags: int) -> Iterator[PastedCommand]:
             flags = [flag.name.rstrip("`.,)") for flag in split_flags(command.args) if flag.name]
             if (
                 _starts_well(command)
+                and command.program != OPS
                 and set(flags) - _MEASURE_NOTHING
                 and (command.program or len(flags) >= least_flags)
             ):

@@ -14,7 +14,9 @@ class WatchedWorkload(Table):
     model: str | None = None
     layers: int | None = Field(default=None, ge=1, le=1024)
     workload: (
-        Annotated[Literal["bench", "server", "embeddings"], BeforeValidator(lambda x: plain_choice(str(x)))]
+        Annotated[
+            Literal["bench", "server", "embeddings", "ops"], BeforeValidator(lambda x: plain_choice(str(x)))
+        ]
         | None
     ) = None
     prompt_tokens: int | None = Field(default=None, ge=0, le=10_000_000)
