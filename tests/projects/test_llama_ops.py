@@ -157,7 +157,7 @@ def test_only_the_targets_device_is_timed(run, pair, tmp_path, starts):
     (tmp_path / "config.toml").write_text(GPU.format(backend="cuda", devices="CPU CUDA0 CUDA1"))
     ran = run("compare", *pair)
     assert changes(ran)[Q4] == 0.5 and "`args` of target local are left out" in ran.err
-    assert set(starts()) == {"CUDA0 3"}
+    assert {start.split()[0] for start in starts()} == {"CUDA0"}
 
 
 @pytest.mark.slow

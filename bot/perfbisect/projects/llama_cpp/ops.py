@@ -52,7 +52,7 @@ class BackendOps(Workload):
         program = OpsProgram(self.repository, self.target, build, shell, timeout, watch)
         rows = program.rows("perf", flags)
         if values := times(rows):
-            names = counterparts(values, self._named_case)
+            names = counterparts(values, read_flags(args).selected or self._named_case)
             return Reading({names.get(case, case): x for case, x in values.items()} | watch.values())
         asked = shlex.join(replace(flags, device="").words()) or "perf"
         if not rows:
@@ -84,6 +84,9 @@ class BackendOps(Workload):
         is_worth_it = len(needed) <= min(_MOST_NEEDED, _MOST_KEPT * len(usual))
         texts = [text for text, name in self._known_names.items() if name in needed]
         return ("-o", ",".join(texts)) if is_worth_it and all(map(_CASE.fullmatch, needed)) else ()
+
+    def alone(self, commit: str, metric: str) -> tuple[str, ...]:
+        return ("-o", metric) if _CASE.fullmatch(metric) else ()
 
     def known_names(self, metrics: Collection[str]) -> Mapping[str, str]:
         """A case keeps the text that it first had in this run."""

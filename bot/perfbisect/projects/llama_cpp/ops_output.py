@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple, Self
 
 from perfbisect.workloads.numbers import Printed
-from perfbisect.workloads.workload import Value
+from perfbisect.workloads.workload import Timed, Value
 
 # `Backend 1/2 (CUDA0)` before b3868, and `Backend 1/2: CUDA0` since.
 _DEVICE = re.compile(r"^Backend \d+/\d+(?: \(|: )(\S.*?)\)? *$", re.MULTILINE)
@@ -37,9 +38,10 @@ def times(rows: list[Row]) -> dict[str, Value]:
     """A case that is listed twice gives its median. One that only makes a view takes no time, and is none."""
     repetitions = defaultdict(list)
     for case, outcome in rows:
-        if (found := _TIME.search(outcome)) and float(found["time"]):
-            repetitions[case].append(Printed(found["time"]))
+        if (found := _TIME.search(outcome)) and (time := Printed(found["time"])):
+            runs = int(found["runs"])
+            timed = Timed(runs * time / 1e6, runs, "run")
+            repetitions[case].append(Value(float(time), "us/run", "lower", time.last_digit, timed))
     return {
-        case: Value(float(median(each)), "us/run", "lower", each[0].last_digit)
-        for case, each in repetitions.items()
+        case: replace(each[-1], amount=median(x.amount for x in each)) for case, each in repetitions.items()
     }
