@@ -329,6 +329,13 @@ class Result(ResultModel):
     branch: str | None = None  # of a watch
     news: list[News] | None = None
 
+    @property
+    def runs_a_model(self) -> bool:
+        """Otherwise --model, --sweep and --releases are refused, and must not be advised."""
+        return self.project != "custom" and not any(
+            t.workload.startswith("test-backend-ops") for t in self.targets
+        )
+
     def with_farthest_good(self) -> "Result":
         """With one version, GOOD is the oldest commit that a target got to."""
         ends = (target.look_back.farthest for target in self.targets if target.look_back)

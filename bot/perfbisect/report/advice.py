@@ -113,7 +113,7 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
         )
     if target.model and target.model.twin:
         yield "Try the real model, with all its layers: a twin hides a change that depends on the weights."
-    if result.project != "custom" and not target.sweep and not target.workload.startswith("test-backend-ops"):
+    if result.runs_a_model and not target.sweep:
         command = literal(
             f"perfbisect {_ends(result)} --sweep" + " --find faster" * (result.find == "faster")
         )

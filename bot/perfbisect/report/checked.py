@@ -79,7 +79,7 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
     if target.verdict == "not_reproduced":
         if result.project == "custom" and not target.metrics:
             yield "If the two should differ, add what the workload reads to `keep` under `[project]`."
-        if result.project != "custom" and " --sweep" not in result.command:
+        if result.runs_a_model and " --sweep" not in result.command:
             yield "That is one model and setting. `--sweep` covers the other shapes, types and settings."
 
 

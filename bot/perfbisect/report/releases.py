@@ -87,7 +87,7 @@ def commands(result: Result) -> Iterator[Block]:
 
 def _for_the_reporter(result: Result) -> Iterator[Block]:
     words = shlex.split(result.command)
-    if result.project == "custom" or len(words) < 2:
+    if not result.runs_a_model or len(words) < 2:
         return
     own, args = (words[: (cut := words.index("--"))], words[cut:]) if "--" in words else (words, [])
     ends = [result.bad] if any(target.look_back for target in result.targets) else [result.good, result.bad]
