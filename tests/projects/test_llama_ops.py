@@ -1,5 +1,7 @@
 """--workload ops, through the command line."""
 
+import re
+
 import pytest
 
 from perfbisect.projects.llama_cpp.ops_cases import counterparts
@@ -143,6 +145,13 @@ def test_ends_and_projects_without_the_program_are_refused(repo, run, cli):
     assert "KoboldCpp is measured through its server" in run("plan", *forked).err
     ran = cli("plan", *forked, "--repo", repo.path, "--", "./test-backend-ops", "perf", "-o", "ADD")
     assert ran.status == 2 and "test-backend-ops" in ran.err
+
+
+def test_no_model_is_advised_when_nothing_is_found(repo, cli, pair):
+    words = "--repo", repo.path, "--workload", "ops", "--", "-o", "ADD"
+    for ran in (cli(*pair, *words), cli("check", pair[1], "--base", pair[0], *words)):
+        assert "--workload ops" in ran.out
+        assert not re.search("model|--sweep|--releases", ran.out.replace(str(repo.path.parent), ""))
 
 
 def test_a_filter_that_matches_nothing_is_an_error(run, pair):

@@ -63,7 +63,7 @@ class CMakeBuild(BuildSource):
     def toolchain(self) -> Mapping[str, str]:
         backend = self.target.backend
         names = ["cmake", "ninja", *["glslc"] * (backend == "vulkan"), *compilers(backend)]
-        return required_versions(self.target.shell, names, OR_RELEASES)
+        return required_versions(self.target.shell, names, OR_RELEASES * (self.tool != OPS))
 
     def check(self, commits: Sequence[str]) -> list[str]:
         lacking: dict[str, list[str]] = {}
