@@ -1,9 +1,10 @@
 """result.json: everything a report needs. Fields may be added, never renamed or removed."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 FORMAT = 1
 MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 64 metrics that all move
@@ -24,6 +25,14 @@ class Commit(ResultModel):
     files: int = 0
     added: int = 0
     removed: int = 0
+    author: str | None = None
+
+    @field_validator("author")
+    @classmethod
+    def _only_a_name(cls, text: str | None) -> str | None:
+        """People put addresses and handles there, and a report must not notify or expose anyone."""
+        without_addresses = re.sub(r"[^\s@]+@\S+|<[^>]*>", " ", (text or "")[:200])
+        return " ".join(re.sub(r"[@`*<>\[\]]", "", without_addresses).split())[:60] or None
 
 
 class Change(ResultModel):
@@ -191,6 +200,8 @@ class Probe(ResultModel):
     commit: str
     position: int | None  # 0 is GOOD; None is off the line from GOOD to BAD
     values: dict[str, float] = Field(default_factory=dict)
+    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)  # 95%, of `values`
+    same_build_as: str | None = None  # the probe whose launches it shares
     launches: int = 0
     failed_launches: int = 0  # besides those, although it ran at other times
     skipped: str | None = None  # why it could not be used
@@ -293,6 +304,7 @@ class TargetResult(ResultModel):
     same_output: Check | None = None  # in a check that found no slowdown
     explanation: Explanation | None = None  # the profile of a comparison, or of a check that is faster
     machine: dict[str, str] = Field(default_factory=dict)
+    before_machine: dict[str, str] | None = None  # that of the `before_target` of its metrics
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
 
 
@@ -341,6 +353,13 @@ class Result(ResultModel):
         ends = (target.look_back.farthest for target in self.targets if target.look_back)
         end = max(filter(None, ends), key=lambda each: each.distance, default=None)
         return self.with_good(end)
+
+    def seen_from(self, target: TargetResult) -> "Result":
+        """Each target finds a GOOD of its own, and releases of its own to stand for the ends."""
+        own = self
+        if ends := target.releases:
+            own = self.model_copy(update=ends.model_dump(include={"good", "bad", "commit_count"}))
+        return own.with_good(target.look_back.farthest) if target.look_back else own
 
     def with_good(self, end: OlderCommit | None) -> "Result":
         return self.model_copy(update={"good": end.commit, "commit_count": end.distance}) if end else self

@@ -10,6 +10,7 @@ import pytest
 
 from perfbisect.errors import BadInput, MachineFailure
 from perfbisect.history.checkout import checkout
+from perfbisect.history.file_counts import changed_files
 from perfbisect.history.versions import Naming, describe, resolve
 from tests.support.repos import Repo
 
@@ -282,3 +283,14 @@ def test_what_is_no_repository(opened, tmp_path):
     ):
         with pytest.raises(BadInput, match=message):
             opened(source)
+
+
+def test_files_are_counted_as_git_does_against_the_parent_that_was_measured(repo, opened):
+    first = repo.commit("one", {"old": "a\nb\nc\n"})
+    second = repo.commit("two", {"old": None, "new\tname": "a\nb\nc\n", "binary": "\0", "text": "1\n"})
+    third = repo.commit("three", {"more": "1\n"})
+    repository = opened(repo)
+    paths = [sorted(each.paths) for each in changed_files(repository, first, second)]
+    assert paths == [["binary"], ["new\tname", "old"], ["text"]]
+    described = describe(repository, third, Naming(), first)
+    assert (described.files, described.added, described.removed) == (4, 2, 0)

@@ -223,6 +223,7 @@ def test_labels_and_descriptions(project):
         "files": 1,
         "added": 1,
         "removed": 0,
+        "author": repository.git("log", "-1", "--format=%an", builds[3]),
     }
     assert describe(repository, builds[1], BUILDS).added == 1
     with pytest.raises(BadInput):

@@ -55,6 +55,7 @@ def test_a_clear_change_below_the_least_effect_is_not_called_unclear():
 def test_everything_learned_about_a_culprit_is_shown_in_order():
     text = render_markdown(results.explained())
     parts = [
+        "generated model",
         "`Split by layer (#530)`",
         "| `pp512` | 2000 t/s | 2004 t/s | +0.2% | -0.8% to +1.2% | no clear change |",
         "| `tg128` | 100 t/s | 80 t/s | **-20.0%** | -21.0% to -19.0% | worse |",
@@ -71,7 +72,6 @@ def test_everything_learned_about_a_culprit_is_shown_in_order():
         "+    split = LAYER;",
         "The two ends, 40 commits apart",
         "first seen at `b1020` and gone by `b1026`",
-        "generated model",
         "merge base",
         "`-fa on` is spelled `-fa 1`",
         "run with `-sm row`",
@@ -85,7 +85,7 @@ def test_everything_learned_about_a_culprit_is_shown_in_order():
         "building 5 min 10 s",
         "local/bisect-1.log",
         "5e" * 32,
-        "Example GPU",
+        "gpus: `2 x Example GPU`",
     ]
     position = 0
     for part in parts:
@@ -157,9 +157,9 @@ def test_an_unfinished_comparison_does_not_speak_of_blame():
     assert "comparison did not finish" in first_line(result(target("inconclusive"), kind="compare"))
 
 
-def test_targets_are_tabled_right_after_the_first_line():
+def test_targets_are_tabled_right_after_the_first_lines():
     blocks = render_markdown(results.several_targets(), pending={"p40": "no runner"}).split("\n\n")
-    assert blocks[2].splitlines()[2:] == [
+    assert blocks[3].splitlines()[2:] == [
         f"| `h100` | `{CULPRIT[:9]}` | -0.2% | **-20.2%** |",
         f"| `a100` | `{CULPRIT[:9]}` | -0.2% | **-20.2%** |",
         "| `mi300x` | not reproduced | +0.1% | **+11.0%** |",
@@ -208,8 +208,10 @@ def test_metrics_that_moved_by_different_amounts_are_kept_apart():
 def test_the_chart_is_drawn_only_on_request():
     assert "mermaid" not in render_markdown(results.culprit())
     text = render_markdown(results.culprit(), chart=True)
-    assert 'x-axis ["b1000", "b1020", "b1026", "b1028", "b1029", "b1030", "b1040"]' in text
-    assert "line [100, 100, 100, 100, 100, 80, 80]" in text
+    assert (
+        'x-axis ["b1000", "b1020", "b1025 broken", "b1026", "b1028", "b1029", "b1030 step", "b1040"]' in text
+    )
+    assert '"t/s" 70 --> 110\n  bar [100, 100, 70, 100, 100, 100, 80, 79.8]\n' in text
 
 
 @pytest.mark.parametrize("limit", [0, 20, 150, 400, 900, 2000])

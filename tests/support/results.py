@@ -63,7 +63,7 @@ def target(verdict="culprit", name="local", **more):
         "backend": "cuda",
         "workload": "llama-bench -m tiny.gguf -p 512 -n 128",
         "model": Model(name="tiny.gguf", sha256="5e" * 32, generated=True),
-        "machine": {"GPU": "2 x Example GPU, 24 GiB", "compiler": "gcc 12.2.0"},
+        "machine": {"gpus": "2 x Example GPU", "compiler": "gcc 12.2.0"},
         "seconds": {"building": 310.0, "measuring": 84.0},
     }
     return TargetResult(name=name, verdict=verdict, **fields | more)

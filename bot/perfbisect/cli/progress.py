@@ -1,5 +1,6 @@
 """Progress on stderr, within 80 columns: live lines on a terminal, plain ones when piped."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +13,7 @@ from perfbisect.events import Event, Found, Listener, Notice, Progress, Started,
 from perfbisect.quantities import format_clock, format_forecast, format_size
 from perfbisect.report.changes import speeds_text
 from perfbisect.report.text import plural
+from perfbisect.report.wrapping import CODE, wrap
 
 _WIDTH, _BAR = 80, 10
 _INDENT = " " * 8
@@ -94,14 +96,17 @@ class _Display:
         return format_clock(time.monotonic() - self._began).rjust(len(_INDENT) - 2)
 
     def _print(self, text: str) -> None:
-        self._console.print(Text(_printable(text)))
+        line = Text(_printable(text))
+        line.highlight_regex("(?<=`)(perfbisect|git) [^`]+", CODE)
+        for part in wrap(line, self._console.width, _INDENT) if self._console.is_terminal else [line]:
+            self._console.print(part.plain, markup=False, emoji=False)
 
 
 def _fitted(text: str, ending: str = "") -> str:
     line = Text(_printable(text))
     if line.cell_len > (room := _WIDTH - len(ending)):
         line.truncate(room - 3)
-        line.append("...")
+        line = Text(re.sub(r"[-+]?[\d.]+$", "", line.plain) + "...")  # half a number would be a wrong one
     return line.plain + ending
 
 

@@ -79,7 +79,10 @@ def named_commits(commits: CommitRange, targets: list[TargetResult]) -> dict[str
         for finding in target.findings:
             if finding.upstream and project.upstream:
                 named |= dict.fromkeys(_commits_of_finding(finding.upstream), project.upstream.project)
-    return {sha: describe(commits.repository, sha, project.naming) for sha, project in named.items()}
+    # A merge may have been measured against its second parent.
+    findings = (each for target in targets for it in target.findings for each in (it, it.upstream) if each)
+    parents = {each.commits[-1]: each.parent for each in findings if each.kind == "commit"}
+    return {sha: describe(commits.repository, sha, it.naming, parents.get(sha)) for sha, it in named.items()}
 
 
 def _commits_of(target: TargetResult) -> Iterator[str]:

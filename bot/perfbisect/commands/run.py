@@ -17,6 +17,7 @@ from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Question, StoredRun, now
+from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import check_devices
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.progress import TargetProgress
@@ -31,6 +32,7 @@ from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
 from perfbisect.result import Kind, News, Reported, Result, TargetResult
+from perfbisect.scale.rescale import on_one_scale
 from perfbisect.system.budget import Budget
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import MachineLock, locked
@@ -178,7 +180,10 @@ class Run:
             commits=named_commits(commits, targets),
             notices=[*request.notices, *commits.notices, *self._notices],
         )
-        return hide_within(result.with_farthest_good())
+        for target in result.targets:
+            if other := next((each.before_target for each in target.metrics), None):
+                target.before_machine = describe_machine(self._runners[other].workload.target)
+        return hide_within(on_one_scale(result.with_farthest_good()))
 
     def _recall_bug_report(self) -> None:
         """The stored command is the one that was made from it, so what else it said is kept beside that."""

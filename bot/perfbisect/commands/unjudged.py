@@ -1,12 +1,15 @@
 """What the launches of two ends showed that no verdict takes into account."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from perfbisect.measure.observations import Observations
 from perfbisect.result import SlowLaunches
+from perfbisect.scale.drift import drift_notice
 from perfbisect.stats.estimate import Vector
+from perfbisect.stats.fit import Fit, fit
 from perfbisect.stats.protocol import Node
 from perfbisect.stats.slow_launches import count_slow
 
@@ -14,8 +17,20 @@ _MOST_NAMED = 3
 _LEAST_SLOW = 2  # one is a stall
 
 
-def notices(seen: Observations, ends: Sequence[Node], names: Sequence[str], min_effect: float) -> list[str]:
-    return [*_one_sided(seen, ends, names), *_few_digits(seen, ends, min_effect)]
+def notices(
+    seen: Observations,
+    ends: Sequence[Node],
+    names: Sequence[str],
+    min_effect: float,
+    whole: Fit | None = None,
+) -> list[str]:
+    """`whole` is given where more was launched than the ends."""
+    drift = {metric: math.expm1(cost) for metric, cost in (whole or _fit(seen, ends)).drift.items()}
+    return [
+        *_one_sided(seen, ends, names),
+        *_few_digits(seen, ends, min_effect),
+        *drift_notice(drift, min_effect),
+    ]
 
 
 def slow_launches(seen: Observations, ends: Sequence[Node], *, faster: bool = False) -> SlowLaunches | None:
@@ -37,6 +52,13 @@ def slow_launches(seen: Observations, ends: Sequence[Node], *, faster: bool = Fa
         bad=(bad, launches),
         beyond_chance=counts.beyond_chance(),
     )
+
+
+def _fit(seen: Observations, ends: Sequence[Node]) -> Fit:
+    if not (metrics := _shared(seen, ends)):
+        return Fit()
+    rows = zip(*(_table(seen, end, metrics) for end in ends), strict=False)
+    return fit([dict(zip(ends, row, strict=True)) for row in rows], metrics)
 
 
 def _one_sided(seen: Observations, ends: Sequence[Node], names: Sequence[str]) -> Iterator[str]:

@@ -22,6 +22,9 @@ from perfbisect.measure.rounds import log_tail
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Dip, Dismissed, Finding, Probe, Span, TargetResult, carriers
+from perfbisect.scale.figures import Measured
+from perfbisect.scale.rescale import rescale
+from perfbisect.stats.fit import Fit
 from perfbisect.stats.protocol import EndFailed, Goal, HugeGap, Node, Outcome, Step, by_commit
 from perfbisect.stats.search import search
 from perfbisect.system.files import write_whole
@@ -70,7 +73,9 @@ def search_with_outcome(
 
     def announce(outcome: Outcome) -> None:
         so_far = result_of(outcome)
-        steps = groupby(so_far.findings, key=lambda finding: finding.commits)
+        scaled = so_far.model_copy(deep=True)
+        rescale([Measured(scaled, commits.good, commits.bad)], goal.min_effect)
+        steps = groupby(scaled.findings, key=lambda finding: finding.commits)
         found = [_found(so_far.name, commits, list(step)) for _, step in steps]
         withdrawn = [Withdrawn(so_far.name, name) for name in sorted(shown - {each.name for each in found})]
         shown.clear()
@@ -124,7 +129,7 @@ def _result(
             marks, answer = [(steps[0].before, "good"), (answer[-1], "bad")], ()
         log = write_file(folder, f"{log_name}-{number}.log", log_of(tuple(marks), answer).encode())
         findings += _findings(seen, commits.repository, steps, log)
-    way = 1 if goal.find == "slower" else -1
+    way, fit = 1 if goal.find == "slower" else -1, outcome.fit()
     return TargetResult(
         name=runner.progress.name,
         verdict=outcome.verdict,
@@ -149,7 +154,7 @@ def _result(
         ],
         slow_launches=slow_launches(seen, ends, faster=goal.find == "faster"),
         notices=[
-            *notices(seen, ends, ("GOOD", "BAD"), goal.min_effect),
+            *notices(seen, ends, ("GOOD", "BAD"), goal.min_effect, fit),
             *[_SAME_BUILD] * (outcome.verdict == "not_reproduced" and not seen.costs),
             *[_OLDER_RELEASE] * goal.old_rules,
         ],
@@ -157,7 +162,7 @@ def _result(
             Dip.model_validate(vars(dip) | {"change": seen.value(dip.metric, dip.change) - 1})
             for dip in outcome.dips
         ],
-        probes=_probes(seen, commits.line, outcome, run.patches, folder),
+        probes=_probes(seen, commits.line, outcome, fit, run.patches, folder),
     )
 
 
@@ -214,19 +219,23 @@ def _marks(seen: Observations, outcome: Outcome, step: Step) -> list[tuple[str, 
 
 
 def _probes(
-    seen: Observations, line: Sequence[str], outcome: Outcome, patches: Patches, folder: Path
+    seen: Observations, line: Sequence[str], outcome: Outcome, fit: Fit, patches: Patches, folder: Path
 ) -> list[Probe]:
     positions = {commit: position for position, commit in enumerate(line)}
     probes = []
     for node in seen.commits:
         failure = seen.failures.get(node)
         skipped = failure.reason if failure else _TOO_FAST if node in outcome.implausible else None
-        costs = {} if skipped else outcome.curve.get(node, {})
+        twin = outcome.twins.get(node, node)
+        costs = {} if skipped else fit.levels.get(twin, {})
+        margins = fit.margins[twin] if costs else {}
         probes.append(
             Probe(
                 commit=node,
                 position=positions.get(node),
                 values={metric: seen.value(metric, cost) for metric, cost in costs.items()},
+                intervals={name: seen.interval(name, costs[name], x) for name, x in margins.items()},
+                same_build_as=twin if costs and twin != node and twin in seen.commits else None,
                 launches=seen.launches[node],
                 skipped=skipped,
                 log=_keep_log(seen, node, folder),

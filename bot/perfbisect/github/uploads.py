@@ -83,9 +83,10 @@ def name_culprits(result: Result, history: Repository) -> dict[str, Commit]:
     """The blamed commits with the subject and pull request that our own clone has for them."""
     findings = (each for finding in result.targets[0].findings for each in _with_upstream(finding))
     named = {}
-    for sha in {finding.commits[-1] for finding in findings}:
+    for sha, parent in {finding.commits[-1]: finding.parent for finding in findings}.items():
         label = result.commits[sha].label if sha in result.commits else None
-        named[sha] = describe(history, sha, Naming()).model_copy(update={"label": label})
+        own = parent if parent in history.parents(sha) else None
+        named[sha] = describe(history, sha, Naming(), own).model_copy(update={"label": label})
     return named
 
 

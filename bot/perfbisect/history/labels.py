@@ -4,9 +4,9 @@ import re
 from datetime import UTC, datetime
 from functools import lru_cache
 
+from perfbisect.history.file_counts import changed_files
 from perfbisect.history.naming import Naming
 from perfbisect.history.numbering import build_numbers, pull_request_of
-from perfbisect.history.process import GitFailed
 from perfbisect.history.repository import Repository
 from perfbisect.history.working_tree import is_snapshot
 from perfbisect.result import Commit
@@ -27,25 +27,26 @@ def label(repository: Repository, sha: str, naming: Naming) -> str | None:
     return min(tags, key=lambda tag: (not re.match(r"v?\d", tag), len(tag), tag), default=None)
 
 
-def describe(repository: Repository, sha: str, naming: Naming) -> Commit:
-    return _unlabelled(repository, sha).model_copy(update={"label": label(repository, sha, naming)})
+def describe(repository: Repository, sha: str, naming: Naming, parent: str | None = None) -> Commit:
+    """Its size is counted against `parent`, or else its first one."""
+    facts = {"label": label(repository, sha, naming)} | (
+        {"author": None} if is_snapshot(repository, sha) else {}
+    )
+    return _unlabelled(repository, sha, parent).model_copy(update=facts)
 
 
 @lru_cache(maxsize=1024)  # a run describes its commits each time that it saves its result
-def _unlabelled(repository: Repository, sha: str) -> Commit:
-    seconds, _, subject = repository.git("log", "-1", "--format=%ct %s", sha, "--").partition(" ")
-    ends = [*repository.parents(sha)[:1], sha]
-    try:
-        rows = repository.git("diff-tree", "-r", "--root", "--no-commit-id", "-M", "--numstat", *ends, "--")
-        counts = [row.split("\t")[:2] for row in rows.split("\n") if row]
-    except GitFailed:  # a partial clone may lack the contents, but it has the names
-        rows = repository.git("diff-tree", "-r", "--root", "--no-commit-id", "--name-only", *ends, "--")
-        counts = [["-", "-"] for row in rows.split("\n") if row]
+def _unlabelled(repository: Repository, sha: str, parent: str | None) -> Commit:
+    seconds, author, subject = repository.git("log", "-1", "--format=%ct%x00%aN%x00%s", sha, "--").split(
+        "\0", 2
+    )
+    files = changed_files(repository, parent or next(iter(repository.parents(sha)), None), sha)
     return Commit(
         subject=subject,
+        author=author,
         date=datetime.fromtimestamp(int(seconds or 0), UTC).date().isoformat(),
         pull_request=pull_request_of(subject),
-        files=len(counts),
-        added=sum(int(added) for added, _ in counts if added != "-"),
-        removed=sum(int(removed) for _, removed in counts if removed != "-"),
+        files=len(files),
+        added=sum(each.added for each in files),
+        removed=sum(each.removed for each in files),
     )

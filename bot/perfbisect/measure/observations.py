@@ -81,6 +81,11 @@ class Observations:
     def value(self, metric: str, cost: float) -> float:
         return math.exp(-cost if self._units[metric][1] == "higher" else cost)
 
+    def interval(self, metric: str, cost: float, margin: float) -> tuple[float, float]:
+        value = self.value(metric, cost)
+        factor = math.exp(min(margin, 50)) + self._digits[metric].last(value) / (2 * value)
+        return value / factor, value * factor
+
     def change(self, metric: str, shift: Shift) -> Change:
         # An interval of two launches can be wider than a float.
         low, high = sorted(self.value(metric, max(-50, min(50, end))) - 1 for end in (shift.low, shift.high))

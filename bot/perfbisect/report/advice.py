@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from perfbisect.report import changes
 from perfbisect.report.answer import Findings, sought, steps, upstream_steps
 from perfbisect.report.findings import explanations
-from perfbisect.report.looking_back import seen_from
 from perfbisect.report.models import options_of
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal
@@ -23,7 +22,7 @@ _AROUND = {
 
 
 def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
-    found, result = steps(target.findings), seen_from(target, result)
+    found, result = steps(target.findings), result.seen_from(target)
     for step in found:
         yield from _after_step(result, step)
     parts = [part for step in found for part in (step, *upstream_steps(step))]

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from perfbisect.report import changes
 from perfbisect.report.caveats import leads_with_slow_launches, slow_launches
-from perfbisect.report.looking_back import seen_from
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Finding, Result, TargetResult, Verdict
@@ -74,7 +73,7 @@ def joint_answer(result: Result) -> Line:
 
 
 def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
-    names = Names(result := seen_from(target, result))
+    names = Names(result := result.seen_from(target))
     good, bad = names.name(result.good), names.name(result.bad)
     if found := steps(target.findings):
         return _found(result, [(step, []) for step in found], first_line=first_line)

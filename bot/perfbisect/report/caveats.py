@@ -31,6 +31,7 @@ def caveats(result: Result, target: TargetResult) -> Iterator[Line]:
             ],
             ", but is withdrawn: reverting it on BAD recovers nothing.",
         ]
+    yield from _pooled(target, names)
     if (slow := target.slow_launches) and not leads_with_slow_launches(target):
         yield [slow_launches(slow, target), "" if slow.beyond_chance else " That may be chance."]
 
@@ -46,6 +47,20 @@ def slow_launches(slow: SlowLaunches, target: TargetResult) -> Line:
         ["Some launches were slow (", literal(slow.metric), f" {changes.percent(slow.change)}): "],
         f"{slow.good[0]} of {slow.good[1]} at {good}, {slow.bad[0]} of {slow.bad[1]} at {bad}.",
     ]
+
+
+def _pooled(target: TargetResult, names: Names) -> Iterator[Line]:
+    groups: dict[str, list[str]] = {}
+    for probe in (*target.probes, *(target.releases.source_probes if target.releases else ())):
+        if first := probe.same_build_as:
+            groups.setdefault(first, [first]).append(probe.commit)
+    if groups:
+        listed = series((series(map(names.name, each), " = ", 4) for each in groups.values()), "; ", 4)
+        yield [
+            "Commits that build the same program were pooled, so they share launches and a speed: ",
+            listed,
+            ".",
+        ]
 
 
 def _largest_of_each_commit(target: TargetResult, reason: str) -> list[Dismissed]:

@@ -20,7 +20,7 @@ STATES: dict[Verdict, str] = {
 
 def answer(result: Result, *, is_whole: bool) -> Line:
     names, targets = Names(result), result.targets
-    pair: Line = [names.name(result.bad), " against its merge base, ", names.name(result.good)]
+    pair: list[Line] = [names.name(result.bad), " against its merge base, ", names.name(result.good)]
 
     def on(target: TargetResult) -> Line:
         return [" on ", literal(target.name)] if len(targets) > 1 or not is_whole else ""
@@ -29,7 +29,8 @@ def answer(result: Result, *, is_whole: bool) -> Line:
         return [strong("No change to check:"), " the files are those of ", names.name(result.good), "."]
     if slower := [target for target in targets if target.findings]:
         found = ([_slowdown(target.findings, result), on(target)] for target in slower)
-        return [strong("Slower:"), " ", pair, ", ", series(found, "; ", 3), "."]
+        blamed = [pair[0], names.by(result.bad), pair[1:]]
+        return [strong("Slower:"), " ", blamed, ", ", series(found, "; ", 3), "."]
     for target in (target for target in targets if target.verdict == "error"):
         return [strong("Failed"), on(target), ": ", (target.error or "").strip().partition("\n")[0]]
     for target in (target for target in targets if target.verdict != "not_reproduced"):

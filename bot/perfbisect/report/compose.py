@@ -27,16 +27,20 @@ from perfbisect.report.caveats import caveats
 from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph, Rank
 from perfbisect.report.escape import safe_label
 from perfbisect.report.findings import step_blocks
-from perfbisect.report.models import model_line, sweep_summary
+from perfbisect.report.machines import measured_on
+from perfbisect.report.models import sweep_summary
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, plural, series, strong
 from perfbisect.result import Result, TargetResult
+from perfbisect.scale.drift import tells_of_drift
+from perfbisect.scale.rescale import on_one_scale
 
 MAX_STEPS = 10
 MAX_COLUMNS = 5
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
+    result = on_one_scale(result)  # an earlier release stored its figures as they were measured
     if result.kind == "check":
         return _check(result, pending)
     if result.kind == "watch":
@@ -45,12 +49,14 @@ def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
         target = result.targets[0]
         return [
             Paragraph(target_answer(result, target, first_line=True), Rank.ANSWER),
+            *measured_on([target], named=False),
             *_evidence(result, target),
             *_closing(result),
             *details.folded(result, target),
         ]
     return [
         Paragraph(joint_answer(result), Rank.ANSWER),
+        *measured_on(result.targets, named=True),
         _overview(result, pending),
         *_across_targets(result),
         *_closing(result),
@@ -63,6 +69,7 @@ def _check(result: Result, pending: Mapping[str, str]) -> list[Block]:
     blocks: list[Block] = [Paragraph(checked.answer(result, is_whole=not pending), Rank.ANSWER)]
     if result.good == result.bad:
         return [*blocks, *map(Paragraph, [*result.notices, checked.last_commit_alone(result)])]
+    blocks += measured_on(result.targets, named=named)
     blocks += [block for target in result.targets for block in checked.evidence(result, target, named=named)]
     blocks += [Paragraph([literal(name), f": {state}."]) for name, state in pending.items()]
     return [
@@ -76,9 +83,12 @@ def _watch(result: Result) -> list[Block]:
     blocks = list(watched.troubles(result))
     for news in (each for each in result.news or () if each.is_new):
         blocks.append(Paragraph(watched.headline(news), Rank.ANSWER))
+        blocks += measured_on(news.result.targets, named=False)
         if news.kind in ("slowdown", "slide"):
             found = news.result
             blocks += [*_evidence(found, found.targets[0]), *_closing(found)]
+        else:
+            blocks += map(Paragraph, filter(tells_of_drift, news.result.targets[0].notices))
     return blocks or [Paragraph(watched.no_news(result), Rank.ANSWER)]
 
 
@@ -120,7 +130,7 @@ def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
     rows += [[literal(name), state, *[""] * len(columns)] for name, state in pending.items()]
     baseline = next((change.before_target for change in measured if change.before_target), None)
     title: Line = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
-    if len({looking_back.seen_from(target, result).good for target in result.targets}) > 1:
+    if len({result.seen_from(target).good for target in result.targets}) > 1:
         title = ["From each target's own GOOD to ", names.name(result.bad), ":"]
     if baseline:
         title = ["Against ", literal(baseline), ":"]
@@ -136,7 +146,7 @@ def _folded_target(result: Result, target: TargetResult) -> Folded:
 def _evidence(result: Result, target: TargetResult) -> list[Block]:
     swept = [sweep_summary(target.sweep, result)] if target.sweep else []
     looked = looking_back.summary(target.look_back, result) if target.look_back else []
-    result = looking_back.seen_from(target, result)
+    result = result.seen_from(target)
     ends = [*_ends(result, target), *reported.beside(result, target)]
     return [*_findings(result, target), *swept, *looked, *ends, *curves.plots(result, target)]
 
@@ -183,8 +193,6 @@ def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
 
 
 def _closing(result: Result) -> Iterator[Block]:
-    measured = [(model_line(t.model), t.name) for t in result.targets if t.model and t.verdict != "error"]
-    yield from map(Paragraph, _once(result, measured)[:MAX_COLUMNS])
     notices = _once(
         result, [(line, t.name) for t in result.targets for line in (*caveats(result, t), *t.notices)]
     )

@@ -1,11 +1,15 @@
 """A metric across the range of commits."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 from perfbisect.report import changes
 from perfbisect.report.answer import sought
+from perfbisect.report.axis import fraction, ticks_of
 from perfbisect.report.document import Grid, Plot, Point, Rank
 from perfbisect.report.escape import one_line
 from perfbisect.report.names import Names
-from perfbisect.report.text import Line, literal
+from perfbisect.report.text import MAX_NAME, Line, literal
 from perfbisect.result import Change, Probe, Result, TargetResult
 
 MAX_BARS = 20
@@ -31,57 +35,44 @@ def plots(result: Result, target: TargetResult) -> list[Plot]:
     names = Names(result)
     drawn: list[Plot] = []
     for change in telling(result, target):
-        points = {
-            probe.commit: Point(
-                probe.position,
-                one_line(names.brief(probe.commit), 24),
-                None if probe.skipped else probe.values[change.metric],
-            )
-            for probe in in_order(target)
-            if probe.position is not None and (probe.skipped or change.metric in probe.values)
-        }
         # A commit on the side of a merge is on the line where its merge is.
-        after_steps = (
+        stepped = {
             sha
             for finding in target.findings
             if finding.metric == change.metric
             for sha in (
                 [finding.releases.bad] if finding.releases else finding.merges[:1] or finding.commits[-1:]
             )
-        )
-        marked = [points[sha] for sha in dict.fromkeys(after_steps) if sha in points]
-        if sum(point.value is not None for point in points.values()) > 1:
-            metric, unit = one_line(change.metric, 80), one_line(change.unit, 30)
-            drawn.append(Plot(metric, unit, [*points.values()], marked[:10], leading=not drawn))
+        }
+        points: list[Point] = []
+        before: float | None = None
+        for probe in in_order(target):
+            value = None if probe.skipped else probe.values.get(change.metric)
+            if probe.position is not None and (probe.skipped or value is not None):
+                step = value / before - 1 if value and before and probe.commit in stepped else None
+                name = one_line(names.brief(probe.commit), 24)
+                points.append(Point(probe.position, name, value, probe.intervals.get(change.metric), step))
+                before = value or before
+        if sum(point.value is not None for point in points) > 1:
+            metric, unit = one_line(change.metric, MAX_NAME), one_line(change.unit, 30)
+            drawn.append(Plot(metric, unit, points, leading=not drawn))
     return drawn
 
 
-def thinned(plot: Plot, most: int) -> list[tuple[Point, float]]:
-    """About `most` measured points, among them the ends and both sides of each step."""
-    measured = [(point, point.value) for point in plot.points if point.value is not None]
-    steps = [index for index, (point, _) in enumerate(measured) if point in plot.steps]
-    kept = {*range(0, len(measured), -(-len(measured) // most)), len(measured) - 1}
-    kept |= {*steps, *(max(index - 1, 0) for index in steps)}
-    return [measured[index] for index in sorted(kept)]
-
-
-def axis(plot: Plot) -> tuple[float, float]:
-    """At least a tenth of the value high, so that noise does not look like a step."""
-    values = [point.value for point in plot.points if point.value is not None]
-    return min(*values, max(values) * 0.9), max(values)
-
-
-def fraction(value: float, low: float, high: float) -> float:
-    """Where `value` lies from `low` to `high`. Halved first, so that no difference overflows."""
-    span = high / 2 - low / 2
-    return (value / 2 - low / 2) / span if span else 0.5
+def thinned(points: Sequence[Point], most: int) -> list[Point]:
+    """About `most`, among them the ends and both sides of each step, with a broken commit within it."""
+    measured = [index for index, point in enumerate(points) if point.value is not None]
+    steps = [range(a, b + 1) for a, b in pairwise(measured) if points[b].step is not None][: most // 4]
+    kept = {*range(0, len(points), -(-len(points) // most)), len(points) - 1}
+    return [points[index] for index in sorted(kept.union(*([*step[:2], step[-1]] for step in steps)))]
 
 
 def bars(plot: Plot) -> Grid:
     """A plot as a table, which also shows in mail and in a terminal."""
-    measured = thinned(plot, MAX_BARS)
+    working = [point for point in plot.points if point.value is not None]
+    measured = [(point, point.value or 0) for point in thinned(working, MAX_BARS)]
     first = measured[0][1]
-    low, high = axis(plot)
+    low, *_, high = ticks_of(plot)
     rows: list[list[Line]] = [
         [
             str(point.position),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from perfbisect.quantities import format_duration
-from perfbisect.report import looking_back
+from perfbisect.report import looking_back, machines
 from perfbisect.report.changes import figure
 from perfbisect.report.curves import in_order, telling
 from perfbisect.report.document import Block, Bullets, Folded, Grid
@@ -53,8 +53,7 @@ def _facts(result: Result, target: TargetResult) -> Iterator[Line]:
         yield ["For `git bisect replay`: ", series(map(literal, logs), most=4)]
     if target.model:
         yield ["Model: ", literal(target.model.name), ", SHA-256 ", literal(target.model.sha256)]
-    machine = {"backend": target.backend} | target.machine
-    yield from ((f"{one_line(key, 60)}: ", literal(value)) for key, value in machine.items() if value)
+    yield from machines.facts(target)
 
 
 def _probes(result: Result, target: TargetResult) -> Grid:
@@ -69,6 +68,8 @@ def _probes(result: Result, target: TargetResult) -> Grid:
 
     def row(probe: Probe) -> list[Line]:
         notes: list[Line] = [marks[probe.commit]] if probe.commit in marks else []
+        if probe.same_build_as:
+            notes.append(["pooled with ", names.name(probe.same_build_as)])
         if probe.failed_launches:
             notes.append(f"{plural(probe.failed_launches, 'more launch')} failed")
         if probe.patched:

@@ -52,6 +52,8 @@ class Point:
     position: int
     name: str
     value: float | None  # None: skipped
+    interval: tuple[float, float] | None = None
+    step: float | None = None  # the confirmed change that ends here
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,6 @@ class Plot:
     metric: str
     unit: str
     points: Sequence[Point]  # in order of position, at least two with a value
-    steps: Sequence[Point]  # the first point after each confirmed step
     leading: bool  # the one to show where there is room for one
     rank: Rank = Rank.DETAIL
 

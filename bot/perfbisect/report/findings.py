@@ -97,7 +97,8 @@ def _facts(step: Findings, names: Names) -> Iterator[Line]:
     for found in explanations(step):
         for check in filter(None, (found.same_output, found.revert, found.tip, found.lines)):
             alarming = check is found.same_output and check.status == "no"
-            checks[check.summary] = [(strong("Warning:"), " ") if alarming else "", _check(check, names)]
+            told = _check(check, names, is_tip=check is found.tip)
+            checks[check.summary] = [(strong("Warning:"), " ") if alarming else "", told]
     yield from checks.values()
 
 
@@ -124,15 +125,16 @@ def _remedy(outcomes: list[tuple[str, Remedy]], name_metrics: bool) -> Line:
     return [literal(remedy.args), effect, ": the default of ", literal(remedy.setting), moved, "."]
 
 
-def _check(check: Check, names: Names) -> Line:
+def _check(check: Check, names: Names, *, is_tip: bool) -> Line:
     """The summary, and the figures behind it unless it gives its own."""
     figures: list[Line] = []
     if check.measured:
-        where: Line = [" at ", names.name(check.commit)] if check.commit else ""
-        figures.append([changes.brief([check.measured], names.result), where])
+        figures.append([changes.brief([check.measured], names.result), " against the parent" * is_tip])
     if check.recovers is not None:
         figures.append(f"{check.recovers:.0%} of the step")
-    return [check.summary, [" (", series(figures), ")"] if figures and "%" not in check.summary else ""]
+    if not figures or "%" in check.summary:
+        return check.summary
+    return [check.summary.removesuffix("."), ": ", series(figures), "."]
 
 
 def _lines(explanation: Explanation, sha: str, names: Names) -> Iterator[Block]:
@@ -147,4 +149,5 @@ def _lines(explanation: Explanation, sha: str, names: Names) -> Iterator[Block]:
     yield Bullets(title, capped([names.hunk(sha, hunk) for hunk in hunks], MAX_HUNKS), Rank.EVIDENCE)
     diffs = [Listing(literal(hunk.path), hunk.diff, "diff") for hunk in hunks[:MAX_HUNKS] if hunk.diff]
     if diffs:
-        yield Folded(f"The diff of {plural(len(diffs), 'hunk')}", diffs)
+        some = f"{len(diffs)} of the " * (len(diffs) < len(hunks))
+        yield Folded(f"The diff of {some}{plural(len(hunks), 'hunk')}", diffs)

@@ -5,18 +5,9 @@ from perfbisect.report.document import Block, Folded, Grid, Paragraph
 from perfbisect.report.escape import one_line
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, plural, series
-from perfbisect.result import LookBack, OlderCommit, Result, TargetResult
+from perfbisect.result import LookBack, OlderCommit, Result
 
 _MOST_ROWS = 40
-
-
-def seen_from(target: TargetResult, result: Result) -> Result:
-    """Each target finds a GOOD of its own, and releases of its own to stand for the ends."""
-    if ends := target.releases:
-        result = result.model_copy(
-            update={"good": ends.good, "bad": ends.bad, "commit_count": ends.commit_count}
-        )
-    return result.with_good(target.look_back.farthest) if target.look_back else result
 
 
 def how_far(look_back: LookBack, result: Result) -> Line:

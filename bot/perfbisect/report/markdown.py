@@ -3,15 +3,14 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
+from perfbisect.report import mermaid
 from perfbisect.report.compose import compose
-from perfbisect.report.curves import axis, thinned
 from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph, Plot
-from perfbisect.report.escape import cell, code, fence, joined, prose, safe_label
+from perfbisect.report.escape import cell, code, fence, joined, prose
 from perfbisect.report.text import Fragment, Line, fragments
 from perfbisect.result import Result
 
 CUT = "Some detail is left out to fit; report.html has it."
-MAX_CHART_POINTS = 30
 
 
 def render_markdown(
@@ -59,7 +58,7 @@ def _block(block: Block) -> str:
         case Listing():
             return _titled(block.title, fence(block.text, block.language))
         case Plot():
-            return _mermaid(block)
+            return mermaid.chart(block)
         case Folded():
             inner = "\n\n".join(_block(part) for part in block.blocks if not isinstance(part, Plot))
             return f"<details><summary>{block.summary}</summary>\n\n{inner}\n\n</details>"
@@ -97,25 +96,3 @@ def _styled(part: Fragment, in_table: bool) -> str:
     if part.url:
         return f"[{text}]({part.url})"
     return f"**{text}**" if part.strong else text
-
-
-def _mermaid(plot: Plot) -> str:
-    """One series with quoted labels and a set range: what every version of xychart draws."""
-    shown = thinned(plot, MAX_CHART_POINTS)
-    low, high = axis(plot)
-    margin = (high - low) / 5 or 1
-    bottom, top = _decimal(low - margin), _decimal(high + margin)
-    labels = ", ".join(f'"{safe_label(point.name) or point.position}"' for point, _ in shown)
-    chart = [
-        "xychart-beta",
-        f'  title "{safe_label(plot.metric)} at each probed commit"',
-        f"  x-axis [{labels}]",
-        f'  y-axis "{safe_label(plot.unit) or "value"}" {bottom} --> {top}',
-        f"  line [{', '.join(_decimal(value) for _, value in shown)}]",
-    ]
-    return fence("\n".join(chart), "mermaid")
-
-
-def _decimal(value: float) -> str:
-    """Mermaid reads no exponents."""
-    return f"{float(f'{min(max(value, 0), 1e15):.4g}'):.12f}".rstrip("0").rstrip(".")

@@ -7,22 +7,21 @@ from perfbisect.report import changes
 from perfbisect.report.document import Folded, Grid, Paragraph
 from perfbisect.report.escape import one_line
 from perfbisect.report.text import Line, literal, plural, series
-from perfbisect.result import Model, Result, Sweep, SweepCell
+from perfbisect.result import Model, Result, Sweep, SweepCell, TargetResult
 
 MAX_CELLS = 80
 
 
-def model_line(model: Model) -> Line:
-    named: Line = [literal(model.name), f" ({format_size(model.size)})" if model.size else ""]
+def model_phrase(target: TargetResult, model: Model) -> Line:
+    if len(swept := dict.fromkeys(each.model for each in target.metrics if each.model)) > 1:
+        return [f"{len(swept)} models: ", series(map(literal, swept), most=3)]
+    size = [format_size(model.size)] if model.size else []
     if model.twin:
-        return [
-            "Measured on a twin, with the shapes and types of the real model and random weights: ",
-            named,
-            ".",
-        ]
-    if model.generated:
-        return ["Measured on the generated model, which has random weights: ", named, "."]
-    return ["Measured on ", named, "."]
+        about = [*size, "random weights in the shapes and types of the real model"]
+        return ["a twin, ", literal(model.name), " (", series(about), ")"]
+    about = [*size, *["random weights"] * model.generated]
+    named: Line = [literal(model.name), [" (", series(about), ")"] if about else ""]
+    return [f"the {'generated ' * model.generated}model ", named]
 
 
 def sweep_summary(sweep: Sweep, result: Result) -> Paragraph:

@@ -35,7 +35,7 @@ class Names:
         return [": ", literal(self.commit(sha).subject)] if self.commit(sha).subject else ""
 
     def culprit(self, sha: str, *, link_pull_request: bool) -> Line:
-        """Hash, build number, pull request and size. A link to a pull request leaves a mark on it."""
+        """Hash, build number, pull request, size and author. A link to a pull request leaves a mark on it."""
         commit = self.commit(sha)
         facts: list[Line] = [literal(commit.label)] if commit.label else []
         if number := commit.pull_request:
@@ -44,7 +44,11 @@ class Names:
         if commit.files:
             facts.append(f"{plural(commit.files, 'file')}, +{commit.added} -{commit.removed}")
         url = self._url(f"commit/{sha}") if _SHA.fullmatch(sha) else None
-        return [literal(sha[:9], url), [" (", series(facts), ")"] if facts else ""]
+        return [literal(sha[:9], url), [" (", series(facts), ")"] if facts else "", self.by(sha)]
+
+    def by(self, sha: str) -> Line:
+        author = self.commit(sha).author
+        return [" by ", literal(author)] if author else ""
 
     def hunk(self, sha: str, hunk: Hunk) -> Fragment:
         first, last = _line_numbers(hunk)

@@ -3,71 +3,70 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.segment import Segments
 from rich.style import Style
-from rich.table import Table
 from rich.text import Text
 
+from perfbisect.report.columns import table
 from perfbisect.report.compose import compose
 from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph
 from perfbisect.report.escape import lines
 from perfbisect.report.markdown import table_cell
 from perfbisect.report.text import Line, fragments
+from perfbisect.report.wrapping import CODE, wrap, wrap_command
 from perfbisect.result import Result
 
-LOG_WIDTH = 200
+_UNLIMITED = 10**9  # in a log, a line can then be searched for
 # A terminal cannot fold, and a long diff would push the answer out of sight.
 _MOST_DIFF_LINES = 20
+_INDENT = " " * 4
 
 
 def print_result(result: Result, console: Console) -> None:
     blocks = compose(result)
     if console.is_terminal and result.kind != "watch":
         blocks.append(blocks[0])  # the first line has scrolled away by now
-    for index, parts in enumerate(filter(None, (list(_block(block)) for block in blocks))):
+    width, rule = (
+        console.width if console.is_terminal else _UNLIMITED,
+        "-" if console.options.ascii_only else "─",
+    )
+    for index, parts in enumerate(filter(None, (list(_block(block, width, rule)) for block in blocks))):
         if index:
             console.print()
-        for part in parts:
-            if isinstance(part, Table) and not console.is_terminal:
-                wide = console.render(part, console.options.update_width(LOG_WIDTH))
-                console.print(Segments(wide), crop=False)
-            else:  # unwrapped, a command can be copied and a line can be searched for
-                console.print(part, soft_wrap=isinstance(part, Text))
+        console.print(Text("\n").join(parts), soft_wrap=True)
 
 
-def _block(block: Block) -> Iterator[Text | Table]:
+def _block(block: Block, width: int, rule: str) -> Iterator[Text]:
     if isinstance(block, Bullets | Grid | Listing) and (title := _text(block.title)):
-        yield title
+        yield from wrap(title, width)
     match block:
         case Paragraph():
-            yield _text(block.line)
+            yield from wrap(_text(block.line), width)
         case Bullets():
-            yield from (Text.assemble("  - ", _text(item)) for item in block.items)
-        case Grid(to_paste=True):
-            yield Text(_as_markdown(block))
+            for item in block.items:
+                yield from wrap(Text.assemble("  - ", _text(item)), width, _INDENT)
+        case Grid(to_paste=True) if max(map(cell_len, rows := _as_markdown(block))) <= width:
+            yield from map(Text, rows)
         case Grid():
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-            for title_line, side in zip(block.header, block.align, strict=True):
-                table.add_column(
-                    _text(title_line), justify="right" if side == "r" else "left", overflow="fold"
-                )
-            for row in block.rows:
-                table.add_row(*map(_text, row))
-            yield table
+            cells = [list(map(_text, row)) for row in (block.header, *block.rows)]
+            yield from table(cells, block.align, width, rule)
+            if block.to_paste:
+                yield from wrap(Text("report.md has this table as Markdown, to paste."), width)
+        case Listing(language="sh"):
+            yield Text(indent(wrap_command(lines(block.text), width - len(_INDENT)), _INDENT))
         case Listing():
-            rows = lines(block.text).split("\n")
+            rows = indent(lines(block.text), _INDENT).expandtabs().split("\n")
             if block.language == "diff" and len(rows) > _MOST_DIFF_LINES + 1:
-                rows[_MOST_DIFF_LINES:] = ["… result.json has the rest."]
-            yield Text(indent("\n".join(rows), "    "))
+                rows[_MOST_DIFF_LINES:] = [f"{_INDENT}… result.json has the rest."]
+            yield from (line for row in rows for line in wrap(Text(row), width, _INDENT * 2))
         case Folded():
-            yield Text(block.summary, style="bold")
+            yield from wrap(Text(block.summary, style="bold"), width)
             for inner in block.blocks:
-                yield from _block(inner)
+                yield from _block(inner, width, rule)
 
 
-def _as_markdown(grid: Grid) -> str:
+def _as_markdown(grid: Grid) -> list[str]:
     cells = [[table_cell(line) for line in row] for row in (grid.header, *grid.rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     rule = [
@@ -81,13 +80,12 @@ def _as_markdown(grid: Grid) -> str:
         )
         for row in (cells[0], rule, *cells[1:])
     )
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+    return [f"| {' | '.join(row)} |" for row in padded]
 
 
 def _text(line: Line) -> Text:
     text = Text()
     for part in fragments(line):
-        text.append(
-            part.text, Style(bold=part.strong or None, color="cyan" if part.code else None, link=part.url)
-        )
+        text.append(part.text, CODE if part.code else None)
+        text.stylize(Style(bold=part.strong or None, link=part.url), len(text) - len(part.text))
     return text

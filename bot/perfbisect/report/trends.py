@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from perfbisect.report import changes
+from perfbisect.report.axis import round_ticks
 from perfbisect.report.document import Grid
 from perfbisect.report.html import templates
 from perfbisect.report.names import Names
@@ -65,14 +66,6 @@ def render_trends(result: Result, passes: Sequence[Pass], is_on_branch: Callable
     last = max((each.at for each in passes), default="")[:16].replace("T", " ")
     page = templates().get_template("trends.html")
     return page.render(result=result, last=last, sections=sections, steps=_steps(told, is_on_branch), **area)
-
-
-def round_ticks(low: float, high: float) -> list[float]:
-    """About four, from at most `low` to at least `high`."""
-    rough = (high - low) / 4
-    size = 10.0 ** math.floor(math.log10(rough))
-    step = next(size * factor for factor in (1, 2, 5, 10) if size * factor >= rough)
-    return [step * index for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 def _chart(passes: Sequence[Pass], metric: str, told: Sequence[News]) -> Chart:

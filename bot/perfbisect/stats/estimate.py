@@ -12,6 +12,7 @@ Mask = NDArray[np.bool_]
 TRIM = 6  # a sixth is cut from each tail: enough for stalls on either side of a pair, and cheap without any
 BORROWED = 6  # the most degrees of freedom that noise seen elsewhere counts for, as builds differ in noise
 Z_LIKELY = 2.0  # the usual 95% bound, for choices that name no commit
+Z_REPORTED = 2.25  # covers 95% in calibration; over 1.96, as sampling stops when the data looks decisive
 Z_SURE = 2.5  # stricter, for a bound that settles an answer
 
 

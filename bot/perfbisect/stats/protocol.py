@@ -4,9 +4,11 @@ Every number is a *cost*: the natural log of a metric, signed so that higher is 
 The search is deterministic, so replaying a measurer's recorded answers rebuilds its state.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
+
+from perfbisect.stats.fit import Fit
 
 Node = str
 Bounds = tuple[int, int]  # a span, by the positions of its ends in the line
@@ -163,7 +165,9 @@ class Outcome:
     remaining: Sequence[tuple[Node, Node]] = ()
     # The largest step in the direction sought that the data still allows, as a positive cost.
     largest_possible: Costs = field(default_factory=dict)
-    curve: Mapping[Node, Costs] = field(default_factory=dict)  # each measured node's cost, less the drift
+    curve: Mapping[Node, Costs] = field(default_factory=dict)  # each node's cost as the search saw it
+    fit: Callable[[], Fit] = field(default=Fit, compare=False)  # the same for people, worked out on demand
+    twins: Mapping[Node, Node] = field(default_factory=dict)  # to the node whose launches each one shares
     implausible: Sequence[Node] = ()  # nodes that ran, but too fast to be believed
     stopped: str = ""  # why the search stopped with spans remaining, and what would help
     obstacle: Obstacle | None = None

@@ -8,10 +8,10 @@ from itertools import compress
 
 import numpy as np
 
-from perfbisect.stats.estimate import Estimate, Mask, Vector, trimmed_mean
+from perfbisect.stats.estimate import Z_REPORTED, Estimate, Mask, Vector, trimmed_mean
+from perfbisect.stats.fit import Fit, fit
 from perfbisect.stats.protocol import Costs, EndFailed, Goal, Measurer, Node, Purpose, Shift
 
-Z_REPORTED = 2.25  # covers 95% in calibration; over 1.96, as sampling stops when the data looks decisive
 MISSES = 3  # launches failed in a row before a node that has run is given up, as one may be an accident
 TOO_FAST = math.log(3)  # a build this much faster than both ends probably skips its work
 TOO_FAST_PAIRED = TOO_FAST / 2  # its own round must show this much of it, as machines speed up too
@@ -233,6 +233,18 @@ class Samples:
                 links[other] = max(links[other], (len(self.rounds(node, other)), node))
         twins = self._twin.items()
         return {node: self.named(self.sign * placed[twin]) for node, twin in twins if twin in placed}
+
+    def twins(self) -> dict[Node, Node]:
+        """Each node whose launches are pooled with those of an earlier one, to that one."""
+        return {node: twin for node, twin in self._twin.items() if node != twin and self.works(node)}
+
+    def fit(self) -> Fit:
+        """Unlike `curve` it learns no noise, so a report cannot change the search's questions."""
+        rounds: list[dict[Node, Vector]] = [{} for _ in range(self._rounds)]
+        for node in filter(self.works, self._has):
+            for index, costs in self._costs[node].items():
+                rounds[index][node] = self.sign * costs
+        return fit(list(filter(None, rounds)), self.metrics)
 
 
 def batch(rounds: int) -> int:

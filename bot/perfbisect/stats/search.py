@@ -122,6 +122,8 @@ def _outcome(
         remaining=spans,
         largest_possible=samples.named(largest),
         curve=samples.curve(),
+        fit=samples.fit,
+        twins=samples.twins(),
         implausible=samples.implausible,
         stopped=stopped or (NOISE_ADVICE if spans else ""),
         obstacle=obstacle,

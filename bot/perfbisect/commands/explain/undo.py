@@ -20,6 +20,7 @@ def revert(run: Run, culprit: Culprit) -> Check:
     return Check(
         status="yes" if recovers > 0.5 else "no",
         summary=f"Reverting it on BAD undoes {recovers:.0%} of the change in {metric}.",
+        commit=bad,
         measured=measurer.seen.change(metric, shift),
         recovers=recovers,
     )
@@ -42,13 +43,12 @@ def branch_tip(run: Run, culprit: Culprit) -> Check:
         return Check(status="unknown", summary=f"{name} cannot be compared: it {failure.reason}.", commit=tip)
     step = step_of(culprit.lead)
     least, most = sorted((shift.low / step, shift.high / step))
-    change = measurer.seen.change(metric, shift)
     what = "slowdown" if culprit.goal.find == "slower" else "speed-up"
-    figure = f"{metric} is {change.change:+.1%} against the culprit's parent"
-    check = partial(Check, commit=tip, measured=change)
+    # The report adds the figure, once it is on the same scale as the others.
+    check = partial(Check, commit=tip, measured=measurer.seen.change(metric, shift))
     if least > 0.5:
-        return check(status="yes", summary=f"{name} still has the {what}: {figure}.")
+        return check(status="yes", summary=f"{name} still has the {what}.")
     if most < 0.5:
-        return check(status="no", summary=f"{name} no longer has the {what}: {figure}.")
+        return check(status="no", summary=f"{name} no longer has the {what}.")
     doubt = "is too noisy to judge" if least <= 0 else f"has part of the {what}"
-    return check(status="unknown", summary=f"{name} {doubt}: {figure}.")
+    return check(status="unknown", summary=f"{name} {doubt}.")

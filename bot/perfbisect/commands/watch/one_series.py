@@ -14,7 +14,9 @@ from perfbisect.history.versions import describe
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.observations import Observations
 from perfbisect.request import Request
-from perfbisect.result import Change, TargetResult, Verdict
+from perfbisect.result import Change, News, TargetResult, Verdict
+from perfbisect.scale.figures import Measured, Place
+from perfbisect.scale.rescale import rescale
 from perfbisect.series import Level, Pass, what_changed
 from perfbisect.stats.protocol import EndFailed, Goal, Shift
 from perfbisect.stats.watch import Judged, judge, working_part
@@ -51,8 +53,11 @@ def make_pass(
             news = news_of(bench, judged.searches, record.name, told)
             record.anchor = judged.anchor
             remarks += _settle(run, record, earlier, judged, line)
-            found.metrics = _changes(ends.seen, judged.shifts) if judged.reference == line[0] else []
-            record.levels = _levels(_changes(ends.seen, judged.shifts), same_setup, judged.reference)
+            changes = _changes(ends.seen, judged.shifts)
+            night = Measured(found.model_copy(update={"metrics": changes}), judged.reference, line[-1])
+            _rescale(night, news, same_setup, goal.min_effect)
+            found.metrics = changes if judged.reference == line[0] else []
+            record.levels = _levels(changes)
         if not record.levels:
             record.levels = _stored_levels(same_setup, line[0]) or _first_levels(ends, line[-1])
         record.measured = line[-1]
@@ -131,13 +136,18 @@ def _stored_levels(newest_first: Sequence[Pass], commit: str) -> list[Level]:
     return next((each.levels for each in newest_first if each.measured == commit), [])
 
 
-def _levels(changes: Sequence[Change], newest_first: Sequence[Pass], reference: str) -> list[Level]:
-    stored = {level.metric: level.value for level in _stored_levels(newest_first, reference)}
+def _rescale(night: Measured, news: Sequence[News], newest_first: Sequence[Pass], min_effect: float) -> None:
+    """To the scale of the series, so that its trends and all its news agree."""
+    key = Place(night.target.name).key
+    known = {key(each.measured, x.metric): x.value for each in newest_first for x in each.levels}
+    told = [Measured(each.result.targets[0], each.result.good, each.result.bad) for each in news]
+    rescale([*told, night], min_effect, known)
+
+
+def _levels(changes: Sequence[Change]) -> list[Level]:
     levels = []
     for each in changes:
-        value, low, high = (
-            stored.get(each.metric, each.before) * (1 + x) for x in (each.change, *each.interval)
-        )
+        value, low, high = (each.before * (1 + x) for x in (each.change, *each.interval))
         levels.append(
             Level(metric=each.metric, unit=each.unit, better=each.better, value=value, interval=(low, high))
         )
@@ -148,6 +158,4 @@ def _first_levels(measurer: JournaledMeasurer, commit: str) -> list[Level]:
     for _ in range(_FIRST_LAUNCHES - 1):
         measurer.measure([commit], "compare")
     costs = measurer.seen.costs[commit].items()
-    return _levels(
-        measurer.seen.changes({metric: Shift(median(x), 0, 0, 0) for metric, x in costs}), [], commit
-    )
+    return _levels(measurer.seen.changes({metric: Shift(median(x), 0, 0, 0) for metric, x in costs}))

@@ -1,0 +1,1 @@
+"""One speed for each commit, whenever it was measured."""
