@@ -37,7 +37,7 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert model["sha256"] == hashlib.sha256(stored.parts[0].read_bytes()).hexdigest()
     assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "unknown"
     assert "--model twin:m.gguf --layers 2" in ran.result["command"] and "private" not in ran.out
-    assert "Measured on a twin" in cli("report", ran.result["run"]).out
+    assert "backend), with a twin" in cli("report", ran.result["run"]).out
     stored.parts[0].write_bytes(b"GGUF")
     assert run("run", *words, "--json").target["model"] == model
 
