@@ -125,6 +125,11 @@ class Explanation(ResultModel):
     unfinished: bool | None = None  # the budget ended the reduction, so `hunks` may be far too many
     patch: str | None = None  # undoes `hunks`; relative to --out
 
+    @property
+    def has_lines(self) -> bool:
+        """That are worth posting."""
+        return bool(self.hunks and self.lines and self.lines.status == "yes" and not self.unfinished)
+
 
 class ReleaseStep(ResultModel):
     """The step between two published builds that a finding is, or was narrowed from."""

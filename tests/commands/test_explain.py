@@ -111,3 +111,16 @@ def test_the_patch_leaves_what_the_other_hunks_need_to_build(toy, cli, tmp_path)
     assert [hunk["path"] for hunk in found["hunks"]] == ["slow.c", "tile.h"]
     toy.repo.git("apply", str(tmp_path / "out" / found["patch"]))
     assert toy.repo.git("diff", "--name-only") == "slow.c"
+
+
+@pytest.mark.slow
+def test_an_unfinished_reduction_gets_one_line_and_goes_on(toy, cli):
+    large_commit(toy, {("part04.sh", 1): "cost=2"}, "$((100 / ${cost:-1}))")
+    assert cli(*toy.ends).status == 0
+    toy.configure("[search]\nmax_launches = 40\n")
+
+    stopped = cli(*toy.ends, "--explain").out
+
+    assert "the same command goes on" in stopped and "tidied" not in stopped and "git apply" not in stopped
+    toy.configure()
+    assert "+cost=2" in cli(*toy.ends, "--explain").out

@@ -92,7 +92,7 @@ def _after_step(result: Result, step: Findings) -> Iterator[Line]:
                 yield ["Before reverting ", name, ", check which output is right: it may be a fix."]
             if explanation.tip and explanation.tip.status == "no":
                 yield ["Update: the branch tip no longer has the slowdown of ", name, "."]
-            elif explanation.patch:
+            elif explanation.patch and explanation.has_lines:
                 command = literal(f"git apply {shlex.quote(explanation.patch)}")
                 yield ["To undo only those lines, run ", command, " on ", name, "."]
 

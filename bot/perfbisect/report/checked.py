@@ -75,7 +75,7 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
     explained = explanations(target.findings)
     if target.findings and not explained:
         yield "Add `--explain` to compare the outputs and find the lines."
-    if patch := next((each.patch for each in explained if each.patch), None):
+    if patch := next((each.patch for each in explained if each.has_lines), None):
         yield [literal(patch), ", among the reports, undoes only those lines."]
     if target.verdict == "not_reproduced":
         if result.project == "custom" and not target.metrics:

@@ -139,7 +139,7 @@ def _check(check: Check, names: Names, *, is_tip: bool) -> Line:
 
 def _lines(explanation: Explanation, sha: str, names: Names) -> Iterator[Block]:
     hunks = explanation.hunks
-    if not (hunks and explanation.lines and explanation.lines.status == "yes"):
+    if not explanation.has_lines:
         return
     title: Line = [
         "The lines that carry the step",

@@ -11,6 +11,7 @@ from perfbisect.result import Change, Result, TargetResult
 from perfbisect.scale.drift import drift_notice, tells_of_drift
 from perfbisect.scale.figures import Key, Link, Measured, Trust, links_of, probes_of
 from perfbisect.scale.levels import Levels
+from perfbisect.scale.profiles import moving_along
 
 _DRIFT_INTERVALS = 3  # a figure that moves by more than so many widths of its interval was not just noisy
 
@@ -43,9 +44,10 @@ def rescale(parts: Sequence[Measured], min_effect: float, known: Mapping[Key, fl
     for part, own in zip(parts, links, strict=True):
         if not any(map(tells_of_drift, part.target.notices)):
             part.target.notices = [*part.target.notices, *drift_notice(_drift(own, levels), min_effect)]
-        for link in own:
-            if link.change:
-                _move_change(link.change, link, levels)
+        with moving_along(part.target.findings):
+            for link in own:
+                if link.change:
+                    _move_change(link.change, link, levels)
         _move_probes(part.target, levels)
 
 

@@ -10,6 +10,7 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import write_file
 from perfbisect.errors import OutOfBudget
 from perfbisect.history.definitions import definitions
+from perfbisect.history.file_counts import changed_files
 from perfbisect.history.hunks import Piece, split_hunks, with_pieces
 from perfbisect.history.ties import ties
 from perfbisect.history.trees import diff
@@ -47,7 +48,8 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
         raise OutOfBudget("The budget ended the search")
     kept, whole = list(reduced.items), Check(status="yes", summary="")
     check = _confirmed(culprit, measurer, node(kept)) if len(kept) < len(pieces) else whole
-    paths = len({piece.path for piece in kept}), len({piece.path for piece in pieces})
+    files = changed_files(repository, culprit.parent, culprit.sha)
+    paths = sum(any(piece.path in each.paths for piece in kept) for each in files), len(files)
     size = "its only hunk" if len(pieces) == 1 else f"{len(kept)} of its {len(pieces)} hunks"
     size += f", in {paths[0]} of its {paths[1]} files" * (paths[1] > 1)
     if check.status == "no":
