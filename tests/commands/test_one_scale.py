@@ -28,7 +28,7 @@ def speeds(result):
         add(older["commit"], result["bad"], older["metrics"])
     for finding in target["findings"]:
         add(finding["parent"], finding["commits"][-1], [finding, *finding["metrics"]])
-        if explained := finding.get("explanation"):
+        if "tip" in (explained := finding["explanation"]):
             add(finding["parent"], explained["tip"]["commit"], [explained["tip"]["measured"]])
             add(result["bad"], None, [explained["revert"]["measured"]])
     for probe in target["probes"]:
