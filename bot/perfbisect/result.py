@@ -108,7 +108,7 @@ class Profile(ResultModel):
     setting: str | None = None
     missing: str | None = None
     profiler: str | None = None
-    work: int | None = None  # that the seconds are for. None: a whole launch
+    work: int | None = Field(default=None, ge=1, le=2**53)  # that the seconds are for. None: a whole launch
     work_unit: str | None = None
     others: Time | None = None  # in kernels that are not listed
     outside: Time | None = None  # in none

@@ -28,7 +28,7 @@ def speeds(result):
         add(older["commit"], result["bad"], older["metrics"])
     for finding in target["findings"]:
         add(finding["parent"], finding["commits"][-1], [finding, *finding["metrics"]])
-        if "tip" in (explained := finding["explanation"]):
+        if "tip" in (explained := finding.get("explanation", {})):
             add(finding["parent"], explained["tip"]["commit"], [explained["tip"]["measured"]])
             add(result["bad"], None, [explained["revert"]["measured"]])
     for probe in target["probes"]:
@@ -57,6 +57,7 @@ def test_a_drift_after_the_ends_is_no_gain_and_is_told(toy, cli, tmp_path):
     kernels(toy, 12, 100, 100, 100, 80, 80, 80)
     ran = cli(*toy.ends, "--explain", "--json", "--out", "out")
     assert ran.blamed == [[toy.commits[3]]]
+    assert "tip" in ran.target["findings"][0]["explanation"]
     seen = one_speed(ran.result)
     assert [seen[toy.commits[at]] for at in (0, 2, 3, 5)] == pytest.approx([300, 300, 240, 240], rel=0.03)
     text = (tmp_path / "out/report.md").read_text()

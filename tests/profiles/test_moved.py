@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from perfbisect.profiles.moved import is_enough, where_it_moved
-from perfbisect.profiles.profiler import Recording, Trace
+from perfbisect.profiles.profiler import Profiler, Recording, Trace
 from perfbisect.result import Change, Explanation, Finding, Kernel, Profile, Result, TargetResult
 from perfbisect.scale.rescale import on_one_scale
+from perfbisect.workloads.workload import Reading, Timed, Value
 
 HALVED = Change(metric="tg", unit="t/s", better="higher", before=100, after=50, change=-0.5, interval=(-1, 0))
 
@@ -22,6 +23,18 @@ def rows(before, after, change=HALVED, *, sampled=False):
 def test_kernels_that_overlap_share_the_time():
     trace = Trace.of_spans("abc", np.arange(3), np.array([0.0, 1, 5]), np.array([2.0, 3, 6]))
     assert trace.seconds.tolist() == [1.5, 1.5, 1]
+
+
+def test_only_the_timed_end_of_a_launch_is_recorded():
+    spans = np.array([0, 1, 1, 1]), np.array([0.0, 4, 6, 8]), np.array([3.0, 5, 7, 9])
+    reading = Reading({"tg": Value(99, "t/s", "higher", timed=Timed(4, 20))})
+
+    class Given(Profiler):
+        def trace(self, build, launch, shell):
+            return launch(shell), Trace.of_spans(["load", "mul"], *spans)
+
+    recording = Given(None, None).record("tg", None, lambda _: reading, None)
+    assert recording == Recording(5, 4, {"mul": 2}, {"mul": 2}, 20, "token")
 
 
 def test_a_profilers_own_cost_is_not_put_down_to_the_change():
@@ -43,6 +56,14 @@ def test_samples_are_freed_of_the_machines_drift_and_of_unequal_work():
 def test_a_kernel_with_other_template_parameters_is_the_same_one():
     before, after = launch(1, {"mul<Q4_K>": 1}), launch(2, {"mul<Q4_K, half>": 2})
     assert rows(before, after) == {"mul<Q4_K, half>": (1, 2, 1), "outside": (0, 0, 0)}
+
+
+def test_a_stalled_launch_is_repeated_and_left_out():
+    before, stalled = launch(1, {"mul": 0.9, "spin": 0.1}), launch(2.6, {"mul": 1.9, "spin": 0.7})
+    assert not is_enough(([before], [stalled]), HALVED, sampled=True)
+    sides = [before, before], [stalled, launch(2, {"mul": 1.9, "spin": 0.1})]
+    assert is_enough(sides, HALVED, sampled=True)
+    assert [each.name for each in where_it_moved(sides, HALVED, sampled=True).kernels] == ["mul"]
 
 
 def test_a_small_change_is_not_placed_on_a_few_samples():

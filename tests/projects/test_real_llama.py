@@ -157,4 +157,6 @@ def test_vulkans_timing_log_is_read_for_the_timed_repetitions(llama, repo, cli, 
     profile, [first, *_] = (ran.target["explanation"][key] for key in ("profile", "kernels"))
     assert (profile["profiler"], profile["work"]) == ("ggml's timing log", 4)
     assert re.search(r"MUL_MAT_VEC<Q\d_[0K]>", first["name"]) and first["after"] > first["before"] > 0
+    rows = [*ran.target["explanation"]["kernels"], profile["others"], profile["outside"]]
+    assert 4 / sum(row["after"] for row in rows) == pytest.approx(ran.target["metrics"][0]["after"])
     assert first["calls_before"] == first["calls_after"] and first["calls_before"] % 4 == 0

@@ -13,6 +13,7 @@ from perfbisect.result import Change, Kernel, Time
 _MOST_ROWS = 10
 _LEAST_SHARE = 0.03  # for a row
 _LEAST_SHARE_NEW = 0.005  # for one that appeared or vanished, which is news even if it is small
+_STALLED = 1.1  # times as long as the fastest launch of its build
 _Z_LISTED = 2.5  # standard errors of sampling, under which a row may be chance
 _Z_WANTED = 6  # for the whole change, so that a row with half of it can be listed
 
@@ -50,11 +51,11 @@ class _Side:
 
 def is_enough(sides: Sides, change: Change, *, sampled: bool) -> bool:
     """Whether more launches would add little."""
-    size = math.log1p(change.change)
-    if sampled and any(
-        sum(sum(x.counts.values()) for x in side) < 2 * (_Z_WANTED / size) ** 2 for side in sides
-    ):
-        return False
+    size, sides = math.log1p(change.change), _without_stalls(sides)
+    for side, usual in zip(sides, (change.before, change.after), strict=True) if sampled else ():
+        is_slow = (side[0].value / usual) ** _power(change) > _STALLED
+        if _samples(side) < 2 * (_Z_WANTED / size) ** 2 or (is_slow and len(side) == 1):
+            return False
     # A whole launch has no measured time to be scaled to, so it has to show the change itself.
     before, after = (fmean(each.value for each in side) for side in sides)
     return _is_timed(sides) or 0.7 < math.log(after / before) / size < 1.4
@@ -62,13 +63,14 @@ def is_enough(sides: Sides, change: Change, *, sampled: bool) -> bool:
 
 def where_it_moved(sides: Sides, change: Change, *, sampled: bool) -> Moved | None:
     """None if the launches do not show the change."""
+    sides = _without_stalls(sides)
     work = sides[0][0].work if _is_timed(sides) else None
     before, after = (_mean(side, work) for side in sides)
     if work:
         _scale_to_verdict((before, after), sides, change, sampled=sampled)
     _match_renamed(before, after)
     whole = after.total - before.total
-    if not whole or (whole > 0) != ((change.change < 0) == (change.better == "higher")):
+    if whole * change.change * _power(change) <= 0:
         return None
 
     def time(was: float, now: float) -> Time:
@@ -94,15 +96,32 @@ def where_it_moved(sides: Sides, change: Change, *, sampled: bool) -> Moved | No
     return Moved(sorted(rows, key=lambda row: -row.share), others, outside)
 
 
+def _without_stalls(sides: Sides) -> Sides:
+    """While one thread is held up the others spin, which would read as a function that got slower."""
+
+    def steady(side: Sequence[Recording]) -> list[Recording]:
+        times = [each.total / (each.work or 1) for each in side]
+        return [each for each, time in zip(side, times, strict=True) if time <= _STALLED * min(times)]
+
+    return steady(sides[0]), steady(sides[1])
+
+
+def _power(change: Change) -> int:
+    """That turns the metric into a time."""
+    return -1 if change.better == "higher" else 1
+
+
+def _samples(side: Sequence[Recording]) -> float:
+    return sum(sum(each.counts.values()) for each in side)
+
+
 def _is_timed(sides: Sides) -> bool:
     return all(each.work for side in sides for each in side)
 
 
 def _mean(launches: Sequence[Recording], work: int | None) -> _Side:
     """For the same work on both sides: a benchmark may repeat its work until a time is up."""
-    side = _Side(
-        0, defaultdict(float), defaultdict(float), sum(sum(each.counts.values()) for each in launches)
-    )
+    side = _Side(0, defaultdict(float), defaultdict(float), _samples(launches))
     for each in launches:
         weight = (work / each.work if work and each.work else 1) / len(launches)
         side.total += each.total * weight
@@ -114,7 +133,7 @@ def _mean(launches: Sequence[Recording], work: int | None) -> _Side:
 
 def _scale_to_verdict(means: Sequence[_Side], sides: Sides, change: Change, *, sampled: bool) -> None:
     """Each side's rows add up to the time that the report gives it, without drift or the profiler's cost."""
-    power = -1 if change.better == "higher" else 1
+    power = _power(change)
     for mean, side, measured in zip(means, sides, (change.before, change.after), strict=True):
         factor = measured**power / fmean(each.value**power for each in side)
         mean.total *= factor

@@ -43,12 +43,19 @@ class Trace:
         elapsed = np.concatenate([[0], np.cumsum(np.diff(edges) / np.maximum(running, 1))])
         return cls(names, name, start, end, elapsed[last] - elapsed[first], np.ones(len(start)))
 
+    def by_name(self, column: Floats, rows: NDArray[np.bool_]) -> dict[str, float]:
+        sums: dict[str, float] = {}
+        for index, amount in enumerate(np.bincount(self.name[rows], column[rows]).tolist()):
+            if amount:
+                sums[self.names[index]] = sums.get(self.names[index], 0) + amount
+        return sums
+
 
 @dataclass(frozen=True)
 class Recording:
     """The part of one launch that a metric timed, or all of it. The journal keeps it."""
 
-    value: float  # the metric, in this launch
+    value: float  # the metric, over that part alone
     total: float
     seconds: Mapping[str, float]
     counts: Mapping[str, float]  # calls or samples
@@ -81,19 +88,15 @@ class Profiler(ABC):
         reading, trace = self.trace(build, clocked, shell)
         if not (value := reading.values.get(metric)):
             raise Broken(f"it gave no {metric}")
-        rows, total = np.full(len(trace.name), True), took[0]
+        rows, total, amount = np.full(len(trace.name), True), took[0], value.amount
         if timed := value.timed:
             rows, total = _within(trace, timed), timed.seconds
+            amount = timed.work / total if value.better == "higher" else amount  # a median hides a stall
         elif not self.samples:
             total = float(trace.end.max() - trace.start.min())  # starting a GPU takes long, and varies
-        seconds: dict[str, float] = {}
-        counts: dict[str, float] = {}
-        for sums, column in ((seconds, trace.seconds), (counts, trace.count)):
-            for index, amount in enumerate(np.bincount(trace.name[rows], column[rows]).tolist()):
-                if amount:
-                    sums[trace.names[index]] = sums.get(trace.names[index], 0) + amount
+        seconds, counts = (trace.by_name(column, rows) for column in (trace.seconds, trace.count))
         work = (timed.work, timed.unit) if timed else ()
-        return Recording(value.amount, total, seconds, counts, *work)
+        return Recording(amount, total, seconds, counts, *work)
 
 
 def _within(trace: Trace, timed: Timed) -> NDArray[np.bool_]:
