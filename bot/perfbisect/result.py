@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 FORMAT = 1
+WORKING_TREE = "working tree"  # the label of a snapshot
 MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 64 metrics that all move
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
 Kind = Literal["bisect", "compare", "check", "watch"]
@@ -112,6 +113,7 @@ class Profile(ResultModel):
     work_unit: str | None = None
     others: Time | None = None  # in kernels that are not listed
     outside: Time | None = None  # in none
+    notes: list[str] | None = None  # what could mislead
 
 
 class Explanation(ResultModel):

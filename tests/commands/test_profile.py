@@ -102,7 +102,7 @@ def test_a_comparison_shows_a_function_that_appeared_and_one_that_vanished(progr
     kernels = {each["name"]: each for each in ran.target["explanation"]["kernels"]}
     assert kernels["naive"]["before"] == kernels["tiled"]["after"] == 0
     assert (kernels["naive"]["source"]["commit"], kernels["tiled"]["source"]["commit"]) == (bad, good)
-    assert "Appeared: `naive`. Vanished: `tiled`." in Path("out/report.md").read_text()
+    assert "Appeared in the samples: `naive`. Vanished: `tiled`." in Path("out/report.md").read_text()
 
 
 @pytest.mark.slow
@@ -117,12 +117,21 @@ def test_a_check_shows_time_that_is_spent_waiting(program, repo, cli):
     assert outside["share"] > 0.7 and outside["after"] > 0.1
 
 
+@pytest.mark.slow
+def test_a_working_trees_function_is_named_without_a_link(program, repo, cli):
+    program()
+    (repo.path / "ops.c").write_text(ops(120))
+    assert cli("check", "--out", "out").status == 1
+    report = Path("out/report.md").read_text()
+    assert "| `multiply` |" in report and "/blob/" not in report
+
+
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("flags", "in_main", "why"),
     [
         ("", 'if (getenv("LD_PRELOAD")) abort();', "under the profiler the workload"),
-        ("-static", "", "as happens with a static one"),
+        ("-static", "", "as happens if it is static"),
     ],
 )
 def test_a_profile_that_fails_says_why_and_keeps_the_verdict(program, repo, cli, flags, in_main, why):

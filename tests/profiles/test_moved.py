@@ -25,6 +25,26 @@ def test_kernels_that_overlap_share_the_time():
     assert trace.seconds.tolist() == [1.5, 1.5, 1]
 
 
+def test_threads_that_spin_leave_the_time_to_the_one_that_they_wait_for():
+    spans = np.array([0, 1, 1]), np.array([0.0, 0, 0]), np.array([2.0, 3, 3])
+    assert Trace.of_spans(["norm", "ggml_barrier"], *spans).seconds.tolist() == [2, 0.5, 0.5]
+
+
+def test_a_renamed_function_is_no_news():
+    before, after = launch(1, {"old": 0.9, "slow": 0.1}), launch(2, {"new": 0.9, "slow": 1.1})
+    assert rows(before, after, sampled=True) == {"slow": (0.1, 1.1, 1), "outside": (0, 0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"a": 0.1, "b": 0.1}, {"a": 0.17, "b": 0.036}), ({"a": 0.002}, {"a": 0.005})],
+    ids=["a fixed time", "too short"],
+)
+def test_whole_launches_that_hardly_differ_give_no_profile(before, after):
+    sides = ([Recording(1, sum(x.values()), x, dict.fromkeys(x, 1000))] for x in (before, after))
+    assert where_it_moved(tuple(sides), HALVED, sampled=True) is None
+
+
 def test_only_the_timed_end_of_a_launch_is_recorded():
     spans = np.array([0, 1, 1, 1]), np.array([0.0, 4, 6, 8]), np.array([3.0, 5, 7, 9])
     reading = Reading({"tg": Value(99, "t/s", "higher", timed=Timed(4, 20))})

@@ -9,13 +9,13 @@ from perfbisect.history.naming import Naming
 from perfbisect.history.numbering import build_numbers, pull_request_of
 from perfbisect.history.repository import Repository
 from perfbisect.history.working_tree import is_snapshot
-from perfbisect.result import Commit
+from perfbisect.result import WORKING_TREE, Commit
 
 
 def label(repository: Repository, sha: str, naming: Naming) -> str | None:
     """The commit's build number, or else a tag of it."""
     if is_snapshot(repository, sha):
-        return "working tree"
+        return WORKING_TREE
     tags = [ref[10:] for ref, to in repository.refs.items() if to == sha and ref.startswith("refs/tags/")]
     if naming.build_numbers:
         if numbered := [tag for tag in tags if re.fullmatch(r"b\d+", tag)]:

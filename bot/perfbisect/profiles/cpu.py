@@ -44,7 +44,9 @@ class Sampler(Profiler):
         reading = launch(shell.loading_from(self.folder).with_variables(LD_PRELOAD=preloaded))
         trace, maps = take_trace(self.folder, self._names)
         if f" {build.folder.resolve()}{os.sep}" not in maps:
-            raise Broken("no program of the build was seen, as happens with a static one or in a container")
+            raise Broken(
+                "no program of the build was seen, as happens if it is static or does not get LD_PRELOAD"
+            )
         return reading, trace
 
     def _names(self, maps: str, addresses: list[int]) -> list[str]:

@@ -13,6 +13,9 @@ from perfbisect.result import Change, Kernel, Time
 _MOST_ROWS = 10
 _LEAST_SHARE = 0.03  # for a row
 _LEAST_SHARE_NEW = 0.005  # for one that appeared or vanished, which is news even if it is small
+_LEAST_SECONDS = 0.005  # starting a program varies by about as much
+_MOST_SHIFTED = 10  # times the whole change
+_ALIKE = 0.15
 _STALLED = 1.1  # times as long as the fastest launch of its build
 _Z_LISTED = 2.5  # standard errors of sampling, under which a row may be chance
 _Z_WANTED = 6  # for the whole change, so that a row with half of it can be listed
@@ -25,6 +28,7 @@ class Moved:
     kernels: list[Kernel]
     others: Time
     outside: Time
+    exceeds_metric: bool  # the launch changed by more than the metric, so some of it is untimed work
 
 
 @dataclass
@@ -68,9 +72,10 @@ def where_it_moved(sides: Sides, change: Change, *, sampled: bool) -> Moved | No
     before, after = (_mean(side, work) for side in sides)
     if work:
         _scale_to_verdict((before, after), sides, change, sampled=sampled)
-    _match_renamed(before, after)
+    _match_instances(before, after)
+    _match_renamed(before, after, sampled=sampled)
     whole = after.total - before.total
-    if whole * change.change * _power(change) <= 0:
+    if whole * change.change * _power(change) <= 0 or not (work or _is_clear(sides, before, after)):
         return None
 
     def time(was: float, now: float) -> Time:
@@ -93,7 +98,8 @@ def where_it_moved(sides: Sides, change: Change, *, sampled: bool) -> Moved | No
     outside = time(before.total - before.inside, after.total - after.inside)
     if not rows and outside.share < 0.5:
         return None
-    return Moved(sorted(rows, key=lambda row: -row.share), others, outside)
+    unexplained = not work and abs(math.log(after.total / before.total) / math.log1p(change.change)) > 1.5
+    return Moved(sorted(rows, key=lambda row: -row.share), others, outside, unexplained)
 
 
 def _without_stalls(sides: Sides) -> Sides:
@@ -113,6 +119,16 @@ def _power(change: Change) -> int:
 
 def _samples(side: Sequence[Recording]) -> float:
     return sum(sum(each.counts.values()) for each in side)
+
+
+def _is_clear(sides: Sides, before: _Side, after: _Side) -> bool:
+    """Of whole launches. Those of a benchmark that runs for a fixed time are as long, and do other work."""
+    shorter, longer = sorted(sorted(each.total for each in side) for side in sides)
+    shifted = sum(
+        abs(after.seconds[name] - before.seconds[name]) for name in {*before.seconds, *after.seconds}
+    )
+    least = max(_LEAST_SECONDS, shifted / _MOST_SHIFTED)
+    return shorter[-1] < longer[0] and abs(after.total - before.total) >= least
 
 
 def _is_timed(sides: Sides) -> bool:
@@ -145,7 +161,7 @@ def _scale_to_verdict(means: Sequence[_Side], sides: Sides, change: Change, *, s
         mean.scale(room)
 
 
-def _match_renamed(before: _Side, after: _Side) -> None:
+def _match_instances(before: _Side, after: _Side) -> None:
     """Instances of one template that vanished and appeared are the same, with other parameters."""
     unmatched: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for name in sorted(before.seconds.keys() ^ after.seconds.keys()):
@@ -156,3 +172,21 @@ def _match_renamed(before: _Side, after: _Side) -> None:
             for side, names in ((before, gone), (after, new)):
                 for sums in (side.seconds, side.counts):
                     sums[name] = sum([sums.pop(each) for each in names])
+
+
+def _match_renamed(before: _Side, after: _Side, *, sampled: bool) -> None:
+    """What takes over another's time, and its calls, was renamed or is inlined otherwise."""
+    gone, new = (
+        sorted(
+            (name for name in own if other.get(name, 0) < own[name] / 20), key=own.__getitem__, reverse=True
+        )
+        for own, other in ((before.seconds, after.seconds), (after.seconds, before.seconds))
+    )
+    for name in new[:_MOST_ROWS]:
+        for old in gone[:_MOST_ROWS]:
+            has_its_calls = sampled or math.isclose(before.counts[old], after.counts[name], rel_tol=0.01)
+            if has_its_calls and math.isclose(before.seconds[old], after.seconds[name], rel_tol=_ALIKE):
+                for sums in (before.seconds, before.counts, after.seconds, after.counts):
+                    sums[name] += sums.pop(old, 0)
+                gone.remove(old)
+                break

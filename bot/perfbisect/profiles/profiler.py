@@ -1,5 +1,6 @@
 """What a profiler is, and how its trace becomes time by name."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,11 @@ from perfbisect.workloads.workload import Reading, Timed
 
 Floats = NDArray[np.float64]
 Launch = Callable[[Shell], Reading]
+# Where the threads of ggml, of OpenMP and of the C library wait without sleeping.
+_SPINNING = re.compile(
+    r"ggml_(barrier|graph_compute_(\w*thread|poll\w*|check\w*))|\[lib[gi]?omp5?\.so]|gomp_\w*wait\w*"
+    r"|__kmp\w*(wait|barrier|yield)\w*|kmp_flag\S*|_*sched_yield|pthread_spin_lock"
+)
 
 
 class NoProfiler(PerfbisectError):
@@ -36,12 +42,19 @@ class Trace:
 
     @classmethod
     def of_spans(cls, names: Sequence[str], name: NDArray[np.intp], start: Floats, end: Floats) -> "Trace":
-        """Those that overlap share the time, so that the sum is never more than the clock's."""
+        """Those that overlap share the time, so that the sum is never more than the clock's.
+
+        A thread that spins gets only the time in which no other works: it is waiting for that one.
+        """
         edges, places = np.unique(np.concatenate([start, end]), return_inverse=True)
         first, last = np.split(places, 2)
-        running = np.cumsum(np.bincount(places, np.repeat([1, -1], len(start))))[:-1]
-        elapsed = np.concatenate([[0], np.cumsum(np.diff(edges) / np.maximum(running, 1))])
-        return cls(names, name, start, end, elapsed[last] - elapsed[first], np.ones(len(start)))
+        spins = np.array([bool(_SPINNING.fullmatch(each)) for each in names], bool)[name]
+        seconds, free = np.zeros(len(start)), np.diff(edges)
+        for rows in (~spins, spins):
+            running = np.cumsum(np.bincount(places, np.concatenate([1.0 * rows, -1.0 * rows])))[:-1]
+            elapsed = np.concatenate([[0], np.cumsum(free / np.maximum(running, 1))])
+            seconds[rows], free = (elapsed[last] - elapsed[first])[rows], free * (running == 0)
+        return cls(names, name, start, end, seconds, np.ones(len(start)))
 
     def by_name(self, column: Floats, rows: NDArray[np.bool_]) -> dict[str, float]:
         sums: dict[str, float] = {}

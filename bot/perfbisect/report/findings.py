@@ -78,8 +78,8 @@ def _facts(step: Findings, names: Names) -> Iterator[Line]:
         ]
     if first.revert_failed:
         yield (
-            "It cannot be reverted on BAD. If a commit to other files undid its step, and another made one "
-            "as large before the next probe, that was not seen."
+            "It cannot be reverted on BAD, so it is not proven that its step still counts there: between two "
+            "later probes, one commit could have fixed it and another made one as large."
         )
 
     tried: dict[tuple[str, str], list[tuple[str, Remedy]]] = {}

@@ -7,7 +7,7 @@ from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, series, strong
 from perfbisect.result import Explanation, Kernel, Profile, Time
 
-MAX_PROFILES, MAX_KERNELS = 2, 12
+MAX_PROFILES, MAX_KERNELS, MAX_NOTES = 2, 12, 3
 _UNITS = {"s": 1.0, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
 
 
@@ -50,7 +50,8 @@ def _profile(profile: Profile, kernels: list[Kernel], names: Names) -> Iterator[
             [": ", label.lower() if isinstance(label, str) else label],
             f" {amount(lead.before)} → {amount(lead.after)} {per}, ",
             f"{lead.share:z.0%} of the {'slowdown' if is_slower else 'speed-up'}.",
-            _came_and_went(kernels),
+            _came_and_went(kernels, " in the samples" * (profile.profiler == "sampling")),
+            [[" ", note] for note in (profile.notes or ())[:MAX_NOTES]],
         ]
     )
     counted = any(kernel.calls_before is not None for kernel in kernels)
@@ -64,9 +65,9 @@ def _profile(profile: Profile, kernels: list[Kernel], names: Names) -> Iterator[
     yield Grid(title, header, "lrrr" + "r" * counted, cells)
 
 
-def _came_and_went(kernels: list[Kernel]) -> Line:
+def _came_and_went(kernels: list[Kernel], where: str) -> Line:
     groups = {
-        " Appeared: ": [literal(kernel.name) for kernel in kernels if not kernel.before],
+        f" Appeared{where}: ": [literal(kernel.name) for kernel in kernels if not kernel.before],
         " Vanished: ": [literal(kernel.name) for kernel in kernels if not kernel.after],
     }
     return [[word, series(listed), "."] for word, listed in groups.items() if listed]

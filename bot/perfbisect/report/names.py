@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from perfbisect.report.text import Fragment, Line, literal, plural, series
-from perfbisect.result import Commit, Hunk, Result, Source
+from perfbisect.result import WORKING_TREE, Commit, Hunk, Result, Source
 
 _REPOSITORY_URL = re.compile(r"https?://[A-Za-z0-9.-]+(:[0-9]+)?(/(?!\.\.?(/|$))[A-Za-z0-9._-]{1,100}){2}")
 _SHA = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -57,7 +57,9 @@ class Names:
     def permalink(self, sha: str, place: Hunk | Source) -> str | None:
         first, last = _line_numbers(place)
         safe = _SHA.fullmatch(sha) and place.path.isprintable() and ".." not in place.path.split("/")
-        return self._url(f"blob/{sha}/{quote(place.path[:500])}#L{first}-L{last}") if safe else None
+        if not safe or self.commit(sha).label == WORKING_TREE:  # which no server has
+            return None
+        return self._url(f"blob/{sha}/{quote(place.path[:500])}#L{first}-L{last}")
 
     def _url(self, path: str) -> str | None:
         base = self.result.upstream_web_url if self.upstream else self.result.web_url

@@ -25,6 +25,10 @@ from perfbisect.workloads.resources import RESOURCE_METRICS
 _PROFILERS: dict[str, type[Profiler]] = {"cpu": Sampler, "cuda": Cupti, "vulkan": TimingLog}
 _MOST_PAIRS = 5
 _MOST_METRICS = 2  # a prompt and generation run different kernels
+_UNTIMED = (
+    "The launch changed by more than the metric did, so this includes work that the metric does not time."
+)
+_NAMELESS = "A name in brackets stands for code without symbols, such as that of a stripped file."
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,12 @@ def _measure(
     recorded = _record(run, commits, sides, profiler, change, args)
     if not (moved := where_it_moved(recorded, change, sampled=profiler.samples)):
         launches = sum(map(len, recorded))
-        raise Broken(f"{launches} profiled launches did not show where the change in `{change.metric}` is")
+        why = (
+            "too small for the samples"
+            if recorded[0][0].work
+            else "small, or each launch runs for a fixed time"
+        )
+        raise Broken(f"{launches} profiled launches did not show where the change is. It may be {why}")
     # What has vanished may be gone from the source too.
     for side, rows in zip(
         sides[::-1], (moved.kernels, [x for x in moved.kernels if not x.after]), strict=True
@@ -97,6 +106,8 @@ def _measure(
     first = recorded[0][0]
     facts.profiler, facts.work, facts.work_unit = profiler.name, first.work, first.work_unit
     facts.others, facts.outside = moved.others, moved.outside
+    has_nameless = any(row.name.startswith("[") for row in moved.kernels)
+    facts.notes = [*[_UNTIMED] * moved.exceeds_metric, *[_NAMELESS] * has_nameless] or None
     return moved.kernels
 
 

@@ -86,6 +86,8 @@ class MakeBuild(BuildSource):
         if not (source / "Makefile").is_file() or not (source / SCRIPT).is_file():
             raise Broken(f"the tree has no Makefile or no {SCRIPT}")
         makefile = (source / "Makefile").read_text(errors="replace")
+        if self.target.backend == "cpu":
+            _keep_symbols(source / "Makefile")
         name = library_name(self.target, makefile)
         variables = [f"{key}={value}" for key, value in _variables(context, self.target, makefile).items()]
         command = ["make", name, f"-j{context.jobs}", *variables, *self._make_args()]
@@ -131,6 +133,11 @@ class MakeBuild(BuildSource):
 
     def _make_args(self) -> list[str]:
         return [*self.table.make, *self.target.table.make]
+
+
+def _keep_symbols(makefile: Path) -> None:
+    """The CPU's profile needs them, and they change no code."""
+    makefile.write_bytes(re.sub(rb"(?m)^(\s*\w+FLAGS\s*\+?=.*) -s(?=\s)", rb"\1", makefile.read_bytes()))
 
 
 def _variables(context: BuildContext, target: Target, makefile: str) -> dict[str, str]:
