@@ -16,7 +16,8 @@ from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Reading
 
 _MAPPING = re.compile(r"^(\w+)-(\w+) (\S{4}) (\w+) \S+ \d+ +(\S.*)$", re.MULTILINE)
-_FUNCTION = re.compile(r"^(\S+) [tTwWi] (\w+) (\w+)$", re.MULTILINE)
+_FUNCTION = re.compile(r"^(\S+) [tTwWi] (\w+) (\w*) *$", re.MULTILINE)
+_STUB_BYTES = 16  # of an entry such as `f@plt`, which has no size, and counts as `f`
 _ELF, _AT_FIXED_ADDRESS = b"\x7fELF", b"\2\0"
 
 
@@ -78,10 +79,14 @@ class Sampler(Profiler):
         header = _header(Path(code.path))
         shift = code.base if header[16:18] == _AT_FIXED_ADDRESS else 0
         for table in ([], ["--dynamic"]) if header else ():
-            listing = self.shell.ask("nm", "--portability", "--defined-only", *table, code.path) or ""
+            listing = self.shell.ask("nm", "-P", "--defined-only", "--synthetic", *table, code.path) or ""
             rows = sorted(_FUNCTION.findall(listing), key=lambda row: (int(row[1], 16), -len(row[0])))
-            if rows:
-                spans = ((int(start, 16) - shift, int(size, 16), name) for name, start, size in rows)
+            if any(size for *_, size in rows):
+                spans = (
+                    (int(start, 16) - shift, int(size, 16) if size else _STUB_BYTES, name)
+                    for name, start, size in rows
+                    if size or name.endswith("@plt")
+                )
                 return [(start, start + size, name.partition("@")[0]) for start, size, name in spans]
         return []
 

@@ -17,7 +17,7 @@ _LEAST_SECONDS = 0.005  # starting a program varies by about as much
 _MOST_SHIFTED = 10  # times the whole change
 _ALIKE = 0.15
 _STALLED = 1.1  # times as long as the fastest launch of its build
-_Z_LISTED = 2.5  # standard errors of sampling, under which a row may be chance
+_Z_LISTED = 3  # standard errors of sampling, under which a row may be chance
 _Z_WANTED = 6  # for the whole change, so that a row with half of it can be listed
 
 Sides = tuple[Sequence[Recording], Sequence[Recording]]
