@@ -75,7 +75,8 @@ def _plan(request: Request) -> int:
     for each in plan.reported:
         figures = " to ".join("?" if x is None else f"{x:g}" for x in (each.before, each.after))
         print(f"Reported: {each.metric} {figures} t/s")
-    print(f"{plan.project} in {plan.repo}: {plan.candidates} candidates of {plan.commits} commits.")
+    counts = f"{plural(plan.candidates, 'candidate')} of {plural(plan.commits, 'commit')}"
+    print(f"{plan.project} in {plan.repo}: {counts}.")
     for target in plan.targets:
         work = f"{plural(target.builds, 'build')}, {target.launches} launches"
         time = "" if target.seconds is None else f", {format_duration(target.seconds)}"
