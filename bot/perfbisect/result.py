@@ -1,7 +1,8 @@
 """result.json: everything a report needs. Fields may be added, never renamed or removed."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -49,6 +50,14 @@ class Change(ResultModel):
     before_target: str | None = None
     setting: str | None = None  # the workload arguments of one cell of a sweep
     model: str | None = None  # in a check
+
+    def is_clear(self, min_effect: float) -> bool:
+        low, high = self.interval
+        return abs(self.change) >= min_effect and not low <= 0 <= high
+
+
+def largest_first(changes: Iterable[Change]) -> list[Change]:
+    return sorted(changes, key=lambda change: -abs(math.log1p(change.change)))
 
 
 class Remedy(ResultModel):
@@ -165,6 +174,12 @@ class Finding(Change):
     upstream: "Finding | None" = None
     explanation: Explanation | None = None
     releases: ReleaseStep | None = None
+
+
+def with_upstream(findings: Iterable[Finding]) -> Iterator[Finding]:
+    for finding in findings:
+        yield finding
+        yield from with_upstream([finding.upstream] if finding.upstream else [])
 
 
 def carriers(findings: Sequence[Finding], entries: int) -> Sequence[Finding]:
@@ -311,8 +326,13 @@ class TargetResult(ResultModel):
     same_output: Check | None = None  # in a check that found no slowdown
     explanation: Explanation | None = None  # the profile of a comparison, or of a check that is faster
     machine: dict[str, str] = Field(default_factory=dict)
-    before_machine: dict[str, str] | None = None  # that of the `before_target` of its metrics
+    before_machine: dict[str, str] | None = None  # that of `before_target`
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
+
+    @property
+    def before_target(self) -> str | None:
+        """The one that it was compared with, if any."""
+        return next((change.before_target for change in self.metrics if change.before_target), None)
 
 
 class News(ResultModel):

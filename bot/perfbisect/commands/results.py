@@ -9,7 +9,7 @@ from perfbisect.machine.facts import describe_machine
 from perfbisect.measure.runner import Runner
 from perfbisect.models.resolve import ModelFile
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Commit, Finding, Model, TargetResult
+from perfbisect.result import Commit, Finding, Model, TargetResult, with_upstream
 
 _MOST_COMMITS = 12
 _DISTURBED = {
@@ -80,7 +80,7 @@ def named_commits(commits: CommitRange, targets: list[TargetResult]) -> dict[str
             if finding.upstream and project.upstream:
                 named |= dict.fromkeys(_commits_of_finding(finding.upstream), project.upstream.project)
     # A merge may have been measured against its second parent.
-    findings = (each for target in targets for it in target.findings for each in (it, it.upstream) if each)
+    findings = with_upstream(finding for target in targets for finding in target.findings)
     parents = {each.commits[-1]: each.parent for each in findings if each.kind == "commit"}
     return {sha: describe(commits.repository, sha, it.naming, parents.get(sha)) for sha, it in named.items()}
 

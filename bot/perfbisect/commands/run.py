@@ -181,7 +181,7 @@ class Run:
             notices=[*request.notices, *commits.notices, *self._notices],
         )
         for target in result.targets:
-            if other := next((each.before_target for each in target.metrics), None):
+            if other := target.before_target:
                 target.before_machine = describe_machine(self._runners[other].workload.target)
         return hide_within(on_one_scale(result.with_farthest_good()))
 

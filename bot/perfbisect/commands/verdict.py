@@ -1,6 +1,5 @@
 """Search one line of commits, and put the outcome in the terms of result.json."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -21,7 +20,7 @@ from perfbisect.measure.observations import Observations
 from perfbisect.measure.rounds import log_tail
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Dip, Dismissed, Finding, Probe, Span, TargetResult, carriers
+from perfbisect.result import Dip, Dismissed, Finding, Probe, Span, TargetResult, carriers, largest_first
 from perfbisect.scale.figures import Measured
 from perfbisect.scale.rescale import rescale
 from perfbisect.stats.fit import Fit
@@ -102,7 +101,7 @@ def search_with_outcome(
 
 def _found(target: str, commits: CommitRange, findings: Sequence[Finding]) -> Found:
     """From those of one commit or range."""
-    shas, largest = findings[0].commits, sorted(findings, key=lambda each: -abs(math.log1p(each.change)))
+    shas, largest = findings[0].commits, largest_first(findings)
     name = " to ".join(dict.fromkeys(map(commits.label, (shas[0], shas[-1]))))
     subject = describe(commits.repository, shas[-1], commits.project.naming).subject
     speeds = [Speed(each.metric, each.unit, each.before, each.after) for each in largest[:3]]

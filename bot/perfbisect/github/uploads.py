@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from perfbisect.github.plan import JobPlan
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import Naming, describe
-from perfbisect.result import Commit, Finding, Result, TargetResult
+from perfbisect.result import Commit, Finding, Result, TargetResult, with_upstream
 
 MAX_UPLOAD = 100 * 1024 * 1024
 MAX_RESULT = 32 * 1024 * 1024
@@ -66,7 +66,7 @@ def check_result(result: Result, plan: JobPlan, target: str, history: Repository
 
 def check_findings(result: Result, good: str, bad: str, history: Repository) -> None:
     (outcome,) = result.targets
-    findings = [each for finding in outcome.findings for each in _with_upstream(finding)]
+    findings = list(with_upstream(outcome.findings))
     if not all(
         re.fullmatch("[0-9a-f]{40}", sha) for sha in (*result.commits, *_mentioned(outcome, findings))
     ):
@@ -81,19 +81,13 @@ def check_findings(result: Result, good: str, bad: str, history: Repository) -> 
 
 def name_culprits(result: Result, history: Repository) -> dict[str, Commit]:
     """The blamed commits with the subject and pull request that our own clone has for them."""
-    findings = (each for finding in result.targets[0].findings for each in _with_upstream(finding))
+    findings = with_upstream(result.targets[0].findings)
     named = {}
     for sha, parent in {finding.commits[-1]: finding.parent for finding in findings}.items():
         label = result.commits[sha].label if sha in result.commits else None
         own = parent if parent in history.parents(sha) else None
         named[sha] = describe(history, sha, Naming(), own).model_copy(update={"label": label})
     return named
-
-
-def _with_upstream(finding: Finding | None) -> Iterator[Finding]:
-    while finding:
-        yield finding
-        finding = finding.upstream
 
 
 def _mentioned(outcome: TargetResult, findings: list[Finding]) -> Iterator[str]:

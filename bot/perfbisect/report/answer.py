@@ -152,9 +152,8 @@ def identify(step: Findings, names: Names, *, link: bool) -> Line:
 
 def sides(result: Result, target: TargetResult) -> tuple[Line, Line]:
     """What `before` and `after` of the target's own metrics stand for."""
-    other = next((change.before_target for change in target.metrics if change.before_target), None)
-    if other:
-        return literal(other), literal(target.name)
+    if target.before_target:
+        return literal(target.before_target), literal(target.name)
     return Names(result).name(result.good), Names(result).name(result.bad)
 
 
@@ -196,7 +195,7 @@ def _possible(target: TargetResult, what: str = "change") -> Line:
 
 def _compared(result: Result, target: TargetResult) -> Line:
     before, after = sides(result, target)
-    across = any(change.before_target for change in target.metrics) and result.good == result.bad
+    across = target.before_target and result.good == result.bad
     pair: Line = [after, " against ", before, [" at ", Names(result).name(result.bad)] if across else ""]
     differing = [change for change in target.metrics if changes.moved(change, result)]
     if not target.metrics:

@@ -38,8 +38,7 @@ def unit_of(change: Change | Speed) -> str:
 
 
 def moved(change: Change, result: Result) -> bool:
-    low, high = change.interval
-    return abs(change.change) >= result.min_effect and not low <= 0 <= high
+    return change.is_clear(result.min_effect)
 
 
 def worse(change: Change) -> bool:

@@ -11,7 +11,7 @@ from perfbisect.report.escape import one_line
 from perfbisect.report.models import sweep_table
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, plural, series
-from perfbisect.result import Probe, Result, TargetResult
+from perfbisect.result import Probe, Result, TargetResult, with_upstream
 
 MAX_PROBES = 150
 MAX_COLUMNS = 4
@@ -48,7 +48,7 @@ def _facts(result: Result, target: TargetResult) -> Iterator[Line]:
     yield [f"Work: {work}", ["; ", series(spent)] if spent else ""]
     if target.lean:
         yield "Builds were lean: code that the workload does not run was left out. `--full-builds` keeps it."
-    findings = [part for finding in target.findings for part in (finding, finding.upstream) if part]
+    findings = with_upstream(target.findings)
     if logs := dict.fromkeys(finding.bisect_log for finding in findings if finding.bisect_log):
         yield ["For `git bisect replay`: ", series(map(literal, logs), most=4)]
     if target.model:

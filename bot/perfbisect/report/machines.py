@@ -29,9 +29,8 @@ def measured_on(targets: Sequence[TargetResult], *, named: bool) -> Iterator[Par
     """`named`: there are other targets, so say which is which."""
     machines: list[tuple[Line, str]] = []
     for target in targets:
-        other = next((each.before_target for each in target.metrics), None)
-        if other and target.before_machine:
-            machines.append((_hardware(target.before_machine), other))
+        if target.before_target and target.before_machine:
+            machines.append((_hardware(target.before_machine), target.before_target))
             named = True
         if hardware := _hardware({"backend": target.backend} | target.machine):
             machines.append((hardware, target.name))

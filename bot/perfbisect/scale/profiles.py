@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from perfbisect.result import Finding, Time
+from perfbisect.result import Finding, Time, with_upstream
 
 T = TypeVar("T", bound=Time)
 
@@ -12,7 +12,7 @@ T = TypeVar("T", bound=Time)
 @contextmanager
 def moving_along(findings: Sequence[Finding]) -> Iterator[None]:
     """Around a change to the figures of these findings."""
-    every = [each for finding in findings for each in (finding, finding.upstream) if each]
+    every = list(with_upstream(findings))
     earlier = {_step(each, each.metric): (each, each.before) for each in every}
     yield
     for finding in every:

@@ -7,7 +7,8 @@ from perfbisect.machine.targets import Target
 from perfbisect.system.processes import ram_used, with_descendants
 from perfbisect.workloads.workload import Value, Workload
 
-RESOURCE_METRICS = ("load_time", "peak_ram", "peak_vram")
+MEMORY_METRICS = ("peak_ram", "peak_vram")
+RESOURCE_METRICS = ("load_time", *MEMORY_METRICS)
 _MIB = 1024 * 1024
 
 
@@ -24,7 +25,7 @@ class MemoryWatch:
 
     def __init__(self, target: Target, metrics: Collection[str]) -> None:
         self._target = target
-        self._peaks = {name: 0 for name in ("peak_ram", "peak_vram") if name in metrics}
+        self._peaks = {name: 0 for name in MEMORY_METRICS if name in metrics}
         if target.backend == "cpu":
             self._peaks.pop("peak_vram", None)
 

@@ -1,7 +1,6 @@
 """Which kernels or functions took the time? Profiles of two stored builds, never part of a verdict."""
 
 import json
-import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,7 +18,7 @@ from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.profiles.sources import sources
 from perfbisect.profiles.vulkan import TimingLog
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Change, Explanation, Kernel, Profile, carriers
+from perfbisect.result import Change, Explanation, Profile, carriers, largest_first
 from perfbisect.workloads.resources import RESOURCE_METRICS
 
 _PROFILERS: dict[str, type[Profiler]] = {"cpu": Sampler, "cuda": Cupti, "vulkan": TimingLog}
@@ -43,7 +42,7 @@ def profile_culprit(run: Run, culprit: Culprit) -> None:
     most = _MOST_METRICS if culprit.commits.project.needs_model else 1
     own = {
         finding.metric: explained
-        for finding in _largest_first(culprit.findings)[:most]
+        for finding in largest_first(culprit.findings)[:most]
         if (explained := profile(run, culprit.commits, sides, finding))
     }
     for lead in list(own.values())[:1]:
@@ -55,9 +54,8 @@ def profile_culprit(run: Run, culprit: Culprit) -> None:
 
 def profile_widest(run: Run, sides: Sequence[Side], changes: Sequence[Change]) -> Explanation | None:
     """Of a comparison, if anything is clearly different."""
-    least = run.request.config.search.min_effect
-    clear = [each for each in changes if abs(each.change) >= least and math.prod(each.interval) > 0]
-    for change in _largest_first(clear)[:1]:
+    clear = [each for each in changes if each.is_clear(run.request.config.search.min_effect)]
+    for change in largest_first(clear)[:1]:
         return profile(run, run.commits, sides, change, shlex.split(change.setting or ""))
     return None
 
@@ -68,18 +66,15 @@ def profile(
     """None for a metric that is not a speed. `args` are those that `change` was measured with."""
     if change.metric in RESOURCE_METRICS:
         return None
-    facts = Profile(metric=change.metric, setting=change.setting)
     try:
-        kernels = _measure(run, commits, sides, change, args, facts)
+        return _measure(run, commits, sides, change, args)
     except Exception as error:
-        kernels, facts = [], Profile(metric=change.metric, missing=reason_for(error))
-    return Explanation(profile=facts, kernels=kernels)
+        return Explanation(profile=Profile(metric=change.metric, missing=reason_for(error)))
 
 
 def _measure(
-    run: Run, commits: CommitRange, sides: Sequence[Side], change: Change, args: Sequence[str], facts: Profile
-) -> list[Kernel]:
-    """Also fills in `facts`."""
+    run: Run, commits: CommitRange, sides: Sequence[Side], change: Change, args: Sequence[str]
+) -> Explanation:
     backends = {side.runner.workload.target.backend for side in sides}
     if len(backends) > 1:
         raise NoProfiler("two backends have no kernels in common")
@@ -103,12 +98,18 @@ def _measure(
         found = sources(commits.repository, side.commit, [x.name for x in rows if not x.source], inputs)
         for row in rows:
             row.source = row.source or found.get(row.name)
-    first = recorded[0][0]
-    facts.profiler, facts.work, facts.work_unit = profiler.name, first.work, first.work_unit
-    facts.others, facts.outside = moved.others, moved.outside
     has_nameless = any(row.name.startswith("[") for row in moved.kernels)
-    facts.notes = [*[_UNTIMED] * moved.exceeds_metric, *[_NAMELESS] * has_nameless] or None
-    return moved.kernels
+    facts = Profile(
+        metric=change.metric,
+        setting=change.setting,
+        profiler=profiler.name,
+        work=recorded[0][0].work,
+        work_unit=recorded[0][0].work_unit,
+        others=moved.others,
+        outside=moved.outside,
+        notes=[*[_UNTIMED] * moved.exceeds_metric, *[_NAMELESS] * has_nameless] or None,
+    )
+    return Explanation(profile=facts, kernels=moved.kernels)
 
 
 def _record(
@@ -140,7 +141,3 @@ def _record(
         if is_enough(recorded, change, sampled=profiler.samples):
             break
     return recorded
-
-
-def _largest_first(changes: Sequence[Change]) -> list[Change]:
-    return sorted(changes, key=lambda change: -abs(math.log1p(change.change)))

@@ -9,6 +9,7 @@ from perfbisect.machine.targets import Target
 from perfbisect.models import traits
 from perfbisect.models.choice import ModelChoice
 from perfbisect.options import WorkloadOptions
+from perfbisect.projects.llama_cpp.devices import backend_of
 from perfbisect.projects.llama_cpp.server_flags import ServerFlags, first_spelling, parse_flags
 from perfbisect.projects.llama_cpp.server_spelling import CHAT_FLAGS, PROMPT_CACHE_FLAGS
 from perfbisect.workloads.sizes import Sizes
@@ -19,7 +20,6 @@ SPECULATION = re.compile(r"--spec-.*|.*draft.*|-(md|hfr?d|ngld|devd|cd|ct[kv]d|o
 _SEVERAL_GPUS = ("-ts", "-sm", "-mg")
 _ANY_GPU = (*_SEVERAL_GPUS, "-ngl", "-dev", "-ot", "-nkvo", "-ncmoe", "-cmoe", "--cpu-moe", "-fit", "-fitt")
 _DEVICE = re.compile(r"\b(CUDA|ROCm|Vulkan|SYCL|MTL)(\d+)\b")
-_BACKEND_OF_DEVICE = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan", "SYCL": "sycl", "MTL": "metal"}
 
 
 def names_a_draft(flag: str) -> bool:
@@ -40,7 +40,7 @@ def of_target(target: Target, args: Sequence[str]) -> Iterator[str]:
     absent = dict.fromkeys(
         device[0]
         for device in named
-        if _BACKEND_OF_DEVICE[device[1]] != target.backend or 0 < len(target.gpus) <= int(device[2])
+        if backend_of(device[1]) != target.backend or 0 < len(target.gpus) <= int(device[2])
     )
     if absent:
         yield f"Target {target.name} has no device {', '.join(absent)}, so launches will fail. Name its own."

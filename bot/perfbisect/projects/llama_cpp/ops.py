@@ -10,22 +10,16 @@ from functools import cached_property
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.pasted.command import OPS
+from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of
 from perfbisect.projects.llama_cpp.ops_cases import counterparts, operation
 from perfbisect.projects.llama_cpp.ops_flags import OpsFlags, read_flags
 from perfbisect.projects.llama_cpp.ops_output import times
-from perfbisect.projects.llama_cpp.ops_program import (
-    FIRST_DEVICE,
-    SOURCE,
-    OpsProgram,
-    backend_of,
-    takes_pattern,
-)
+from perfbisect.projects.llama_cpp.ops_program import SOURCE, OpsProgram, takes_pattern
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.resources import MemoryWatch, wanted_resources
+from perfbisect.workloads.resources import MEMORY_METRICS, MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Reading, Workload
 
 _CASE = re.compile(r"[A-Z][A-Z\d_]*\([^()]*\)")
-_MEMORY_METRICS = ("peak_ram", "peak_vram")
 _MOST_NEEDED = 20  # more make too long a pattern for a command line on Windows
 _MOST_KEPT = 0.75  # of the cases: those that are left out have to be measured afterwards
 
@@ -102,7 +96,7 @@ class BackendOps(Workload):
     def _named_case(self) -> tuple[str, ...]:
         """That of --metric, if any."""
         metric = self.options.metric
-        return (metric,) if metric and metric not in _MEMORY_METRICS else ()
+        return (metric,) if metric and metric not in MEMORY_METRICS else ()
 
     @cached_property
     def _known_names(self) -> dict[str, str]:

@@ -7,8 +7,8 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
-from perfbisect.options import Backend
 from perfbisect.pasted.command import OPS
+from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of
 from perfbisect.projects.llama_cpp.ops_cases import fits, operation, parameter_text, pattern_for
 from perfbisect.projects.llama_cpp.ops_flags import OpsFlags
 from perfbisect.projects.llama_cpp.ops_output import Listing, Row
@@ -17,20 +17,6 @@ from perfbisect.system.shell import Shell, Watch
 from perfbisect.workloads.server_log import emulated_gpu
 
 SOURCE = f"tests/{OPS}.cpp"
-# Each backend's first device. Without -b, the CPU is run beside the GPUs before b2412, and skipped since.
-FIRST_DEVICE: dict[Backend, str] = {
-    "cpu": "CPU",
-    "cuda": "CUDA0",
-    "hip": "ROCm0",
-    "vulkan": "Vulkan0",
-    "sycl": "SYCL0",
-    "metal": "MTL0",
-}
-
-
-def backend_of(device: str) -> Backend | None:
-    stem = device.rstrip("0123456789").lower().replace("metal", "mtl")
-    return next((name for name, first in FIRST_DEVICE.items() if first.rstrip("0").lower() == stem), None)
 
 
 def takes_pattern(repository: Repository, treeish: str) -> bool:
@@ -67,6 +53,7 @@ class OpsProgram:
 
     def _run(self, mode: str, flags: OpsFlags) -> list[Row]:
         backend, folder = self.target.backend, self.build.folder
+        # Without -b, the CPU is run beside the GPUs before b2412, and skipped since.
         device = flags.device or FIRST_DEVICE[backend]
         command = [str(folder / (OPS + native.PROGRAM_SUFFIX)), mode, *replace(flags, device=device).words()]
         finished = self.shell.loading_from(folder).run(
