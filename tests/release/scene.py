@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from subprocess import PIPE, Popen
 
+import pytest
+
 from tests.support.repos import Repo
 from tests.support.toy import finish
 
@@ -44,9 +46,17 @@ JSON_COMMANDS = {
     "bisect": FINISHED,
     "compare": ("compare", "v0", "--target", "local", "--target", "boxed"),
     "plan": ("plan", "v0", "v8"),
+    "check": ("check", "v8", "--base", "v0", "--target", "local"),
+    "watch": ("watch", "nightly", "--base", "v0", "--target", "local"),
     "runs": ("runs",),
     "doctor": ("doctor",),
 }
+
+
+def recorded(*names):
+    """Test cases of a release's folder and a name, for each of these JSON files that the release wrote."""
+    files = sorted(file for name in names for file in HERE.glob(f"*/{name}.json"))
+    return [pytest.param(file.parent, file.stem, id=f"{file.parent.name}-{file.stem}") for file in files]
 
 
 class Scene:
@@ -55,6 +65,7 @@ class Scene:
         self.folder, self.home, self.notes = folder, folder / "home", folder / "notes"
         repo = Repo(folder / "toy")
         self.commits = [self._commit(repo, version, speed) for version, speed in enumerate(SPEEDS)]
+        repo.git("branch", "nightly", "v8")
         (folder / "bin").mkdir()
         tools = {name: f"echo {name} 1.0" for name in ("cc", "c++", "nvcc", "hipcc")} | {"ccache": "exit 127"}
         for name, script in tools.items():

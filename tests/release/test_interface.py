@@ -2,11 +2,12 @@
 
 import json
 import re
+import shutil
 import signal
 
 import pytest
 
-from tests.release.scene import JSON_COMMANDS, KILLED, KILLED_WHILE_BUILDING
+from tests.release.scene import JSON_COMMANDS, KILLED, KILLED_WHILE_BUILDING, recorded
 from tests.support import llama_standin as llama
 from tests.support.toy import finish, wait_for
 
@@ -24,16 +25,34 @@ OPTIONS = {
     "report": "--issue --out --json",
     "clean": "--all",
 }
+SHAPES = "--layers --prompt-file --concurrency"
+PUBLISHED = "--releases --asset"
+CHECKING = """--repo --project --config --target --backend --devices --model --layers --workload
+--prompt-tokens --gen-tokens --prompt-file --concurrency --request --metric --patch --cmake --full-builds
+--base --budget --false-blame --explain --out --json"""
+SINCE_6FC568C = {
+    "": f"{SHAPES} {PUBLISHED} --from --sweep",
+    "run": f"{SHAPES} {PUBLISHED} --from --sweep",
+    "plan": f"{SHAPES} {PUBLISHED} --from --sweep",
+    "compare": f"{SHAPES} {PUBLISHED}",
+    "check": f"{CHECKING} --fresh --sweep --issue",
+    "watch": f"{CHECKING} --issues",
+    "init": "--repo --project --backend --devices",
+    "doctor": "--releases",
+    "resume": "--budget --explain --issue --out --json",
+    "model": "--config --target --backend --devices --layers --out --header",
+    "clean": "--model --models --run --dry-run --yes",
+}
 # Their keys are names of commits, metrics and facts, not fields.
 MAPPINGS = ("machine", "seconds", "commits", "values")
 
 
-@pytest.mark.parametrize("command", OPTIONS)
-def test_each_command_has_its_options(cli, capsys, command):
+@pytest.mark.parametrize(("command", "options"), [*OPTIONS.items(), *SINCE_6FC568C.items()])
+def test_each_command_has_its_options(cli, capsys, command, options):
     with pytest.raises(SystemExit, match="0"):
         cli(*command.split(), "--help")
     listed = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
-    assert {*OPTIONS[command].split(), "--version"} <= set(listed)
+    assert {*options.split(), "--version"} <= set(listed)
 
 
 def test_the_version(cli):
@@ -103,8 +122,12 @@ def fields(value, path=""):
         yield path, "number" if type(value) in (int, float) else type(value).__name__
 
 
-@pytest.mark.parametrize("name", JSON_COMMANDS)
+@pytest.mark.parametrize(("release", "name"), recorded(*JSON_COMMANDS))
 def test_json_keeps_its_fields(scene, release, name):
     words = JSON_COMMANDS[name]
-    now = scene.json(*words, *["--fresh"] * (name in ("bisect", "compare"))).result
+    if name in ("bisect", "compare", "check"):
+        words += ("--fresh",)
+    if name == "watch":
+        shutil.rmtree(scene.home)  # or the pass would have nothing new to tell
+    now = scene.json(*words).result
     assert set(fields(json.loads((release / f"{name}.json").read_text()))) <= set(fields(now))

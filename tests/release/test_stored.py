@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.release.scene import FINISHED, KILLED, KILLED_WHILE_BUILDING
+from tests.release.scene import FINISHED, HERE, JSON_COMMANDS, KILLED, KILLED_WHILE_BUILDING, recorded
 
 
 def stored(release, name):
@@ -20,7 +20,7 @@ def holds(now, then):
     return now == then
 
 
-@pytest.mark.parametrize("name", ["bisect", "compare", "koboldcpp"])
+@pytest.mark.parametrize(("release", "name"), recorded("bisect", "compare", "check", "watch", "koboldcpp"))
 def test_a_result_file_opens_whole_and_renders(cli, release, tmp_path, name):
     result = stored(release, name)
     ran = cli("report", release / f"{name}.json", "--json", "--out", "out")
@@ -32,8 +32,11 @@ def test_a_result_file_opens_whole_and_renders(cli, release, tmp_path, name):
 def test_a_finished_run_is_listed_and_reported_with_every_launch(scene, release):
     result = stored(release, "bisect")
     runs = {run["run"]: run["verdict"] for run in scene.json("runs").result}
-    assert runs.pop(result["run"]) == "culprit"
-    assert sorted(runs.values()) == ["compared", "unfinished"]
+    assert runs[result["run"]] == "culprit"
+    assert [runs.pop(run["run"]) for run in stored(release, "runs")] == [
+        run["verdict"] for run in stored(release, "runs")
+    ]
+    assert list(runs.values()) == ["unfinished"]
 
     reported = scene.json("report", result["run"], "--out", "out").result
 
@@ -51,10 +54,19 @@ def test_a_finished_run_is_answered_again_without_any_work(scene, release):
 
 def test_a_killed_run_goes_on_where_it_stopped(scene):
     (killed,) = (run for run in scene.json("runs").result if run["verdict"] == "unfinished")
+    kept = {json.loads(stamp.read_text())["commit"] for stamp in scene.home.glob("builds/*/*/stamp.json")}
     ran = scene.json(*KILLED)
     assert (ran.status, ran.result["run"], ran.blamed) == (0, killed["run"], [[scene.commits[13]]])
-    assert scene.noted("built") == [KILLED_WHILE_BUILDING]
+    assert scene.noted("built")[0] == KILLED_WHILE_BUILDING
+    assert not kept & {scene.commits[version] for version in scene.noted("built")}
     assert ran.target["launches"] > len(scene.noted("launched")) + 8
+
+
+@pytest.mark.parametrize("release", [HERE / "6fc568c"], ids=["6fc568c"])
+def test_a_watch_keeps_its_series_and_its_news(scene, release):
+    ran = scene.json(*JSON_COMMANDS["watch"][:2], "--target", "local")
+    assert ran.status == 0 and scene.notes.read_text() == ""
+    assert [(news["commits"], news["is_new"]) for news in ran.result["news"]] == [([scene.commits[4]], False)]
 
 
 def test_stored_builds_and_times_feed_the_forecast(scene):
