@@ -160,6 +160,7 @@ class Machine:
             if name.endswith(("_VISIBLE_DEVICES", "_DEVICE_SELECTOR")) or name in ("CC", "CXX", "CUDACXX"):
                 monkeypatch.delenv(name)
         monkeypatch.setattr(amd, "DRIVER_FILES", folder / "amdgpu")
+        monkeypatch.setattr(amd, "KFD_FILES", folder / "kfd")
         monkeypatch.setattr(disturbance, "SETTLE_SECONDS", 0.1)
         for name in ("rocminfo", "hl-smi", "nvidia-smi", "vulkaninfo"):
             self.script(name, "exit 1")

@@ -40,8 +40,10 @@ runs:
           echo "::error::Set the repository variable PERFBISECT_SOURCE to git+URL@COMMIT of perfbisect."
           exit 1
         fi
-        python3 -I -m venv "$RUNNER_TEMP/perfbisect-venv"
-        pip="$RUNNER_TEMP/perfbisect-venv/bin/pip"
+        python=python3 programs=bin
+        if [ "${RUNNER_OS:-}" = Windows ]; then python=python programs=Scripts; fi
+        "$python" -I -m venv "$RUNNER_TEMP/perfbisect-venv"
+        pip="$RUNNER_TEMP/perfbisect-venv/$programs/pip"
         "$pip" install --quiet --require-hashes --only-binary :all: -r "$GITHUB_ACTION_PATH/requirements.txt"
         # With no index, this fails if requirements.txt is too old for that perfbisect.
         "$pip" install --quiet --no-index --no-build-isolation -- "${SOURCE:-.}"
@@ -50,4 +52,7 @@ runs:
       shell: bash
       env:
         STEP: ${{ inputs.step }}
-      run: exec "${PERFBISECT_PYTHON:-$RUNNER_TEMP/perfbisect-venv/bin/python}" -P -m perfbisect github "$STEP"
+      run: |
+        programs=bin
+        if [ "${RUNNER_OS:-}" = Windows ]; then programs=Scripts; fi
+        exec "${PERFBISECT_PYTHON:-$RUNNER_TEMP/perfbisect-venv/$programs/python}" -P -m perfbisect github "$STEP"

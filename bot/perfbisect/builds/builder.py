@@ -145,7 +145,7 @@ class Builder:
         return None
 
     def _compile(self, tree: str, commit: str, parts: Parts | None, run_id: str) -> Build | Broken:
-        source, started = self.source, time.monotonic()
+        source, started = self.source, time.perf_counter()
         outcome = partial(BuildOutcome, run_id, self.settings_key)
         self._shell.budget.check()
         with slots.building_in(self._slots) as slot:
@@ -167,7 +167,7 @@ class Builder:
             faults.check_room()
             self._store.put(self._key, context.keep.parent, self._stamp(context, commit, info, began_ns))
             (context.scratch / digest(self._key, tree, commit)).touch()
-        self._journal.add_build(outcome(self._key, tree, commit, time.monotonic() - started))
+        self._journal.add_build(outcome(self._key, tree, commit, time.perf_counter() - started))
         return self._store.take(self._key, tree) or Broken("the build vanished from the store")
 
     def _stamp(self, context: BuildContext, commit: str, info: BuildInfo, began_ns: int) -> Stamp:

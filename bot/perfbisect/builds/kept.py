@@ -40,6 +40,19 @@ def keep_libraries(checkout: Path, keep: Path) -> None:
         unread = [keep / path for path in added]
 
 
+def shadowed_folders(keep: Path, search_path: str) -> set[Path]:
+    """Return the build's folders that hold a library with a namesake in a folder of `search_path`."""
+    installed = {
+        path.name
+        for folder in filter(None, search_path.split(os.pathsep))
+        for path in Path(folder).glob("lib*")
+        if _IS_LIBRARY.search(path.name)
+    }
+    if not installed:
+        return set()
+    return {path.parent for path in keep.rglob("lib*") if path.name in installed}
+
+
 def copy_outward_links(keep: Path) -> None:
     for link in [path for path in keep.rglob("*") if path.is_symlink()]:
         target = Path(os.path.realpath(link))

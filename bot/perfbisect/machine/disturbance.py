@@ -33,9 +33,9 @@ def watching(target: Target) -> Iterator[Seen]:
     """Afterwards, `reason` says what disturbed the block, if anything did."""
     seen = Seen()
     before, early = settled(target.gpus)
-    started = time.monotonic()
+    started = time.perf_counter()
     yield seen
-    seconds = time.monotonic() - started
+    seconds = time.perf_counter() - started
     if early:
         seen.reason = early
     else:
@@ -45,12 +45,12 @@ def watching(target: Target) -> Iterator[Seen]:
 
 def settled(cards: Sequence[Gpu], before: Sequence[Activity] = ()) -> tuple[list[Activity], str | None]:
     """What the GPUs are doing, and any trouble that outlasts the traces of our own last launch."""
-    deadline = time.monotonic() + SETTLE_SECONDS
+    deadline = time.perf_counter() + SETTLE_SECONDS
     while True:
         now = [gpus.activity(gpu) for gpu in cards]
         trouble = next(filter(None, map(_trouble, cards, before or now, now)), None)
         # Heat is believed at once. The other slowdowns also flicker when the clocks change.
-        if not trouble or time.monotonic() > deadline or any(card.slowdown == "heat" for card in now):
+        if not trouble or time.perf_counter() > deadline or any(card.slowdown == "heat" for card in now):
             return now, trouble
         time.sleep(_POLL_SECONDS)
 

@@ -49,7 +49,10 @@ TOOLS = {
     "c++": Tool("c++", _HOST, "CXX", ("g++", "cl", "clang++")),
     "cuda": Tool("nvcc", "Install the CUDA toolkit with its bin on PATH, or pass --backend cpu.", "CUDACXX"),
     "hip": Tool("hipconfig", "Install ROCm's HIP SDK and put its bin on PATH, or pass --backend cpu."),
-    "sycl": Tool("icpx", "Install Intel's oneAPI and source its setvars.sh, or pass --backend cpu."),
+    "sycl": Tool(
+        "icx" if host.IS_WINDOWS else "icpx",
+        "Install Intel's oneAPI and load its setvars script, or pass --backend cpu.",
+    ),
     "glslc": Tool(
         "glslc", "Install the Vulkan SDK, or the packages glslc and libvulkan-dev, or pass --backend cpu."
     ),

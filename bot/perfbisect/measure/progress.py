@@ -57,8 +57,8 @@ class TargetProgress:
             self._tell(f"file {self._compiled}")
 
     def count(self, how_far: str) -> None:
-        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
-            self._counted_at = time.monotonic()
+        if time.perf_counter() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._counted_at = time.perf_counter()
             self._tell(how_far)
 
     def notice(self, text: str) -> None:
@@ -84,12 +84,12 @@ class TargetProgress:
 
     @contextmanager
     def spending(self, activity: str) -> Iterator[None]:
-        started = time.monotonic()
+        started = time.perf_counter()
         try:
             yield
         finally:
             name = f"{self.step}: {activity}" if self.step in ("upstream", "explain") else activity
-            self.tally("seconds", name, time.monotonic() - started)
+            self.tally("seconds", name, time.perf_counter() - started)
 
     def _tell(self, compiler: str) -> None:
         commits = self._commits

@@ -95,7 +95,7 @@ class Rounds:
         return launch
 
     def _launch(self, node: str, subject: Subject, build: Build | Broken) -> Launch:
-        runner, started = subject.runner, time.monotonic()
+        runner, started = subject.runner, time.perf_counter()
         launch = Launch(node, subject.commit, runner.machine, subject.args, now())
         if isinstance(build, Broken):
             return replace(launch, failure=build.reason, log=build.log)
@@ -105,9 +105,9 @@ class Rounds:
             faults.check_disk(failure)
             check_health(runner.workload.target)
             return replace(
-                launch, seconds=time.monotonic() - started, failure=failure.reason, log=failure.log
+                launch, seconds=time.perf_counter() - started, failure=failure.reason, log=failure.log
             )
-        seconds = time.monotonic() - started
+        seconds = time.perf_counter() - started
         self._slowest = max(self._slowest, seconds)
         self._working[node] = subject, build
         self._progress.new_launches += 1

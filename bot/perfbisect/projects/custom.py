@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from glob import glob
 from pathlib import Path
 
-from perfbisect.builds.kept import keep_libraries, keep_path
+from perfbisect.builds.kept import keep_libraries, keep_path, shadowed_folders
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.toolchain import TOOLS, Tool
 from perfbisect.options import BuildOptions
 from perfbisect.projects.project import Project
+from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
 from perfbisect.workloads.workload import Reading, Workload
@@ -74,6 +75,7 @@ class CommandWorkload(Workload):
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         words = [*self.options.args, *args]
+        shell = _with_own_libraries(shell, build)
         try:
             return launch_command(self.config.workload, build.folder, shell, timeout, words)
         except Broken as failure:
@@ -89,10 +91,18 @@ class CommandCheck(Workload):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         if not self.config.workload.check:
             raise BadInput("there is no check; set `workload.check` to a command that prints a result")
+        shell = _with_own_libraries(shell, build)
         finished = shell.run(self.config.workload.check, build.folder, timeout=timeout)
         if finished.status in _NOT_RUN:
             finished.checked("workload.check")
         return Reading(output=f"{finished.stdout.strip()}\n{'passed' if finished.status == 0 else 'failed'}")
+
+
+def _with_own_libraries(shell: Shell, build: Build) -> Shell:
+    """An installed copy on the library path outranks the rpath, and would stand in for every commit's."""
+    for folder in sorted(shadowed_folders(build.folder, shell.variable(native.LIBRARY_PATH) or "")):
+        shell = shell.loading_from(folder)
+    return shell
 
 
 def _build_source(workload: Workload, _options: BuildOptions) -> CommandBuild:

@@ -17,7 +17,7 @@ assert sys.platform != "win32"
 import fcntl
 
 PROGRAM_SUFFIX, LIBRARY_SUFFIX = "", ".so"
-LIBRARY_PATH = "LD_LIBRARY_PATH"
+LIBRARY_PATH = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 GIT_SETTINGS: tuple[tuple[str, str], ...] = ()
 join_words, split_words = shlex.join, shlex.split

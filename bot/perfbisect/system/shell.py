@@ -135,7 +135,7 @@ class Process:
         timeout: float,
     ) -> None:
         self._shell, self._words, self._timeout = shell, words, timeout
-        self.started = self._ended_at = self._heard_at = time.monotonic()
+        self.started = self._ended_at = self._heard_at = time.perf_counter()
         self._outputs = out, err = output.Output(shell.tap), output.Output(shell.tap)
         try:
             self._child = native.start(words, cwd, environment, out.writing, err.writing)
@@ -155,9 +155,9 @@ class Process:
             raise Broken(f"it printed more than {MAX_OUTPUT >> 20} MiB", self.log())
         if not ended:
             self._shell.budget.check()
-            if time.monotonic() - self._heard_at >= 1:
+            if time.perf_counter() - self._heard_at >= 1:
                 self._pass_on()
-            if time.monotonic() - self.started > self._timeout:
+            if time.perf_counter() - self.started > self._timeout:
                 raise Broken(f"it passed its time limit of {self._timeout:.0f} s", self.log())
         return ended
 
@@ -178,15 +178,15 @@ class Process:
             each.close()
 
     def _pass_on(self) -> None:
-        self._heard_at = time.monotonic()
+        self._heard_at = time.perf_counter()
         if self._shell.hear:
             self._shell.hear(b"".join(each.new_lines() for each in self._outputs).decode(errors="replace"))
 
     def _note_end(self) -> None:
         self._child.wait()
-        self._ended_at = time.monotonic()
+        self._ended_at = time.perf_counter()
         for each in self._outputs:
-            each.is_whole.wait(self._ended_at + _LAST_WORDS_SECONDS - time.monotonic())
+            each.is_whole.wait(self._ended_at + _LAST_WORDS_SECONDS - time.perf_counter())
         self.ended.set()
 
 

@@ -7,12 +7,14 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from perfbisect.machine.gpus.device import Activity, Gpu, describe_gpus, tally
 from perfbisect.system.host import PCI_DRIVERS, read
 from perfbisect.system.shell import Shell
 
 DRIVER_FILES = PCI_DRIVERS / "amdgpu"
+KFD_FILES = Path("/sys/class/kfd/kfd")  # of the part of the driver that ROCm uses
 
 
 def _ask_rocm(shell: Shell, program: str, *args: str) -> str:
@@ -73,7 +75,29 @@ def activity(gpu: Gpu) -> Activity:
 
 
 def memory_used(gpu: Gpu) -> int | None:
-    return _number(gpu, "mem_info_vram_used")
+    """An APU has no VRAM, or only a little that models do not go into. KFD counts what ROCm takes there."""
+    figures = _number(gpu, "mem_info_vram_used"), _used_by_compute(gpu)
+    return max((figure for figure in figures if figure is not None), default=None)
+
+
+def _used_by_compute(gpu: Gpu) -> int | None:
+    """Return the bytes that all ROCm processes hold on the card, or None if KFD does not list it.
+
+    rocm-smi asks /dev/kfd instead. Whoever opens that counts as a process on the GPU until it exits.
+    """
+    nodes = [node for node in KFD_FILES.glob("topology/nodes/*") if _is_part_of(node, gpu)]
+    if not nodes:
+        return None
+    files = [file for node in nodes for file in KFD_FILES.glob(f"proc/*/vram_{read(node / 'gpu_id')}")]
+    return sum(int(text) for text in map(read, files) if text.isdecimal())
+
+
+def _is_part_of(node: Path, gpu: Gpu) -> bool:
+    """A partitioned card has several nodes, which differ in the PCI function."""
+    properties = dict(re.findall(r"^(\w+) (\d+)$", read(node / "properties"), re.MULTILINE))
+    domain = int(properties.get("domain", 0))
+    location = int(properties.get("location_id", 0))
+    return gpu.bus.startswith(f"{domain:04x}:{location >> 8 & 255:02x}:{location >> 3 & 31:02x}.")
 
 
 def is_lost(gpu: Gpu) -> bool:

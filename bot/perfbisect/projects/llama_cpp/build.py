@@ -17,6 +17,7 @@ from perfbisect.projects.llama_cpp.cmake_options import (
     cmake_options,
     consulted_options,
     declared_options,
+    hip_compilers,
     user_options,
 )
 from perfbisect.projects.llama_cpp.host_files import model_files, optional_files
@@ -95,10 +96,7 @@ class CMakeBuild(BuildSource):
             context, program, self.table.build_timeout, self._detected if context.parts else {}
         )
         if self.target.backend == "hip":
-            # Trees before b2917 compile HIP as C++, so all of it needs ROCm's clang.
-            folder = ninja.run("hipconfig", "-l").strip()
-            names = {"C": "clang", "CXX": "clang++", "HIP": "clang++"}
-            options |= {f"CMAKE_{language}_COMPILER": f"{folder}/{name}" for language, name in names.items()}
+            options |= hip_compilers(ninja.run("hipconfig", "-l").strip())
         options |= self._user_options(declared, context.tree)[0]
         files = self.repository.files(context.tree)
         left_out = self._make(ninja, options, optional_files(files, self.tool))

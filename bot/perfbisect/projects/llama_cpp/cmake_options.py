@@ -7,6 +7,7 @@ from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.pasted.command import OPS
+from perfbisect.system import host
 
 # Newest first: old names linger as deprecated ones.
 _BACKEND_OPTIONS = {
@@ -97,5 +98,18 @@ def cmake_options(declared: set[str], target: Target, *, ccache: bool, tool: str
     if target.backend == "hip" and target.arch:
         options |= dict.fromkeys(("AMDGPU_TARGETS", "GPU_TARGETS", "CMAKE_HIP_ARCHITECTURES"), target.arch)
     if target.backend == "sycl":
-        options |= {"CMAKE_C_COMPILER": "icx", "CMAKE_CXX_COMPILER": "icpx"}
+        # On Windows, CMake passes Microsoft's options, which icpx does not take.
+        for_c, for_cxx = ("cl", "icx") if host.IS_WINDOWS else ("icx", "icpx")
+        options |= {"CMAKE_C_COMPILER": for_c, "CMAKE_CXX_COMPILER": for_cxx}
     return options
+
+
+def hip_compilers(folder: str) -> dict[str, str]:
+    """Return the options that choose ROCm's clang, which is in `folder`, for every language.
+
+    Trees before b2917, and all trees on Windows, compile HIP as C++. CMake takes a full path as it is, and
+    adds no `.exe` to it.
+    """
+    suffix = ".exe" if host.IS_WINDOWS else ""
+    names = {"C": "clang", "CXX": "clang++", "HIP": "clang++"}
+    return {f"CMAKE_{language}_COMPILER": f"{folder}/{name}{suffix}" for language, name in names.items()}
