@@ -95,7 +95,18 @@ def test_a_watch_finds_its_issue_beyond_the_first_page(gitea, toy, cli):
     first, _ = toy.history("100.00", "70.00")
     words = "watch", "--base", first, "--issues", "maintainer/busy"
     assert "busy/issues/1\n" in cli(*words).err
-    for _ in range(30):
+    for _ in range(50):  # Gitea's largest page
         gitea.ask("POST", "/repos/maintainer/busy/issues", title="Something else")
     shutil.rmtree(home())
     assert "busy/issues/1\n" in cli(*words).err
+
+
+def test_the_old_name_of_a_repository_is_refused_before_any_build(gitea, toy, cli):
+    gitea.ask("POST", "/user/repos", name="before")
+    gitea.ask("POST", "/repos/maintainer/before/issues", title="Slower")
+    gitea.ask("PATCH", "/repos/maintainer/before", name="after")
+    ends = toy.history("100.00", "70.00")
+    for words in (["watch", "--issues", "maintainer/before"], [*ends, "--issue", "maintainer/before#1"]):
+        ran = cli(*words)
+        assert ran.status == 2 and "renamed" in ran.err
+    assert toy.noted("built") == []

@@ -11,13 +11,14 @@ import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from perfbisect.github.uploads import receipt
 
 BOT = "github-actions[bot]"
 REPO = r"/repos/(?P<repo>[^/]+/[^/]+)"
 NOT_FOUND = (404, {"message": "Not Found"})
+LAST_NUMBERED_PAGE = 99
 
 
 @dataclass
@@ -59,6 +60,9 @@ class FakeGitHub:
         self.opened = []  # the issues that were made through the API
         self.settings = {}  # more answers, by the path after the repository's
         self.reaches = {}  # the one repository of a token that is limited
+        self.renamed = {}  # the present name of a repository, by its old one
+        self.transferred = {}  # the present repository and number of an issue, by its old ones
+        self._repositories = []  # A repository's id is its position here.
         self.jobs = {}
         self.job_kind = "bisect"
         self.logs = {}
@@ -166,14 +170,19 @@ class FakeGitHub:
         if line == "GET /user":
             refusal = (403, {"message": "Resource not accessible by integration"})
             return refusal if login.endswith("[bot]") else (200, {"login": login})
-        found = re.fullmatch(f"{REPO}(.*)", request.path)
+        path = re.sub(
+            r"^/repositories/(\d+)", lambda it: f"/repos/{self._repositories[int(it[1])]}", request.path
+        )
+        found = re.fullmatch(f"{REPO}(.*)", path)
+        if found and (redirect := self._redirect(request, found["repo"], found[2])):
+            return redirect
         if not found or self.reaches.get(request.token, found["repo"]) != found["repo"]:
             return NOT_FOUND
         if request.method == "GET" and found[2] in self.settings:
             return 200, self.settings[found[2]]
         match request.method, *(int(p) if p.isdecimal() else p for p in found[2].split("/")[1:]):
             case ("GET",):
-                return 200, {"default_branch": "main"}
+                return 200, {"default_branch": "main", "full_name": found["repo"]}
             case "GET", "collaborators", user, "permission":
                 return 200, {"permission": self.permissions.get(user, "read")}
             case "GET", "pulls", number if number in self.pull_heads:
@@ -182,23 +191,58 @@ class FakeGitHub:
                     "base": {"sha": self.pull_bases.get(number)},
                 }
             case "GET", "issues":
-                return 200, self.opened[::-1]
+                return self._page(request, found["repo"], "/issues", self.opened[::-1])
             case "POST", "issues":
                 return 201, self.open_issue(login, **request.body)
             case "PATCH", "issues", number:
                 self.opened[number - 1].update(request.body)
                 return 200, self.opened[number - 1]
             case method, "issues", "comments", number, *rest:
-                return self._comment(method, number, rest, request.body)
+                return self._comment(method, found["repo"], number, rest, request.body)
             case method, "issues", number, *rest if number < 10:
                 return self._issue(request, found["repo"], number, rest, login)
             case method, "actions", *rest:
                 return self._actions(request, found["repo"], rest)
         return NOT_FOUND
 
-    def _comment(self, method, number, rest, body):
+    def _by_id(self, repo, rest, query):
+        """Redirects and links name a repository by its id."""
+        if repo not in self._repositories:
+            self._repositories.append(repo)
+        address = f"{self.url}/repositories/{self._repositories.index(repo)}{rest}"
+        return f"{address}?{urlencode(query)}" if query else address
+
+    def _redirect(self, request, repo, rest):
+        """What has moved answers a read with 301, and a write with 307."""
+        issue = re.fullmatch(r"/issues/(\d+)(.*)", rest)
+        if repo in self.renamed:
+            address = self._by_id(self.renamed[repo], rest, request.query)
+        elif issue and (place := self.transferred.get((repo, int(issue[1])))):
+            address = self._by_id(place[0], f"/issues/{place[1]}{issue[2]}", request.query)
+        else:
+            return None
+        status = 301 if request.method == "GET" else 307
+        return status, {"message": "Moved Permanently", "url": address}, {"Location": address}
+
+    def _page(self, request, repo, rest, items):
+        """A far page of issues is refused unless the cursor from the previous page's link comes with it."""
+        has_cursor = rest == "/issues"
+        size = min(int(request.query.get("per_page", 30)), 100)
+        page = int(request.query.get("page", 1))
+        if has_cursor and page > LAST_NUMBERED_PAGE and "after" not in request.query:
+            return 422, {"message": "Pagination with the page parameter is not supported for large datasets"}
+        start = int(request.query.get("after", (page - 1) * size))
+        headers = {}
+        if start + size < len(items):
+            query = request.query | {"page": page + 1}
+            if has_cursor:
+                query["after"] = start + size
+            headers["Link"] = f'<{self._by_id(repo, rest, query)}>; rel="next"'
+        return 200, items[start : start + size], headers
+
+    def _comment(self, method, repo, number, rest, body):
         comment = next((comment for comment in self.comments if comment["id"] == number), None)
-        if not comment:
+        if not comment or f"/repos/{repo}/" not in comment["url"]:
             return NOT_FOUND
         if rest == ["reactions"]:
             self.reactions.append((number, body["content"]))
@@ -211,7 +255,8 @@ class FakeGitHub:
 
     def _issue(self, request, repo, number, rest, login):
         if not rest:
-            return 200, {"number": number, **self.issues.get(number, {})} | (
+            address = f"{self.url}/repos/{repo}/issues/{number}"
+            return 200, {"number": number, "url": address, **self.issues.get(number, {})} | (
                 {"pull_request": {"url": ""}} if number in self.pull_heads else {}
             )
         if request.method == "POST":
@@ -222,9 +267,7 @@ class FakeGitHub:
         listed = [
             comment for comment in self.comments if comment["issue_url"].endswith(f"{repo}/issues/{number}")
         ]
-        size, page = int(request.query.get("per_page", 30)), int(request.query.get("page", 1))
-        link = {"Link": f'<{self.url}{request.path}?per_page={size}&page={page + 1}>; rel="next"'}
-        return 200, listed[(page - 1) * size : page * size], link if len(listed) > page * size else {}
+        return self._page(request, repo, f"/issues/{number}/comments", listed)
 
     def _actions(self, request, repo, rest):
         match rest:

@@ -1,6 +1,7 @@
 """Who may give the bot orders."""
 
 from contextlib import suppress
+from urllib.parse import quote
 
 from perfbisect.github.api import ApiError
 from perfbisect.github.thread import IssueThread
@@ -17,9 +18,9 @@ def admit(thread: IssueThread, trigger: Trigger) -> bool:
 
 def _may_command(thread: IssueThread, login: str) -> bool:
     """Maintain counts as write here, and triage as read. Any error refuses."""
-    repository = thread.api.github.get_repo(thread.repository)
+    address = f"/repos/{thread.repository}/collaborators/{quote(login, safe='')}/permission"
     try:
-        permission = thread.api.call(lambda: repository.get_collaborator_permission(login), attempts=3)
+        permission = thread.api.call(lambda: thread.api.send("GET", address)["permission"], attempts=3)
     except ApiError as error:
         if error.status == 404:
             return False

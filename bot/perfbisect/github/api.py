@@ -1,12 +1,14 @@
 """The connection to GitHub, and the only place where requests are retried."""
 
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urljoin, urlsplit
 
-from github import Auth, BadAttributeException, Github, GithubException, RateLimitExceededException
+from github import Auth, Github, GithubException, RateLimitExceededException
 from requests import RequestException
+from requests.utils import parse_header_links
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential_jitter
 
 from perfbisect.config.environment import api_url
@@ -19,6 +21,8 @@ LONGEST_WAIT = 15 * 60
 UNNAMED_LIMIT_WAIT = 60  # GitHub's advice for a rate limit that names no time
 BACKOFF = wait_exponential_jitter(max=30, jitter=0.5)
 SECONDS_BETWEEN_WRITES = 1.0
+_REDIRECTS = (302, 307, 308)  # PyGithub follows only 301, and hands these on as if they were answers
+_MOST_REDIRECTS = 5
 
 
 class ApiError(PerfbisectError):
@@ -38,8 +42,6 @@ class GitHubClient:
             base_url=api_url(),
             auth=Auth.Token(token) if token else None,
             retry=None,
-            lazy=True,
-            per_page=PAGE,
             seconds_between_requests=None,
             seconds_between_writes=SECONDS_BETWEEN_WRITES,
         )
@@ -51,14 +53,30 @@ class GitHubClient:
 
     def send(self, method: str, path: str, body: object = None) -> dict[str, Any]:
         """One request, for use inside `call`. Unlike PyGithub, it takes no web page for a success."""
-        _, reply = self.github.requester.requestJsonAndCheck(method, path, input=body)
-        # PyGithub wraps whatever is not JSON in {"data": ...}.
-        if reply is not None and (not isinstance(reply, dict) or "data" in reply):
+        _, reply = self._request(method, path, body)
+        if reply is not None and not isinstance(reply, dict):
             raise ValueError("The reply is no JSON object.")
         return reply or {}
 
+    def listed(self, path: str, **filters: str) -> Iterator[dict[str, Any]]:
+        """Yield each item of a listing, for use inside `call`.
+
+        GitHub refuses page numbers in a long listing, so the cursor in its link to the next page is needed.
+        Only the query is taken from that link, so that the token goes nowhere else.
+        """
+        query: str | None = urlencode({**filters, "per_page": PAGE})
+        asked = set()
+        while query and query not in asked:
+            asked.add(query)
+            headers, items = self._request("GET", f"{path}?{query}")
+            if not isinstance(items, list):
+                raise ValueError("The reply is no JSON list.")
+            yield from items
+            links = parse_header_links(headers.get("link", ""))
+            query = next((urlsplit(link["url"]).query for link in links if link.get("rel") == "next"), None)
+
     def call(self, request: Callable[[], T], attempts: int = ATTEMPTS) -> T:
-        """Run `request`, which must be safe to repeat and return plain values: objects load lazily."""
+        """Run `request`, which must be safe to repeat."""
 
         def attempt() -> T:
             time.sleep(self.quiet_for())
@@ -86,17 +104,50 @@ class GitHubClient:
             raise ApiError(f"{message}.", error.status, refused=not _may_pass(error)) from error
         except RequestException as error:
             raise ApiError(f"Cannot reach {self.host} ({type(error).__name__}).") from error
-        except (AssertionError, RuntimeError) as error:
-            # PyGithub's ways of refusing a redirect or a foreign link.
-            raise ApiError(f"{self.host} gave an unusable answer: {error}. Check GITHUB_API_URL.") from error
-        except (AttributeError, BadAttributeException, LookupError, TypeError, ValueError) as error:
+        except RuntimeError as error:
+            # PyGithub refuses a 301 to another host, and Gitea's, which names no host.
+            raise ApiError(
+                f"{self.host} redirects in a way that cannot be followed. "
+                "If the repository was renamed, give its present name. Otherwise check GITHUB_API_URL.",
+                refused=True,
+            ) from error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ApiError(
                 f"{self.host} answered, but not as GitHub's API does. "
                 "A sign-in page or a proxy may be in the way."
             ) from error
 
+    def _request(self, method: str, path: str, body: object = None) -> tuple[dict[str, Any], object]:
+        """Return the reply's headers and JSON. GitHub redirects each write to a renamed repository."""
+        requester = self.github.requester
+        for _ in range(_MOST_REDIRECTS):
+            status, headers, text = requester.requestJson(method, path, input=body)
+            if status >= 400:
+                raise requester.createException(status, headers, _error_details(text))
+            if status not in _REDIRECTS:
+                return headers, json.loads(text or "null")
+            address = urljoin(api_url() + path, headers["location"])
+            if not address.lower().startswith(f"{api_url().lower()}/"):
+                raise ApiError(
+                    f"{self.host} redirects to an address outside its API, where the token is not sent. "
+                    "Check GITHUB_API_URL. A sign-in page or a proxy may be in the way.",
+                    status,
+                    refused=True,
+                )
+            path = address[len(api_url()) :]
+        raise ApiError(f"{self.host} redirects in a circle. Check GITHUB_API_URL.", status, refused=True)
+
     def _limit_message(self) -> str:
         return f"The rate limit of {self.host} is spent for another {self.quiet_for():.0f} s."
+
+
+def _error_details(text: str) -> dict[str, Any]:
+    """A proxy's error is a web page, which has no details."""
+    try:
+        details = json.loads(text)
+    except ValueError:
+        return {}
+    return details if isinstance(details, dict) else {}
 
 
 def _limit_wait(error: GithubException) -> float | None:

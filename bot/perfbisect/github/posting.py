@@ -26,15 +26,17 @@ def connect_issue(text: str) -> IssueThread:
     api = GitHubClient(read_token(*TOKENS))
     try:
         thread = IssueThread(api, repository, number)
-        thread.check_exists(attempts=3)
+        thread.locate(attempts=3)
     except ApiError as error:
         if error.status in (404, 410):
             raise BadInput(
                 f"{api.host} has no issue {repository}#{number} that this token can see. "
                 "Check --issue, GITHUB_API_URL and the token's access to the repository."
             ) from error
-        if error.refused:
+        if error.refused and error.status in (401, 403):
             raise BadInput(f"The token was refused: {error} Set GITHUB_TOKEN to a valid one.") from error
+        if error.refused:
+            raise BadInput(f"Cannot read {repository}#{number}: {error}") from error
         raise PerfbisectError(f"{error} Check GITHUB_API_URL, try later, or leave out --issue.") from error
     return thread
 

@@ -1,5 +1,9 @@
 """An issue or pull request, and our own comments on it."""
 
+import re
+from collections.abc import Iterator
+from typing import Any
+
 from github import GithubException
 from pydantic.dataclasses import dataclass
 
@@ -24,23 +28,34 @@ class IssueThread:
         self.api = api
         self.repository = repository
         self.number = number
-        self._issue = api.github.get_repo(repository).get_issue(number)
-        self._address = f"/repos/{repository}/issues"
         self._login = own_login(api)
         self._known: dict[str, Comment] = {}
 
     def __str__(self) -> str:
         return f"{self.repository}#{self.number}"
 
-    def check_exists(self, attempts: int) -> None:
-        self.api.call(lambda: self.api.send("GET", f"{self._address}/{self.number}")["number"], attempts)
+    @property
+    def _address(self) -> str:
+        return f"/repos/{self.repository}/issues"
+
+    def locate(self, attempts: int) -> None:
+        """Check that the issue exists, and take the place that it has now: it may have been transferred."""
+
+        def fetch() -> tuple[int, str]:
+            issue = self.api.send("GET", f"{self._address}/{self.number}")
+            return issue["number"], issue.get("url") or ""
+
+        number, url = self.api.call(fetch, attempts)
+        if place := re.search(rf"/repos/([\w.-]+/[\w.-]+)/issues/{number}$", url):
+            self.repository = place[1]
+            self.number = number
 
     def own_comments(self) -> list[Comment]:
         return self.api.call(self._list_own)
 
     def anyone_wrote(self, *keys: str) -> bool:
         markers = tuple(map(marker, keys))
-        bodies = self.api.call(lambda: [comment.body or "" for comment in self._issue.get_comments()])
+        bodies = self.api.call(lambda: [comment.get("body") or "" for comment in self._comments()])
         return any(body.startswith(markers) for body in bodies)
 
     def write(self, key: str, text: str, attempts: int = ATTEMPTS) -> Comment:
@@ -48,7 +63,8 @@ class IssueThread:
         return self.api.call(lambda: self._write(key, f"{marker(key)}\n{text}"), attempts)
 
     def react(self, comment_id: int, reaction: str) -> None:
-        self.api.call(lambda: self._issue.get_comment(comment_id).create_reaction(reaction), attempts=2)
+        address = f"{self._address}/comments/{comment_id}/reactions"
+        self.api.call(lambda: self.api.send("POST", address, {"content": reaction}), attempts=2)
 
     def _write(self, key: str, body: str) -> Comment:
         if known := self._known.get(key) or self._find(key):
@@ -74,11 +90,14 @@ class IssueThread:
                 return comment
         return None
 
+    def _comments(self) -> Iterator[dict[str, Any]]:
+        return self.api.listed(f"{self._address}/{self.number}/comments")
+
     def _list_own(self) -> list[Comment]:
         return [
-            Comment(comment.id, comment.html_url, comment.body)
-            for comment in self._issue.get_comments()
-            if comment.user and comment.body and self._is_own(comment.user.login)
+            Comment(comment["id"], comment["html_url"], comment["body"])
+            for comment in self._comments()
+            if comment.get("user") and comment.get("body") and self._is_own(comment["user"]["login"])
         ]
 
     def _is_own(self, login: str) -> bool:

@@ -4,9 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from itertools import count
-
-from github.Issue import Issue
+from typing import Any
 
 from perfbisect.config.environment import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
@@ -41,18 +39,21 @@ class _Issue:
 
 def connect_tracker(text: str) -> "Tracker":
     """A wrong name or token shows tonight, not with the first slowdown. A server that is down can wait."""
-    tracker = Tracker(api := GitHubClient(read_token(*TOKENS)), name := parse_repository(text.strip()))
+    api = GitHubClient(read_token(*TOKENS))
+    name = parse_repository(text.strip())
     try:
-        has_issues = api.call(lambda: api.send("GET", f"/repos/{name}"), attempts=1).get("has_issues", True)
+        repository = api.call(lambda: api.send("GET", f"/repos/{name}"), attempts=1)
     except ApiError as error:
         if error.refused:
             raise BadInput(
                 f"Cannot open issues in {name}: {error} Check the name and GITHUB_TOKEN."
             ) from error
-        return tracker
-    if not has_issues:
+        return Tracker(api, name)
+    if not repository.get("has_issues", True):
         raise BadInput(f"{name} has its issues turned off. Turn them on, or name another repository.")
-    return tracker
+    if repository.get("archived"):
+        raise BadInput(f"{name} is archived, so no issue can be opened in it. Name another repository.")
+    return Tracker(api, repository.get("full_name") or name)  # It may have been renamed.
 
 
 @dataclass
@@ -114,23 +115,17 @@ class Tracker:
 
     def _list(self, since: datetime) -> list[_Issue]:
         """Closed ones too. A stranger's marker counts for nothing."""
-        pages = self.api.github.get_repo(self.name).get_issues(state="all", since=since)
-        issues: dict[int, Issue] = {}
-        for page in count():  # by number, since PyGithub misreads Gitea's links to the next page
-            if not (new := {each.number: each for each in pages.get_page(page) if each.number not in issues}):
-                break
-            issues |= new
+        address = f"/repos/{self.name}/issues"
         found = []
-        for issue in issues.values():
-            if (marked := _MARKER.match(issue.body or "")) and self._is_trusted(issue):
-                found.append(
-                    _Issue(issue.number, issue.html_url, marked[1], marked[2].split(), marked[3].split())
-                )
+        for issue in self.api.listed(address, state="all", since=f"{since:%Y-%m-%dT%H:%M:%SZ}"):
+            if (marked := _MARKER.match(issue.get("body") or "")) and self._is_trusted(issue):
+                kind, commits, like = marked.groups()
+                found.append(_Issue(issue["number"], issue["html_url"], kind, commits.split(), like.split()))
         return found
 
-    def _is_trusted(self, issue: Issue) -> bool:
-        login = issue.user.login if issue.user else ""
-        return login.endswith("[bot]") or login == self._login or issue.author_association in _TRUSTED
+    def _is_trusted(self, issue: dict[str, Any]) -> bool:
+        login = (issue.get("user") or {}).get("login", "")
+        return login.endswith("[bot]") or login == self._login or issue.get("author_association") in _TRUSTED
 
 
 def _identity(news: News, history: Repository) -> tuple[str, list[str], list[str]]:
