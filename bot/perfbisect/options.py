@@ -135,7 +135,7 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
     budget: float | None = _option(_EFFORT | {"resume"}, "stop cleanly by then", "2h", parse_duration)
     fresh: bool = _option(_EFFORT - {"watch"}, "measure anew instead of resuming")
     false_blame: float | None = _option(_BISECT | _EARLY, "overrides search.false_blame", "P", _chance)
-    allow_huge_gap: bool = _option(_BISECT | {"reproduction"}, "go on when the ends are over 100 times apart")
+    allow_huge_gap: bool = _option(_QUESTION, "go on when the ends are over 100 times apart")
     explain: bool = _option(
         _EXPLAIN, "also check the output, the lines and, of a culprit, its revert and the tip"
     )

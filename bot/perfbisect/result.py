@@ -13,6 +13,7 @@ MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
 Kind = Literal["bisect", "compare", "check", "watch"]
 Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # why running again would not help
+DoubtKind = Literal["huge_gap", "failures", "lost_rows", "slow_launches", "digits", "left_out", "output"]
 
 
 class ResultModel(BaseModel):
@@ -218,6 +219,14 @@ class SlowLaunches(ResultModel):
     beyond_chance: bool
 
 
+class Doubt(ResultModel):
+    """Why two sides cannot be called alike, whatever their usual launches show."""
+
+    kind: DoubtKind
+    summary: str  # a whole sentence
+    metrics: list[str] = Field(default_factory=list)
+
+
 class Probe(ResultModel):
     commit: str
     position: int | None  # 0 is GOOD; None is off the line from GOOD to BAD
@@ -313,6 +322,7 @@ class TargetResult(ResultModel):
     variation: dict[str, float] = Field(default_factory=dict)  # between builds, where shown; by metric
     dismissed: list[Dismissed] = Field(default_factory=list)
     slow_launches: SlowLaunches | None = None
+    doubts: list[Doubt] = Field(default_factory=list)
     dips: list[Dip] = Field(default_factory=list)
     probes: list[Probe] = Field(default_factory=list)
     notices: list[str] = Field(default_factory=list)
@@ -328,6 +338,11 @@ class TargetResult(ResultModel):
     machine: dict[str, str] = Field(default_factory=dict)
     before_machine: dict[str, str] | None = None  # that of `before_target`
     seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
+
+    @property
+    def output_differs(self) -> bool:
+        """In a check that found no slowdown."""
+        return bool(self.same_output and self.same_output.status == "no")
 
     @property
     def before_target(self) -> str | None:
@@ -401,7 +416,9 @@ class Result(ResultModel):
         if "error" in verdicts:
             return 3
         if self.kind == "check":
-            return 1 if "culprit" in verdicts else 4 if "inconclusive" in verdicts else 0
+            if "culprit" in verdicts or any(target.output_differs for target in self.targets):
+                return 1
+            return 4 if "inconclusive" in verdicts else 0
         if self.kind == "watch":
             return 4 if any(target.stopped for target in self.targets) else 0
         if upstream or "culprit" in verdicts or verdicts == {"compared"}:

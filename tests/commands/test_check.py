@@ -151,7 +151,8 @@ def test_explain_finds_the_lines_and_compares_the_output_of_a_faster_change(toy,
     edit(toy, "300.00")
     (toy.repo.path / "answer.sh").write_text("echo 0\n")
     ran = cli("check", "--explain")
-    assert ran.status == 0 and "Warning: The output differs: the base gives 42, the change 0" in ran.out
+    assert ran.status == 1 and ran.out.startswith("Other output")
+    assert "the base gives 42, the change 0" in ran.out.splitlines()[0]
 
 
 @pytest.mark.usefixtures("cxx_and_make", "small_shapes")

@@ -39,7 +39,7 @@ _DESCRIPTIONS = {
     "init": "Write the workflows, the action and a config for this machine. It overwrites nothing.",
 }
 _OWN_EXITS = {
-    "check": "exit codes: 0 no slowdown, 1 a confirmed slowdown, 2 bad input, 3 a failure, 4 undecided",
+    "check": "exit codes: 0 no slowdown, 1 slower or other output, 2 bad input, 3 a failure, 4 undecided",
     "watch": "exit codes: 0 the pass finished, 2 bad input, 3 a failure, 4 the budget ran out",
     "init": "",
 }

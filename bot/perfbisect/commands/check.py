@@ -11,7 +11,13 @@ from perfbisect.commands.change import resolve_change
 from perfbisect.commands.explain.culprit import Culprit, step_of
 from perfbisect.commands.explain.steps import explain_change
 from perfbisect.commands.run import Run
-from perfbisect.commands.unjudged import notices
+from perfbisect.commands.safeguards import (
+    describe_doubts,
+    largest_possible,
+    notices,
+    slow_launches,
+    with_setting,
+)
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
@@ -19,12 +25,14 @@ from perfbisect.measure.observations import Observations
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
 from perfbisect.result import Finding, Result, TargetResult
-from perfbisect.stats.check import CLOSELY
 from perfbisect.stats.check import check as check_pair
 from perfbisect.stats.protocol import EndFailed, Goal, Outcome
+from perfbisect.stats.safeguards import CLOSELY
 from perfbisect.stats.screen import WIDE_GAP
+from perfbisect.stats.slow_launches import LEAST_ROUNDS
 
 _GIVEN = Cell(None)
+_SIDES = "the base", "the change"
 
 
 def check(request: Request, listener: Listener) -> Result:
@@ -32,7 +40,7 @@ def check(request: Request, listener: Listener) -> Result:
     with ExitStack() as held:
         run = Run("check", resolve_change(request), listener, held)
         allowance = (options.false_blame or search.false_blame) / max(len(set(options.target)), 1)
-        goal = Goal("slower", search.min_effect, allowance, options.metric)
+        goal = Goal("slower", search.min_effect, allowance, options.metric, options.allow_huge_gap)
         runners = run.start([goal.min_effect, goal.false_blame, options.sweep])
         checks = [
             _Check(run, each, goal, TargetResult(name=each.progress.name, verdict="not_reproduced"))
@@ -48,6 +56,7 @@ def check(request: Request, listener: Listener) -> Result:
         for each in (each for each in checks if each.found.verdict != "error"):
             widest = max(each.culprits, key=lambda culprit: step_of(culprit.lead), default=None)
             explain_change(run, each.runner, widest, each.found)
+            each.conclude()
         return run.save(targets)
 
 
@@ -75,7 +84,15 @@ class _Check:
         except PerfbisectError as error:
             found.verdict, found.error = "error", str(error)
             return
-        found.verdict = "culprit" if found.findings else "inconclusive" if found.stopped else found.verdict
+        self.conclude()
+
+    def conclude(self) -> None:
+        found = self.found
+        if found.findings:
+            found.verdict = "culprit"
+        elif found.doubts or found.stopped:
+            found.verdict = "inconclusive"
+            found.stopped = found.stopped or found.doubts[0].summary
 
     def _sweep(self, grid: Sequence[Sequence[Cell]]) -> None:
         goal = replace(self.goal, false_blame=self.goal.false_blame / sum(map(len, grid)))
@@ -102,7 +119,8 @@ class _Check:
             measurer.require(*commits.line)
         try:
             harmless = max(CLOSELY * goal.min_effect, 0 if is_given else WIDE_GAP)
-            outcome = check_pair(measurer, commits.good, commits.bad, goal, harmless)
+            least_rounds = LEAST_ROUNDS if is_given else 0
+            outcome = check_pair(measurer, commits.good, commits.bad, goal, harmless, least_rounds)
         except EndFailed as failure:
             role = "The base" if failure.node == commits.good else "The change"
             if is_given:
@@ -132,10 +150,12 @@ class _Check:
         found.findings += findings
         if findings:
             self.culprits.append(Culprit(runner, commits, findings, goal, changes.keys()))
-        elif outcome.verdict == "inconclusive":
+        elif outcome.verdict == "inconclusive" and not outcome.doubts:
             found.stopped = f"With {cell.title}: " * (cell != _GIVEN) + outcome.stopped
-        for metric, cost in outcome.largest_possible.items():
-            bounds = seen.value(metric, min(max(cost, 0), 50)) - 1, found.largest_possible.get(metric, 0)
-            found.largest_possible[metric] = max(bounds, key=abs)
+        doubts = describe_doubts(seen, commits.line, _SIDES, outcome.doubts)
+        found.doubts += doubts if cell == _GIVEN else with_setting(doubts, cell.title)
+        found.slow_launches = found.slow_launches or slow_launches(seen, commits.line)
+        for metric, bound in largest_possible(seen, outcome).items():
+            found.largest_possible[metric] = max(bound, found.largest_possible.get(metric, 0), key=abs)
         if changes:
-            found.notices += notices(seen, commits.line, ("the base", "the change"), goal.min_effect)
+            found.notices += notices(seen, commits.line, _SIDES, goal.min_effect)

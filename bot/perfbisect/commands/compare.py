@@ -6,15 +6,16 @@ from contextlib import ExitStack
 
 from perfbisect.commands.explain.profile import Side, profile_widest
 from perfbisect.commands.run import Run
-from perfbisect.commands.unjudged import notices, slow_launches
+from perfbisect.commands.safeguards import describe_doubts, notices, slow_launches, with_setting
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
-from perfbisect.result import Releases, Result, TargetResult
-from perfbisect.stats.compare import compare as compare_nodes
-from perfbisect.stats.protocol import EndFailed
+from perfbisect.result import Doubt, Releases, Result, TargetResult
+from perfbisect.stats.compare import compare_with_safeguards
+from perfbisect.stats.protocol import EndFailed, Goal
+from perfbisect.stats.slow_launches import LEAST_ROUNDS
 
 # A sweep shows where a gap is. One cell can then be measured closely.
 _ROUNDS, _ROUNDS_A_CELL = 20, 6
@@ -58,7 +59,9 @@ def _compare_on(run: Run, before: Runner, after: Runner, grid: Sequence[tuple[st
             raise
         except PerfbisectError as error:
             target.error = str(error)
-            target.notices += [f"With `{shlex.join(cell)}`: {str(error).splitlines()[0]}"] * bool(cell)
+            if cell:
+                failure = Doubt(kind="failures", summary=str(error).splitlines()[0])
+                target.doubts += with_setting([failure], f"`{shlex.join(cell)}`")
     if target.metrics:
         sides = Side(before, run.commits.good), Side(after, run.commits.bad)
         target.error, target.explanation = None, profile_widest(run, sides, target.metrics)
@@ -72,21 +75,26 @@ def _measure(run: Run, before: Runner, after: Runner, cell: tuple[str, ...], tar
     commits, measurer = run.commits, run.measurer(after, run.commits, cell)
     ends = measurer.node(commits.good, args=cell, runner=before), measurer.node(commits.bad, args=cell)
     measurer.require(*ends)
-    min_effect, rounds = after.workload.config.search.min_effect, _ROUNDS_A_CELL if cell else _ROUNDS
+    min_effect = after.workload.config.search.min_effect
+    goal = Goal(min_effect=min_effect, allow_huge_gap=run.request.options.allow_huge_gap)
+    most_rounds, least_rounds = (_ROUNDS_A_CELL, 0) if cell else (_ROUNDS, LEAST_ROUNDS)
     try:
-        shifts = compare_nodes(measurer, *ends, min_effect=min_effect, max_rounds=rounds)
+        found = compare_with_safeguards(measurer, *ends, goal, most_rounds, least_rounds)
     except EndFailed as failure:
         runner, commit = (before, commits.good) if failure.node == ends[0] else (after, commits.bad)
         role = commits.label(commit) if before is after else f"Target {runner.workload.target.name}"
         raise end_failed(measurer.seen, failure.node, role, run.folder / after.progress.name) from failure
-    if not shifts:
+    if not found.shifts:
         raise PerfbisectError("The two sides have no metric in common. Give them the same test sizes.")
     facts = {
         "before_target": before.workload.target.name if before is not after else None,
         "setting": shlex.join(cell) or None,
     }
-    target.metrics += [change.model_copy(update=facts) for change in measurer.seen.changes(shifts)]
+    target.metrics += [change.model_copy(update=facts) for change in measurer.seen.changes(found.shifts)]
     labels = [commits.label(commit) for commit in (commits.good, commits.bad)]
     names = labels if before is after else [each.workload.target.name for each in (before, after)]
     target.notices += notices(measurer.seen, ends, names, min_effect)
+    doubts = describe_doubts(measurer.seen, ends, names, found.doubts)
+    doubts += describe_doubts(measurer.seen, ends[::-1], names[::-1], found.reverse_doubts)
+    target.doubts += with_setting(doubts, f"`{shlex.join(cell)}`") if cell else doubts
     target.slow_launches = target.slow_launches or slow_launches(measurer.seen, ends)

@@ -9,7 +9,7 @@ from pathlib import Path
 from perfbisect.builds.patches import Patches
 from perfbisect.commands.release_steps import in_commits
 from perfbisect.commands.run import Run
-from perfbisect.commands.unjudged import notices, slow_launches
+from perfbisect.commands.safeguards import describe_doubts, largest_possible, notices, slow_launches
 from perfbisect.errors import EndBroken, PerfbisectError
 from perfbisect.events import Event, Found, Speed, Withdrawn
 from perfbisect.history.bisect_log import Word, write_bisect_log
@@ -128,17 +128,14 @@ def _result(
             marks, answer = [(steps[0].before, "good"), (answer[-1], "bad")], ()
         log = write_file(folder, f"{log_name}-{number}.log", log_of(tuple(marks), answer).encode())
         findings += _findings(seen, commits.repository, steps, log)
-    way, fit = 1 if goal.find == "slower" else -1, outcome.fit()
+    fit = outcome.fit()
     return TargetResult(
         name=runner.progress.name,
         verdict=outcome.verdict,
         findings=findings,
         remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
         metrics=seen.changes(outcome.ends),
-        largest_possible={
-            metric: seen.value(metric, way * min(cost, 50)) - 1
-            for metric, cost in outcome.largest_possible.items()
-        },
+        largest_possible=largest_possible(seen, outcome, goal.find),
         stopped=outcome.stopped or None,
         obstacle=outcome.obstacle,
         variation=dict(outcome.variation),
@@ -152,6 +149,7 @@ def _result(
             for it in outcome.dismissed
         ],
         slow_launches=slow_launches(seen, ends, faster=goal.find == "faster"),
+        doubts=describe_doubts(seen, ends, ("GOOD", "BAD"), outcome.doubts),
         notices=[
             *notices(seen, ends, ("GOOD", "BAD"), goal.min_effect, fit),
             *[_SAME_BUILD] * (outcome.verdict == "not_reproduced" and not seen.costs),

@@ -13,7 +13,7 @@ from perfbisect.report import checked
 from perfbisect.report.answer import STATES
 from perfbisect.report.escape import code
 from perfbisect.report.markdown import render_markdown
-from perfbisect.result import Result
+from perfbisect.result import Result, TargetResult
 
 
 def report(plan: JobPlan, config: Config) -> str:
@@ -49,5 +49,10 @@ def notify(thread: IssueThread, occasion: str, plan: JobPlan, line: str) -> None
 
 
 def verdicts(result: Result) -> str:
-    states = STATES | (checked.STATES if result.kind == "check" else {})
-    return "; ".join(f"{code(target.name)}: {states[target.verdict]}" for target in result.targets)
+    return "; ".join(f"{code(target.name)}: {_state(result, target)}" for target in result.targets)
+
+
+def _state(result: Result, target: TargetResult) -> str:
+    if result.kind == "check":
+        return checked.state(target)
+    return STATES[target.verdict]

@@ -77,6 +77,8 @@ class JournaledMeasurer:
 
         launches = self._replay.round(purpose, nodes, launch_now, self._ends_ran)
         self._rounds.remember(launches)
+        for node, reason in self._replay.answer(["retried"], self._rounds.take_retried, keep=bool):
+            self.seen.failed_launches[node].append(reason)
         launches = self._under_known_names(launches, nodes)
         answers = {launch.node: costs for launch in launches if (costs := self.seen.add(launch))}
         if len(self._ends) > 1 and answers.keys() >= set(self._ends):
@@ -100,6 +102,9 @@ class JournaledMeasurer:
 
     def rounding(self, node: Node) -> Costs:
         return self.seen.rounding(node)
+
+    def failed_launches(self, node: Node) -> int:
+        return len(self.seen.failed_launches[node])
 
     def identical(self, first: Node, second: Node) -> bool:
         def compare_now() -> bool:

@@ -44,6 +44,8 @@ def _place(amount: float) -> int:
 class Observations:
     launches: dict[Node, int] = field(default_factory=dict)  # of each node, in the order first built
     failures: dict[Node, Broken] = field(default_factory=dict)
+    # The cause of each failed attempt, also where the next one worked.
+    failed_launches: dict[Node, list[str]] = field(default_factory=lambda: defaultdict(list))
     settings: dict[Node, Mapping[str, str]] = field(default_factory=dict)
     seconds: dict[Node, float] = field(default_factory=dict)  # of its slowest launch
     costs: dict[Node, dict[str, "array[float]"]] = field(default_factory=dict)  # of each launch, by metric
@@ -58,6 +60,7 @@ class Observations:
     def add(self, launch: Launch) -> Costs:
         if launch.failure:
             self.failures[launch.node] = Broken(f"does not run: {launch.failure}", launch.log)
+            self.failed_launches[launch.node].append(launch.failure)
             return {}
         self.launches[launch.node] = self.launches.get(launch.node, 0) + 1
         self.settings[launch.node] = launch.settings

@@ -49,12 +49,19 @@ class Rounds:
         self._slowest = 0.0
         self._rounds = 0
         self._working: dict[str, tuple[Subject, Build]] = {}
+        self._retried: list[tuple[str, str]] = []
         self._constant: set[str] = set()  # disturbances that measuring again does not escape
 
     def remember(self, launches: list[Launch]) -> None:
         self._rounds += 1
         self._slowest = max([self._slowest, *(each.seconds for each in launches if not each.failure)])
         self._progress.launch_seconds += [launch.seconds for launch in launches]
+
+    def take_retried(self) -> list[tuple[str, str]]:
+        """Return the node and cause of each attempt since the last call that failed before one worked."""
+        retried = self._retried
+        self._retried = []
+        return retried
 
     def run(self, subjects: Mapping[str, Subject]) -> list[Launch]:
         for repeats in count():
@@ -92,6 +99,8 @@ class Rounds:
                 break
         for reason in failures if node in self._working and not subject.modified else ():
             self._progress.tally("failed", f"{subject.commit} {reason}", 1)
+        if not launch.failure:
+            self._retried += [(node, reason) for reason in failures]
         return launch
 
     def _launch(self, node: str, subject: Subject, build: Build | Broken) -> Launch:

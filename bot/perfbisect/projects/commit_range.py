@@ -89,7 +89,8 @@ def open_range(request: Request, *, ordered: bool = True) -> CommitRange:
     notices += _uncommitted(repository, {request.good: good, request.bad: bad})
     if not ordered:
         notices += _behind(repository, request, good, bad)
-        return CommitRange(repository, project, [good, bad], 0, ends.resolutions, notices)
+        count = repository.count(bad, after=good)
+        return CommitRange(repository, project, [good, bad], count, ends.resolutions, notices)
     line = line_between(repository, good, bad, lambda commit: project.is_own(repository, commit))
     return CommitRange(
         repository, project, line.commits, line.total, ends.resolutions, notices + line.notices

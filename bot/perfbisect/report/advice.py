@@ -5,20 +5,40 @@ from collections.abc import Iterator
 
 from perfbisect.report import changes
 from perfbisect.report.answer import Findings, sought, steps, upstream_steps
+from perfbisect.report.escape import one_line
 from perfbisect.report.findings import explanations
 from perfbisect.report.models import options_of
 from perfbisect.report.names import Names
-from perfbisect.report.text import Line, literal
-from perfbisect.result import Result, SweepCell, TargetResult
+from perfbisect.report.text import Fragment, Line, literal
+from perfbisect.result import DoubtKind, Result, SweepCell, TargetResult
 
 WORTH_USING = 0.5  # the part of a step that a setting must bring back to be advised
 _MOST_GAPS = 2
+_LONGEST_COMMAND = 2000
 _AROUND = {
     "digits": "Have the benchmark print more digits, or give it more work if it prints a time.",
     "variation": "Build with `-falign-functions=64 -falign-loops=64`, which evens out code layout.",
     "masked": "Give `--patch FILE` with a revert of the withdrawn commit, to find the later one.",
     "unreleased": "Leave out `--releases`, to search those commits from source.",
 }
+_AGAINST_DOUBT: dict[DoubtKind, str] = {
+    "huge_gap": "If both sides do the same work and print the same unit, add `--allow-huge-gap`.",
+    "failures": "Launch the workload repeatedly by hand, to see why it fails.",
+    "lost_rows": "Have both sides print the same rows, or judge one that they share with `--metric`.",
+    "slow_launches": (
+        "To bisect slow launches, have the workload repeat its work some 20 times and report the mean."
+    ),
+    "digits": _AROUND["digits"],
+    "left_out": "`git add` or commit what belongs to the change, and list the rest in `.git/info/exclude`.",
+    "output": "Run it again once the outputs can be compared, or leave out `--explain`.",
+}
+
+
+def against_doubts(target: TargetResult) -> Iterator[Line]:
+    kinds = [doubt.kind for doubt in target.doubts]
+    if target.slow_launches and target.slow_launches.beyond_chance:
+        kinds.append("slow_launches")
+    yield from (_AGAINST_DOUBT[kind] for kind in kinds)
 
 
 def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
@@ -41,8 +61,7 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
             literal(options_of(cell)),
             ".",
         ]
-    if target.slow_launches and target.slow_launches.beyond_chance:
-        yield "To bisect slow launches, have the workload repeat its work some 20 times and report the mean."
+    yield from against_doubts(target)
     if target.obstacle:
         yield _AROUND[target.obstacle]
     elif target.verdict == "not_reproduced":
@@ -98,9 +117,10 @@ def _after_step(result: Result, step: Findings) -> Iterator[Line]:
 
 
 def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
-    if any(changes.moved(change, result) for change in target.metrics) and not sought(target.metrics, result):
-        opposite = "faster" if result.find == "slower" else "slower"
-        yield f"The ends differ the other way. `--find {opposite}` looks for that commit."
+    same_way = sought(target.metrics, result)
+    if any(changes.moved(change, result) and change not in same_way for change in target.metrics):
+        command = Fragment(one_line(_other_search(result), _LONGEST_COMMAND), code=True)
+        yield ["The ends differ the other way. ", command, " looks for that commit."]
     if any(other.findings for other in result.targets):
         return  # the report's change was reproduced, on another target
     if result.project == "custom" and not target.metrics:
@@ -123,9 +143,16 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
     yield "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."
 
 
+def _other_search(result: Result) -> str:
+    """Return the run's own command, turned to the opposite direction."""
+    own, separator, workload = (result.command or f"perfbisect {_ends(result)}").partition(" -- ")
+    opposite = "faster" if result.find == "slower" else "slower"
+    return f"{own.replace(' --find faster', '')} --find {opposite}{separator}{workload}"
+
+
 def _after_comparison(result: Result, target: TargetResult) -> Iterator[Line]:
     differing = [c for c in target.metrics if changes.moved(c, result) and not c.before_target]
-    if differing and result.good != result.bad:
+    if differing and result.commit_count > 1:  # one commit leaves nothing to search
         largest = changes.largest_first([c for c in differing if changes.worse(c)] or differing)[0]
         command = f"perfbisect {_ends(result)}" + " --find faster" * (not changes.worse(largest))
         command += f" -- {largest.setting}" if largest.setting else ""

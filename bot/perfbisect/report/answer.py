@@ -1,9 +1,9 @@
 """The one line that answers the question, for a whole run and for each target."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from perfbisect.report import changes
-from perfbisect.report.caveats import leads_with_slow_launches, slow_launches
+from perfbisect.report.caveats import leading_doubt, leads_with_slow_launches, slow_launches
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Finding, Result, TargetResult, Verdict
@@ -69,7 +69,7 @@ def joint_answer(result: Result) -> Line:
         by_state.setdefault(STATES[target.verdict] + _on_generated(target), []).append(literal(target.name))
     states = ([f"{state}: ", series(names, most=4)] for state, names in by_state.items())
     lead = "No commit is named" if result.kind == "bisect" else "No comparison finished"
-    return [strong(lead), " (", series(states, "; "), ")."]
+    return [strong(lead), " (", series(states, "; "), ").", _largest_move(result, result.targets)]
 
 
 def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
@@ -79,37 +79,17 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
         return _found(result, [(step, []) for step in found], first_line=first_line)
     match target.verdict:
         case "not_reproduced":
-            lead = strong(f"Not reproduced{_on_generated(target)}:")
-            claim: Line = [bad, f" is not measurably {result.find} than ", good, " here."]
-            if target.look_back and not target.look_back.good:
-                tried = plural(sum(not each.skipped for each in target.look_back.tried), "older commit")
-                claim = [
-                    bad,
-                    f" is not measurably {result.find} than any of {tried} here, back to ",
-                    good,
-                    ".",
-                ]
-            if target.variation and sought(target.metrics, result):
-                claim = [good, " and ", bad, " differ by no more than builds of harmless commits do."]
-            if target.slow_launches and leads_with_slow_launches(target):
-                usual: Line = [
-                    "a usual launch of ",
-                    bad,
-                    f" is not measurably {result.find} than one of ",
-                    good,
-                ]
-                return [lead, " ", usual, ". ", slow_launches(target.slow_launches, target)]
-            return [lead, " ", claim, _possible(target)]
+            return _not_reproduced(result, target)
         case "gradual":
             gap = changes.phrase(sought(target.metrics, result) or target.metrics, result)
             step = f", but no step is seen to reach {result.min_effect * 100:g}%, so no commit is named."
             ends: Line = [good, " and ", bad, " differ", [" in ", gap] if gap else ""]
-            return [strong("Gradual:"), " ", ends, step, _possible(target, "step")]
+            return [strong("Gradual:"), " ", ends, step, _possible(target.largest_possible, "step")]
         case "error":
             cause = (target.error or "").strip().partition("\n")[0]
             return [strong("Failed:"), " ", cause or "no cause given."]
         case "compared":
-            return _compared(result, target)
+            return [_compared(result, target), _doubt(result, target)]
         case _ if result.kind == "compare":
             return [strong("Inconclusive:"), " the comparison did not finish."]
         case _ if target.look_back and not target.look_back.good:
@@ -119,6 +99,59 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
         case _:
             where = [" ", still_open(result, target)] if target.remaining else ""
             return [strong("Inconclusive:"), " no commit is named yet.", where]
+
+
+def _not_reproduced(result: Result, target: TargetResult) -> Line:
+    names = Names(result)
+    good, bad = names.name(result.good), names.name(result.bad)
+    lead = strong(f"Not reproduced{_on_generated(target)}:")
+    same_way = sought(target.metrics, result)
+    other_way = [each for each in target.metrics if changes.moved(each, result) and each not in same_way]
+    # With --metric, the table has rows that were not searched.
+    searched = target.largest_possible.keys()
+    unsearched = [each for each in same_way if each.metric not in searched]
+    where: Line = [" in ", series(map(literal, searched), most=3)] if unsearched and searched else ""
+    claim: Line = [bad, f" is not measurably {result.find} than ", good, where, " here."]
+    if target.look_back and not target.look_back.good:
+        tried = plural(sum(not each.skipped for each in target.look_back.tried), "older commit")
+        claim = [
+            bad,
+            f" is not measurably {result.find} than any of {tried}",
+            where,
+            " here, back to ",
+            good,
+            ".",
+        ]
+    if target.variation and same_way:
+        claim = [good, " and ", bad, " differ by no more than builds of harmless commits do."]
+    elif same_way:
+        claim = [
+            claim,
+            f" Not confirmed, but measured {result.find}: ",
+            changes.phrase(same_way, result),
+            ".",
+        ]
+    if other_way:
+        opposite = "faster" if result.find == "slower" else "slower"
+        claim = [claim, f" It is {opposite}: ", changes.phrase(other_way, result), "."]
+    if target.slow_launches and leads_with_slow_launches(result, target):
+        return [lead, " a usual launch of ", claim, " ", slow_launches(target.slow_launches, result)]
+    settled = {each.metric for each in other_way}
+    bounds = {metric: bound for metric, bound in target.largest_possible.items() if metric not in settled}
+    return [lead, " ", claim, _doubt(result, target), _possible(bounds)]
+
+
+def _doubt(result: Result, target: TargetResult) -> Line:
+    doubt = leading_doubt(result, target)
+    return [" ", doubt.summary] if doubt else ""
+
+
+def _largest_move(result: Result, targets: Sequence[TargetResult]) -> Line:
+    moves = [(c, target) for target in targets for c in target.metrics if changes.moved(c, result)]
+    if not moves:
+        return ""
+    change, target = max(moves, key=lambda move: changes.size(move[0]))
+    return [" The ends differ most on ", literal(target.name), ": ", changes.phrase([change], result), "."]
 
 
 def still_open(result: Result, target: TargetResult) -> Line:
@@ -187,8 +220,8 @@ def _on_generated(target: TargetResult) -> str:
     return " on a twin" if model.twin else " on the generated model" * model.generated
 
 
-def _possible(target: TargetResult, what: str = "change") -> Line:
-    bounds = sorted(target.largest_possible.items(), key=lambda bound: -abs(bound[1]))
+def _possible(largest: Mapping[str, float], what: str = "change") -> Line:
+    bounds = sorted(largest.items(), key=lambda bound: -abs(bound[1]))
     listed = series(([literal(metric), f" {changes.percent(bound)}"] for metric, bound in bounds), most=3)
     return [f" The largest {what} still possible: ", listed, "."] if bounds else ""
 
@@ -200,6 +233,8 @@ def _compared(result: Result, target: TargetResult) -> Line:
     differing = [change for change in target.metrics if changes.moved(change, result)]
     if not target.metrics:
         return [strong("Nothing to compare:"), " no metric was measured on both sides."]
+    if not differing and target.doubts:
+        return [strong("Compared:"), " ", pair, ". Their usual figures show no clear difference."]
     if not differing:
         return [strong("No clear difference:"), " ", pair, "."]
     cells = {change.setting for change in target.metrics}
@@ -223,10 +258,13 @@ def _compared(result: Result, target: TargetResult) -> Line:
 
 def _compared_targets(result: Result, compared: Sequence[TargetResult]) -> Line:
     moves = [(c, target) for target in compared for c in target.metrics if changes.moved(c, result)]
+    doubts = [[" On ", literal(t.name), ":", _doubt(result, t)] for t in compared if t.doubts][:1]
+    if not moves and doubts:
+        return [strong("Compared:"), " the usual figures show no clear difference.", doubts]
     if not moves:
         quiet = series((literal(target.name) for target in compared), most=4)
         return [strong("No clear difference"), " on ", quiet, "."]
     change, target = max(moves, key=lambda move: changes.size(move[0]))
     where: Line = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
     largest = changes.phrase([change], result)
-    return [strong("Compared:"), " the largest change is on ", where, ", ", largest, "."]
+    return [strong("Compared:"), " the largest change is on ", where, ", ", largest, ".", doubts]

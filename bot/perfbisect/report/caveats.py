@@ -1,11 +1,13 @@
-"""What was seen and is not named: luck, withdrawn steps and slow launches."""
+"""What was seen and is not named: luck, withdrawn steps, slow launches and doubts."""
 
 from collections.abc import Iterator
 
 from perfbisect.report import changes
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, literal, series
-from perfbisect.result import Dismissed, Result, SlowLaunches, TargetResult
+from perfbisect.result import Dismissed, Doubt, Result, SlowLaunches, TargetResult
+
+_SIDES = {"compare": ("the first side", "the second"), "check": ("the base", "the change")}
 
 
 def caveats(result: Result, target: TargetResult) -> Iterator[Line]:
@@ -32,17 +34,31 @@ def caveats(result: Result, target: TargetResult) -> Iterator[Line]:
             ", but is withdrawn: reverting it on BAD recovers nothing.",
         ]
     yield from _pooled(target, names)
-    if (slow := target.slow_launches) and not leads_with_slow_launches(target):
-        yield [slow_launches(slow, target), "" if slow.beyond_chance else " That may be chance."]
+    yield from (doubt.summary for doubt in target.doubts if doubt is not leading_doubt(result, target))
+    is_told = leads_with_slow_launches(result, target) or "slow_launches" in {x.kind for x in target.doubts}
+    if (slow := target.slow_launches) and not is_told:
+        yield [slow_launches(slow, result), "" if slow.beyond_chance else " That may be chance."]
 
 
-def leads_with_slow_launches(target: TargetResult) -> bool:
+def leading_doubt(result: Result, target: TargetResult) -> Doubt | None:
+    """Return the one that the target's answer states."""
+    if result.kind == "check":
+        is_stated = not (target.findings or target.output_differs)
+        return next((x for x in target.doubts if is_stated and x.summary == target.stopped), None)
+    if target.verdict not in ("not_reproduced", "compared") or leads_with_slow_launches(result, target):
+        return None
+    return next(iter(target.doubts), None)
+
+
+def leads_with_slow_launches(result: Result, target: TargetResult) -> bool:
     slow = target.slow_launches
-    return bool(slow and slow.beyond_chance and target.verdict == "not_reproduced")
+    return bool(
+        slow and slow.beyond_chance and result.kind == "bisect" and target.verdict == "not_reproduced"
+    )
 
 
-def slow_launches(slow: SlowLaunches, target: TargetResult) -> Line:
-    good, bad = ("the first side", "the second") if target.verdict == "compared" else ("GOOD", "BAD")
+def slow_launches(slow: SlowLaunches, result: Result) -> Line:
+    good, bad = _SIDES.get(result.kind, ("GOOD", "BAD"))
     return [
         ["Some launches were slow (", literal(slow.metric), f" {changes.percent(slow.change)}): "],
         f"{slow.good[0]} of {slow.good[1]} at {good}, {slow.bad[0]} of {slow.bad[1]} at {bad}.",

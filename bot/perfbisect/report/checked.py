@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from perfbisect.report import changes, kernels
+from perfbisect.report.advice import against_doubts
 from perfbisect.report.document import Block, Grid, Listing, Paragraph, Rank
 from perfbisect.report.findings import explanations, learned
 from perfbisect.report.names import Names
@@ -11,7 +12,7 @@ from perfbisect.report.text import Line, literal, plural, series, strong
 from perfbisect.result import Change, Result, TargetResult, Verdict
 
 MAX_ROWS = 150
-STATES: dict[Verdict, str] = {
+_STATES: dict[Verdict, str] = {
     "culprit": "slower",
     "not_reproduced": "no slowdown",
     "inconclusive": "undecided",
@@ -26,23 +27,57 @@ def answer(result: Result, *, is_whole: bool) -> Line:
         return [" on ", literal(target.name)] if len(targets) > 1 or not is_whole else ""
 
     if result.good == result.bad:
+        for doubt in (doubt for target in targets for doubt in target.doubts):
+            return [
+                strong("Undecided:"),
+                " nothing else differs from ",
+                names.name(result.good),
+                ". ",
+                doubt.summary,
+            ]
         return [strong("No change to check:"), " the files are those of ", names.name(result.good), "."]
     if slower := [target for target in targets if target.findings]:
         found = ([_slowdown(target.findings, result), on(target)] for target in slower)
         blamed = [pair[0], names.by(result.bad), pair[1:]]
-        return [strong("Slower:"), " ", blamed, ", ", series(found, "; ", 3), "."]
+        also = " Its output differs too." if any(map(_has_other_output, targets)) else ""
+        return [strong("Slower:"), " ", blamed, ", ", series(found, "; ", 3), ".", also]
+    for target in targets:
+        if target.same_output and target.output_differs:
+            return [strong("Other output"), on(target), ": ", pair, ". ", target.same_output.summary]
     for target in (target for target in targets if target.verdict == "error"):
         return [strong("Failed"), on(target), ": ", (target.error or "").strip().partition("\n")[0]]
     for target in (target for target in targets if target.verdict != "not_reproduced"):
         return [strong("Undecided"), on(target), ": ", pair, ". ", target.stopped or ""]
     if not is_whole:
-        return [strong("No slowdown so far:"), " ", pair, "."]
+        return [strong("No slowdown so far:"), " ", pair, ".", _slower_rows(result)]
     if not any(target.metrics for target in targets):
         return [strong("No slowdown:"), " ", pair, ", builds the same program, so nothing was measured."]
     bounds = [(abs(bound), metric, bound) for t in targets for metric, bound in t.largest_possible.items()]
     _, metric, bound = max(bounds, default=(0, "", 0))
     possible: Line = [" The largest still possible: ", literal(metric), f" {changes.percent(bound)}."]
-    return [strong("No slowdown:"), " ", pair, ".", possible if bound else ""]
+    judged = dict.fromkeys(name for _, name, _ in bounds)
+    lead: Line = strong("No slowdown:")
+    if judged and any(change.metric not in judged for target in targets for change in target.metrics):
+        lead = [strong("No slowdown in"), " ", series(map(literal, judged), most=3), ":"]  # as --metric asks
+    return [lead, " ", pair, ".", possible if bound else "", _slower_rows(result)]
+
+
+def state(target: TargetResult) -> str:
+    if target.output_differs:
+        return "other output"
+    return _STATES.get(target.verdict, "failed")
+
+
+def _has_other_output(target: TargetResult) -> bool:
+    answers = [each.same_output for each in explanations(target.findings)]
+    return target.output_differs or any(answer and answer.status == "no" for answer in answers)
+
+
+def _slower_rows(result: Result) -> Line:
+    """Those of a pass, which --metric has kept out of the verdict."""
+    rows = [change for target in result.targets for change in target.metrics]
+    slower = [change for change in rows if changes.moved(change, result) and changes.worse(change)]
+    return [" Not judged, but measured slower: ", changes.phrase(slower, result), "."] if slower else ""
 
 
 def last_commit_alone(result: Result) -> Line:
@@ -58,14 +93,10 @@ def evidence(result: Result, target: TargetResult, *, named: bool) -> Iterator[B
         yield Paragraph([lead, problem])
     if output:
         yield Listing("", output)
-    if target.same_output:
-        yield Paragraph(
-            [
-                lead,
-                [strong("Warning:"), " "] * (target.same_output.status == "no"),
-                target.same_output.summary,
-            ]
-        )
+    if target.same_output and (
+        named or not (target.output_differs or target.stopped == target.same_output.summary)
+    ):
+        yield Paragraph([lead, target.same_output.summary])
     if target.findings:
         yield from learned(target.findings, Names(result))
     yield from kernels.blocks([target.explanation], Names(result))
@@ -77,7 +108,8 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
         yield "Add `--explain` to compare the outputs and find the lines."
     if patch := next((each.patch for each in explained if each.has_lines), None):
         yield [literal(patch), ", among the reports, undoes only those lines."]
-    if target.verdict == "not_reproduced":
+    yield from against_doubts(target)
+    if target.verdict == "not_reproduced" and not target.output_differs:
         if result.project == "custom" and not target.metrics:
             yield "If the two should differ, add what the workload reads to `keep` under `[project]`."
         if result.runs_a_model and " --sweep" not in result.command:

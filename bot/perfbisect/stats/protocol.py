@@ -17,6 +17,7 @@ Direction = Literal["slower", "faster"]
 Purpose = Literal["reproduce", "search", "confirm", "compare"]
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive"]
 Obstacle = Literal["digits", "variation", "masked"]  # why more launches would not settle it
+DoubtKind = Literal["huge_gap", "failures", "lost_rows", "slow_launches", "digits"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Goal:
     allow_huge_gap: bool = False
     try_revert: bool = False  # on the bad end, even if builds are dear
     enter_merges: bool = True
+    watch_ends: bool = True  # launch ends that seem alike until slow launches would show
     old_rules: bool = False  # asks what the first release asked, so that its runs need no new launches
 
 
@@ -89,6 +91,9 @@ class Measurer(Protocol):
 
     def rounding(self, node: Node) -> Costs:
         """How far each cost of a launched node may be off through its last printed digit."""
+
+    def failed_launches(self, node: Node) -> int:
+        """How often it has failed so far, also where another attempt then worked."""
 
     def identical(self, first: Node, second: Node) -> bool:
         """Whether two built nodes are the same program."""
@@ -155,6 +160,17 @@ class DismissedStep:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """A reason why two nodes cannot be called alike, whatever their usual launches show."""
+
+    kind: DoubtKind
+    metrics: tuple[str, ...] = ()
+    counts: tuple[int, int] = (0, 0)  # of the launches of each node that failed, lacked the row or were slow
+    rounds: int = 0
+    size: float = 0  # of a slow launch or of the rounding, as a cost
+
+
+@dataclass(frozen=True)
 class Outcome:
     verdict: Verdict
     ends: Mapping[str, Shift] = field(default_factory=dict)
@@ -171,6 +187,7 @@ class Outcome:
     implausible: Sequence[Node] = ()  # nodes that ran, but too fast to be believed
     stopped: str = ""  # why the search stopped with spans remaining, and what would help
     obstacle: Obstacle | None = None
+    doubts: Sequence[Doubt] = ()
 
 
 class EndFailed(Exception):

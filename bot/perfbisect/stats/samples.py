@@ -24,7 +24,9 @@ BATCH_DIVISOR = 12  # batches grow with the rounds so far, as each look is a cha
 class Samples:
     """Costs are held as vectors over `metrics`, signed so that the change sought is a rise."""
 
-    def __init__(self, measurer: Measurer, goal: Goal) -> None:
+    def __init__(self, measurer: Measurer, goal: Goal, *, takes_late_metrics: bool = False) -> None:
+        """The first round names the metrics. With `takes_late_metrics`, any later one may add to them."""
+        self._takes_late_metrics = takes_late_metrics
         self.measurer = measurer
         self.goal = goal
         self.sign = 1 if goal.find == "slower" else -1
@@ -100,6 +102,8 @@ class Samples:
             self.measurer.shorten([])
 
     def _note(self, answers: dict[Node, Costs]) -> None:
+        if self._takes_late_metrics:
+            self._add_metrics({metric for costs in answers.values() for metric in costs} - set(self.metrics))
         for launched, costs in answers.items():
             node = self._twin[launched]
             if rounding := costs and self.measurer.rounding(launched):
@@ -119,6 +123,22 @@ class Samples:
         self._rounds += 1
         self._shared.clear()
         self.launches += len(answers)
+
+    def _add_metrics(self, names: set[str]) -> None:
+        """Every earlier launch gets a gap for them."""
+        if not names:
+            return
+        self.metrics += sorted(names)
+        more = 0, len(names)
+        for by_round in self._costs.values():
+            for index, costs in by_round.items():
+                by_round[index] = np.pad(costs, more, constant_values=math.nan)
+        self._has = {node: np.pad(mask, more) for node, mask in self._has.items()}
+        self._asked = {node: np.pad(mask, more, constant_values=True) for node, mask in self._asked.items()}
+        self._rounding = {node: np.pad(vector, more) for node, vector in self._rounding.items()}
+        self._variance = np.pad(self._variance, more)
+        self._freedom = np.pad(self._freedom, more)
+        self._estimates.clear()
 
     def reject_if_too_fast(self, node: Node, beside: Sequence[Node] = ()) -> None:
         cost = self.sign * self.level(node)

@@ -29,11 +29,11 @@ from perfbisect.stats.protocol import (
     UndoneStep,
     Verdict,
 )
+from perfbisect.stats.safeguards import doubts, huge_gap
 from perfbisect.stats.samples import Samples, batch
 from perfbisect.stats.slow_launches import watch_ends
 from perfbisect.stats.step_search import PATIENCE, StepSearch
 
-HUGE_GAP = math.log(100)  # with the ends further apart, one of them is probably broken
 TOO_VAGUE = math.log(1.25)  # ends that could still be this far apart were not shown to be alike
 ROUNDS_TO_BELIEVE = 12  # a gap that no step explains may be a false start, so it is measured this long
 Z_BELIEVED = 3.0  # strict, as no confirmation backs such a gap
@@ -104,7 +104,7 @@ def _outcome(
         stopped = OBSTACLES[obstacle]
     if verdict == "not_reproduced":
         with suppress(OutOfBudget):
-            if not samples.goal.old_rules:
+            if samples.goal.watch_ends and not samples.goal.old_rules:
                 watch_ends(samples, good, bad, metrics)
         spans, largest = [], state.ceiling(state.whole, metrics)
     else:
@@ -127,6 +127,7 @@ def _outcome(
         implausible=samples.implausible,
         stopped=stopped or (NOISE_ADVICE if spans else ""),
         obstacle=obstacle,
+        doubts=doubts(samples, good, bad, samples.sought()) if verdict == "not_reproduced" else (),
     )
 
 
@@ -143,9 +144,8 @@ def _open_ends(samples: Samples, good: Node, bad: Node) -> Mask:
         if not metrics.any():
             raise EndFailed(end)
     shifts = samples.shifts(good, bad)
-    for metric in np.array(samples.metrics)[metrics].tolist():
-        if metric in shifts and abs(shifts[metric].change) > HUGE_GAP and not samples.goal.allow_huge_gap:
-            raise HugeGap(metric, shifts[metric])
+    if gap := huge_gap(samples, good, bad, metrics):
+        raise HugeGap(gap.metrics[0], shifts[gap.metrics[0]])
     return metrics
 
 

@@ -25,11 +25,16 @@ class SlowCounts:
     slower_end: int
     metric: int  # that is slow most often at the slower end
     slowdown: float  # its median there, as a cost
+    added_time: float  # the part by which slow launches raise a mean time more at the slower end
 
     def beyond_chance(self) -> bool:
-        """A sign test: were the ends alike, each slow launch would be at either with equal chance."""
-        total = self.faster_end + self.slower_end
-        return bool(sum(math.comb(total, count) for count in range(self.faster_end + 1)) / 2**total < CHANCE)
+        return sign_test(self.faster_end, self.slower_end) < CHANCE
+
+
+def sign_test(fewer: int, more: int) -> float:
+    """The chance of a split at least so uneven, were each event as likely on one side as on the other."""
+    total = fewer + more
+    return float(sum(math.comb(total, count) for count in range(fewer + 1)) / 2**total)
 
 
 def count_slow(faster_end: Vector, slower_end: Vector, rounding: Vector) -> SlowCounts:
@@ -39,7 +44,9 @@ def count_slow(faster_end: Vector, slower_end: Vector, rounding: Vector) -> Slow
     few, many = (each > np.maximum(LEAST_SLOWDOWN, DEVIATIONS * noise) + rounding for each in excess)
     metric = int(many.sum(axis=0).argmax())
     slowdown = float(np.median(excess[1][many[:, metric], metric])) if many.any() else 0.0
-    return SlowCounts(int(few.any(axis=1).sum()), int(many.any(axis=1).sum()), metric, slowdown)
+    lost = [np.expm1(each).sum(axis=0, where=slow) for each, slow in zip(excess, (few, many), strict=True)]
+    added_time = float((lost[1] - lost[0]).max()) / len(slower_end)
+    return SlowCounts(int(few.any(axis=1).sum()), int(many.any(axis=1).sum()), metric, slowdown, added_time)
 
 
 def watch_ends(samples: Samples, good: Node, bad: Node, metrics: Mask) -> None:

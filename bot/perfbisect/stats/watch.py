@@ -8,10 +8,11 @@ from functools import cache
 from typing import Protocol
 
 from perfbisect.errors import OutOfBudget
-from perfbisect.stats.check import CLOSELY, TOO_CLOSE, check
+from perfbisect.stats.check import TOO_CLOSE, check
 from perfbisect.stats.compare import MIN_ROUNDS, compare
 from perfbisect.stats.confirm import confirm_change
 from perfbisect.stats.protocol import Direction, EndFailed, Goal, Measurer, Node, Outcome, Shift, Step
+from perfbisect.stats.safeguards import CLOSELY
 from perfbisect.stats.search import NOISE_ADVICE
 
 # For all targets and workloads together, so that a year of nightly passes expects under one false issue.

@@ -9,6 +9,7 @@ from itertools import zip_longest
 
 from perfbisect.commands.explain.culprit import Culprit
 from perfbisect.commands.run import Run
+from perfbisect.errors import Broken
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Check
@@ -36,10 +37,18 @@ def compare_outputs(
     journal = run.measurer(
         timed, commits, [f"output {benchmark.config.workload.check}{revision}", *sides.values()]
     )
-    before, after = (
-        journal.remembered(sha, partial(runner.output, run.patches.tree(sha), sha)) for sha in sides.values()
-    )
     first, second = sides
+
+    def output_of(side: str) -> str:
+        sha = sides[side]
+        return journal.remembered(sha, partial(runner.output, run.patches.tree(sha), sha))
+
+    before = output_of(first)
+    try:
+        after = output_of(second)
+    except Broken as failure:
+        summary = f"The output differs: the {first} gives one, and the {second} fails ({failure.reason})."
+        return Check(status="no", summary=summary)
     if not (difference := _first_difference(before, after, tolerance)):
         same = check.agreement(before) or f"compute the same output, within {tolerance:.1%}"
         return Check(status="yes", summary=f"{first.capitalize()} and {second} {same}.")

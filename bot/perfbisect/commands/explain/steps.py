@@ -12,8 +12,9 @@ from perfbisect.commands.explain.output import compare_outputs, same_output
 from perfbisect.commands.explain.profile import Side, profile_culprit, profile_widest
 from perfbisect.commands.explain.undo import branch_tip, revert
 from perfbisect.commands.run import Run
+from perfbisect.errors import BadInput
 from perfbisect.measure.runner import Runner
-from perfbisect.result import Check, Explanation, TargetResult, carriers
+from perfbisect.result import Check, Doubt, Explanation, TargetResult, carriers
 
 
 def always(run: Run, culprit: Culprit, runners: Sequence[Runner]) -> None:
@@ -64,7 +65,12 @@ def explain_change(run: Run, runner: Runner, culprit: Culprit | None, found: Tar
         return
     ends = {"base": run.commits.good, "change": run.commits.bad}
     outputs = partial(compare_outputs, run, runner, run.commits, ends, "base" if culprit else None)
-    same = _answer("The outputs were not compared", outputs)
+    try:
+        same = outputs()
+    except Exception as error:
+        same = Check(status="unknown", summary=f"The outputs were not compared: {reason_for(error)}.")
+        if not isinstance(error, BadInput):  # which says that the project has no way to compare them
+            found.doubts.append(Doubt(kind="output", summary=same.summary))
     if not culprit:
         found.same_output = same
         return

@@ -1,20 +1,49 @@
-"""What the launches of two ends showed that no verdict takes into account."""
+"""What the launches of two ends showed besides their usual speed, in the terms of result.json."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from perfbisect.measure.observations import Observations
-from perfbisect.result import SlowLaunches
+from perfbisect.result import Doubt, SlowLaunches
 from perfbisect.scale.drift import drift_notice
+from perfbisect.stats import protocol
 from perfbisect.stats.estimate import Vector
 from perfbisect.stats.fit import Fit, fit
-from perfbisect.stats.protocol import Node
+from perfbisect.stats.protocol import Direction, Node, Outcome
 from perfbisect.stats.slow_launches import count_slow
 
 _MOST_NAMED = 3
 _LEAST_SLOW = 2  # one is a stall
+_MOST_COST = 50  # an interval of two launches can be wider than a float
+
+
+def describe_doubts(
+    seen: Observations, ends: Sequence[Node], names: Sequence[str], doubts: Sequence[protocol.Doubt]
+) -> list[Doubt]:
+    """`names` are what the two ends are called inside a sentence."""
+    return [
+        Doubt(kind=doubt.kind, summary=_summary(seen, ends, names, doubt), metrics=list(doubt.metrics))
+        for doubt in doubts
+    ]
+
+
+def with_setting(doubts: Sequence[Doubt], setting: str) -> list[Doubt]:
+    """Say which cell of a sweep they are about."""
+    return [doubt.model_copy(update={"summary": f"With {setting}: {doubt.summary}"}) for doubt in doubts]
+
+
+def largest_possible(seen: Observations, outcome: Outcome, find: Direction = "slower") -> dict[str, float]:
+    """Signed like a change. Where the ends are called alike, it is never inside their own interval."""
+    way = 1 if find == "slower" else -1
+    bounds = {}
+    for metric, cost in outcome.largest_possible.items():
+        if outcome.verdict == "not_reproduced" and (shift := outcome.ends.get(metric)):
+            cost = max(cost, way * shift.low, way * shift.high)
+        bounds[metric] = seen.value(metric, way * min(cost, _MOST_COST)) - 1
+    return bounds
 
 
 def notices(
@@ -29,6 +58,7 @@ def notices(
     return [
         *_one_sided(seen, ends, names),
         *_few_digits(seen, ends, min_effect),
+        *_moved_settings(seen, ends, names),
         *drift_notice(drift, min_effect),
     ]
 
@@ -52,6 +82,41 @@ def slow_launches(seen: Observations, ends: Sequence[Node], *, faster: bool = Fa
         bad=(bad, launches),
         beyond_chance=counts.beyond_chance(),
     )
+
+
+def _summary(seen: Observations, ends: Sequence[Node], names: Sequence[str], doubt: protocol.Doubt) -> str:
+    first, second = names
+    rows = _listed(doubt.metrics)
+    counts = f"{doubt.counts[1]} of {doubt.rounds} launches of {second}"
+    other_counts = f"{doubt.counts[0] or 'none'} of {first}"
+    match doubt.kind:
+        case "huge_gap":
+            return f"The two sides are over 100 times apart in {rows}, so one probably does not do its work."
+        case "failures":
+            attempts = seen.launches[ends[1]] + doubt.counts[1]
+            [(reason, _)] = Counter(seen.failed_launches[ends[1]]).most_common(1)
+            return (
+                f"{doubt.counts[1]} of {attempts} launches of {second} failed, and {other_counts}. "
+                f"Most often, {reason.rstrip('.')}."
+            )
+        case "lost_rows":
+            return f"{counts} gave no reading of {rows}, against {other_counts}."
+        case "slow_launches":
+            change = seen.value(doubt.metrics[0], doubt.size) - 1
+            return f"{counts} were slow ({rows} {change:+.1%}), and {other_counts}."
+        case "digits":
+            return (
+                f"The benchmark prints too few digits of {rows}: "
+                f"rounding alone can hide a change of {doubt.size:.1%}."
+            )
+
+
+def _moved_settings(seen: Observations, ends: Sequence[Node], names: Sequence[str]) -> Iterator[str]:
+    before, after = (seen.settings.get(end, {}) for end in ends)
+    moved = [name for name in before if name in after and before[name] != after[name]]
+    if moved:
+        was, now = (_listed([f"{name}={each[name]}" for name in moved]) for each in (before, after))
+        yield f"The two sides ran with different settings: {was} at {names[0]}, {now} at {names[1]}."
 
 
 def _fit(seen: Observations, ends: Sequence[Node]) -> Fit:
