@@ -131,6 +131,7 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
     base: str | None = _option(
         _EARLY, "check: the branch that the change is for; watch: where to begin", "REF"
     )
+    accept: str | None = _option({"watch"}, "give up what could not be judged, up to this commit", "REF")
     find: Direction = _option(_COMMENT - _EARLY, "default: slower", "slower|faster", default="slower")
     budget: float | None = _option(_EFFORT | {"resume"}, "stop cleanly by then", "2h", parse_duration)
     fresh: bool = _option(_EFFORT - {"watch"}, "measure anew instead of resuming")

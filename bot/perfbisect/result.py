@@ -14,6 +14,7 @@ Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive
 Kind = Literal["bisect", "compare", "check", "watch"]
 Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # why running again would not help
 DoubtKind = Literal["huge_gap", "failures", "lost_rows", "slow_launches", "digits", "left_out", "output"]
+OpenKind = DoubtKind | Literal["broken", "noise", "history", "no_device"]
 
 
 class ResultModel(BaseModel):
@@ -193,6 +194,14 @@ class Span(ResultModel):
     bad: str
 
 
+class OpenSpan(Span):
+    """The commits after `good`, up to `bad`, which a watch has not been able to judge."""
+
+    kind: OpenKind
+    summary: str  # why not, as a whole sentence
+    lost_rows: list[str] = Field(default_factory=list)  # if it is open in these metrics alone
+
+
 class Dip(ResultModel):
     metric: str
     first_seen: str
@@ -312,6 +321,7 @@ class TargetResult(ResultModel):
     verdict: Verdict
     findings: list[Finding] = Field(default_factory=list)
     remaining: list[Span] = Field(default_factory=list)
+    open_spans: list[OpenSpan] | None = None  # of a watch
     builds: int = 0
     launches: int = 0
     error: str | None = None
@@ -420,7 +430,7 @@ class Result(ResultModel):
                 return 1
             return 4 if "inconclusive" in verdicts else 0
         if self.kind == "watch":
-            return 4 if any(target.stopped for target in self.targets) else 0
+            return 4 if any(target.stopped or target.open_spans for target in self.targets) else 0
         if upstream or "culprit" in verdicts or verdicts == {"compared"}:
             return 0
         return 4 if "inconclusive" in verdicts else 1

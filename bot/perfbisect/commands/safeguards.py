@@ -86,7 +86,7 @@ def slow_launches(seen: Observations, ends: Sequence[Node], *, faster: bool = Fa
 
 def _summary(seen: Observations, ends: Sequence[Node], names: Sequence[str], doubt: protocol.Doubt) -> str:
     first, second = names
-    rows = _listed(doubt.metrics)
+    rows = listed(doubt.metrics)
     counts = f"{doubt.counts[1]} of {doubt.rounds} launches of {second}"
     other_counts = f"{doubt.counts[0] or 'none'} of {first}"
     match doubt.kind:
@@ -115,7 +115,7 @@ def _moved_settings(seen: Observations, ends: Sequence[Node], names: Sequence[st
     before, after = (seen.settings.get(end, {}) for end in ends)
     moved = [name for name in before if name in after and before[name] != after[name]]
     if moved:
-        was, now = (_listed([f"{name}={each[name]}" for name in moved]) for each in (before, after))
+        was, now = (listed([f"{name}={each[name]}" for name in moved]) for each in (before, after))
         yield f"The two sides ran with different settings: {was} at {names[0]}, {now} at {names[1]}."
 
 
@@ -130,14 +130,14 @@ def _one_sided(seen: Observations, ends: Sequence[Node], names: Sequence[str]) -
     if shared := set(_shared(seen, ends)):
         for end, name in zip(ends, names, strict=True):
             if own := [metric for metric in seen.costs[end] if metric not in shared]:
-                yield f"Not compared, as only {name} has a reading: {_listed(own)}."
+                yield f"Not compared, as only {name} has a reading: {listed(own)}."
 
 
 def _few_digits(seen: Observations, ends: Sequence[Node], min_effect: float) -> Iterator[str]:
     coarse = {metric: most for metric, most in _rounding(seen, ends).items() if most > min_effect}
     if coarse:
         yield (
-            f"The benchmark prints too few digits of {_listed([*coarse])}: "
+            f"The benchmark prints too few digits of {listed([*coarse])}: "
             f"rounding alone can make or hide a change of {max(coarse.values()):.1%}. Have it print more."
         )
 
@@ -160,6 +160,6 @@ def _table(seen: Observations, node: Node, metrics: Sequence[str]) -> Vector:
     return table
 
 
-def _listed(metrics: Sequence[str]) -> str:
+def listed(metrics: Sequence[str]) -> str:
     named = ", ".join("`{}`".format(metric[:80].replace("`", "'")) for metric in metrics[:_MOST_NAMED])
     return named + f" and {len(metrics) - _MOST_NAMED} more" * (len(metrics) > _MOST_NAMED)

@@ -34,4 +34,5 @@ class WatchedWorkload(Table):
 
 class WatchTable(Table):
     branch: str | None = None
+    accept: str | None = None
     workloads: dict[Name, WatchedWorkload] = Field(default_factory=dict)
