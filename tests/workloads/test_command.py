@@ -123,7 +123,7 @@ def test_arguments_reach_the_command_as_they_are(launch, tmp_path):
         ("speed: 1e999", {}, "not a finite number"),
         ("speed: 511519", {"plausible": [1, 5000]}, "511519 is outside its plausible range, 1 to 5000"),
         ("speed: 1,333", {}, "`1,333` could be read in more than one way"),
-        ("a 1 b 0", {"pattern": r"(?P<row>\w) (?P<value>\d)"}, "0 in row `row=b`"),
+        ("a 1 b -1", {"pattern": r"(?P<row>\w) (?P<value>-?\d)"}, "-1 in row `row=b`"),
         ('{"t": NaN}', {"pattern": None, "json": "t"}, "nan is not a finite number"),
         ('{"t": true}', {"pattern": None, "json": "t"}, "`true` is not a number"),
         ('{"u": 1}', {"pattern": None, "json": "t"}, "JSON path `t` matches nothing"),

@@ -75,10 +75,9 @@ def test_what_could_be_two_numbers_is_refused_by_name(pattern, written):
         (r"^\d+,(?P<value>[0-9.]+)", "128,333.08"),
         (r"^(?P<value>[0-9.]+),", "1,333.08"),
         (BEFORE, "pp512,333.08 t/s"),
-        (AFTER, "speed: 1.2k"),
     ],
 )
-def test_fields_and_multipliers_are_not_guessed_at(pattern, text):
+def test_fields_are_not_guessed_at(pattern, text):
     with pytest.raises(ValueError, match=r"more than"):
         read(pattern, text)
 

@@ -9,11 +9,12 @@ from heapq import nlargest
 from statistics import median
 from typing import Literal
 
-from perfbisect.errors import Broken
+from perfbisect.errors import BadInput, Broken
 from perfbisect.events import Speed
 from perfbisect.journal.records import Launch
 from perfbisect.result import Change
 from perfbisect.stats.protocol import Costs, Node, Shift
+from perfbisect.workloads.units import in_unit_of
 from perfbisect.workloads.workload import Value
 
 _SPEEDS = 2  # as many as fit a line of progress
@@ -21,12 +22,14 @@ _SPEEDS = 2  # as many as fit a line of progress
 
 @dataclass
 class Digits:
-    """How finely a metric is printed. One reading cannot say: 10 may be 10.000 without its zeros."""
+    """How finely a metric is printed in one unit. One reading cannot say: 10 may stand for 10.000."""
 
     finest: float = math.inf  # worth of the last place
     most: int = 0  # significant digits
+    latest: float = 1  # amount
 
     def note(self, value: Value) -> None:
+        self.latest = value.amount
         self.finest = min(self.finest, value.last_digit)
         if value.last_digit:
             self.most = max(self.most, _place(value.amount) - _place(value.last_digit) + 1)
@@ -50,7 +53,8 @@ class Observations:
     seconds: dict[Node, float] = field(default_factory=dict)  # of its slowest launch
     costs: dict[Node, dict[str, "array[float]"]] = field(default_factory=dict)  # of each launch, by metric
     _units: dict[str, tuple[str, Literal["higher", "lower"]]] = field(default_factory=dict)
-    _digits: dict[str, Digits] = field(default_factory=lambda: defaultdict(Digits))
+    _digits: dict[str, dict[str, Digits]] = field(default_factory=dict)  # by metric and printed unit
+    _first_with_unit: dict[str, Value] = field(default_factory=dict)
 
     @property
     def commits(self) -> list[Node]:
@@ -68,25 +72,41 @@ class Observations:
         self.failures.pop(launch.node, None)
         costs, earlier = {}, self.costs.setdefault(launch.node, {})
         for metric, fields in launch.metrics.items():
-            value = Value(*fields)
+            value = self._comparable(metric, Value.from_stored(fields))
             self._units[metric] = value.unit, value.better
-            self._digits[metric].note(value)
+            self._digits.setdefault(metric, {}).setdefault(value.printed_unit, Digits()).note(value)
             costs[metric] = -math.log(value.amount) if value.better == "higher" else math.log(value.amount)
             earlier.setdefault(metric, array("d")).append(costs[metric])
         return costs
+
+    def _comparable(self, metric: str, value: Value) -> Value:
+        if not value.printed_unit:
+            return value
+        try:
+            return in_unit_of(self._first_with_unit.setdefault(metric, value), value)
+        except ValueError as error:
+            raise BadInput(
+                f"The launches of metric `{metric}` cannot be compared: {error}. "
+                "Have the benchmark print one kind of unit, or choose versions that do."
+            ) from error
+
+    def _last_digit(self, metric: str, amount: float) -> float:
+        """A harness chooses its unit by size, so this amount was printed like the one nearest to it."""
+        nearest = min(self._digits[metric].values(), key=lambda each: abs(math.log(each.latest / amount)))
+        return nearest.last(amount)
 
     def rounding(self, node: Node) -> Costs:
         latest = (
             (metric, self.value(metric, costs[-1])) for metric, costs in self.costs.get(node, {}).items()
         )
-        return {metric: self._digits[metric].last(amount) / (2 * amount) for metric, amount in latest}
+        return {metric: self._last_digit(metric, amount) / (2 * amount) for metric, amount in latest}
 
     def value(self, metric: str, cost: float) -> float:
         return math.exp(-cost if self._units[metric][1] == "higher" else cost)
 
     def interval(self, metric: str, cost: float, margin: float) -> tuple[float, float]:
         value = self.value(metric, cost)
-        factor = math.exp(min(margin, 50)) + self._digits[metric].last(value) / (2 * value)
+        factor = math.exp(min(margin, 50)) + self._last_digit(metric, value) / (2 * value)
         return value / factor, value * factor
 
     def change(self, metric: str, shift: Shift) -> Change:

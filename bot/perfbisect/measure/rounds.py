@@ -120,10 +120,7 @@ class Rounds:
         self._slowest = max(self._slowest, seconds)
         self._working[node] = subject, build
         self._progress.new_launches += 1
-        values = {
-            name: (each.amount, each.unit, each.better, each.last_digit)
-            for name, each in reading.values.items()
-        }
+        values = {name: value.stored() for name, value in reading.values.items()}
         return replace(launch, seconds=seconds, metrics=values, settings=dict(reading.settings))
 
     def _timeout(self) -> float:

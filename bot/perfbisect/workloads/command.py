@@ -3,15 +3,17 @@
 import math
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from perfbisect.config.workload import MetricTable, WorkloadTable
 from perfbisect.errors import Broken
 from perfbisect.system.native import native
 from perfbisect.system.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text
-from perfbisect.workloads.rows import find_rows
+from perfbisect.workloads.repetitions import repetitions
+from perfbisect.workloads.rows import Row, find_rows
+from perfbisect.workloads.units import conversion, in_metric_unit, in_unit_of
 from perfbisect.workloads.workload import Reading, Value
 
 MAX_ROWS = 5000
@@ -69,33 +71,61 @@ def _read(name: str, path: Path, log: str) -> str:
 
 
 def _values(metric: MetricTable, text: str) -> dict[str, Value]:
-    """One value for each set of labels. Rows with equal labels are repetitions, and give their median."""
-    repetitions = defaultdict(list)
-    for labels, amount in find_rows(metric, text):
-        row = ",".join(f"{key}={label}" for key, label in labels.items())
-        _believable(metric, amount, row)
-        repetitions[f"{metric.name}:{row}" if row else metric.name].append(amount)
-        if len(repetitions) > MAX_ROWS:
-            raise ValueError(f"it has more than {MAX_ROWS} rows; label them by their settings only")
-    if not repetitions:
+    """Return one value for each thing measured. Its repetitions give their median."""
+    rows = find_rows(metric, text)
+    if not rows:
         pattern, path = " ".join((metric.pattern or "").splitlines()), ".".join(metric.json_path or ())
         wanted = f"the pattern `{pattern}`" if pattern else f"the JSON path `{path}`"
         raise ValueError(f"{wanted} matches nothing in {f'`{metric.file}`' if metric.file else 'the output'}")
-    return {
-        name: Value(
-            float(statistics.median(rows)), metric.unit, metric.better, min(row.last_digit for row in rows)
-        )
-        for name, rows in repetitions.items()
-    }
+    things = repetitions(rows)
+    if len(things) > MAX_ROWS:
+        raise ValueError(f"it has more than {MAX_ROWS} rows; label them by their settings only")
+    values = {}
+    for labels, repeated in things.items():
+        # Harnesses print a zero for what did not run, or failed.
+        if measured := [_value(metric, row, labels) for row in repeated if row.number != 0]:
+            values[f"{metric.name}:{labels}" if labels else metric.name] = _median(metric, measured)
+    if not values:
+        raise ValueError("0 is not a measurement: every value that was printed is zero")
+    return values
 
 
-def _believable(metric: MetricTable, amount: float, row: str = "") -> float:
-    shown = f"{amount:.10g} in row `{row}`" if row else f"{amount:.10g}"
-    if not math.isfinite(amount):
-        raise ValueError(f"{shown} is not a finite number")
-    if amount <= 0:
-        raise ValueError(f"{shown} is not a measurement: it is {'negative' if amount else 'zero'}")
+def _value(metric: MetricTable, row: Row, labels: str) -> Value:
+    _check_positive(row.number, labels)
+    printed = Value(
+        float(row.number), metric.unit, metric.better, row.number.last_digit, printed_unit=row.unit
+    )
+    value = in_metric_unit(printed)
+    _believable(metric, value.amount, labels)
+    return value
+
+
+def _median(metric: MetricTable, values: Sequence[Value]) -> Value:
+    first = values[0]
+    converted = sorted((in_unit_of(first, value) for value in values), key=lambda value: value.amount)
+    middle = converted[len(converted) // 2]
+    last_digit = min(value.last_digit for value in converted if value.printed_unit == middle.printed_unit)
+    amount = statistics.median(value.amount for value in converted)
+    # The printed unit goes with the amount, unless that was converted to the metric's.
+    printed_unit = middle.printed_unit if conversion(first.printed_unit, metric.unit) else first.printed_unit
+    return replace(first, amount=amount, last_digit=last_digit, printed_unit=printed_unit)
+
+
+def _believable(metric: MetricTable, amount: float, labels: str = "") -> float:
+    _check_positive(amount, labels)
     if metric.plausible and not metric.plausible[0] <= amount <= metric.plausible[1]:
         low, high = metric.plausible
-        raise ValueError(f"{shown} is outside its plausible range, {low:g} to {high:g}")
+        raise ValueError(f"{_shown(amount, labels)} is outside its plausible range, {low:g} to {high:g}")
     return amount
+
+
+def _check_positive(amount: float, labels: str) -> None:
+    if not math.isfinite(amount):
+        raise ValueError(f"{_shown(amount, labels)} is not a finite number")
+    if amount <= 0:
+        sign = "negative" if amount else "zero"
+        raise ValueError(f"{_shown(amount, labels)} is not a measurement: it is {sign}")
+
+
+def _shown(amount: float, labels: str) -> str:
+    return f"{amount:.10g} in row `{labels}`" if labels else f"{amount:.10g}"

@@ -5,6 +5,7 @@ captured text only says where the number is, and the text around it says where t
 """
 
 import re
+from decimal import Decimal
 
 from perfbisect.config.workload import NumberStyle
 
@@ -17,6 +18,10 @@ _WITH_COMMAS = re.compile(rf"{_START}(?:[.,]\d+|[{_GROUP_MARKS}]\d{{3}}(?!\d))*{
 _POINT = re.compile(rf"[-+]?(?:\d*|[1-9]\d{{0,2}}(?:,\d{{2,3}})*,\d{{3}})(?:\.\d+)?{_EXPONENT}")
 _COMMA = re.compile(rf"[-+]?(?:\d+|[1-9]\d{{0,2}}(?:\.\d{{3}})+)(?:,\d+)?{_EXPONENT}")
 _SPACED = re.compile(r"[1-9]\d{0,2}(?: \d{3})+(?!\d)(?:[.,]\d+)?")
+_DURATION = re.compile(
+    r"(?<![\w.])(?:(?P<hours>\d+) ?h ?)?(?:(?P<minutes>\d+) ?m(?:in)? ?)?"
+    r"(?:(?P<seconds>\d+(?:\.\d+)?) ?s(?:ec)?)?(?<! )\b"
+)
 _SAY_STYLE = (
     'capture all of it and set the metric\'s `numbers` to "1,234.5" or "1.234,5", '
     'or set that to "1234.5" if these are separate fields'
@@ -26,6 +31,9 @@ _SAY_STYLE = (
 class Printed(float):
     """A number that knows what one in its last printed place is worth."""
 
+    span = (0, 0)  # where it stands in the text that it was read from
+    unit = ""  # where reading it took its units in, as with "1m23.4s"
+
     def __init__(self, text: str) -> None:
         digits, _, exponent = text.lower().partition("e")
         self.last_digit = float(f"1e{int(exponent[:9] or 0) - len(digits.partition('.')[2])}")
@@ -33,6 +41,8 @@ class Printed(float):
 
 def read_number(match: re.Match[str], style: NumberStyle | None) -> Printed:
     """The number at the group `value`. A `ValueError` names text that is no number, or could be two."""
+    if duration := _duration(match):
+        return duration
     token = _token(match, style)
     if not token:
         raise ValueError(f"`{match['value'].strip()[:_LONGEST]}` is not a number")
@@ -45,12 +55,30 @@ def read_number(match: re.Match[str], style: NumberStyle | None) -> Printed:
     decimal_mark = style[-2] if style else "."
     if decimal_mark not in readings:
         raise ValueError(f"`{token[0]}` is not a number written as {style}")
-    return readings[decimal_mark]
+    number = readings[decimal_mark]
+    number.span = token.span()
+    return number
+
+
+def _duration(match: re.Match[str]) -> Printed | None:
+    """Read all of "1m23.4s" or "1 h 5 min", whichever part was captured."""
+    start = match.start("value")
+    for found in _DURATION.finditer(match.string, max(0, start - _LONGEST), start + _LONGEST):
+        if found.start() <= start < found.end() and sum(map(bool, found.groups())) > 1:
+            minutes = 60 * int(found["hours"] or 0) + int(found["minutes"] or 0)
+            number = Printed(str(60 * minutes + Decimal(found["seconds"]) if found["seconds"] else minutes))
+            number.span = found.span()
+            number.unit = "s" if found["seconds"] else "min"
+            return number
+    return None
 
 
 def _token(match: re.Match[str], style: NumberStyle | None) -> re.Match[str] | None:
     """The number in the text that holds what was captured."""
     core = match["value"].strip().rstrip(".,")
+    # `\S+` also captures a unit that follows with no space.
+    if with_unit := re.fullmatch(r"([-+−]?\.?\d.*?)(?:[^\W\d_]|[/%])+", core):
+        core = with_unit[1].rstrip()
     start = match.start("value") + match["value"].index(core)
     end = start + len(core)
 
@@ -82,10 +110,10 @@ def _around(match: re.Match[str], token: re.Match[str]) -> tuple[str, str]:
 
 
 def _with_scale(match: re.Match[str], token: re.Match[str]) -> str | None:
-    """1.2k, 1:23.45 and 1m23.45, of which the pattern sees only a part."""
+    """1:23.45, 1m23.45 and 10⁻⁴, of which the pattern sees only a part."""
     before, after = _around(match, token)
     head = re.search(r"(?<!\w)\d+[:m]$", before)
-    tail = re.match(r"[kKMG]\b|[:m]\d[\d:.]*", after)
+    tail = re.match(r"[:m]\d[\d:.]*|⁻\w+", after)
     return f"{head[0] if head else ''}{token[0]}{tail[0] if tail else ''}" if head or tail else None
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.config.tables import Config
@@ -43,6 +43,17 @@ class Value:
     better: Literal["higher", "lower"]
     last_digit: float = 0  # what one in the last printed place is worth; 0 where that is too little to matter
     timed: Timed | None = field(default=None, compare=False)
+    printed_unit: str = ""  # what a custom workload printed with the number, before it was converted
+
+    def stored(self) -> Sequence[object]:
+        """Return the fields that the journal keeps."""
+        fields = (self.amount, self.unit, self.better, self.last_digit)
+        return (*fields, self.printed_unit) if self.printed_unit else fields
+
+    @classmethod
+    def from_stored(cls, fields: Sequence[Any]) -> Self:
+        names = ("amount", "unit", "better", "last_digit", "printed_unit")
+        return cls(**dict(zip(names, fields, strict=False)))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,106 @@
+"""Decide which of a launch's rows are metrics, and which of them repeat one another."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from perfbisect.workloads.row_words import CENTRES, SPREADS, split_statistic
+from perfbisect.workloads.rows import Row
+
+# Benchmarks are also named "parse_error" or "sort/std". Only the rows beside them tell which is meant.
+_NEVER_A_NAME = ("stddev", "stdev", "stderr", "bigo")
+_OFTEN_A_NAME = ("error", "err", "dev", "margin", "ci")
+
+
+def repetitions(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Return the rows of each metric, under its labels as text."""
+    labelled = defaultdict(list)
+    for row in _without_spreads(rows):
+        labelled[",".join(f"{key}={label}" for key, label in row.labels.items())].append(row)
+    return {
+        ",".join(filter(None, [labels, difference])): repeated
+        for labels, alike in labelled.items()
+        for difference, repeated in _told_apart(alike)
+    }
+
+
+def _without_spreads(rows: Sequence[Row]) -> Sequence[Row]:
+    """Leave out the rows whose labels name a spread. A config that selects nothing else means them."""
+    labels = {label for row in rows for label in row.labels.items()}
+    statistics = defaultdict(set)
+    for key, label in labels:
+        stem, statistic = split_statistic(label)
+        statistics[key, stem].add(statistic)
+    spreads = set()
+    for key, label in labels:
+        stem, statistic = split_statistic(label)
+        if _is_spread(stem, statistic, statistics[key, stem] - {statistic}):
+            spreads.add((key, label))
+    return [row for row in rows if not _row_is_spread(row, spreads)] or rows
+
+
+def _is_spread(stem: str, statistic: str, others: set[str]) -> bool:
+    """`others` are the statistics that rows of the same stem have, with "" for the stem alone."""
+    if statistic not in SPREADS:
+        return False
+    if statistic in _NEVER_A_NAME:
+        return True
+    if statistic in _OFTEN_A_NAME and stem:
+        return bool(others & {*CENTRES, *_NEVER_A_NAME})
+    if statistic in ("std", "var", "dev") and not stem:
+        return bool(others)
+    return bool(others) or not stem
+
+
+def _row_is_spread(row: Row, spreads: set[tuple[str, str]]) -> bool:
+    if row.statistic is not None:
+        return row.statistic in SPREADS
+    return not spreads.isdisjoint(row.labels.items())
+
+
+def _told_apart(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+    """Part rows that have the same labels by what else is said of them, and name the difference."""
+    if len(rows) == 1:
+        yield "", list(rows)
+        return
+    shared = set(rows[0].details).intersection(*(row.details for row in rows))
+    described = [_described(row, shared) for row in rows]
+    shared = set(described[0][0]).intersection(*(details for details, _ in described))
+    things: dict[tuple[str, ...], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row, (details, statistic) in zip(rows, described, strict=True):
+        things[tuple(detail for detail in details if detail not in shared)][statistic].append(row)
+    kept = {}
+    for details, by_statistic in things.items():
+        # The repetitions themselves say most. Without them, one centre stands for them.
+        best = next((statistic for statistic in ("", *CENTRES) if statistic in by_statistic), None)
+        for statistic, repeated in by_statistic.items():
+            if statistic == best:
+                kept[details] = repeated
+            elif best is None and not _is_spread(
+                " ".join(details), statistic, set(by_statistic) - {statistic}
+            ):
+                kept[*details, statistic] = repeated
+    for details, repeated in kept.items():
+        yield _named(details) if len(kept) > 1 else "", repeated
+
+
+def _described(row: Row, shared: set[str]) -> tuple[list[str], str]:
+    """Return the row's details, with the statistic that one of them names taken out."""
+    details, statistic = [], ""
+    for detail in row.details:
+        key, equals, name = detail.rpartition("=")
+        stem, named = split_statistic(name)
+        if named and detail not in shared and row.statistic != "":
+            statistic = named
+            if stem:
+                details.append(key + equals + stem)
+        else:
+            details.append(detail)
+    return list(dict.fromkeys(details)), row.statistic or statistic
+
+
+def _named(details: Sequence[str]) -> str:
+    settings = [detail for detail in details if "=" in detail]
+    words = [detail for detail in details if "=" not in detail]
+    if words:
+        settings.insert(0, f"row={' '.join(words)}")
+    return ",".join(settings)
