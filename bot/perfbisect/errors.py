@@ -41,6 +41,14 @@ class Broken(Exception):
         self.log = log
 
 
+class Outdated(Exception):
+    """What a target has stored no longer holds, so the command begins its measurements anew."""
+
+    def __init__(self, target: str, cause: str) -> None:
+        super().__init__(f"The stored launches of {target} no longer hold: {cause}. It is measured anew.")
+        self.target = target
+
+
 class OutOfBudget(Exception):
     """The time or the launches allowed are spent. The message says which."""
 

@@ -19,6 +19,7 @@ class Request:
     words: tuple[str, ...] = ()  # the command as it was given, after `perfbisect`
     resumes: str | None = None  # the id of the run that this has to be
     was_interrupted: bool = False  # only gather what it had found
+    outdated: tuple[str, ...] = ()  # notices of the stored launches that this command has given up
     looks_back: bool = False  # GOOD is yet to be found: `good` is the oldest to try, or else `bad`
     made_command: str = ""  # from a bug report. With the user's own options, so it is not for the result
     notices: tuple[str, ...] = ()  # of reading a bug report

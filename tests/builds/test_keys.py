@@ -30,7 +30,7 @@ def test_variables_and_files_that_the_config_names(toy, cli, tmp_path, monkeypat
             monkeypatch.setenv(name, value)
         toy.journal.write_text("")
         assert cli("compare", *toy.ends).status == 0
-        return bool(toy.noted("built")), bool(toy.noted("launched"))
+        return bool(toy.noted("built")), len(toy.noted("launched")) > 2  # more than a fresh pair
 
     assert work(MODEL="small") == (True, True)
     assert work(UNMENTIONED="1") == (False, False)

@@ -44,8 +44,8 @@ def test_the_same_command_goes_on_after_a_signal(toy, cli, phase, number):
     assert ran.blamed == [[toy.commits[5]]]
     assert not any(map(lives, pids.read_text().split()))
     assert sorted(toy.noted("built")) == sorted(set(toy.noted("built")))
-    # At most the round that was cut is launched again.
-    assert before > 8 and len(toy.noted("launched")) - ran.target["launches"] <= 2
+    # At most the round that was cut is launched again, and four builds that check the stored ones.
+    assert before > 8 and len(toy.noted("launched")) - ran.target["launches"] <= 2 + 4
 
 
 def test_a_budget_stops_with_the_range_so_far(toy, cli):
@@ -72,7 +72,7 @@ def test_launches_are_reused_only_on_the_same_terms(toy, cli, tmp_path, monkeypa
     def work(*more):
         toy.journal.write_text("")
         assert cli(*toy.ends, *more).status == 0
-        return bool(toy.noted("built")), bool(toy.noted("launched"))
+        return bool(toy.noted("built")), len(toy.noted("launched")) > 2  # more than a fresh pair
 
     assert work() == (True, True)
     assert work() == (False, False)
@@ -166,7 +166,9 @@ def test_the_same_command_twice_at_once_is_one_run(toy):
     toy.history(*SPEEDS)
     runs = [finish(run) for run in [spawn(*toy.ends, "--json") for _ in range(2)]]
     assert [run.blamed for run in runs] == [[[toy.commits[5]]]] * 2
-    assert len(toy.noted("launched")) == runs[0].target["launches"]
+    assert (
+        len(toy.noted("launched")) == runs[0].target["launches"] + 4
+    )  # a fresh pair of the ends, and one of the step
 
 
 def test_the_store_keeps_to_its_cap_and_trusts_no_damaged_build(toy, cli):

@@ -45,11 +45,13 @@ def test_a_finished_run_is_listed_and_reported_with_every_launch(scene, release)
     assert (scene.folder / "out" / result["targets"][0]["findings"][0]["bisect_log"]).is_file()
 
 
-def test_a_finished_run_is_answered_again_without_any_work(scene, release):
+def test_a_finished_run_is_answered_again_after_fresh_pairs_and_no_build(scene, release):
     result, ran = stored(release, "bisect"), scene.json(*FINISHED)
     assert (ran.status, ran.result["run"], ran.blamed) == (0, result["run"], [[scene.commits[4]]])
     assert ran.target["launches"] == result["targets"][0]["launches"]
-    assert scene.notes.read_text() == ""
+    assert not scene.noted("built")
+    # A pair of the ends and one of the step. The last digits are noise, which may ask for another.
+    assert set(scene.noted("launched")) == {0, 3, 4, 8} and len(scene.noted("launched")) <= 8
 
 
 def test_a_killed_run_goes_on_where_it_stopped(scene):

@@ -73,10 +73,14 @@ def written_outside(keep: Path, command: str, slot: Path, since_ns: int) -> list
     written = []
     for path in (Path(name) for name in named if os.access(name, os.R_OK)):
         for file in [path / name for name in libraries] if path.is_dir() else [path]:
-            is_code = os.access(file, os.R_OK if _IS_LIBRARY.search(file.name) else os.X_OK)
-            if is_code and file.is_file() and file.stat().st_ctime_ns >= since_ns:
+            if is_code(file) and file.stat().st_ctime_ns >= since_ns:
                 written.append(file)
     return sorted(file for file in written if not file.is_relative_to(slot))
+
+
+def is_code(file: Path) -> bool:
+    """Whether it is a program or a library."""
+    return os.access(file, os.R_OK if _IS_LIBRARY.search(file.name) else os.X_OK) and file.is_file()
 
 
 def content_hash(folder: Path) -> str:

@@ -60,6 +60,13 @@ class Surroundings:
         return Question(self._scope, f"{about} {digest(name)}", 1)
 
 
+def named_paths(texts: Sequence[str], target: Target) -> set[Path]:
+    """Return the real paths of the files and folders that `texts` spell out, rather than look up on PATH."""
+    files = _named_files(texts, {**os.environ, **target.env})
+    paths = (path for word, path in files.items() if Path(word).name != word)
+    return {path.resolve() for path in paths if os.access(path, os.R_OK)}
+
+
 def _leaves(nest: object) -> Iterator[str]:
     if isinstance(nest, str):
         yield nest

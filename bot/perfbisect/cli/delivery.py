@@ -11,6 +11,7 @@ from rich.console import Console
 from perfbisect.cli.failures import printable
 from perfbisect.cli.out_folder import check_out, fill, run_in
 from perfbisect.cli.progress import showing_progress
+from perfbisect.commands.fresh import anew_if_outdated
 from perfbisect.digest import digest
 from perfbisect.errors import OutOfBudget, PerfbisectError
 from perfbisect.events import Event, Listener, Started
@@ -45,12 +46,12 @@ def run_and_deliver(work: Callable[[Request, Listener], Result], request: Reques
                 if comment:
                     comment(event)
 
-            result = work(request, listener)
+            result = anew_if_outdated(lambda asked: work(asked, listener), request)
         deliver(result, options)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt) and started:
             with suppress(PerfbisectError, OutOfBudget, OSError), interruptible():
-                deliver(result := _found_so_far(work, request, started[0]), options)
+                deliver(result := _found_so_far(work, request, started[-1]), options)
                 if comment and any(target.findings for target in result.targets):
                     print(f"Posted {comment.finish(result)}", file=sys.stderr)
                     comment = None

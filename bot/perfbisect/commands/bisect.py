@@ -10,7 +10,7 @@ from perfbisect.commands.explain.steps import always, on_request
 from perfbisect.commands.from_source import go_on_from_source
 from perfbisect.commands.look_back import Lookout
 from perfbisect.commands.release_ends import ReleaseEnds, note_ends
-from perfbisect.commands.run import Run
+from perfbisect.commands.run import SEARCH, Run
 from perfbisect.commands.sweep import Sweeper
 from perfbisect.commands.upstream import follow_upstream
 from perfbisect.commands.verdict import search_line
@@ -44,7 +44,9 @@ def bisect(request: Request, listener: Listener) -> Result:
             options.explain,
         )
         ways = ["sweep"] * options.sweep + ["look back"] * request.looks_back
-        runners = run.start([goal.find, goal.min_effect, goal.false_blame, *ways])
+        terms = [goal.min_effect, goal.false_blame, *ways]
+        other_way = "faster" if goal.find == "slower" else "slower"
+        runners = run.start([goal.find, *terms], same_ends=None if ways else [other_way, *terms])
         bisection = _Bisection(run, run.request, runners, goal, upstream_allowance, source_allowance)
         for done, runner in enumerate(runners):
             with run.budget.share(1 / (len(runners) - done)):
@@ -84,7 +86,7 @@ class _Bisection:
                 found = lookout.without_good()
             else:
                 early = partial(self._early, runner, commits, swept, looked)
-                found = search_line(run, runner, commits, goal, "search", "bisect", early)
+                found = search_line(run, runner, commits, goal, SEARCH, "bisect", early)
         except OutOfBudget as spent:
             ends = [Span(good=commits.good, bad=commits.bad)]
             found = TargetResult(

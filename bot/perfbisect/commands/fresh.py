@@ -1,34 +1,66 @@
-"""--fresh begins a run's measurements anew, and the same command then goes on with them until they end."""
+"""When a run's measurements begin anew: on --fresh, after a finished check, and when they are outdated."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 from perfbisect.digest import digest
+from perfbisect.errors import Outdated
 from perfbisect.journal.journal import Journal
+from perfbisect.request import Request
+
+T = TypeVar("T")
+
+
+def anew_if_outdated(work: Callable[[Request], T], request: Request) -> T:
+    """The run that raised `Outdated` has given that target a new generation, so no target raises twice."""
+    while True:
+        try:
+            return work(request)
+        except Outdated as outdated:
+            request = replace(request, outdated=(*request.outdated, str(outdated)))
 
 
 class Generations:
-    """A generation is open from a command with --fresh until one ends its work, or one lacks --fresh."""
+    """The same command goes on with a generation that --fresh or a check began, until its work ends."""
 
-    def __init__(self, journal: Journal, *, fresh: bool) -> None:
-        self._journal, self._fresh = journal, fresh
-        self._ids: list[str] = []
+    def __init__(self, journal: Journal, *, fresh: bool, is_check: bool) -> None:
+        self._journal = journal
+        self._fresh = fresh
+        self._is_check = is_check
+        self._keys: dict[str, str] = {}  # by target_run_id
         self.goes_on = False  # with one that an earlier --fresh began
 
-    def target_run_id(self, key: str) -> str:
-        target_run_id = digest(key, self._journal.generation(key, advance=False))
-        if self._fresh and self._is_open(target_run_id):
+    def latest(self, key: str) -> str:
+        """Return the target_run_id that these measurements have so far."""
+        return digest(key, self._journal.generation(key, advance=False))
+
+    def is_first(self, key: str) -> bool:
+        return self._journal.generation(key, advance=False) == 0
+
+    def begin(self, key: str) -> str:
+        """Return the target_run_id that this command uses."""
+        journal = self._journal
+        target_run_id = self.latest(key)
+        is_finished_check = (
+            self._is_check
+            and journal.last_round(target_run_id) > 0
+            and not journal.is_marked(target_run_id, "check")
+        )
+        if self._fresh and journal.is_marked(target_run_id, "fresh"):
             self.goes_on = True
-        elif self._fresh:
-            target_run_id = digest(key, self._journal.generation(key, advance=True))
-        self._set_open(target_run_id, self._fresh)
-        self._ids.append(target_run_id)
+        elif self._fresh or is_finished_check:
+            target_run_id = digest(key, journal.generation(key, advance=True))
+        journal.mark(target_run_id, "fresh", is_open=self._fresh)
+        journal.mark(target_run_id, "check", is_open=self._is_check)
+        self._keys[target_run_id] = key
         return target_run_id
 
+    def give_up(self, target_run_id: str) -> None:
+        """Its launches stay in the journal, and no later command reuses them."""
+        self._journal.generation(self._keys[target_run_id], advance=True)
+
     def end(self) -> None:
-        for target_run_id in self._ids:
-            self._set_open(target_run_id, False)
-
-    def _is_open(self, target_run_id: str) -> bool:
-        return self._journal.tallies(target_run_id, "fresh").get("open", 0) > 0
-
-    def _set_open(self, target_run_id: str, is_open: bool) -> None:
-        if change := is_open - self._is_open(target_run_id):
-            self._journal.tally(target_run_id, "fresh", "open", change)
+        for target_run_id in self._keys:
+            self._journal.mark(target_run_id, "fresh", is_open=False)
+            self._journal.mark(target_run_id, "check", is_open=False)

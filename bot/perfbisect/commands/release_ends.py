@@ -31,6 +31,10 @@ class ReleaseEnds:
     def line(self) -> CommitRange:
         """Its notices name each end that had to move."""
         good, bad, notices = json.loads(self._measurer.remembered("ends", self._choose))
+        if notices and (recheck := self._measurer.recheck).is_due:
+            with recheck.going_on():
+                if json.loads(self._choose())[:2] != [good, bad]:
+                    raise recheck.outdated("other releases can now stand for the ends")
         line = [good, *(each for each in self._around.inside if self._is_between(good, each, bad)), bad]
         return replace(self._commits.along(line), notices=notices)
 
@@ -62,7 +66,6 @@ class ReleaseEnds:
         moved = [(commits.bad, bad)] if looks_back else [(commits.good, good), (commits.bad, bad)]
         notices = [
             f"{commits.label(used)} stands in for {commits.label(end)}, which {self._why_not(end)}."
-            + " --fresh looks for it again." * (end in self._works)
             for end, used in moved
             if end != used
         ]

@@ -74,6 +74,8 @@ class LiveComment:
             self._wake.set()
         elif isinstance(event, Started) and not self._started:
             self._start(event)
+        elif isinstance(event, Started):
+            self._replace(event)
 
     def finish(self, result: Result) -> str:
         self._stop_editing()
@@ -99,6 +101,14 @@ class LiveComment:
                 ) from error
         self._started = started
         self._editor.start()
+
+    def _replace(self, started: Started) -> None:
+        """The run has begun anew under another id, which has a comment of its own."""
+        self.abort(f"Its stored launches no longer hold, so run {started.run} measures anew.")
+        self._found.clear()
+        self._is_over = False
+        self._editor = threading.Thread(target=self._keep_editing, daemon=True)
+        self._start(started)
 
     def _keep_editing(self) -> None:
         assert self._started

@@ -113,6 +113,12 @@ class Journal:
         rows = self.sql(f"SELECT failure, log FROM builds WHERE {where}", build_key, clone_key, tree)
         return Broken(*rows[-1]) if rows and rows[-1][0] else None
 
+    def build_seconds(self, build_key: str) -> dict[str, float]:
+        """Return how long the latest build of each tree took."""
+        return dict(
+            self.sql("SELECT tree, seconds FROM builds WHERE build_key = ? ORDER BY rowid", build_key)
+        )
+
     def build_count(self, target_run_id: str) -> int:
         distinct = "SELECT DISTINCT build_key, tree FROM builds WHERE target_run_id = ?"
         return len(self.sql(distinct, target_run_id))
@@ -143,6 +149,20 @@ class Journal:
         query = f"SELECT launches.* FROM {LAUNCHES} WHERE {_ASKED} ORDER BY position"
         return [Launch(*fields) for _round, _position, *fields in self.sql(query, *question)]
 
+    def last_round(self, target_run_id: str) -> int:
+        """Return the id of its latest round, or 0 if it has none."""
+        query = "SELECT coalesce(max(id), 0) FROM rounds WHERE target_run_id = ?"
+        return int(self.sql(query, target_run_id)[0][0])
+
+    def rounds(self, experiment: str, last_round: int) -> list[list[Launch]]:
+        """Return the experiment's rounds up to that id, oldest first."""
+        where = "experiment = ? AND rounds.id <= ? ORDER BY rounds.id, position"
+        rounds: dict[int, list[Launch]] = {}
+        for row in self.sql(f"SELECT launches.* FROM {LAUNCHES} WHERE {where}", experiment, last_round):
+            round_id, _position, *fields = row
+            rounds.setdefault(round_id, []).append(Launch(*fields))
+        return list(rounds.values())
+
     def add_round(self, keys: Sequence[str], asked: Question, purpose: str, launches: list[Launch]) -> None:
         """`keys`: the target run's id and the settings key. Half a round is never kept."""
         with self._using(), self._db:
@@ -153,8 +173,32 @@ class Journal:
                 fields = vars(launch) | {"args": without_secrets(launch.args)}
                 self._insert("launches", round_id, position, *fields.values())
 
+    def copy_rounds(self, source: str, purpose: str, keys: Sequence[str], experiment: str) -> None:
+        """Give `experiment` the first rounds that `source` has for a purpose, up to one that differs."""
+        query = "SELECT question, serial FROM rounds WHERE experiment = ? AND purpose = ? ORDER BY id"
+        kinds = set()
+        for text, serial in self.sql(query, source, purpose):
+            launches = self.round(Question(source, text, serial))
+            kinds |= {(text, tuple(launch.args)) for launch in launches}
+            if len(kinds) > 1:
+                break
+            self.add_round(keys, Question(experiment, text, serial), purpose, launches)
+
     def add_trial(self, experiment: str, terms: dict[str, object]) -> None:
         self._insert("trials", experiment, terms)
+
+    def trials(self, experiment: str) -> list[dict[str, Any]]:
+        rows = self.sql("SELECT terms FROM trials WHERE experiment = ? ORDER BY rowid", experiment)
+        return [json.loads(terms) for (terms,) in rows]
+
+    def mark(self, target_run_id: str, kind: str, *, is_open: bool) -> None:
+        """Note that a kind of work has begun, or that it has ended."""
+        if is_open != self.is_marked(target_run_id, kind):
+            anew = "(target_run_id, kind, name) DO UPDATE SET amount = excluded.amount"
+            self._insert("tallies", target_run_id, kind, "open", int(is_open), otherwise=anew)
+
+    def is_marked(self, target_run_id: str, kind: str) -> bool:
+        return self.tallies(target_run_id, kind).get("open", 0) > 0
 
     def tally(self, target_run_id: str, kind: str, name: str, amount: float) -> None:
         more = "(target_run_id, kind, name) DO UPDATE SET amount = amount + excluded.amount"

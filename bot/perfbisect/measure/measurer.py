@@ -14,11 +14,12 @@ from perfbisect.history.trees import reverted
 from perfbisect.journal.records import Launch
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.probes import ProbePicker
+from perfbisect.measure.recheck import EndNowFails, Recheck
 from perfbisect.measure.replay import Keep, Replay
 from perfbisect.measure.rounds import Rounds, Subject, shuffled
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.stats.protocol import Costs, Node, Purpose, Rewrite, Stage, Trial
+from perfbisect.stats.protocol import Costs, EndFailed, Node, Purpose, Rewrite, Stage, Trial
 
 _CHEAP_BUILD_SECONDS = 30
 
@@ -27,8 +28,16 @@ class JournaledMeasurer:
     """A node is a commit's SHA, or a name that `node` gave, which starts with one."""
 
     def __init__(
-        self, runner: Runner, commits: CommitRange, patches: Patches, rounds: Rounds, replay: Replay
+        self,
+        runner: Runner,
+        commits: CommitRange,
+        patches: Patches,
+        rounds: Rounds,
+        replay: Replay,
+        recheck: Recheck,
     ) -> None:
+        self.recheck = recheck
+        self._is_rechecked = False
         self._runner, self._commits, self._patches = runner, commits, patches
         self._rounds, self._replay, self._source = rounds, replay, runner.builder.source
         self._picker = ProbePicker(runner.builder, patches)
@@ -39,7 +48,10 @@ class JournaledMeasurer:
         self.seen = Observations()
 
     def require(self, *ends: Node) -> None:
-        """These have to work, so their failures are not journalled: the user may fix the cause."""
+        """These have to work, so their failures are not journalled: the user may fix the cause.
+
+        A verdict rests on such an experiment, so its stored launches are rechecked before any is replayed.
+        """
         self._ends = ends
 
     def node(
@@ -61,6 +73,8 @@ class JournaledMeasurer:
             return set(self._ends).isdisjoint(compress(nodes, failures))
 
         failures = self._replay.answer(["build", *nodes], build_now, ends_built)
+        if self._source.is_published:
+            self._fetch_again(list(compress(nodes, failures)))
         for node, failure in zip(nodes, failures, strict=True):
             self.seen.launches.setdefault(node, 0)
             if failure:
@@ -75,6 +89,8 @@ class JournaledMeasurer:
                 {node: replace(it, args=it.args + self._shorter) for node, it in subjects}
             )
 
+        if self._ends and not self._is_rechecked:
+            self._recheck_launches()
         launches = self._replay.round(purpose, nodes, launch_now, self._ends_ran)
         self._rounds.remember(launches)
         for node, reason in self._replay.answer(["retried"], self._rounds.take_retried, keep=bool):
@@ -167,6 +183,27 @@ class JournaledMeasurer:
             self._replay.note(event)
         else:
             self._runner.progress.enter(event, cache(partial(self._candidates, event)))
+
+    def _recheck_launches(self) -> None:
+        def subject(node: Node) -> Subject | None:
+            """A revert has no name yet when the replay begins."""
+            return self._subject(node) if node.isalnum() or node in self._named else None
+
+        try:
+            self.recheck.check(self._replay.experiment, subject, self._rounds, self._ends)
+        except EndNowFails as error:
+            self.seen.add(error.launch)
+            raise EndFailed(error.launch.node) from error
+        self._is_rechecked = True
+
+    def _fetch_again(self, failed: Sequence[Node]) -> None:
+        """A release that was missing or damaged may be whole by now, and asking costs little."""
+        if not (failed and self.recheck.is_due):
+            return
+        with self.recheck.going_on():
+            for node in failed:
+                if isinstance(self._subject(node).build(), Build):
+                    raise self.recheck.outdated(f"{self._commits.label(node)} now has a usable release")
 
     def _candidates(self, stage: Stage) -> int:
         line = self._commits.line

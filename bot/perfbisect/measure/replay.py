@@ -16,7 +16,9 @@ Round = list[Launch]
 
 class Replay:
     def __init__(self, journal: Journal, experiment: str, target_run_id: str, settings_key: str) -> None:
-        self._journal, self._experiment, self._keys = journal, experiment, (target_run_id, settings_key)
+        self._journal = journal
+        self.experiment = experiment
+        self._keys = target_run_id, settings_key
         self._asked: Counter[str] = Counter()
 
     def answer(self, words: Sequence[object], ask: Callable[[], T], keep: Keep[T] = lambda _: True) -> T:
@@ -41,15 +43,15 @@ class Replay:
         return launches
 
     def has_answered(self, words: Sequence[object]) -> bool:
-        return self._journal.answer(Question(self._experiment, _text(words), 1)) is not None
+        return self._journal.answer(Question(self.experiment, _text(words), 1)) is not None
 
     def note(self, trial: Trial) -> None:
-        self._journal.add_trial(self._experiment, asdict(trial))
+        self._journal.add_trial(self.experiment, asdict(trial))
 
     def _question(self, words: Sequence[object]) -> Question:
         text = _text(words)
         self._asked[text] += 1
-        return Question(self._experiment, text, self._asked[text])
+        return Question(self.experiment, text, self._asked[text])
 
 
 def _text(words: Sequence[object]) -> str:

@@ -27,6 +27,7 @@ from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.system.locks import MachineLock
 from perfbisect.system.secrets import hide, hide_within
 from perfbisect.system.shell import Shell, temporary_folder
+from perfbisect.system.tracing import Opened, tracing
 from perfbisect.workloads.workload import Reading, Workload
 
 T = TypeVar("T")
@@ -190,6 +191,23 @@ class Runner:
         if lacked:
             raise Broken("the profiled launch needs code that the lean build lacks")
         return recording
+
+    def traced(self, build: Build) -> tuple[Path, Opened]:
+        """Return the folder that one unmeasured launch ran in, and the files that it opened."""
+        self.progress.say("finding the files that a launch reads")
+        opened = Opened()
+        with (
+            self._lock.hold(measuring=True),
+            self._launching(build, set()) as (ready, shell),
+            tracing(shell, opened) as traced,
+            suppress(Broken),  # some programs fail under a tracer, and have opened their files by then
+        ):
+            self.workload.launch(ready, traced, self.workload.config.workload.timeout)
+        return ready.folder.resolve(), opened
+
+    def build_again(self, build: Build) -> Build | Broken:
+        self.builder.discard(build)
+        return self.obtain({build.tree: build.commit}, retry_failure=True)[0]
 
     def _launch(self, build: Build, timeout: float, args: Sequence[str], lacked: set[str]) -> Reading:
         with self._launching(build, lacked) as (ready, shell):

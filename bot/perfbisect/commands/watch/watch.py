@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from perfbisect.commands.fresh import anew_if_outdated
 from perfbisect.commands.watch.one_series import make_pass
 from perfbisect.commands.watch.start import is_on, start_of
 from perfbisect.commands.watch.summary import add_passes
@@ -161,7 +162,8 @@ class Watch:
         allowance = options.false_blame or min(config.search.false_blame, FALSE_BLAME_A_PASS)
         share = allowance / series_count(config, self.request.options)
         goal = Goal("slower", config.search.min_effect, share, options.metric, try_revert=options.explain)
-        remarks = [*remarks, *make_pass(record, earlier, request, goal, listener)]
+        passing = partial(make_pass, record, earlier, goal=goal, listener=listener)
+        remarks = [*remarks, *anew_if_outdated(passing, request)]
         assert record.result and record.commit and record.measured
         if not earlier:
             remarks.append(

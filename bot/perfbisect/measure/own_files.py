@@ -1,0 +1,86 @@
+"""Two builds that read alike prove nothing if their launches ran the same files from somewhere else."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfbisect.builds.foreign import Differences, written_since
+from perfbisect.builds.source import Build
+from perfbisect.builds.surroundings import named_paths
+from perfbisect.digest import file_hash
+from perfbisect.errors import BadInput
+from perfbisect.journal.journal import Journal
+from perfbisect.measure.runner import Runner
+
+_INSTALL_INSIDE = (
+    "Have project.build write inside the checkout, as `pip install --target out .` and "
+    "`make install PREFIX=$PWD/out` do, keep those files, and have workload.command use them."
+)
+_USE_KEPT_FILES = (
+    "Put that file in project.keep, and have workload.command reach it by a relative path: not through "
+    "a variable, a `cd` or an installed copy."
+)
+
+
+def refuse_foreign_files(runner: Runner, good: Build, bad: Build, journal: Journal) -> None:
+    """Raise `BadInput` if a launch takes what the two differ in from outside its build.
+
+    This costs one launch, and a build only if that launch reads something that a build wrote elsewhere.
+    """
+    launch = _Launch.of(runner, good)
+    _refuse_overwritten(runner, written_since(launch.foreign, (good, bad), journal), good, bad)
+
+    differences = Differences(runner.builder.source.repository, good, bad)
+    uses_own = any(map(differences.has, launch.own))
+    workload = runner.workload
+    command = [workload.config.workload.command or "", *workload.options.args]
+    named = named_paths(command, workload.target) - launch.written
+    # A script or a data file that the command applies to each build is meant to be the same for both.
+    suspects = launch.foreign - named if uses_own else launch.foreign | set(filter(Path.is_file, named))
+    for file in sorted(suspects):
+        path = differences.in_a_checkout(file)
+        if not path and file in launch.foreign:
+            path = differences.copied_to(file) or (None if uses_own else differences.replaced_by(file))
+        if path and path not in launch.own:
+            raise BadInput(
+                f"The workload reads {file} in place of each build's own {path.as_posix()}, so it cannot "
+                f"show what changed in that file. {_USE_KEPT_FILES}"
+            )
+
+    for place in sorted(named_paths([workload.config.project.build or ""], workload.target)):
+        if not uses_own and differences.is_within(place):
+            raise BadInput(
+                f"project.build uses {place}, of a working copy, so every commit is built from the same "
+                "files. It runs in a checkout of each commit: give it relative paths."
+            )
+
+
+def _refuse_overwritten(runner: Runner, written: Mapping[Path, str], good: Build, bad: Build) -> None:
+    """A build may well fetch data or tools. It must not change what another build's launch reads."""
+    contents = {file: file_hash(file) for file in written}
+    for build in (good, bad):
+        if all(writer == build.tree for writer in written.values()):
+            continue
+        rebuilt = runner.build_again(build)
+        if not isinstance(rebuilt, Build):
+            continue
+        read = _Launch.of(runner, rebuilt).foreign
+        for file, content in sorted(contents.items()):
+            if file not in read or file_hash(file) != content:
+                raise BadInput(
+                    f"The workload reads {file}, which project.build writes outside its checkout, so every "
+                    f"commit runs whichever was built last. {_INSTALL_INSIDE}"
+                )
+
+
+@dataclass(frozen=True)
+class _Launch:
+    own: set[Path]  # the kept files that it read, relative to their folder
+    foreign: set[Path]  # the other files that it read
+    written: set[Path]
+
+    @staticmethod
+    def of(runner: Runner, build: Build) -> "_Launch":
+        folder, opened = runner.traced(build)
+        inside = {file for file in opened.read if file.is_relative_to(folder)}
+        return _Launch({file.relative_to(folder) for file in inside}, opened.read - inside, opened.written)
