@@ -12,9 +12,17 @@ from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import split_flags
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.llama_cpp import bench_work, blind_spots
-from perfbisect.projects.llama_cpp.bench_flags import BenchFlags, translate, words
+from perfbisect.projects.llama_cpp.bench_flags import (
+    LOADING_FLAGS,
+    BenchFlags,
+    asked_flags,
+    translate,
+    with_stand_ins,
+    words,
+)
 from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.projects.llama_cpp.bench_parser import SOURCE_FOLDERS, parser_at
+from perfbisect.projects.llama_cpp.bench_rows import load_mode_of
 from perfbisect.projects.llama_cpp.row_split import check_row_split, rows_are_a_choice
 from perfbisect.projects.llama_cpp.server_parser import server_at
 from perfbisect.system.shell import Shell
@@ -45,6 +53,17 @@ _SETTINGS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 class LlamaBench(Workload):
     source_folders = SOURCE_FOLDERS
+
+    @property
+    def revision(self) -> int:
+        """Metrics were named otherwise with a list for -mmp or -dio, and in the fork that has -gp."""
+        with suppress(Broken):
+            parser = parser_at(self.repository, self.repository.default_tip)
+            if "-gp" in parser.names:
+                return 1
+            asked = asked_flags(parser, self.options.args)[0]
+            return int(any(len(asked.get(flag, ())) > 1 for flag in ("-mmp", "-dio")))
+        return 0
 
     def check(self, commits: Sequence[str]) -> list[str]:
         asked = self.options
@@ -83,7 +102,7 @@ class LlamaBench(Workload):
             finished = shell.loading_from(build.folder).run([*command, "-v"], build.folder, timeout=timeout)
             cause = re.search(r"error loading model\b.*?: (.{1,200})", finished.stderr)
             raise Broken(f"it cannot load the model{f' ({cause[1]})' if cause else ''}", finished.log)
-        reading = read_bench(finished, build.commit, self.target)
+        reading = read_bench(finished, build.commit, self.target, self._asked(build.tree, args))
         return Reading({**reading.values, **watch.values()}, reading.settings)
 
     def describe(self, commit: str) -> str:
@@ -107,8 +126,11 @@ class LlamaBench(Workload):
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         if not (test := re.match(r"(?=pp|tg)(?:pp(\d+))?\+?(?:tg(\d+))?(?: @ d(\d+))?", metric)):
             return ()
-        given, (prompt, generated, depth) = self._flags(commit), test.groups("0")
-        sizes = {"-p": prompt, "-n": generated, "-pg": "0,0", "-d": depth}
+        given = self._flags(commit) | self._asked(commit)
+        prompt, generated, depth = test.groups("0")
+        sizes = {"-p": prompt, "-n": generated, "-pg": "0,0", "-gp": "0,0", "-d": depth}
+        if after := re.match(r"tg\d+@pp(\d+)", metric):
+            sizes |= {"-n": "0", "-gp": f"{after[1]},{generated}"}
         if "+" in metric:
             sizes |= {"-p": "0", "-n": "0", "-pg": f"{prompt},{generated}"}
         # A setting is in the name only while it varies, so its other values stay, and run first.
@@ -119,6 +141,8 @@ class LlamaBench(Workload):
 
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         found = []
+        if "load_mode" in after and (mode := load_mode_of(before)):
+            before = {**before, "load_mode": mode}  # a field that was only renamed has not moved
         for setting, (flag, choices) in _SETTINGS.items():
             was, now = before.get(setting), after.get(setting)
             if now is not None and was != now and flag in parser_at(self.repository, tree).names:
@@ -169,10 +193,18 @@ class LlamaBench(Workload):
         }
         if parser.extra_default_test:
             ours["-pg"] = ["0,0"]
-        flags = ours | translate(parser, self.options.args)[0] | translate(parser, args)[0]
+        flags = ours | with_stand_ins(parser, self._asked(treeish, args))[0]
         if "row" in flags.get("-sm", ()):
             check_row_split(self.repository, treeish, self.target.backend)
         return flags
+
+    def _asked(self, treeish: str, args: Sequence[str] = ()) -> BenchFlags:
+        """Return the user's flags, overridden by `args`."""
+        parser = parser_at(self.repository, treeish)
+        users, added = (asked_flags(parser, each)[0] for each in (self.options.args, args))
+        if "-lm" in added or ("-lm" in users and added.keys() & LOADING_FLAGS):
+            users = {name: values for name, values in users.items() if name not in LOADING_FLAGS}
+        return users | added
 
     def _size(self, asked: int | None, phase: str, default: int) -> str:
         named = re.match(rf"{phase}(\d+)", self.options.metric or "")

@@ -12,8 +12,14 @@ from itertools import product
 from perfbisect.errors import Broken
 from perfbisect.flags import split_flags
 from perfbisect.projects.llama_cpp.bench_parser import BenchParser, Option
+from perfbisect.projects.llama_cpp.server_flags import SPELLINGS
 
 BenchFlags = dict[str, list[str]]  # each flag's values: one for each test that it makes
+
+
+class _Whole(str):
+    """A value that is passed with a flag of its own, since its commas do not part tests."""
+
 
 _ON_OFF = {"on": "1", "true": "1", "enabled": "1", "off": "0", "false": "0", "disabled": "0", "-1": "auto"}
 # As llama-cli and llama-server spell them, which is how people paste them; and the long names of those
@@ -35,7 +41,7 @@ _REFUSED = {
     "-h": "it measures nothing",
     "--list-devices": "it measures nothing",
 }
-_WHOLE_VALUES = ("-pg", "-rpc")  # their commas do not part tests
+LOADING_FLAGS = ("-mmp", "-dio", "-lm")
 _LOAD_MODES = {"none": ("0", "0"), "mmap": ("1", "0"), "dio": ("0", "1")}  # as -mmp and -dio
 _RANGE = re.compile(r"(\d{1,9})-(\d{1,9})(?:([+*])(\d{1,9}))?")
 _LONGEST_RANGE = 1000
@@ -43,11 +49,28 @@ _LONGEST_RANGE = 1000
 
 def translate(parser: BenchParser, args: Sequence[str]) -> tuple[BenchFlags, list[str]]:
     """The flags to pass, and a notice for each that was changed."""
+    asked, notices = asked_flags(parser, args)
+    flags, more = with_stand_ins(parser, asked)
+    return flags, [*notices, *more]
+
+
+def with_stand_ins(parser: BenchParser, flags: BenchFlags) -> tuple[BenchFlags, list[str]]:
+    """Replace the flags that the commit lacks by those that stand for them, with a notice for each."""
+    notices = []
+    for group, merge in ((("-b", "-ub"), _batch), (LOADING_FLAGS, _loading)):
+        asked = {name: flags[name] for name in group if name in flags}
+        if asked and (merged := merge(parser, asked)) != asked:
+            notices.append(_notice(asked, merged))
+            flags = {name: values for name, values in flags.items() if name not in group} | merged
+    return flags, notices
+
+
+def asked_flags(parser: BenchParser, args: Sequence[str]) -> tuple[BenchFlags, list[str]]:
+    """Check and spell each flag by itself. Some may be flags that the commit only has stand-ins for."""
     flags: BenchFlags = {}
     notices: list[str] = []
     for typed, given in _pairs(args):
-        name, fixed = _OTHER_SPELLINGS.get(typed, (typed, None))
-        name = parser.names.get(name, name)
+        name, fixed = _own_name(parser, typed)
         if name in _REFUSED:
             raise Broken(f"`{typed}` cannot be passed to llama-bench: {_REFUSED[name]}")
         if name in ("-o", "-oe"):
@@ -62,22 +85,33 @@ def translate(parser: BenchParser, args: Sequence[str]) -> tuple[BenchFlags, lis
             notices.append(_notice({typed: [given] if given else []}, {name: values}))
         earlier = [] if option.last_wins else flags.get(name, [])
         flags[name] = list(dict.fromkeys([*earlier, *values]))
-    for group, merge in ((("-b", "-ub"), _batch), (("-mmp", "-dio", "-lm"), _loading)):
-        asked = {name: flags[name] for name in group if name in flags}
-        if asked and (merged := merge(parser, asked)) != asked:
-            notices.append(_notice(asked, merged))
-            flags = {name: values for name, values in flags.items() if name not in group} | merged
     return flags, notices
+
+
+def load_mode(mapped: str, direct: str) -> str:
+    """Return the value of -lm that stands for these of -mmp and -dio."""
+    if direct == "1":
+        return "dio"
+    return "mmap" if mapped == "1" else "none"
 
 
 def words(flags: BenchFlags) -> list[str]:
     found: list[str] = []
     for name, values in flags.items():
-        if name in _WHOLE_VALUES:
+        if any(isinstance(value, _Whole) for value in values):
             found += (word for value in values for word in (name, value))
         else:
             found += [name, ",".join(values)] if values else [name]
     return found
+
+
+def _own_name(parser: BenchParser, typed: str) -> tuple[str, str | None]:
+    """Return the commit's first spelling of the flag, and the value that the typed one implies."""
+    if typed in parser.names:
+        return parser.names[typed], None
+    name, fixed = _OTHER_SPELLINGS.get(typed, (typed, None))
+    spellings = next((names for names in SPELLINGS if name in names), (name,))
+    return next((parser.names[each] for each in spellings if each in parser.names), name), fixed
 
 
 def _option(parser: BenchParser, name: str) -> Option:
@@ -85,11 +119,11 @@ def _option(parser: BenchParser, name: str) -> Option:
     if name in parser.options:
         return parser.options[name]
     if name == "-ub" and "-b" in parser.options:
-        return Option("integers", frozenset(), False)
+        return Option("integers")
     if name == "-lm" and "-mmp" in parser.options:
-        return Option("text", frozenset({"mmap", "none", *["dio"] * ("-dio" in parser.options)}), False)
+        return Option("text", frozenset({"mmap", "none", *["dio"] * ("-dio" in parser.options)}))
     if name in ("-mmp", "-dio") and "-lm" in parser.options:
-        return Option("switch", frozenset(), False)
+        return Option("switch")
     nearest = get_close_matches(name, parser.names, n=1, cutoff=0.8)
     fix = f" (did you mean `{nearest[0]}`?)" if nearest else ". Leave that out"
     raise Broken(f"llama-bench has no `{name}`{fix}")
@@ -100,21 +134,21 @@ def _values(name: str, option: Option, value: str | None) -> list[str]:
         if value is not None:
             raise Broken(f"`{name}` takes no value, but {value!r} follows it")
         return []
+    if option.takes_one and value and not re.fullmatch(r"-?\w+", value):
+        raise Broken(f"llama-bench would misread `{name} {value}`; `{name}` takes one value")
     if option.takes == "switch":
         return [_switch(name, option, word) for word in (value or "1").split(",")]
     if value is None:
         raise Broken(f"`{name}` needs a value")
-    if name in _WHOLE_VALUES:
-        return [value]
     if name == "-ts" and not re.search(r"[/;]", value):
         return [value.replace(",", "/")]
     listed = ["999" if name == "-ngl" and word in ("-1", "all") else word for word in value.split(",")]
-    if option.takes != "text":
+    if option.takes in ("integers", "ranges"):
         numbers = [number for word in filter(None, listed) for number in _numbers(name, word)]
         return listed if option.takes == "ranges" and all(listed) else numbers
     if unknown := [word for word in listed if option.choices and word not in option.choices]:
         raise Broken(f"llama-bench has no `{name} {unknown[0]}`, only {', '.join(sorted(option.choices))}")
-    return listed
+    return [_Whole(value)] if option.takes == "whole" else listed
 
 
 def _switch(name: str, option: Option, word: str) -> str:
@@ -154,7 +188,7 @@ def _loading(parser: BenchParser, asked: BenchFlags) -> BenchFlags:
     modes = list(asked.get("-lm", []))
     if "-mmp" in asked or "1" in asked.get("-dio", []):
         pairs = product(asked.get("-mmp", ["1"]), asked.get("-dio", ["0"]))
-        modes += ("dio" if direct == "1" else "mmap" if mapped == "1" else "none" for mapped, direct in pairs)
+        modes += (load_mode(mapped, direct) for mapped, direct in pairs)
     modes = list(dict.fromkeys(modes))
     if "-lm" in parser.options:
         return {"-lm": modes} if modes else {}

@@ -3,20 +3,20 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
-from typing import Any
 
 from perfbisect.errors import Broken
 from perfbisect.machine.targets import Target
+from perfbisect.projects.llama_cpp.bench_flags import BenchFlags
+from perfbisect.projects.llama_cpp.bench_rows import Row, as_asked
 from perfbisect.system.shell import Finished
 from perfbisect.workloads.server_log import emulated_gpu
 from perfbisect.workloads.workload import Reading, Timed, Value
 
-Row = Mapping[str, Any]
-
+_ROW_START = re.compile(r'(?:^|[\[,])\s*(?=\{\s*")', re.MULTILINE)
 _NOT_A_SETTING = re.compile(
-    r"(build|model|avg|stddev|samples)_.*|.*_info|test_time|n_(prompt|gen|depth)|"
+    r"(build|model|avg|stddev|samples)_.*|.*_info|test(_time)?|n_(prompt|gen|depth)|"
     r"backends|cuda|opencl|vulkan|kompute|metal|sycl|rpc|(gpu_)?blas"
 )
 # What llama-bench has called each one, in lower case.
@@ -30,42 +30,76 @@ _BACKENDS = {
 _OLD_BACKENDS = ("cuda", "opencl", "vulkan", "kompute", "metal", "sycl", "rpc")
 
 
-def read_bench(finished: Finished, commit: str, target: Target) -> Reading:
+def read_bench(finished: Finished, commit: str, target: Target, asked: BenchFlags | None = None) -> Reading:
+    """Read one launch. Its metrics are named in the terms of the flags that were `asked` for."""
     finished.checked("llama-bench")
     try:
-        # Some backends greet on stdout before the array opens.
-        start = re.search(r"^\[\s*\{", finished.stdout, re.MULTILINE)
-        rows, _ = json.JSONDecoder().raw_decode(finished.stdout, start.start() if start else 0)
+        rows = list(_rows(finished.stdout))
+        if not rows:
+            raise ValueError("it holds no test")
         for row in rows:
             if problem := _wrong_program(row, commit, target, finished.stderr):
                 raise Broken(problem, finished.log)
-        settings = [_settings(row) for row in rows]
-        varied = [name for name in settings[0] if len({each[name] for each in settings}) > 1]
-        values = {
-            " ".join([_test_name(row), *(f"{name}={own[name]}" for name in varied)]): _speed(
-                row, is_last=row is rows[-1]
-            )
-            for row, own in zip(rows, settings, strict=True)
+        tests = [
+            (_test_name(row), _settings(each), _speed(row, is_last=row is rows[-1]))
+            for row in rows
+            for each in as_asked(row, asked or {})
+        ]
+        # A fork may set something by test, such as the threads. That does not tell two rows apart.
+        varied = {
+            name
+            for test, _, _ in tests
+            for name in _varied([settings for other, settings, _ in tests if other == test])
         }
+        values = {
+            " ".join([test, *(f"{name}={value}" for name, value in own.items() if name in varied)]): speed
+            for test, own, speed in tests
+        }
+        echoed = [_settings(row) for row in rows]
+        shared = {name: value for name, value in echoed[0].items() if name not in _varied(echoed)}
     except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
         raise Broken(f"llama-bench's output could not be read ({error})", finished.log) from error
-    shared = {name: value for name, value in settings[0].items() if name not in varied}
     return Reading(values, shared)
 
 
+def _rows(stdout: str) -> Iterator[Row]:
+    """Backends and forks print lines of their own before the array, and between its rows."""
+    position = 0
+    while start := _ROW_START.search(stdout, position):
+        row, position = json.JSONDecoder().raw_decode(stdout, start.end())
+        if "samples_ns" in row:
+            yield row
+
+
+def _varied(settings: Sequence[Mapping[str, str]]) -> set[str]:
+    return {name for name in settings[0] if len({each.get(name) for each in settings}) > 1}
+
+
 def _test_name(row: Row) -> str:
+    if _has_untimed_prompt(row):
+        return f"tg{row['n_gen']}@pp{row['n_prompt']}"
     phases = [f"{name}{row[field]}" for name, field in (("pp", "n_prompt"), ("tg", "n_gen")) if row[field]]
     return "+".join(phases) + (f" @ d{row['n_depth']}" if row.get("n_depth") else "")
+
+
+def _has_untimed_prompt(row: Row) -> bool:
+    """ik_llama.cpp's -gp echoes the sizes as -pg does. The row's own rate tells which tokens were timed."""
+    if not (row["n_prompt"] and row["n_gen"] and row.get("samples_ts")):
+        return False
+    counted: float = row["samples_ts"][0] * row["samples_ns"][0] / 1e9
+    return bool(counted < row["n_gen"] + row["n_prompt"] / 2)
 
 
 def _speed(row: Row, *, is_last: bool) -> Value:
     samples: Sequence[float] = row["samples_ns"]
     # The first repetition is often cold, even after the warm-up.
-    tokens, warm = row["n_prompt"] + row["n_gen"], samples[1:] or samples
+    warm = samples[1:] or samples
+    tokens = row["n_gen"] if _has_untimed_prompt(row) else row["n_prompt"] + row["n_gen"]
     speed = tokens * 1e9 / median(warm)
     if not 0 < speed < math.inf:
         raise ValueError(f"a speed of {speed}")
-    unbroken = warm[-1:] if row.get("n_depth") else warm  # a depth is filled again before each
+    # A depth or an untimed prompt is filled again before each.
+    unbroken = warm[-1:] if row.get("n_depth") or _has_untimed_prompt(row) else warm
     timed = Timed(sum(unbroken) / 1e9, tokens * len(unbroken)) if is_last else None
     return Value(speed, "t/s", "higher", timed=timed)
 

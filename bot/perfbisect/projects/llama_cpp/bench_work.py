@@ -17,7 +17,7 @@ def tokens(flags: BenchFlags) -> dict[str, int]:
         {phase: _numbers(flags, flag) for phase, flag in _SIZE_FLAGS.items()},
         _numbers(flags, "-d"),
     )
-    settings = math.prod(len(flags[flag]) or 1 for flag in flags.keys() - {"-p", "-n", "-pg", "-d"})
+    settings = math.prod(len(flags[flag]) or 1 for flag in flags.keys() - {"-p", "-n", "-pg", "-gp", "-d"})
     repetitions, tests = _repetitions(flags), sum(bool(size) for each in sizes.values() for size in each)
     runs = settings * (len(depths) or 1)
     # Only a prompt is warmed up in full.
@@ -38,6 +38,9 @@ def tests(flags: BenchFlags) -> list[str]:
                 f"{x}{size}" for x, size in zip(_SIZE_FLAGS, pair.split(","), strict=False) if size != "0"
             )
         ]
+    for pair in flags.get("-gp", ()):
+        prompt, _, generated = pair.partition(",")
+        names.append(f"tg{generated}@pp{prompt}")
     return [name for name in names if name]
 
 

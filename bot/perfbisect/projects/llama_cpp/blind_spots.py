@@ -20,6 +20,10 @@ SPECULATION = re.compile(r"--spec-.*|.*draft.*|-(md|hfr?d|ngld|devd|cd|ct[kv]d|o
 _SEVERAL_GPUS = ("-ts", "-sm", "-mg")
 _ANY_GPU = (*_SEVERAL_GPUS, "-ngl", "-dev", "-ot", "-nkvo", "-ncmoe", "-cmoe", "--cpu-moe", "-fit", "-fitt")
 _DEVICE = re.compile(r"\b(CUDA|ROCm|Vulkan|SYCL|MTL)(\d+)\b")
+_FAR_SIDE = (
+    "With --rpc, only this side is built for each commit. The far side's rpc-server is not rebuilt, so this "
+    "run cannot show a change in what it computes, and a commit with another RPC protocol cannot use it."
+)
 
 
 def names_a_draft(flag: str) -> bool:
@@ -28,6 +32,9 @@ def names_a_draft(flag: str) -> bool:
 
 def of_target(target: Target, args: Sequence[str]) -> Iterator[str]:
     flags = [(first_spelling(name), values) for name, values, _ in split_flags(args)]
+    if any(name in ("-rpc", "--rpc") for name, _ in flags):
+        yield _FAR_SIDE
+        return  # the far side's devices are not known
     asking = dict.fromkeys(name for name, values in flags if values not in (["0"], ["none"], ["off"]))
     if target.backend == "cpu" and (idle := [name for name in asking if name in _ANY_GPU]):
         yield (

@@ -1,29 +1,93 @@
-"""Whether a commit can load a model, read from its source. KoboldCpp has the same files."""
+"""Whether a commit can load a model, read from its source. KoboldCpp and the forks have the same files."""
 
 import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from perfbisect.history.repository import Repository
 from perfbisect.models.header import Header
 from perfbisect.models.tensor_types import TYPES
 
-_LOADER = ("src/llama-arch.cpp", "src/llama-hparams.h", "src/llama.cpp", "llama.cpp")
+# Where a fact is likeliest to be. Forks have moved code among the library's files, so all are searched.
+_LIKELIEST = ("src/llama-arch.cpp", "src/llama-hparams.h", "src/llama-vocab.cpp", "src/llama.cpp")
+_LIBRARY = re.compile(r"(src/[^/]+|llama)\.(cpp|h)")
 _GGML = ("ggml/include/ggml.h", "ggml.h")
+_GGUF_READER = ("ggml/src/gguf.cpp", "ggml/src/ggml.c", "ggml.c")
 _MERGED_EXPERTS = "ffn_down_exps"
+
+
+@dataclass(frozen=True)
+class _Source:
+    repository: Repository
+    commit: str
+
+    def text(self, *paths: str) -> str:
+        return "".join(self.repository.read(self.commit, path) or "" for path in paths)
+
+    def find(self, pattern: str) -> re.Match[str] | None:
+        """Return the first match in llama.cpp's library."""
+        return next(filter(None, (re.search(pattern, text or "") for text in self._library())), None)
+
+    def lacks(self, word: str) -> bool:
+        """A file that the clone does not hold may have the word."""
+        return all(text is not None and word not in text for text in self._library())
+
+    def _library(self) -> Iterator[str | None]:
+        yield from map(self.text, _LIKELIEST)
+        for path in self.repository.files(self.commit):
+            if _LIBRARY.fullmatch(path):
+                yield self.repository.read(self.commit, path)
 
 
 def lacked_by(repository: Repository, commit: str, header: Header) -> str | None:
     """What the model needs and the commit surely does not know."""
-    loader, ggml = ("".join(repository.read(commit, x) or "" for x in paths) for paths in (_LOADER, _GGML))
-    if header.is_current and re.search(r"define GGUF_VERSION +1\b", ggml):
-        return "a newer GGUF version than 1"
-    if not re.search(r'LLM_ARCH_LLAMA,\s*"llama"', loader):
-        return None
-    if header.architecture and f'"{header.architecture}"' not in loader:
+    source = _Source(repository, commit)
+    return (
+        _lacked_format(source, header) or _lacked_by_library(source, header) or _lacked_type(source, header)
+    )
+
+
+def _lacked_format(source: _Source, header: Header) -> str | None:
+    ggml = source.text(*_GGML)
+    if (
+        "GGML_TYPE_F32" in ggml
+        and "gguf" not in ggml
+        and re.search("GGJT|'ggjt'|0x6767", source.text("llama.h"))
+    ):
+        return "the GGUF format"
+    if header.is_current:
+        return "a newer GGUF version than 1" if re.search(r"define GGUF_VERSION +1\b", ggml) else None
+    if sys.byteorder == "little" and "GGUFv1 is no longer supported" in source.text(*_GGUF_READER):
+        return "GGUF version 1 or big-endian files"
+    return None
+
+
+def _lacked_by_library(source: _Source, header: Header) -> str | None:
+    if not source.find(r'LLM_ARCH_LLAMA,\s*"llama"'):
+        return None  # without the table of architectures, a missing word proves nothing
+    if header.architecture and source.lacks(f'"{header.architecture}"'):
         return f"the architecture {header.architecture!r}"
-    for name in sorted({TYPES[tensor.type].name for tensor in header.tensors if tensor.type in TYPES}):
-        if "GGML_TYPE_F32" in ggml and not re.search(rf"\bGGML_TYPE_{name}\b", ggml):
-            return f"the tensor type {name}"
-    if _MERGED_EXPERTS not in loader and any(_MERGED_EXPERTS in tensor.name for tensor in header.tensors):
+    if header.text("tokenizer.ggml.model") == "gpt2":  # other tokenizers ignore this key
+        splitter = header.text("tokenizer.ggml.pre")
+        if splitter and source.lacks(f'"{splitter}"') and source.find("throw .*unknown pre-tokenizer type"):
+            return f"the pre-tokenizer {splitter!r}"
+    if any(_MERGED_EXPERTS in tensor.name for tensor in header.tensors) and source.lacks(_MERGED_EXPERTS):
         return "experts that are stored in one tensor"
-    most = re.search(r"define LLAMA_MAX_EXPERTS +(\d+)", loader)
-    return f"more than {most[1]} experts" if most and header.count("expert_count") > int(most[1]) else None
+    experts = header.count("expert_count")
+    most = source.find(r"define LLAMA_MAX_EXPERTS +(\d+)") if experts else None
+    return f"more than {most[1]} experts" if most and experts > int(most[1]) else None
+
+
+def _lacked_type(source: _Source, header: Header) -> str | None:
+    """A file names its types by number. A fork has numbers of its own, and its own names for upstream's."""
+    ggml = re.sub("//.*", "", source.text(*_GGML))
+    if "GGML_TYPE_F32" not in ggml:
+        return None
+    numbers = {int(number) for number in re.findall(r"\bGGML_TYPE_(?!COUNT\b)\w+ *= *(\d+)", ggml)}
+    for number in sorted({tensor.type for tensor in header.tensors} - numbers):
+        if number not in TYPES and numbers:
+            return f"the tensor type with the number {number}"
+        if number in TYPES and not re.search(rf"\bGGML_TYPE_{TYPES[number].name}\b", ggml):
+            return f"the tensor type {TYPES[number].name}"
+    return None

@@ -134,6 +134,8 @@ class BackendOps(Workload):
             source, lists, *headers = (self.repository.read(commit, path) or "" for path in paths)
             if not source and OPS not in lists:
                 raise BadInput(f"At {commit[:9]}, llama.cpp has no {OPS} yet. It came in b1620.")
+            if lists and OPS not in re.sub("#.*", "", lists):
+                raise BadInput(f"At {commit[:9]}, tests/CMakeLists.txt does not build {OPS}.")
             text = source + "".join(headers)
             # The names of fused operations are put together as it runs.
             words = set(re.findall(r"[A-Z\d]+", text))

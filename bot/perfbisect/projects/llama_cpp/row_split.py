@@ -25,7 +25,13 @@ def check_row_split(repository: Repository, tree: str, backend: Backend) -> None
 
 
 def rows_are_a_choice(workload: Workload, commits: Sequence[str]) -> bool:
-    target = workload.target
+    target, repository = workload.target, workload.repository
     return len(target.gpus) > 1 and all(
-        can_split_by_row(workload.repository, x, target.backend) for x in commits
+        can_split_by_row(repository, commit, target.backend) and not _has_only_other_modes(repository, commit)
+        for commit in commits
     )
+
+
+def _has_only_other_modes(repository: Repository, tree: str) -> bool:
+    header = repository.read(tree, "include/llama.h") or ""
+    return "LLAMA_SPLIT_MODE_LAYER" in header and "LLAMA_SPLIT_MODE_ROW" not in header

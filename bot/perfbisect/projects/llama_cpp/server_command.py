@@ -10,7 +10,7 @@ from perfbisect.machine.targets import Target
 from perfbisect.projects.llama_cpp.row_split import check_row_split
 from perfbisect.projects.llama_cpp.server_flags import SWITCHES, ServerFlags
 from perfbisect.projects.llama_cpp.server_parser import server_at
-from perfbisect.projects.llama_cpp.server_spelling import AUTOMATIC, spell, spelling
+from perfbisect.projects.llama_cpp.server_spelling import AUTOMATIC, refusal, spell, spelling
 from perfbisect.workloads.server_log import ALL_LAYERS
 from perfbisect.workloads.sizes import Sizes
 
@@ -44,7 +44,7 @@ def server_command(
     """Raises `Broken` for a flag that this tree cannot follow."""
     if flags.value("-sm") == "row":
         check_row_split(repository, tree, target.backend)
-    command, source = ServerCommand(), server_at(repository, tree)
+    command = ServerCommand()
     added = _needed(repository, tree, target, flags, sizes)
     for name, values in [*((name, values) for name, (values, _) in added.items()), *flags.given]:
         spelled, typed = spell(repository, tree, name, values), _shown(name, values)
@@ -55,13 +55,14 @@ def server_command(
                 command.changes.append(f"`{typed}` is sent with each request, as the server has no such flag")
                 continue
         if spelled is None:
-            lacked = " ".join([name, *values * (name in ("-fa", "-ngl"))])
-            raise Broken(f"{source.program} has no {lacked}. Leave that out")
+            raise Broken(refusal(repository, tree, name, values))
         command.words += spelled
         if name in added and values == added[name][0]:
             command.changes.append(f"`{typed}` is added, {added[name][1]}")
         elif not spelled and (name not in SWITCHES or values != ("off",)) and name != "-mmp":
-            command.changes.append(f"`{typed}` is not passed to a server that has no such choice")
+            command.changes.append(
+                f"`{typed}` is not passed to a server that has no such choice, or does so by default"
+            )
         elif spelled and name not in SWITCHES and spelled != (name, *values):
             command.changes.append(f"`{typed}` is passed as `{_shown(spelled[0], spelled[1:])}`")
     layers = str(ALL_LAYERS) if "-ngl" in added else _asked(flags, target, "-ngl")

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from perfbisect.errors import Broken
 from perfbisect.history.repository import Repository
-from perfbisect.projects.llama_cpp.server_flags import SPELLINGS, SWITCHES
-from perfbisect.projects.llama_cpp.server_parser import server_at
+from perfbisect.projects.llama_cpp.server_flags import SPELLINGS, STATES, SWITCHES
+from perfbisect.projects.llama_cpp.server_parser import ServerOption, server_at
 from perfbisect.workloads.server_log import ALL_LAYERS
 
 AUTOMATIC = ("auto", "-1")
@@ -37,8 +37,9 @@ def spell(repository: Repository, tree: str, name: str, values: tuple[str, ...])
     option = source.options.get(flag or "")
     if name.startswith(("-fit", "--fit")) and not flag:
         return ()  # as with any default that is new
-    if name in SWITCHES and not (option and option.takes_a_value):
-        return () if value != "on" else (flag,) if flag else None
+    state = STATES.get(value.lower() or "on")
+    if state and _is_bare_switch(repository, tree, name, has_value=bool(value)):
+        return _switched(repository, tree, name, state)
     if name == "-ngl" and value in ("all", *AUTOMATIC) and 'value == "all"' not in source.parser:
         # Before b7553 a word is an error, and the server chooses only if it is not told.
         return () if value != "all" else (flag, str(ALL_LAYERS)) if flag else None
@@ -48,7 +49,66 @@ def spell(repository: Repository, tree: str, name: str, values: tuple[str, ...])
         return ()
     if not flag and any(idle.fullmatch(name) for idle in (CHAT_FLAGS, PROMPT_CACHE_FLAGS, _OTHER_IDLE_FLAGS)):
         return ()
-    return (flag, *values) if flag else None
+    taken = _values(option, values) if option else values
+    return (flag, *taken) if flag and taken is not None else None
+
+
+def refusal(repository: Repository, tree: str, name: str, values: tuple[str, ...]) -> str:
+    """Say why `spell` found no spelling."""
+    source = server_at(repository, tree)
+    option = source.options.get(spelling(repository, tree, name) or "")
+    typed = " ".join([name, *values])
+    if option and option.choices:
+        return f"{source.program} has no `{typed}`, only {', '.join(sorted(option.choices))}"
+    if option and not option.takes_a_value:
+        return f"{source.program} cannot follow `{typed}`: its `{name}` takes no value"
+    return f"{source.program} has no {typed if name in ('-fa', '-ngl') else name}. Leave that out"
+
+
+def _values(option: ServerOption, values: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Return them in the tree's own words, or None if its parser surely rejects them."""
+    value = " ".join(values).lower()
+    if value and not option.takes_a_value:
+        return None
+    if not option.choices or value in option.choices:
+        return values
+    state = STATES.get(value or "on")
+    synonyms = [word for word in (state, *STATES) if word in option.choices and STATES[word] == state]
+    return (synonyms[0],) if synonyms else None
+
+
+def _is_bare_switch(repository: Repository, tree: str, name: str, *, has_value: bool) -> bool:
+    """Return whether this tree says on and off by a flag's presence, where the user may have said more."""
+    flag = spelling(repository, tree, name)
+    if option := server_at(repository, tree).options.get(flag or ""):
+        return has_value and not option.takes_a_value
+    return name in SWITCHES or (not flag and _opposite(repository, tree, name) is not None)
+
+
+def _switched(repository: Repository, tree: str, name: str, state: str) -> tuple[str, ...] | None:
+    """Spell on, off or auto for a tree that has at most a bare flag and its opposite."""
+    flag, opposite = spelling(repository, tree, name), _opposite(repository, tree, name)
+    if state == "auto":
+        return ()
+    if state == "on":
+        if flag:
+            return (flag,)
+        return () if opposite and not opposite.is_default else None
+    if opposite:
+        return opposite.names[:1]
+    option = server_at(repository, tree).options.get(flag or "")
+    return None if option and option.is_default else ()
+
+
+def _opposite(repository: Repository, tree: str, name: str) -> ServerOption | None:
+    """When a default turns, `-fmoe` gives way to `-no-fmoe`."""
+    options = server_at(repository, tree).options
+    for alias in _aliases(repository, tree, name):
+        negated = re.sub(r"^(--?)(no-)?", lambda start: start[1] if start[2] else f"{start[1]}no-", alias)
+        option = options.get(negated)
+        if option and option.is_offered and not option.takes_a_value:
+            return option
+    return None
 
 
 def _aliases(repository: Repository, tree: str, name: str) -> Iterator[str]:
