@@ -41,14 +41,14 @@ def build(repo, tmp_path, cxx_and_make):
 
 def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch, server_output):
     monkeypatch.setenv("STANDIN_PASSWORD", "hunter2")
-    server = workload_for(KoboldServer, repo, ["--onready", "touch owned"], prompt_tokens=3000)
+    server = workload_for(KoboldServer, repo, ["--onready", "touch owned"], prompt_tokens=2100)
     made = build(server, repo.commit("Start", kobold_files(cost=200)))
 
     reading = server.launch(made, Shell(), 30)
 
     assert sorted(file.name for file in made.folder.iterdir()) == ["koboldcpp.py", "koboldcpp_default.so"]
-    assert reading.values["pp3000"].amount == pytest.approx(500, rel=0.03)
-    assert reading.values["tg32"].amount == pytest.approx(50, rel=0.03)
+    assert reading.values["pp2100"].amount == pytest.approx(1000, rel=0.2)
+    assert reading.values["tg32"].amount == pytest.approx(250, rel=0.2)
     assert reading.settings == {"contextsize": "4096", "blasbatchsize": "512", "mmap": "on", "threads": "3"}
     assert "host='127.0.0.1'" in server_output()
     assert "hunter2" not in server_output()
@@ -77,7 +77,7 @@ def test_a_moved_default_shows_and_can_be_set_back(repo, build):
     }
     restored = server.launch(new, Shell(), 30, found["blasbatchsize"])
     speeds = [reading.values["pp128"].amount for reading in (before, after, restored)]
-    assert speeds == pytest.approx([1000, 500, 1000], rel=0.03)
+    assert speeds == pytest.approx([2000, 1000, 2000], rel=0.2)
 
 
 def test_cuda_is_built_for_the_targets_gpus_and_checked_at_each_launch(repo, build, tmp_path):

@@ -4,11 +4,28 @@ import argparse
 import ctypes
 import json
 import os
-import random
 import subprocess
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import takewhile
 from pathlib import Path
+
+PROMPT_SECONDS = 0.0005  # for each token, where the library's cost is 100
+STEP_SECONDS = 0.002
+TIMED_SHARE = 1  # of the prompt, by its own timer. On a GPU the rest counts as generation
+LINGERS = 0  # seconds for which it stays busy after an answer
+BUSY = threading.Lock()
+
+
+def check_range(kind, least, most):
+    def checked(text):
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError("out of range")
+        return kind(text)
+
+    return checked
+
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model")
@@ -31,7 +48,9 @@ parser.add_argument("--tensor_split", type=float, nargs="+")
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(perf)
+        if self.path == "/api/extra/version":
+            return self.reply({"version": globals().get("KcppVersion")})
+        return self.reply(perf)
 
     def do_POST(self):
         fields = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -40,34 +59,57 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"value": len(tokens)})
         if getattr(args, "parallelrequests", 1) > 1:
             return self.batched(len(tokens), fields["max_length"])
+        with BUSY:
+            self.generate(tokens, fields)
+            time.sleep(LINGERS)
+        return None
+
+    def generate(self, tokens, fields):
         room = min(fields.get("max_context_length", 512), args.contextsize) - fields["max_length"]
         tokens = tokens[-room:]
-        new = len(tokens) - len(list(takewhile(bool, map(str.__eq__, tokens, context))))
+        new = max(1, len(tokens) - len(list(takewhile(bool, map(str.__eq__, tokens, context)))))
         context[:] = tokens
-        print(f"\rProcessing Prompt ({new} / {new} tokens)", end="")
-        print("\rGenerating (1 / 1 tokens) [(a 4.00%) (b 31.25%)]" if args.debugmode else "")
-        cost = library.cost() / 100 * (512 / args.blasbatchsize) ** 0.5
-        perf["last_process"] = cost * random.gauss(1, 0.003)
-        perf["last_eval"] = library.cost() / 10 * random.gauss(1, 0.003)
-        perf["last_token_count"] = fields["max_length"] if fields.get("use_default_badwordsids") else 1
-        return self.reply({"results": [{"text": "a"}]})
+        generated = fields["max_length"] if fields.get("use_default_badwordsids") else 1
+        prompt_seconds, generation_seconds = take_time(new, generated)
+        say(f"\rProcessing Prompt ({new} / {new} tokens)")
+        say("\rGenerating (1 / 1 tokens) [(a 4.00%) (b 31.25%)]\n" if args.debugmode else "\n")
+        untimed = prompt_seconds * (1 - TIMED_SHARE)
+        perf["last_process"] = 1000 * (prompt_seconds - untimed) / new
+        perf["last_eval"] = 1000 * (generation_seconds + untimed) / generated
+        perf["last_token_count"] = generated
+        self.reply({"results": [{"text": "a"}]})
 
     def batched(self, prompt, generated):
-        """Continuous batching has one clock for the request, and leaves `perf` alone."""
-        seconds = (prompt / 100 + (generated - 1) / 10) * library.cost() / 1000 * random.gauss(1, 0.001)
-        print(
+        """Continuous batching reuses no prompt, leaves `perf` alone, and does not end its line."""
+        seconds = sum(take_time(prompt, generated))
+        say(
             f"\n[12:00:00] BatchRequest:1, Prompt:{prompt}, Generated:{generated}/{generated} "
             f"in {seconds:.2f}s ({generated / seconds:.2f}T/s), Stop:0"
         )
         return self.reply({"results": [{"text": "a"}]})
 
     def reply(self, answer):
+        body = json.dumps(answer).encode()
         self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass
+
+
+def take_time(prompt, generated):
+    cost = library.cost() / 100
+    prompt_seconds = prompt * PROMPT_SECONDS * cost * (512 / args.blasbatchsize) ** 0.5
+    generation_seconds = (generated - 1) * STEP_SECONDS * cost
+    time.sleep(prompt_seconds + generation_seconds)
+    return prompt_seconds, generation_seconds
+
+
+def say(text):
+    """The library's output does not pass through Python's buffer."""
+    os.write(1, text.encode())
 
 
 if __name__ == "__main__":
@@ -86,4 +128,5 @@ if __name__ == "__main__":
     print(f"llm_load_tensors: offloaded {min(args.gpulayers, int(os.environ.get('FIT', 9)))}/9 layers to GPU")
     if args.onready:
         subprocess.run(args.onready, shell=True, check=False)
-    HTTPServer((args.host, args.port), Handler).serve_forever()
+    ThreadingHTTPServer.request_queue_size = 64
+    ThreadingHTTPServer((args.host, args.port), Handler).serve_forever()

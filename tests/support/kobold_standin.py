@@ -30,7 +30,7 @@ endif
 ROWSPLIT = ('"mmq"]', '"mmq", "rowsplit"]')
 FLASH_ATTENTION = 'parser.add_argument("--flashattention", action="store_true")'
 VULKAN = 'parser.add_argument("--usevulkan", nargs="*", type=int)'
-BATCHING = 'parser.add_argument("--parallelrequests", type=int, default=1)'
+BATCHING = 'parser.add_argument("--parallelrequests", type=check_range(int, 0, 32), default=1)'
 TODAY = """
 parser.add_argument("--noflashattention", action="store_true")
 parser.add_argument("--usecpu", action="store_true")

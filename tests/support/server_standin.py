@@ -1,4 +1,4 @@
-"""A program that answers like llama-server, and misbehaves as the variable FAULT says."""
+"""A program that answers like llama-server, takes its time, and misbehaves as the variable FAULT says."""
 
 import itertools
 import json
@@ -10,7 +10,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 FAULT = os.environ.get("FAULT", "")
+PROMPT_SECONDS = 0.001  # for each token
+STEP_SECONDS = 0.005
 REQUESTS = itertools.count()
+SLOTS = itertools.cycle([[], []] if FAULT == "slots take turns" else [[]])
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -27,18 +30,11 @@ class Handler(BaseHTTPRequestHandler):
             os._exit(7)
         if FAULT == "hangs":
             time.sleep(600)
-        prompt = 2 if FAULT == "reuses" else len(fields["prompt"].split()) + 1
-        generated = 1 if FAULT == "stops" else fields["n_predict"]
-        timings = {"prompt_n": prompt, "prompt_ms": prompt * 2, "predicted_n": generated}
-        timings["predicted_ms"] = None if FAULT == "untimed" else (generated - 1) * 10
-        if FAULT == "library's timings":  # which count decode steps
-            timings["predicted_n"] -= 1
-        if FAULT == "late clock":
-            timings["prompt_ms"] += 10
         if "LLAMA_API_KEY" in os.environ:
             return self.reply(401, {})
-        busy = FAULT == "busy" or (FAULT == "busy at times" and next(REQUESTS) % 2)
-        return self.reply(503 if busy else 200, {"timings": timings})
+        if FAULT == "busy" or (FAULT == "busy at times" and next(REQUESTS) % 2):
+            return self.reply(503, {})
+        return self.reply(200, complete(fields))
 
     def reply(self, status, answer):
         self.send_response(status)
@@ -49,9 +45,39 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def complete(fields):
+    tokens = ["<s>", *fields["prompt"].split()]
+    cache = next(SLOTS)
+    read = len(tokens)
+    if fields["cache_prompt"] and FAULT != "recurrent":
+        reused = list(itertools.takewhile(bool, map(str.__eq__, tokens, cache)))
+        read = max(1, len(tokens) - len(reused))
+    cache[:] = tokens
+    if FAULT == "reuses":
+        read = 2
+    counted = 1 if FAULT == "stops" else fields["n_predict"]
+    steps = counted - 1
+    if FAULT == "counts steps":  # as from b1413 to b1777
+        steps = counted = max(counted, 3)
+    prompt_seconds = read * PROMPT_SECONDS
+    generation_seconds = steps * STEP_SECONDS
+    time.sleep(prompt_seconds + generation_seconds)
+    if FAULT == "early timer":  # it stops before the GPU has finished the prompt
+        generation_seconds += 0.97 * prompt_seconds
+        prompt_seconds *= 0.03
+    timings = {
+        "prompt_n": None if FAULT == "uncounted" else read,
+        "prompt_ms": 1000 * prompt_seconds,
+        "predicted_n": max(1, steps + (read == 1)) if FAULT == "library's timings" else counted,
+        "predicted_ms": 1000 * generation_seconds,
+    }
+    return {"tokens_predicted": counted, "timings": timings}
+
+
 if __name__ == "__main__":
-    helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    Path(os.environ["PIDS"]).write_text(f"{os.getpid()} {helper.pid}")
+    if "PIDS" in os.environ:
+        helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        Path(os.environ["PIDS"]).write_text(f"{os.getpid()} {helper.pid}")
     print(os.environ.get("SAYS", "starting"), flush=True)
     READY_AT = time.monotonic() + float(os.environ.get("LOAD_SECONDS", 0))
     weights = b"w" * (int(os.environ.get("MIB", 0)) << 20)

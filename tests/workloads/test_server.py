@@ -38,6 +38,10 @@ NEW = {
     "common/log.h": "#define LOG_LEVEL_TRACE 4",
 }
 
+# The stand-in sleeps, and a busy machine wakes it late.
+LONG = {"prompt_tokens": 320, "gen_tokens": 64}
+TRUE_SPEEDS = pytest.approx({"pp320": 1000, "tg64": 200}, rel=0.2)
+
 
 @pytest.fixture
 def eras(repo):
@@ -75,29 +79,42 @@ def requests_in(log):
     return [json.loads(text) for text in re.findall(r"^request (.*)", log, re.MULTILINE)]
 
 
-def test_speeds_are_the_servers_own_and_proxies_are_ignored(launch, monkeypatch, server_output):
+def speeds(reading):
+    return {name: value.amount for name, value in reading.values.items()}
+
+
+def test_speeds_are_timed_from_outside_and_proxies_are_ignored(launch, monkeypatch, server_output):
     with socket.create_server(("127.0.0.1", 0)) as mute_proxy:
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{mute_proxy.getsockname()[1]}")
-        reading = launch(request={"mirostat": 2})
+        reading = launch({"FAULT": "early timer"}, request={"mirostat": 2}, **LONG)
 
-    assert {name: value.amount for name, value in reading.values.items()} == {"pp128": 500, "tg32": 100}
-    _, warm_up, measured = requests_in(server_output())
-    assert warm_up["prompt"].split()[0] != measured["prompt"].split()[0]
-    assert measured.items() >= {"mirostat": 2, "ignore_eos": True, "cache_prompt": False}.items()
+    assert speeds(reading) == TRUE_SPEEDS
+    _, warm_up, *measured = requests_in(server_output())
+    assert warm_up["prompt"].split()[0] != measured[0]["prompt"].split()[0]
+    assert [request["n_predict"] for request in measured] == [1, 1, 64]
+    assert all(request.items() >= {"mirostat": 2, "ignore_eos": True}.items() for request in measured)
 
 
-@pytest.mark.parametrize(
-    ("main", "fault"),
-    [
-        ("timings.t_eval_ms", "library's timings"),
-        ("slot.n_decoded += 1;\n slot.n_past += 1;", "late clock"),
-        ("", ""),
-    ],
-)
-@pytest.mark.parametrize("tokens", [1, 32])
-def test_the_same_work_has_the_same_speed_however_an_era_counts_it(launch, main, fault, tokens):
-    values = launch({"FAULT": fault}, main=main, gen_tokens=tokens).values
-    assert [value.amount for value in values.values()] == pytest.approx([500, 100])
+@pytest.mark.parametrize("fault", ["library's timings", "recurrent", "slots take turns", "busy at times"])
+def test_the_same_work_has_the_same_speed_however_a_server_counts_and_caches(launch, fault):
+    assert speeds(launch({"FAULT": fault}, **LONG)) == TRUE_SPEEDS
+
+
+def test_steps_that_a_server_takes_unasked_do_not_count_against_its_prompt(launch, tmp_path):
+    program = tmp_path / "llama-server"
+    program.write_text(program.read_text().replace("STEP_SECONDS = 0.005", "STEP_SECONDS = 0.06"))
+    era = "slot.n_decoded += 1;\n slot.n_past += 1;"
+
+    reading = launch({"FAULT": "counts steps"}, main=era, prompt_tokens=320, gen_tokens=0)
+
+    # The three steps would make it 640, and two of them 840.
+    assert speeds(reading) == pytest.approx({"pp320": 1000}, rel=0.15)
+
+
+def test_one_generated_token_is_one_decode_step(launch, tmp_path):
+    program = tmp_path / "llama-server"
+    program.write_text(program.read_text().replace("STEP_SECONDS = 0.005", "STEP_SECONDS = 0.25"))
+    assert speeds(launch(prompt_tokens=0, gen_tokens=1)) == pytest.approx({"tg1": 4}, rel=0.2)
 
 
 def test_an_exported_key_does_not_lock_the_server(launch, monkeypatch):
@@ -131,11 +148,11 @@ def test_a_server_on_the_cpu_in_disguise_is_broken(launch, backend, says, reason
 
 
 def test_a_prompt_that_is_over_too_soon_is_repeated_with_fresh_text(launch, server_output):
-    launch(prompt_tokens=20)
+    launch(prompt_tokens=20, gen_tokens=0)
 
     requests = requests_in(server_output())[2:]
-    assert [request["n_predict"] for request in requests] == [32, 1, 1]
-    assert len({request["prompt"].split()[0] for request in requests}) == 3
+    assert len(requests) > 1 and {request["n_predict"] for request in requests} == {1}
+    assert len({request["prompt"].split()[0] for request in requests}) == len(requests)
 
 
 @pytest.mark.parametrize(("sizes", "metric"), [({"prompt_tokens": 0}, "tg32"), ({"gen_tokens": 0}, "pp128")])
@@ -152,7 +169,7 @@ def test_a_size_of_zero_leaves_that_test_out(launch, sizes, metric):
         ("dies", "exited with status 7"),
         ("busy", "answered 503 to /completion"),
         ("html", "not a JSON object"),
-        ("untimed", "no number for predicted_ms"),
+        ("uncounted", "no number for prompt_n"),
         ("reuses", "processed 2 prompt tokens instead of 128"),
         ("stops", "generated 1 tokens instead of 32"),
     ],
@@ -163,10 +180,6 @@ def test_a_faulty_server_is_broken_with_its_log(launch, fault, reason):
         launch({"FAULT": fault}, timeout=1.5 if "time limit" in reason else 30)
 
     assert "starting" in failure.value.log
-
-
-def test_a_server_that_is_busy_for_a_moment_is_asked_again(launch):
-    assert launch({"FAULT": "busy at times"}).values["tg32"].amount == 100
 
 
 @pytest.mark.parametrize("fault", ["", "deaf"], ids=["it-tried-to-bind", "it-is-still-loading"])

@@ -167,6 +167,15 @@ class Process:
         tails = (hide(plain_text(each.tail(2 * LOG_TAIL)))[-LOG_TAIL:] for each in self._outputs)
         return f"$ {shown_command(self._words)}\n{''.join(tails)}"
 
+    def output_sizes(self) -> list[int]:
+        """Return the bytes so far of stdout and of stderr."""
+        return [len(each.tail(MAX_OUTPUT)) for each in self._outputs]
+
+    def printed(self, since: Sequence[int] = (0, 0)) -> str:
+        """Return its output after those sizes, also a line that has no end yet."""
+        streams = [each.tail(MAX_OUTPUT)[size:] for each, size in zip(self._outputs, since, strict=True)]
+        return "\n".join(map(plain_text, streams))
+
     def finished(self) -> Finished:
         stdout, stderr = map(_whole_lines, self._outputs)
         return Finished(self._child.returncode, stdout, stderr, self._ended_at - self.started, self.log())

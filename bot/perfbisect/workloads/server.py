@@ -26,19 +26,28 @@ Fields = Mapping[str, object] | None
 HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 0.5  # for a crashing server to end, so that the reason can say how
-# KoboldCpp stays busy for a moment after it has answered.
+_HANG_UP_SECONDS = 1
+# KoboldCpp turns requests away while its queue is full.
 _WHILE_BUSY = tenacity.Retrying(
-    retry=tenacity.retry_if_result(lambda answer: answer[0] == 503),
+    retry=tenacity.retry_if_result(lambda answer: answer.status == 503),
     wait=tenacity.wait_fixed(_POLL_SECONDS),
     stop=tenacity.stop_after_attempt(20),
     retry_error_callback=lambda state: state.outcome and state.outcome.result(),
 )
 
 
+class Elapsed(NamedTuple):
+    """From sending the first of some requests to the last byte of the last answer."""
+
+    seconds: float
+    over_by: float  # by `time.monotonic`, which the profilers go by
+
+
 class _Reply(NamedTuple):
     status: int
     body: bytes
-    at: float
+    sent: float
+    received: float
 
 
 @contextlib.contextmanager
@@ -71,10 +80,10 @@ class Server:
         try:
             while not self._is_ready(path):
                 # Often enough to time the load to half a percent.
-                self._watch(max(0.005, (time.monotonic() - self.process.started) / 200))
+                self._watch(max(0.005, (time.perf_counter() - self.process.started) / 200))
         except Broken as error:
             raise Broken(f"the server never got ready: {error.reason}") from error
-        self._load_seconds = time.monotonic() - self.process.started
+        self._load_seconds = time.perf_counter() - self.process.started
         if listening_on(HOST, self._port) - with_descendants(self.process.pid):
             raise Broken(f"another program has taken port {self._port}")
 
@@ -82,20 +91,21 @@ class Server:
         """POST `fields`, or else GET. Anything but a JSON object with status 200 is `Broken`."""
         return self.ask_together(path, [fields])[0][0]
 
-    def ask_together(self, path: str, requests: Sequence[Fields]) -> tuple[list[dict[str, Any]], float]:
-        """All at once. Also gives the seconds until the last answer."""
-        started = time.perf_counter()
+    def ask_together(self, path: str, requests: Sequence[Fields]) -> tuple[list[dict[str, Any]], Elapsed]:
+        """Send them all at once, and time them."""
         try:
             replies = self._awaited([partial(_WHILE_BUSY.copy(), self._send, path, x) for x in requests])
         except (OSError, http.client.HTTPException) as error:
             self._watch(_LAST_WORDS_SECONDS)
             raise Broken(f"the server dropped the request for {path}") from error
-        return [_answer(path, reply) for reply in replies], max(reply.at for reply in replies) - started
+        sent = min(reply.sent for reply in replies)
+        received = max(reply.received for reply in replies)
+        elapsed = Elapsed(received - sent, time.monotonic() - (time.perf_counter() - received))
+        return [_answer(path, reply) for reply in replies], elapsed
 
     def printed(self) -> str:
         """All of its output so far."""
-        output = self.process.finished()
-        return f"{output.stdout}\n{output.stderr}"
+        return self.process.printed()
 
     def resources(self) -> dict[str, Value]:
         self._watch(0)
@@ -106,11 +116,11 @@ class Server:
 
     def _is_ready(self, path: str) -> bool:
         try:
-            [(status, body, _)] = self._awaited([partial(self._send, path, None)])
+            [reply] = self._awaited([partial(self._send, path, None)])
         except (OSError, http.client.HTTPException):
             return False
         # A server too old for the route listens only once its model is loaded.
-        return status in (200, 404) and b"loading model" not in body
+        return reply.status in (200, 404) and b"loading model" not in reply.body
 
     def _watch(self, seconds: float) -> None:
         if self.process.wait(seconds):
@@ -120,11 +130,17 @@ class Server:
 
     def _send(self, path: str, fields: Fields) -> _Reply:
         """http.client knows no proxies and no redirects."""
+        method, body = ("GET", None) if fields is None else ("POST", json.dumps(fields).encode())
+        headers = {"Content-Type": "application/json", "Connection": "close"}
         with contextlib.closing(http.client.HTTPConnection(HOST, self._port)) as connection:
-            method, body = ("GET", None) if fields is None else ("POST", json.dumps(fields))
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return _Reply(response.status, response.read(MAX_OUTPUT), time.perf_counter())
+            connection.connect()
+            with connection.sock.dup() as same_socket:
+                sent = time.perf_counter()
+                connection.request(method, path, body, headers)
+                response = connection.getresponse()
+                content, received = _read_body(response)
+                _await_hang_up(same_socket)
+        return _Reply(response.status, content, sent, received)
 
     def _awaited(self, sends: Sequence[Callable[[], _Reply]]) -> list[_Reply]:
         """Waits here, where the limits are enforced."""
@@ -132,6 +148,23 @@ class Server:
         while futures.wait(replies, _POLL_SECONDS).not_done:
             self._watch(0)
         return [reply.result() for reply in replies]
+
+
+def _read_body(response: http.client.HTTPResponse) -> tuple[bytes, float]:
+    """Also return when its last byte came, which may be well before the connection closes."""
+    content = bytearray()
+    received = time.perf_counter()
+    while len(content) < MAX_OUTPUT and (chunk := response.read1()):
+        received = time.perf_counter()
+        content += chunk
+    return bytes(content), received
+
+
+def _await_hang_up(connection: socket.socket) -> None:
+    """KoboldCpp stays busy for 50 ms after it has answered, which must not count against the next request."""
+    connection.settimeout(_HANG_UP_SECONDS)
+    with contextlib.suppress(OSError):
+        connection.recv(1)
 
 
 def _answer(path: str, reply: _Reply) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from perfbisect.errors import Broken
 from perfbisect.workloads.prompts import words_text
-from perfbisect.workloads.server import Server
-from perfbisect.workloads.server_speed import Timing, number
+from perfbisect.workloads.server import Elapsed, Server
+from perfbisect.workloads.server_speed import Completion, Counts, number
 
 READY_PATH = "/api/extra/version"
 _GENERATE_PATH = "/api/v1/generate"
@@ -16,9 +16,7 @@ _GENERATE_PATH = "/api/v1/generate"
 _FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
 RESERVED_FIELDS = ("prompt", "memory", "quiet", "max_length", "max_context_length", *_FIXED_FIELDS)
 _PROGRESS = re.compile(r"^Processing Prompt.*\(\d+ / (\d+) tokens\)", re.MULTILINE)
-_BATCHED = re.compile(
-    r"BatchRequest:\d+, Prompt:(\d+), Generated:(\d+)/\d+ in ([\d.]+)s \(([\d.]+)T/s\), Stop:(-?\d+)"
-)
+_BATCHED = re.compile(r"BatchRequest:\d+, Prompt:(\d+), Generated:(\d+)/.*Stop:(-?\d+)")
 _TOP_PICKS = re.compile(r"^Generating \(1 / 1 tokens\) \[(.*)", re.MULTILINE)
 _PERCENT = re.compile(r" (\d+\.\d+)%\)")
 _FAILED = "KoboldCpp failed to process the prompt"
@@ -35,35 +33,27 @@ class KoboldApi:
 
     def count(self, text: str) -> int:
         # Some versions answer 0 when the count passes their limit.
-        return int(number(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value")) or sys.maxsize
+        return number(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value") or sys.maxsize
 
-    def generate(self, prompt: str, tokens: int) -> Timing:
-        """The API gives milliseconds a token. How much of the prompt was reused shows only in the output."""
-        earlier = len(self._prompts_processed())
-        if whole := self._send(prompt, tokens):
-            return self._in_phases(whole, prompt) if tokens > 1 else whole
-        processed = self._prompts_processed()[earlier:]
+    def generate(self, prompt: str, tokens: int) -> Completion:
+        printed, elapsed = self._send([prompt], tokens)
+        if batched := _batched_counts(printed):
+            return Completion(batched[-1], elapsed)
+        # How much of the prompt it reused shows only in its output.
+        processed = _PROGRESS.findall(printed)
         # A failed generation still answers 200, and leaves the figures of the one before.
-        if not processed or "Failed to predict" in self.server.printed():
+        if not processed or "Failed to predict" in printed:
             raise Broken(_FAILED)
-        perf = self.server.ask("/api/extra/perf")
-        generated = int(number(perf, "last_token_count"))
-        return Timing(
-            processed[-1],
-            processed[-1] * number(perf, "last_process") / 1000,
-            generated,
-            generated * number(perf, "last_eval") / 1000,
-        )
+        generated = number(self.server.ask("/api/extra/perf"), "last_token_count")
+        return Completion(Counts(int(processed[-1]), generated), elapsed)
 
-    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Timing], float]:
+    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Counts], Elapsed]:
         """Only continuous batching logs the counts of requests that overlap."""
-        earlier = len(_BATCHED.findall(self.server.printed()))
-        requests = [self._fields(prompt, max(tokens, 1)) for prompt in prompts]
-        answers, seconds = self.server.ask_together(_GENERATE_PATH, requests)
-        batched = _BATCHED.findall(self.server.printed())[earlier:]
-        if not all(answer.get("results") for answer in answers) or len(batched) != len(prompts):
+        printed, elapsed = self._send(prompts, max(tokens, 1))
+        batched = _batched_counts(printed)
+        if len(batched) != len(prompts):
             raise Broken(f"KoboldCpp batched {len(batched)} of {len(prompts)} requests")
-        return [Timing(int(processed), 0, int(generated), 0) for processed, generated, *_ in batched], seconds
+        return batched, elapsed
 
     def confidence(self) -> str:
         """How likely the likeliest next token is, after some fixed prompts. Needs --debugmode.
@@ -82,26 +72,20 @@ class KoboldApi:
         sizes = {"max_length": tokens, "max_context_length": self.context}
         return {"sampler_seed": 1, **self.request, **_FIXED_FIELDS, **sizes, "prompt": prompt}
 
-    def _send(self, prompt: str, tokens: int) -> Timing | None:
-        """If continuous batching took the request, its one time, all of it put down to the prompt."""
-        earlier = len(_BATCHED.findall(self.server.printed()))
-        if not self.server.ask(_GENERATE_PATH, self._fields(prompt, tokens)).get("results"):
+    def _send(self, prompts: Sequence[str], tokens: int) -> tuple[str, Elapsed]:
+        """Return what it printed about these requests, and their time."""
+        requests = [self._fields(prompt, tokens) for prompt in prompts]
+        earlier = self.server.process.output_sizes()
+        answers, elapsed = self.server.ask_together(_GENERATE_PATH, requests)
+        if not all(answer.get("results") for answer in answers):
             raise Broken(_FAILED)
-        if not (batched := _BATCHED.findall(self.server.printed())[earlier:]):
-            return None
-        processed, generated, seconds, speed, stop_reason = map(float, batched[-1])
-        if stop_reason < 0:
+        return self.server.process.printed(since=earlier), elapsed
+
+
+def _batched_counts(printed: str) -> list[Counts]:
+    counts = []
+    for processed, generated, stop_reason in _BATCHED.findall(printed):
+        if int(stop_reason) < 0:
             raise Broken(_FAILED)
-        # Both have two decimals, so the larger has more digits.
-        return Timing(int(processed), seconds if seconds >= speed else generated / speed, int(generated), 0)
-
-    def _in_phases(self, whole: Timing, prompt: str) -> Timing:
-        """A batched request reuses nothing, so the same prompt with one token times the prompt alone."""
-        alone = self._send(prompt, 1)
-        if not alone:
-            raise Broken("KoboldCpp batched one request and not the next")
-        generating = whole.prompt_seconds - alone.prompt_seconds
-        return Timing(whole.prompt_tokens, alone.prompt_seconds, whole.generated_tokens, generating)
-
-    def _prompts_processed(self) -> list[int]:
-        return [int(size) for size in _PROGRESS.findall(self.server.printed())]
+        counts.append(Counts(int(processed), int(generated)))
+    return counts

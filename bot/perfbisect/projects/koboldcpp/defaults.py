@@ -22,6 +22,7 @@ class ScriptVersion:
     adapter: str  # the source that hands the settings to llama.cpp
     ignores_vulkan_variable: bool  # it takes device 0 unless its flag names another
     guesses_layers: bool  # when --gpulayers is -1
+    http_threads: int | None
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -40,7 +41,16 @@ class ScriptVersion:
         makefile, loader = (repository.read(tree, name) or "" for name in ("Makefile", "expose.cpp"))
         takes_first = bool(re.search(r'GGML_VULKAN_DEVICE=|vulkan_info_str = "0"', loader))
         guesses = bool(re.search(r"args\.gpulayers *== *-1", script))
-        return ScriptVersion(options, makefile, "row" if by_rows else "layer", adapter, takes_first, guesses)
+        threads = re.search(r"numThreads = (\d+)", script)
+        return ScriptVersion(
+            options=options,
+            makefile=makefile,
+            split="row" if by_rows else "layer",
+            adapter=adapter,
+            ignores_vulkan_variable=takes_first,
+            guesses_layers=guesses,
+            http_threads=int(threads[1]) if threads else None,
+        )
 
     def default(self, name: str) -> str | None:
         """Of a setting that is a number."""

@@ -11,10 +11,12 @@ from perfbisect.errors import Broken
 from perfbisect.history.naming import Naming, VersionFile
 from perfbisect.history.published import release_tags
 from perfbisect.history.repository import Repository
+from perfbisect.projects.koboldcpp.api import READY_PATH
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.releases.hosts import Asset
 from perfbisect.releases.platform import Platform
 from perfbisect.system.native import native
+from perfbisect.workloads.server import Server
 
 PROGRAM = f"koboldcpp{native.PROGRAM_SUFFIX}"
 NAMING = Naming(major=1, version_file=VersionFile(SCRIPT, "KcppVersion", ("concedo_experimental", "concedo")))
@@ -62,10 +64,12 @@ def _named(platform: Platform, variants: Collection[str]) -> list[str]:
     return [form.format(variant) for variant in dict.fromkeys(variants)] if form else []
 
 
-def check_version(printed: str, repository: Repository, build: Build) -> None:
+def check_version(server: Server, repository: Repository, build: Build) -> None:
     """The nearest that a published program comes to naming its commit."""
     stated = re.search(r"^KcppVersion *= *[\"']([^\"'\n]+)", repository.read(build.tree, SCRIPT) or "", re.M)
     tag = release_tags(repository, NAMING).get(build.commit, "")
-    said = re.search(r"Welcome to KoboldCpp - Version (\S+)", printed)
-    if not said or said[1] not in (stated and stated[1], tag.removeprefix("v")):
-        raise Broken(f"KoboldCpp says that it is version {said[1] if said else 'unknown'}, not {tag}")
+    # Up to v1.56, its greeting may still be in its buffer.
+    greeting = re.search(r"Welcome to KoboldCpp - Version (\S+)", server.printed())
+    said = greeting[1] if greeting else server.ask(READY_PATH).get("version", "unknown")
+    if said not in (stated and stated[1], tag.removeprefix("v")):
+        raise Broken(f"KoboldCpp says that it is version {said}, not {tag}")

@@ -19,6 +19,12 @@ class ScriptOption:
     default: object
     nargs: object
     variable: str | None  # the environment variable that gives its default
+    largest: int | None  # of a number that the script limits
+
+    def takes(self, value: str) -> bool:
+        if self.largest is not None and value.isdecimal():
+            return int(value) <= self.largest
+        return not self.choices or value in self.choices
 
 
 ScriptOptions = Mapping[str, ScriptOption]  # under each spelling
@@ -37,7 +43,9 @@ def declared_options(source: str) -> ScriptOptions:
             keywords = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
             choices = keywords.get("choices")
             listed = tuple(map(str, choices)) if isinstance(choices, list | tuple) else ()
-            option = ScriptOption(listed, keywords.get("default"), keywords.get("nargs"), _variable(call))
+            option = ScriptOption(
+                listed, keywords.get("default"), keywords.get("nargs"), _variable(call), _largest(call)
+            )
             options |= {str(_literal(name)): option for name in call.args}
     return options
 
@@ -46,6 +54,11 @@ def _variable(call: ast.Call) -> str | None:
     default = "".join(ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg == "default")
     read = re.search(r"(?:getenv|environ\.get)\('(\w+)'", default)
     return read[1] if read else None
+
+
+def _largest(call: ast.Call) -> int | None:
+    limits = re.search(r"type=check_range\(int, -?\d+, (\d+)\)", ast.unparse(call))
+    return int(limits[1]) if limits else None
 
 
 def _literal(node: ast.expr) -> object:

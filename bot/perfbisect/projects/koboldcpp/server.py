@@ -33,13 +33,16 @@ from perfbisect.workloads.workload import Alternative, Reading, Settings, Variat
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
 _CHOOSE_KERNELS = ("blasbatchsize", "mmq")
+_FOR_OLD_PROCESSORS = {
+    "koboldcpp_default": ("koboldcpp_noavx2", "koboldcpp_failsafe"),
+    "koboldcpp_vulkan": ("koboldcpp_vulkan_noavx2", "koboldcpp_vulkan_failsafe"),
+}
 _GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would generate 80% of the context
 
 
 class KoboldServer(Workload):
-    @property
-    def revision(self) -> int:
-        return int(self.target.backend != "cpu")
+    revision = 2
+    source_folders = (SCRIPT, "gpttype_adapter.cpp", "expose.cpp")
 
     @property
     def room(self) -> int:
@@ -60,6 +63,7 @@ class KoboldServer(Workload):
         for commit in commits:
             name = label(self.repository, commit, Naming()) or commit[:9]
             try:
+                self._check_concurrency(commit, name)
                 version, settings = ScriptVersion.read(self.repository, commit), self._settings(commit)
                 added = self._added(version, self.users_settings())
                 changes[commit] = [
@@ -69,6 +73,11 @@ class KoboldServer(Workload):
             except Broken as error:
                 raise BadInput(f"At {name}, {error.reason}. Leave that out.") from error
             declared |= set(version.options)
+            if version.http_threads and (self.options.concurrency or 1) > version.http_threads:
+                changes[commit].append(
+                    f"KoboldCpp has {version.http_threads} threads for requests, so the rest of the "
+                    f"{self.options.concurrency} wait their turn"
+                )
             takes_device_0[version.ignores_vulkan_variable] = name
             split = settings.get("splitmode")
             if split and spell("splitmode", split, version.options) is None and split != version.split:
@@ -82,6 +91,15 @@ class KoboldServer(Workload):
             )
         dropped = dropped_notices(self._given, self.users_settings(), declared, self.target)
         return [*dropped, *at_which(changes), *notices]
+
+    def _check_concurrency(self, commit: str, name: str) -> None:
+        slots = ScriptVersion.read(self.repository, commit).options.get("--parallelrequests")
+        if not (slots and slots.largest) or "parallelrequests" in self.users_settings():
+            return
+        if (self.options.concurrency or 1) > slots.largest:
+            raise BadInput(
+                f"At {name}, KoboldCpp batches at most {slots.largest} requests. Lower --concurrency."
+            )
 
     def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
         given = self.users_settings()
@@ -163,6 +181,9 @@ class KoboldServer(Workload):
         script = [sys.executable, "-uB", str(build.folder / SCRIPT)]
         program = [str(build.folder / PROGRAM)] if build.asset else script
         command = [*program, "--model", self.model_for(build), *flags, *extra]
+        if self.options.concurrency and "--multiuser" in version.options:
+            # Its queue would turn requests away, and asking again takes time.
+            command += ["--multiuser", str(self.options.concurrency + 1)]
         # The script would take its passwords from these, and print them with its other arguments.
         shell = shell.with_variables(
             **{each.variable: "" for each in version.options.values() if each.variable}
@@ -172,11 +193,8 @@ class KoboldServer(Workload):
                 shell = held.enter_context(shell.with_temporary_folder())  # it unpacks itself at every start
             server = held.enter_context(serving(command, build.folder, shell, timeout, self, READY_PATH))
             if build.asset:
-                check_version(server.printed(), self.repository, build)
-            loaded = re.search(r"Initializing dynamic library: (\S+)", server.printed())
-            library = f"{library_name(self.target, version.makefile)}{native.LIBRARY_SUFFIX}"
-            if not loaded or loaded[1] != library:
-                raise Broken(f"KoboldCpp loaded {loaded[1] if loaded else 'no library'} instead of {library}")
+                check_version(server, self.repository, build)
+            self._check_library(server.printed(), build, version)
             # Where KoboldCpp chooses, any layer will do.
             layers = abs(int(settings.get("gpulayers", self.target.backend != "cpu")))
             # At once, since llvmpipe takes minutes over a prompt.
@@ -184,7 +202,19 @@ class KoboldServer(Workload):
                 raise Broken(problem)
             yield server
             # Only now: a generation flushes the library's own buffer.
+            self._check_library(server.printed(), build, version)
             check_offload(server.printed(), self.target, layers)
+
+    def _check_library(self, printed: str, build: Build, version: ScriptVersion) -> None:
+        loaded = re.search(r"Initializing dynamic library: (\S+)", printed)
+        # A published program may keep the line in its buffer. Then the offload alone proves the backend.
+        if build.asset and not loaded:
+            return
+        library = library_name(self.target, version.makefile)
+        builds = [library, *_FOR_OLD_PROCESSORS.get(library, ())]
+        if not loaded or loaded[1].removesuffix(native.LIBRARY_SUFFIX) not in builds:
+            name = loaded[1] if loaded else "no library"
+            raise Broken(f"KoboldCpp loaded {name} instead of {library}{native.LIBRARY_SUFFIX}")
 
     @cached_property
     def _given(self) -> UserSettings:

@@ -45,8 +45,7 @@ def spell(name: str, value: str, options: ScriptOptions) -> tuple[str, ...] | No
         )
     if flag := _first_known(VALUED[name].flags, options):
         value = _CACHE_TYPE_NUMBERS.get(value, value) if name == "quantkv" else value
-        choices = options[flag[0]].choices
-        return (*flag, *_values(name, value)) if not choices or value in choices else None
+        return (*flag, *_values(name, value)) if options[flag[0]].takes(value) else None
     if name == "splitmode" and (rows := _first_known(["rowsplit"], options)):
         return {"row": rows, "layer": ()}.get(value)
     return _first_known([value], options) if name == "maingpu" else None

@@ -20,7 +20,7 @@ from perfbisect.projects.llama_cpp.server_command import (
     without_folder,
 )
 from perfbisect.projects.llama_cpp.server_flags import DROPPED_VARIABLES, ServerFlags, parse_flags
-from perfbisect.projects.llama_cpp.server_parser import server_at
+from perfbisect.projects.llama_cpp.server_parser import SERVER_FOLDERS, server_at
 from perfbisect.projects.llama_cpp.server_spelling import spell, spelling
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import wanted_resources
@@ -47,7 +47,8 @@ _OTHER_VALUES = {"flash_attn": ("off", "on"), "split_mode": ("layer", "row")}
 
 
 class LlamaServer(Workload):
-    revision = 2
+    revision = 3
+    source_folders = tuple(f"{folder}/" for folder in SERVER_FOLDERS)
 
     @property
     def _flags(self) -> ServerFlags:
@@ -92,7 +93,7 @@ class LlamaServer(Workload):
         unwanted = [name for name in {**os.environ, **shell.env} if DROPPED_VARIABLES.fullmatch(name)]
         shell, sizes = replace(shell.loading_from(build.folder), unset=unwanted), Sizes.of(self)
         with serving(command, build.folder, shell, timeout, self, "/health") as server:
-            api = LlamaApi(server, source, sizes, {**asked.request, **self.request_fields})
+            api = LlamaApi(server, source, {**asked.request, **self.request_fields})
             values = (
                 measure_throughput(api.count, api.embed, sizes) if sizes.embeds else measure_speed(api, sizes)
             )
