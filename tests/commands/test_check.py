@@ -43,8 +43,8 @@ def test_uncommitted_changes_fail_it_and_nothing_of_the_users_is_touched(toy, fo
     assert rows[0] == ["Test", "t/s before", "t/s after", "Speedup", "95% interval"]
     assert rows[2] == ["speed", "100", "50", "0.50", "0.50 to 0.50"]
     assert "included: new.sh" in ran.out and contents(toy.repo.path) == before
-    launched = toy.noted("launched")
-    assert (cli("check").status, cli("resume").status, toy.noted("launched")) == (1, 1, launched)
+    launched = len(toy.noted("launched"))
+    assert (cli("check").status, cli("resume").status, len(toy.noted("launched"))) == (1, 1, 3 * launched)
     edit(toy, "100.00", "new.sh")
     assert cli("check").status == 0
 
@@ -96,16 +96,21 @@ def test_a_pull_request_is_measured_against_the_servers_branch_not_a_stale_one(t
     assert contents(tmp_path / "mine") == before
 
 
-def test_what_the_user_ignores_and_large_files_stay_out(toy, forked, cli, tmp_path):
+def test_what_the_user_ignores_stays_out_and_what_else_does_is_no_pass(toy, forked, cli, tmp_path):
     (tmp_path / "config/git").mkdir(parents=True)
     (tmp_path / "config/git/ignore").write_text("*.log\n")
     (toy.repo.path / "build.log").write_text("noise")
-    (toy.repo.path / "model.bin").write_bytes(bytes(17 << 20))
-    Repo(toy.repo.path / "nested")
-    result = cli("check", "--json").result
-    assert result["bad"] == forked and "`model.bin`, `nested/`" in result["notices"][0]
+    (toy.repo.path / "model.gguf").write_bytes(bytes(17 << 20))
     said = cli("check").out
-    assert said.startswith("No change") and "model.bin, nested/" in said and f"--base {forked[:9]}~1" in said
+    assert said.startswith("No change") and f"--base {forked[:9]}~1" in said
+    (toy.repo.path / "table.bin").write_bytes(bytes(17 << 20))
+    Repo(toy.repo.path / "nested")
+    ran = cli("check")
+    assert ran.status == 4 and "nested/, table.bin" in ran.out.splitlines()[0] and not toy.noted("built")
+    edit(toy, "101.00")
+    assert (cli("check").status, cli("resume").status) == (4, 4)
+    edit(toy, "50.00")
+    assert cli("check").status == 1
 
 
 @pytest.mark.parametrize("mark", ["--assume-unchanged", "--skip-worktree"])

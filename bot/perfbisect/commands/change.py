@@ -3,11 +3,14 @@
 import re
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.history.bases import BaseFinder, LacksHistory
 from perfbisect.history.clones import is_url, uncommitted
+from perfbisect.history.deepen import with_history_of
 from perfbisect.history.naming import HASH, Naming
 from perfbisect.history.pages import split_range
 from perfbisect.history.pulls import fetch_pull, pull_number
@@ -15,11 +18,20 @@ from perfbisect.history.refs import by_ref
 from perfbisect.history.repository import Repository, open_repository
 from perfbisect.history.versions import resolve
 from perfbisect.history.working_tree import snapshot
-from perfbisect.projects.commit_range import main_branches, open_repository_for, project_at
+from perfbisect.projects.commit_range import KOBOLDCPP_BRANCH, open_repository_for, project_at
 from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KNOWN
 from perfbisect.request import Request
 from perfbisect.system.home import home
+
+
+@dataclass(frozen=True)
+class _Change:
+    head: str
+    branch: str = ""
+    is_checked_out: bool = False
+    tips: Sequence[str] = ()  # of the branch that a pull request is for
+    notices: Sequence[str] = ()
 
 
 def in_own_clone(request: Request) -> Request:
@@ -34,62 +46,59 @@ def in_own_clone(request: Request) -> Request:
 
 def resolve_change(request: Request) -> Request:
     """`bad` is REF and `good` is --base, and either may be empty. Gives both as hashes."""
-    name, base = request.bad.strip(), request.good.strip()
-    if ends := split_range(name):
+    if ends := split_range(request.bad.strip()):
         raise BadInput(f"check takes one version. Write `perfbisect check {ends[1]} --base {ends[0]}`.")
     with closing(open_repository_for(request)) as repository:
-        naming = (project_at(request, repository, repository.default_tip) or CUSTOM).naming
-        head, tips, notices = _head(request, repository, naming)
-        if base:
-            tips = [resolve(repository, base, naming).sha]
-        if not (fork := fork_point(repository, head, tips)):
-            fix = "Run `git fetch --unshallow`" if repository.shallow else "Name its branch with --base"
-            raise BadInput(
-                f"{name or 'HEAD'} has no history in common with {base or 'the main branch'}. {fix}."
-            )
-        if fork == head and name and not request.resumes:
-            raise BadInput(
-                f"{name} has no commit that {base or 'the main branch'} lacks, so there is nothing to "
-                f"check. For its last commit alone, add --base {head[:9]}~1."
-            )
-    return replace(request, good=fork, bad=head, notices=(*request.notices, *notices))
+        try:
+            return _with_ends(request, repository)
+        except LacksHistory as lack:
+            with closing(with_history_of(repository, lack.remote)) as whole:
+                return _with_ends(request, whole)
 
 
-def fork_point(repository: Repository, head: str, tips: Sequence[str]) -> str | None:
-    """The newest: what the change has merged from any of those branches is not its own doing."""
-    bases = [base for tip in tips for base in repository.merge_bases(tip, head)]
-    return min(bases, key=lambda base: repository.count(head, after=base), default=None)
+def _with_ends(request: Request, repository: Repository) -> Request:
+    name, base = request.bad.strip(), request.good.strip()
+    naming = (project_at(request, repository, repository.default_tip) or CUSTOM).naming
+    change = _change(request, repository, naming)
+    finder = BaseFinder(repository, change.head, change.branch)
+    if base:
+        fork = finder.against(base, naming)
+    else:
+        of_job = finder.by_ci() if change.is_checked_out else None
+        fork = of_job or finder.by_main_branches(_configured_branches(request.config), change.tips)
+    if fork == change.head and name and not request.resumes:
+        raise BadInput(
+            f"{name} has no commit that {base or 'the main branch'} lacks, so there is nothing to "
+            f"check. For its last commit alone, add --base {change.head[:9]}~1."
+        )
+    return replace(request, good=fork, bad=change.head, notices=(*request.notices, *change.notices))
 
 
-def _head(request: Request, repository: Repository, naming: Naming) -> tuple[str, list[str], list[str]]:
-    """With the tips that it may have forked from, and notices."""
-    name, (branch, edited) = request.bad.strip(), uncommitted(repository.clone)
+def _configured_branches(config: Config) -> list[str]:
+    """Return those besides the default one that changes are made for. They need not exist."""
+    return [name for name in (KOBOLDCPP_BRANCH, config.watch.branch, *config.github.branches) if name]
+
+
+def _change(request: Request, repository: Repository, naming: Naming) -> _Change:
+    name = request.bad.strip()
+    branch, edited = uncommitted(repository.clone)
     if not name:
         out = request.options.out
         head, notices = snapshot(repository, [home(), *([out.resolve()] if out else [])])
-        return head, _tips(request, repository, branch), notices
+        return _Change(head, branch, is_checked_out=True, notices=notices)
     is_local = by_ref(repository, name) or (re.fullmatch(HASH, name) and repository.find_commit(name))
     number = None if is_local else pull_number(name)
     if number and (pull := fetch_pull(repository, name, number)):
-        tips = [pull.base, *_tips(request, repository, "")]
-        return pull.head, tips, [f"Pull request `#{number}` is at {pull.head[:9]}."]
-    is_checked_out = name in ("HEAD", "@", branch)
-    notice = f"{name} is measured as committed. `perfbisect check` alone includes the modified files."
+        return _Change(
+            pull.head, tips=[pull.base], notices=[f"Pull request `#{number}` is at {pull.head[:9]}."]
+        )
     try:
         head = resolve(repository, name, naming).sha
     except BadInput as error:
         if number and not name.isdecimal():  # which may be a build or a hash
             raise BadInput(f"No remote of {repository.name} has a pull request #{number}.") from error
         raise
-    tips = _tips(request, repository, branch if is_checked_out else name)
-    return head, tips, [notice] * bool(is_checked_out and edited)
-
-
-def _tips(request: Request, repository: Repository, own: str) -> list[str]:
-    """Commits on a main branch that are not pushed yet are a change too."""
-    tips: list[str] = []
-    for name in main_branches(repository, request.config):
-        remote = [repository.refs.get(f"refs/remotes/{each}/{name}") for each in ("upstream", "origin")]
-        local = [repository.refs.get(f"refs/heads/{name}")] * (name != own or not any(remote))
-        tips += filter(None, [*remote, *local])
-    return tips or [repository.default_tip]
+    if name not in ("HEAD", "@", branch):
+        return _Change(head, name, is_checked_out=head == repository.clone.head)
+    notice = f"{name} is measured as committed. `perfbisect check` alone includes the modified files."
+    return _Change(head, branch, is_checked_out=True, notices=[notice] if edited else [])

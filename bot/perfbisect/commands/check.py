@@ -21,10 +21,11 @@ from perfbisect.commands.safeguards import (
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
+from perfbisect.history.working_tree import left_out_of
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request
-from perfbisect.result import Finding, Result, TargetResult
+from perfbisect.result import Doubt, Finding, Result, TargetResult
 from perfbisect.stats.check import check as check_pair
 from perfbisect.stats.protocol import EndFailed, Goal, Outcome
 from perfbisect.stats.safeguards import CLOSELY
@@ -49,6 +50,13 @@ def check(request: Request, listener: Listener) -> Result:
         targets = [each.found for each in checks]
         if run.commits.good == run.commits.bad:
             return run.save(targets)
+        repository = run.commits.repository
+        if left_out := left_out_of(repository, run.commits.bad):
+            for each in checks:
+                each.found.doubts.append(Doubt(kind="left_out", summary=left_out))
+                each.conclude()
+            if repository.tree(run.commits.good) == repository.tree(run.commits.bad):
+                return run.save(targets)
         for done, each in enumerate(checks):
             with run.budget.share(1 / (len(checks) - done)):
                 each.judge()

@@ -3,13 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from perfbisect.errors import BadInput
-from perfbisect.history.process import Git, GitFailed
+from perfbisect.history.process import Git, GitFailed, as_text
 from perfbisect.system.files import write_whole
 from perfbisect.system.locks import locked
 from perfbisect.system.secrets import without_credentials
@@ -18,7 +18,10 @@ _URL = re.compile(r"(https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|\w[\w-]*(\.[\w
 _GITHUB = re.compile(
     r"(?:\w+://)?(?:[^/@]+@)?(?:www\.|ssh\.)?github\.com(?::\d+)?[:/]([\w.-]+/[\w.-]+)", re.I
 )
-_TRANSPORT = re.compile(r"(credential|http|url|protocol|ssh)\.|core\.sshcommand")
+TRANSPORT = re.compile(r"(credential|http|url|protocol|ssh)\.|core\.sshcommand")
+_LENDERS = "info/lenders"  # lists our whole clones of the remotes, which hold what the user's clone lacks
+
+Settings = Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def is_url(source: str) -> bool:
     return bool(_URL.match(source))
 
 
-def clone_url(url: str, clones: Path) -> Clone:
+def clone_url(url: str, clones: Path, settings: Settings = ()) -> Clone:
     if _GITHUB.match(url):
         url = re.sub(r"^(https?://[^/]+/[^/]+/[^/?#]+).*", r"\1", url)  # as copied from any page of it
     name = without_credentials(url).rstrip("/").removesuffix(".git").rstrip("/")
@@ -48,9 +51,9 @@ def clone_url(url: str, clones: Path) -> Clone:
     ours, notices = Git(git_dir), []
     with _locked(git_dir):
         try:
-            user = Git(git_dir, as_user=True)
+            user = Git(git_dir, as_user=True, settings=settings)
             listing = user.text("ls-remote", "--symref", "--", url, "HEAD")
-            _fetch(git_dir, url, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+            _fetch(git_dir, url, settings, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
             if default := re.match(r"ref: (refs/heads/\S+)", listing):
                 write_whole(git_dir / "HEAD", f"ref: {default[1]}\n".encode())
         except GitFailed as failure:
@@ -67,10 +70,21 @@ def clone_url(url: str, clones: Path) -> Clone:
     return Clone(git_dir, name, _web_url(url), branch, head, url, None, (url,), notices=tuple(notices))
 
 
-def fetch_commit(git_dir: Path, url: str, sha: str) -> None:
+def fetch_commit(git_dir: Path, url: str, sha: str, settings: Settings = ()) -> None:
     """Fetch a commit that no branch or tag leads to."""
     with _locked(git_dir):
-        _fetch(git_dir, url, sha)
+        _fetch(git_dir, url, settings, sha)
+
+
+def add_lender(git_dir: Path, lender: Path) -> None:
+    """From the next `borrow` on, our clone also has the history of that whole clone."""
+    with _locked(git_dir):
+        names = {each.name for each in (*_lenders(git_dir), lender)}
+        write_whole(git_dir / _LENDERS, "\n".join(sorted(names)).encode())
+
+
+def parents_named(commit: bytes) -> list[str]:
+    return re.findall(r"^parent (\w+)$", as_text(commit.partition(b"\n\n")[0]), re.MULTILINE)
 
 
 def borrow(path: Path, clones: Path) -> Clone:
@@ -105,7 +119,7 @@ def borrow(path: Path, clones: Path) -> Clone:
     with _locked(git_dir):
         _point_at(git_dir, theirs, listing, head)
     remotes = {
-        r: _absolute(url, top) for r in ("origin", "upstream") if (url := values.get(f"remote.{r}.url"))
+        r: absolute_url(url, top) for r in ("origin", "upstream") if (url := values.get(f"remote.{r}.url"))
     }
     return Clone(
         git_dir,
@@ -148,13 +162,37 @@ def _make_skeleton(git_dir: Path) -> None:
 
 def _point_at(git_dir: Path, lender: Path, refs: bytes, head: str | None) -> None:
     # The files are written directly: `git fetch` would insist on every blob being there.
-    write_whole(git_dir / "objects/info/alternates", os.fsencode((lender / "objects").as_posix()) + b"\n")
+    others = _lenders(git_dir)
+    folders = [os.fsencode((each / "objects").as_posix()) + b"\n" for each in (lender, *others)]
+    write_whole(git_dir / "objects/info/alternates", b"".join(folders))
     write_whole(git_dir / "packed-refs", refs)
     write_whole(git_dir / "HEAD", f"{head or 'ref: refs/heads/master'}\n".encode())
-    if (lender / "shallow").exists():
-        write_whole(git_dir / "shallow", (lender / "shallow").read_bytes())
+    cut = [sha for sha in _cut(lender) if not any(_has_parents(each, git_dir, sha) for each in others)]
+    cut += [sha for each in others for sha in _cut(each)] if _cut(lender) else []
+    if cut:
+        write_whole(git_dir / "shallow", "".join(f"{sha}\n" for sha in cut).encode())
     else:
         (git_dir / "shallow").unlink(missing_ok=True)
+
+
+def _lenders(git_dir: Path) -> list[Path]:
+    listing = git_dir / _LENDERS
+    folders = [git_dir.with_name(name) for name in listing.read_text().split()] if listing.exists() else []
+    return [folder for folder in folders if (folder / "objects").is_dir()]
+
+
+def _cut(git_dir: Path) -> list[str]:
+    """Return the commits at which a shallow clone's history ends."""
+    listing = git_dir / "shallow"
+    return listing.read_text().split() if listing.exists() else []
+
+
+def _has_parents(lender: Path, git_dir: Path, sha: str) -> bool:
+    try:
+        parents = parents_named(Git(git_dir).run("cat-file", "commit", sha))
+    except GitFailed:  # git may list a commit that it has since pruned
+        return True
+    return all(Git(lender).ask("cat-file", "-e", parent) is not None for parent in parents)
 
 
 def _folder(clones: Path, name: str, identity: str) -> Path:
@@ -169,18 +207,18 @@ def _locked(git_dir: Path) -> Iterator[None]:
         yield
 
 
-def _fetch(git_dir: Path, url: str, *refspecs: str) -> None:
+def _fetch(git_dir: Path, url: str, settings: Settings, *refspecs: str) -> None:
     # Under our lock, these can only be what a killed fetch left.
     for pattern in ("*.lock", "packed-refs.new", "refs/**/*.lock", "objects/pack/tmp_*"):
         for stale in git_dir.glob(pattern):
             stale.unlink(missing_ok=True)
     options = ["--quiet", "--prune", "--no-tags", "--update-shallow", "--update-head-ok"]
     options += ["--no-write-fetch-head", "--no-recurse-submodules", "--no-write-commit-graph"]
-    Git(git_dir, as_user=True).run("fetch", *options, "--", url, *refspecs)
+    Git(git_dir, as_user=True, settings=settings).run("fetch", *options, "--", url, *refspecs)
     Git(git_dir).run("pack-refs", "--all")
 
 
-def _absolute(url: str, top: Path) -> str:
+def absolute_url(url: str, top: Path) -> str:
     return url if ":" in url else str(top / url)
 
 
@@ -215,8 +253,8 @@ def _promisor_settings(config: list[tuple[str, str]], top: Path) -> tuple[tuple[
     if not (url := values.get(f"remote.{remote}.url")):
         return ()
     return (
-        *((key, value) for key, value in config if _TRANSPORT.match(key) and "=" not in key),
-        ("remote.origin.url", _absolute(url, top)),
+        *((key, value) for key, value in config if TRANSPORT.match(key) and "=" not in key),
+        ("remote.origin.url", absolute_url(url, top)),
         ("remote.origin.promisor", "true"),
         ("remote.origin.partialCloneFilter", "blob:none"),
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perfbisect.errors import BadInput
 from perfbisect.history.clones import fetch_commit
 from perfbisect.history.process import Git, GitFailed
+from perfbisect.history.remotes import remotes_of
 from perfbisect.history.repository import Repository
 from perfbisect.system.secrets import without_credentials
 
@@ -32,15 +33,16 @@ def fetch_pull(repository: Repository, name: str, number: int) -> Pull | None:
             raise BadInput(f"{page[1]} is no remote of {repository.name}. Give its address as --repo.")
     elif repository.web_url:
         urls = tuple(url for url in urls if _path(url) == _path(repository.web_url))
+    settings = next((remote.settings for remote in remotes_of(repository)), ())
     for url in urls:
         try:
             asked = "ls-remote", "--", url, "HEAD", f"{ref}/head", f"{ref}/merge"
-            rows = Git(repository.git_dir, as_user=True).text(*asked).splitlines()
+            rows = Git(repository.git_dir, as_user=True, settings=settings).text(*asked).splitlines()
             refs = {listed: sha for sha, listed in map(str.split, rows)}
             if not (head := refs.get(f"{ref}/head")):
                 continue
             for sha in (sha for sha in refs.values() if not repository.find_commit(sha)):
-                fetch_commit(repository.git_dir, url, sha)
+                fetch_commit(repository.git_dir, url, sha, settings)
         except GitFailed as failure:
             where = without_credentials(url)
             raise BadInput(f"Cannot fetch pull request #{number} from {where}: {failure.reason}.") from None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from perfbisect.errors import BadInput
-from perfbisect.history.clones import Clone, borrow, clone_url, fetch_commit, is_url
+from perfbisect.history.clones import Clone, borrow, clone_url, fetch_commit, is_url, parents_named
 from perfbisect.history.process import Git, GitFailed, as_text
 
 SUBMODULE = "160000"
@@ -84,9 +84,20 @@ class Repository:
         return self._needed(f"{commit}^{{tree}}")[0]
 
     def parents(self, commit: str) -> list[str]:
-        sha, content = self._needed(f"{commit}^{{commit}}")
-        header = as_text(content.partition(b"\n\n")[0])
-        return [] if sha in self._cut_off else re.findall(r"^parent (\w+)$", header, re.MULTILINE)
+        sha = self._needed(f"{commit}^{{commit}}")[0]
+        return [] if self.is_cut_off(sha) else self.all_parents(sha)
+
+    def all_parents(self, sha: str) -> list[str]:
+        """Return those that the commit names, even if a shallow clone lacks them."""
+        return parents_named(self._needed(sha)[1])
+
+    def is_cut_off(self, sha: str) -> bool:
+        """Whether a shallow clone's history ends at this commit."""
+        return sha in self._cut_off
+
+    def beyond_cut(self) -> set[str]:
+        """Return the parents of the commits at which a shallow clone's history ends."""
+        return {parent for sha in self._cut_off if self.find_commit(sha) for parent in self.all_parents(sha)}
 
     def time(self, commit: str) -> datetime:
         """When it was committed."""

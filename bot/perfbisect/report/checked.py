@@ -27,14 +27,6 @@ def answer(result: Result, *, is_whole: bool) -> Line:
         return [" on ", literal(target.name)] if len(targets) > 1 or not is_whole else ""
 
     if result.good == result.bad:
-        for doubt in (doubt for target in targets for doubt in target.doubts):
-            return [
-                strong("Undecided:"),
-                " nothing else differs from ",
-                names.name(result.good),
-                ". ",
-                doubt.summary,
-            ]
         return [strong("No change to check:"), " the files are those of ", names.name(result.good), "."]
     if slower := [target for target in targets if target.findings]:
         found = ([_slowdown(target.findings, result), on(target)] for target in slower)
