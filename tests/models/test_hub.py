@@ -5,6 +5,7 @@ import json
 import os
 import re
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -25,7 +26,17 @@ LONG_HEADER = {"tokenizer.ggml.merges": ["x" * 1000] * 1500}
 class Hub(BaseHTTPRequestHandler):
     """Serves a folder as the repository owner/repo."""
 
+    def refuses(self, kind):
+        waiting = self.server.refusals.get(kind)
+        if not waiting:
+            return False
+        status, headers = waiting.pop(0)
+        self.answer(status, 0, headers)
+        return True
+
     def do_HEAD(self):
+        if self.refuses(self.command):
+            return None
         repo, _, name = self.path.partition("/resolve/main/")
         path = self.server.folder / name
         if repo != "/owner/repo" or not path.is_file():
@@ -42,6 +53,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path.startswith("/api/models/owner/repo/tree/main"):
+            if self.refuses("list"):
+                return
             names = sorted(str(x.relative_to(self.server.folder)) for x in self.server.folder.rglob("*.gguf"))
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "1"} for name in names])
             self.answer(200, len(body), {})
@@ -68,6 +81,7 @@ class Hub(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.ranges, server.sent, server.tokens = tmp_path / "hub", True, 0, set()
+        server.refusals = {}
         (server.folder / "Q4").mkdir(parents=True)
         ggufs.write(server.folder / "Q4/m-Q4_K_M.gguf", keys=LONG_HEADER, split_max_tensors=6)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -136,21 +150,114 @@ def test_a_download_is_planned_made_once_and_cleaned(server, repo, cli, cxx_and_
     assert all(path.stat().st_size < 10_000 for path in hub.downloads().rglob("*") if path.is_file())
 
 
+FILES = [
+    "README.md",
+    "mmproj-F32.gguf",
+    "MMPROJ-m-F16.gguf",
+    *(f"m-{quant}.gguf" for quant in ("BF16", "F16", "TQ2_0", "Q2_0", "IQ4_XS", "Q4_0_4_4", "Q4_0", "Q8_0")),
+    *(f"m-{quant}.gguf" for quant in ("Q5_K_M", "Q5_K", "UD-Q6_K", "Q6_K", "UD-Q4_K_XL", "FP16-Q3_K_S")),
+    "IQ2_M/m-IQ2_M-00002-of-00002.gguf",
+    "IQ2_M/m-IQ2_M-00001-of-00002.gguf",
+    "m-IQ2_M.gguf",
+    "IQ1_S/model.gguf",
+    "Q5_1/m-Q5_0.gguf",
+    "m_q4_1.gguf",
+    "small.Q2_K.gguf",
+    "large.Q2_K.gguf",
+]
+
+
 @pytest.mark.parametrize(
     ("tag", "chosen"),
     [
         ("", "m-Q8_0.gguf"),
+        *(
+            (f":{quant}", f"m-{quant}.gguf")
+            for quant in ("F16", "BF16", "Q2_0", "TQ2_0", "Q4_0", "Q5_K", "Q6_K")
+        ),
+        (":UD-Q6_K", "m-UD-Q6_K.gguf"),
+        (":Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         (":iq2_m", "IQ2_M/m-IQ2_M-00001-of-00002.gguf"),
-        (":F16", "m-BF16.gguf"),
-        (":Q8", None),
+        (":IQ1_S", "IQ1_S/model.gguf"),
+        (":Q4_1", "m_q4_1.gguf"),
+        (":large.Q2_K", "large.Q2_K.gguf"),
     ],
 )
-def test_a_quant_is_chosen_as_llama_cpp_does(monkeypatch, tag, chosen):
-    files = ["README.md", "mmproj-F16.gguf", "m-BF16.gguf", "IQ2_M/m-IQ2_M-00002-of-00002.gguf"]
-    files += ["IQ2_M/m-IQ2_M-00001-of-00002.gguf", "m-Q8_0.gguf"]
-    monkeypatch.setattr(hub, "_files", lambda _: files)
-    if chosen:
-        assert hub.find(f"hf:owner/repo{tag}").file == chosen
-    else:
-        with pytest.raises(BadInput, match=r"no Q8 model\. It has: m-BF16"):
-            hub.find(f"hf:owner/repo{tag}")
+def test_a_quant_gives_the_file_of_that_whole_name(monkeypatch, tag, chosen):
+    monkeypatch.setattr(hub, "_files", lambda _: FILES)
+    assert hub.find(f"hf:owner/repo{tag}").file == chosen
+
+
+@pytest.mark.parametrize("tag", ["Q8", "Q4_XS", "Q4_K", "K_M", "F32", "FP16", "Q5_1", "Q1_S"])
+def test_a_part_of_a_quants_name_is_refused_with_the_choices(monkeypatch, tag):
+    monkeypatch.setattr(hub, "_files", lambda _: FILES)
+    with pytest.raises(BadInput, match=rf"no {tag} model\. It has: m-BF16"):
+        hub.find(f"hf:owner/repo:{tag}")
+
+
+def test_a_quant_of_several_models_is_refused_with_the_choices(monkeypatch):
+    monkeypatch.setattr(hub, "_files", lambda _: FILES)
+    with pytest.raises(BadInput, match=r"several Q2_K models: small\.Q2_K\.gguf, large\.Q2_K\.gguf"):
+        hub.find("hf:owner/repo:Q2_K")
+
+
+@pytest.mark.slow
+def test_the_twin_of_f16_is_not_made_from_bf16(server):
+    (server.folder / "m-BF16.gguf").write_text("not a model")
+    ggufs.write(server.folder / "m-F16.gguf")
+    ran = twin("hf:owner/repo:F16")
+    assert ran.status == 0, ran.err
+
+
+@pytest.mark.slow
+def test_a_rate_limit_is_waited_out_at_each_kind_of_request(server):
+    server.refusals = {
+        "list": [(429, {"RateLimit": '"api";r=0;t=1'})],
+        "HEAD": [(429, {"Retry-After": "0"})],
+        "GET": [(429, {"RateLimit": '"resolvers";r=9;t=999'})],
+    }
+    started = time.monotonic()
+    ran = twin("hf:owner/repo:Q4_K_M")
+    assert ran.status == 0, ran.err
+    assert time.monotonic() - started >= 4
+    assert re.findall(r"Waiting (\d+) s", ran.err) == ["2", "1", "1"]
+
+
+GATED = {"X-Error-Code": "GatedRepo"}
+
+
+@pytest.mark.parametrize(
+    ("request_kind", "status", "headers", "token", "exit_code", "message"),
+    [
+        ("list", 401, {}, "hf_old", 2, "rejects the token in HF_TOKEN"),
+        ("HEAD", 401, {}, "hf_old", 2, "rejects the token in HF_TOKEN"),
+        ("list", 401, {}, "", 2, "wants a token for owner/repo (401), and none is set"),
+        ("HEAD", 401, GATED, "", 2, "is gated. Accept its terms"),
+        ("GET", 403, GATED, "hf_mine", 2, "is gated. The account of the token in HF_TOKEN has no access"),
+        (
+            "HEAD",
+            403,
+            {"X-Error-Message": "No scope."},
+            "hf_mine",
+            2,
+            "(403: No scope). Check what the token",
+        ),
+        (
+            "list",
+            429,
+            {"Retry-After": "3600"},
+            "",
+            3,
+            "rate limit is reached (429). Run this again in 3600 s",
+        ),
+        ("HEAD", 429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, "", 3, "rate limit is reached"),
+    ],
+)
+@pytest.mark.slow(keep=1)
+def test_a_refusal_names_its_true_cause(
+    server, monkeypatch, request_kind, status, headers, token, exit_code, message
+):
+    monkeypatch.setenv("HF_TOKEN", token)
+    server.refusals = {request_kind: [(status, headers)]}
+    ran = twin("hf:owner/repo:Q4_K_M")
+    assert (ran.status, message in ran.err) == (exit_code, True), ran.err

@@ -11,6 +11,7 @@ from perfbisect.errors import BadInput
 from perfbisect.models import hub, layers
 from perfbisect.models.files import header_of, local_parts, stem
 from perfbisect.models.header import Header
+from perfbisect.models.hub_errors import Unreachable
 from perfbisect.models.shapes import generated_header, shape_and_quant
 from perfbisect.models.stored import written
 from perfbisect.models.twin import MARK, size_of, twin_header
@@ -171,7 +172,7 @@ def _on_hub(location: str) -> ModelChoice:
             raise BadInput(f"{error} `perfbisect clean --model {model.name}` deletes this copy.") from error
     try:
         header, size, _ = model.describe()
-    except hub.Unreachable:
-        notice = f"Hugging Face did not answer, so the size and architecture of {model.name} are not known."
+    except Unreachable as error:
+        notice = f"The size and architecture of {model.name} are not known. {error}"
         return ModelChoice(model.name, "trained", None, 0, [], model, notices=[notice])
     return ModelChoice(model.name, weights_of(header), header, size, [], model, size)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from http import HTTPStatus
@@ -11,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from perfbisect.digest import digest
-from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
+from perfbisect.errors import BadInput
 from perfbisect.models.files import header_of, part_names
 from perfbisect.models.header import Header, merged, read_header
+from perfbisect.models.hub_errors import Unreachable, ask
+from perfbisect.models.hub_files import choose_file
 from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
 
@@ -24,14 +25,7 @@ _ADDRESS = re.compile(
     r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?:(?:blob|resolve)/main/)?(?P<file>.+\.gguf)|:(?P<quant>[\w.-]+)|/?)",
     re.IGNORECASE,
 )
-# llama.cpp's rules for -hf.
-_NOT_THE_MODEL = re.compile(r"mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
-_USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 _SECONDS_TO_ANSWER = 30
-
-
-class Unreachable(MachineFailure):
-    """The hub gave no answer, so what is on this machine will have to do."""
 
 
 class Described(NamedTuple):
@@ -63,9 +57,13 @@ class HubModel:
     def download(self) -> list[Path]:
         from huggingface_hub import hf_hub_download
 
-        with _plain_errors(self.repo, self.file):
-            names = part_names(self.file)
-            return [Path(str(hf_hub_download(self.repo, name, cache_dir=downloads()))) for name in names]
+        paths = []
+        for name in part_names(self.file):
+            # The library would wait for as long as a rate limit asks, so the limit is met here first.
+            _size(self.repo, name)
+            fetch = partial(hf_hub_download, self.repo, name, cache_dir=downloads())
+            paths.append(Path(str(ask(self.repo, name, fetch))))
+        return paths
 
 
 def downloads() -> Path:
@@ -80,25 +78,21 @@ def find(location: str) -> HubModel:
             f"{location!r} does not name a model. Write hf:OWNER/REPO:QUANT or hf:OWNER/REPO/FILE.gguf."
         )
     repo = address["repo"]
-    file = address["file"] or _chosen(repo, _listing(repo, home()), address["quant"])
+    file = address["file"] or choose_file(repo, _listing(repo, home()), address["quant"])
     return HubModel(repo, part_names(file)[0])
 
 
 @cache
 def _describe(repo: str, file: str, kept_in: Path) -> Described:
     """The last answer is kept, so that a run can go on with no network."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     note = kept_in / "models" / "hub" / digest(repo, file)
     headers, size = [], 0
 
     def parts() -> Iterator[Header]:
         nonlocal size
         for name in part_names(file):
-            with _plain_errors(repo, name):
-                url = hf_hub_url(repo, name)
-                size += get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER).size or 0
-                header = read_header(f"hf:{repo}/{name}", partial(_extended, url))
+            size += _size(repo, name)
+            header = read_header(f"hf:{repo}/{name}", partial(_extended, repo, name))
             headers.append(header.length)
             yield header
 
@@ -118,8 +112,7 @@ def _describe(repo: str, file: str, kept_in: Path) -> Described:
 def _listing(repo: str, kept_in: Path) -> Sequence[str]:
     note = kept_in / "models" / "hub" / digest(repo)
     try:
-        with _plain_errors(repo, "list"):
-            files = list(_files(repo))
+        files = ask(repo, None, lambda: list(_files(repo)))
     except Unreachable:
         if not note.is_file():
             raise
@@ -135,33 +128,25 @@ def _files(repo: str) -> Iterator[str]:
     url = f"{constants.ENDPOINT}/api/models/{repo}/tree/main?recursive=true"
     while url.startswith(f"{constants.ENDPOINT}/"):  # the token goes nowhere else
         with _get(url) as answer:
-            if answer.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND):
-                raise _no_repository(repo)
             answer.raise_for_status()
             yield from (str(entry["path"]) for entry in answer.json())
             url = answer.links.get("next", {}).get("url", "")
 
 
-def _chosen(repo: str, files: Sequence[str], quant: str | None) -> str:
-    models = [
-        path
-        for path in files
-        if path.endswith(".gguf")
-        and not _NOT_THE_MODEL.search(path.rpartition("/")[2])
-        and path == next(iter(part_names(path)))
-    ]
-    if not models:
-        raise BadInput(f"{repo} has no GGUF model. Look for a repository whose name ends in -GGUF.")
-    for tag in [quant] if quant else _USUAL_QUANTS:
-        for path in models:
-            if re.search(rf"{re.escape(tag)}[.-]", path, re.IGNORECASE):
-                return path
-    if quant:
-        raise BadInput(f"{repo} has no {quant} model. It has: {', '.join(models[:30])}.")
-    return models[0]
+def _size(repo: str, file: str) -> int:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    found = ask(repo, file, lambda: get_hf_file_metadata(hf_hub_url(repo, file), timeout=_SECONDS_TO_ANSWER))
+    return found.size or 0
 
 
-def _extended(url: str, data: bytes, size: int) -> bytes:
+def _extended(repo: str, file: str, data: bytes, size: int) -> bytes:
+    from huggingface_hub import hf_hub_url
+
+    return ask(repo, file, partial(_first_bytes, hf_hub_url(repo, file), data, size))
+
+
+def _first_bytes(url: str, data: bytes, size: int) -> bytes:
     with _get(url, {"Range": f"bytes={len(data)}-{size - 1}", "Accept-Encoding": "identity"}) as answer:
         if answer.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return data
@@ -181,32 +166,3 @@ def _get(url: str, headers: Mapping[str, str] = {}) -> "requests.Response":
     return requests.get(
         url, headers={**build_hf_headers(), **headers}, stream=True, timeout=_SECONDS_TO_ANSWER
     )
-
-
-def _no_repository(repo: str) -> BadInput:
-    return BadInput(
-        f"Hugging Face has no repository {repo}. Check the name; for a private one, set HF_TOKEN."
-    )
-
-
-@contextmanager
-def _plain_errors(repo: str, file: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except PerfbisectError:
-        raise
-    except errors.GatedRepoError as error:
-        raise BadInput(f"{repo} is gated. Accept its terms on Hugging Face, and set HF_TOKEN.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise _no_repository(repo) from error
-    except Exception as error:  # its HTTP library, and so its errors, differ between versions
-        is_local = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not is_local:
-            raise BadInput(f"{repo} has no file {file}. Check the name in its file list.") from error
-        cause = str(error.__cause__ if is_local else error).strip().partition("\n")[0]
-        raise Unreachable(
-            f"Cannot get {repo} from Hugging Face ({cause}). "
-            "Check the network and run this again, or give a downloaded file's path."
-        ) from error
