@@ -83,7 +83,7 @@ def _values(metric: MetricTable, text: str) -> dict[str, Value]:
     values = {}
     for labels, repeated in things.items():
         # Harnesses print a zero for what did not run, or failed.
-        if measured := [_value(metric, row, labels) for row in repeated if row.number != 0]:
+        if measured := [_value(metric, row, labels) for row in repeated if row.number]:
             values[f"{metric.name}:{labels}" if labels else metric.name] = _median(metric, measured)
     if not values:
         raise ValueError("0 is not a measurement: every value that was printed is zero")

@@ -66,8 +66,8 @@ def _told_apart(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     described = [_described(row, shared) for row in rows]
     shared = set(described[0][0]).intersection(*(details for details, _ in described))
     things: dict[tuple[str, ...], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row, (details, statistic) in zip(rows, described, strict=True):
-        things[tuple(detail for detail in details if detail not in shared)][statistic].append(row)
+    for row, (own, statistic) in zip(rows, described, strict=True):
+        things[tuple(detail for detail in own if detail not in shared)][statistic].append(row)
     kept = {}
     for details, by_statistic in things.items():
         # The repetitions themselves say most. Without them, one centre stands for them.
@@ -85,7 +85,8 @@ def _told_apart(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
 
 def _described(row: Row, shared: set[str]) -> tuple[list[str], str]:
     """Return the row's details, with the statistic that one of them names taken out."""
-    details, statistic = [], ""
+    details = []
+    statistic = ""
     for detail in row.details:
         key, equals, name = detail.rpartition("=")
         stem, named = split_statistic(name)

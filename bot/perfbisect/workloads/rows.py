@@ -128,7 +128,8 @@ def _json_row(metric: MetricTable, labels: Mapping[str, str], holders: Holders, 
         raise ValueError(f"`{json.dumps(node)[:64]}` is not a number")
     if conversion(unit, metric.unit):
         labels = {key: label for key, label in labels.items() if key.rpartition(".")[2] != unit_key}
-    details, statistic = [], None
+    details: list[str] = []
+    statistic = None
     for fields, way_on in holders:
         others = {key: field for key, field in fields.items() if key != way_on and not names_unit(key)}
         if "run_type" in others:
