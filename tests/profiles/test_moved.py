@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from perfbisect.profiles.moved import is_enough, where_it_moved
+from perfbisect.profiles.moved import is_enough, where_it_moved, why_not_shown
 from perfbisect.profiles.profiler import Profiler, Recording, Trace
 from perfbisect.result import Change, Explanation, Finding, Kernel, Profile, Result, TargetResult
 from perfbisect.scale.rescale import on_one_scale
@@ -43,6 +43,19 @@ def test_a_renamed_function_is_no_news():
 def test_whole_launches_that_hardly_differ_give_no_profile(before, after):
     sides = ([Recording(1, sum(x.values()), x, dict.fromkeys(x, 1000))] for x in (before, after))
     assert where_it_moved(tuple(sides), HALVED, sampled=True) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        (0.002, 0.005, "Whole launches took 0.002 s before and 0.005 s after"),
+        (0.01, 0.02, "too short to sample: one build gave 2 samples"),
+    ],
+)
+def test_launches_that_give_no_profile_say_what_was_seen(before, after, reason):
+    sides = tuple([Recording(1, total, {"a": total}, {"a": 200 * total})] for total in (before, after))
+    assert where_it_moved(sides, HALVED, sampled=True) is None
+    assert reason in why_not_shown(sides, HALVED, sampled=True)
 
 
 def test_only_the_timed_end_of_a_launch_is_recorded():

@@ -58,7 +58,7 @@ def is_enough(sides: Sides, change: Change, *, sampled: bool) -> bool:
     size, sides = math.log1p(change.change), _without_stalls(sides)
     for side, usual in zip(sides, (change.before, change.after), strict=True) if sampled else ():
         is_slow = (side[0].value / usual) ** _power(change) > _STALLED
-        if _samples(side) < 2 * (_Z_WANTED / size) ** 2 or (is_slow and len(side) == 1):
+        if _samples(side) < _samples_wanted(change) or (is_slow and len(side) == 1):
             return False
     # A whole launch has no measured time to be scaled to, so it has to show the change itself.
     before, after = (fmean(each.value for each in side) for side in sides)
@@ -100,6 +100,31 @@ def where_it_moved(sides: Sides, change: Change, *, sampled: bool) -> Moved | No
         return None
     unexplained = not work and abs(math.log(after.total / before.total) / math.log1p(change.change)) > 1.5
     return Moved(sorted(rows, key=lambda row: -row.share), others, outside, unexplained)
+
+
+def why_not_shown(sides: Sides, change: Change, *, sampled: bool) -> str:
+    """Return what was seen of launches for which `where_it_moved` has no answer."""
+    sides = _without_stalls(sides)
+    if not _is_timed(sides):
+        before, after = (_mean(side, None) for side in sides)
+        if (after.total - before.total) * change.change * _power(change) <= 0 or not _is_clear(
+            sides, before, after
+        ):
+            return (
+                f"Whole launches took {before.total:.3f} s before and {after.total:.3f} s after: "
+                "the timed work is short, or each launch runs for a fixed time"
+            )
+    samples = min(map(_samples, sides))
+    if sampled and samples < _samples_wanted(change):
+        return (
+            f"They are too short to sample: one build gave {samples:.0f} samples, "
+            f"and this change needs about {_samples_wanted(change):.0f}"
+        )
+    return "No single function or kernel changed by enough to be listed"
+
+
+def _samples_wanted(change: Change) -> float:
+    return 2 * (_Z_WANTED / math.log1p(change.change)) ** 2
 
 
 def _without_stalls(sides: Sides) -> Sides:

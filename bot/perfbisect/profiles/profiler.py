@@ -56,6 +56,12 @@ class Trace:
             seconds[rows], free = (elapsed[last] - elapsed[first])[rows], free * (running == 0)
         return cls(names, name, start, end, seconds, np.ones(len(start)))
 
+    def within(self, timed: Timed, metric: str) -> NDArray[np.bool_]:
+        """A program says how long its work took and not when, but its last kernel or sample marks the end."""
+        end = self.end[self.start <= timed.over_by].max(initial=0) - timed.followed_by
+        middle = (self.start + self.end) / 2
+        return np.asarray((end - timed.seconds < middle) & (middle <= end))
+
     def by_name(self, column: Floats, rows: NDArray[np.bool_]) -> dict[str, float]:
         sums: dict[str, float] = {}
         for index, amount in enumerate(np.bincount(self.name[rows], column[rows]).tolist()):
@@ -103,17 +109,10 @@ class Profiler(ABC):
             raise Broken(f"it gave no {metric}")
         rows, total, amount = np.full(len(trace.name), True), took[0], value.amount
         if timed := value.timed:
-            rows, total = _within(trace, timed), timed.seconds
+            rows, total = trace.within(timed, metric), timed.seconds
             amount = timed.work / total if value.better == "higher" else amount  # a median hides a stall
         elif not self.samples:
             total = float(trace.end.max() - trace.start.min())  # starting a GPU takes long, and varies
         seconds, counts = (trace.by_name(column, rows) for column in (trace.seconds, trace.count))
         work = (timed.work, timed.unit) if timed else ()
         return Recording(amount, total, seconds, counts, *work)
-
-
-def _within(trace: Trace, timed: Timed) -> NDArray[np.bool_]:
-    """A program says how long its work took and not when, but its last kernel or sample marks the end."""
-    end = trace.end[trace.start <= timed.over_by].max(initial=0) - timed.followed_by
-    middle = (trace.start + trace.end) / 2
-    return np.asarray((end - timed.seconds < middle) & (middle <= end))

@@ -13,7 +13,7 @@ from perfbisect.errors import Broken
 from perfbisect.measure.runner import Runner
 from perfbisect.profiles.cpu import Sampler
 from perfbisect.profiles.cuda import Cupti
-from perfbisect.profiles.moved import Sides, is_enough, where_it_moved
+from perfbisect.profiles.moved import Sides, is_enough, where_it_moved, why_not_shown
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.profiles.sources import sources
 from perfbisect.profiles.vulkan import TimingLog
@@ -83,12 +83,8 @@ def _measure(
     recorded = _record(run, commits, sides, profiler, change, args)
     if not (moved := where_it_moved(recorded, change, sampled=profiler.samples)):
         launches = sum(map(len, recorded))
-        why = (
-            "too small for the samples"
-            if recorded[0][0].work
-            else "small, or each launch runs for a fixed time"
-        )
-        raise Broken(f"{launches} profiled launches did not show where the change is. It may be {why}")
+        why = why_not_shown(recorded, change, sampled=profiler.samples)
+        raise Broken(f"{launches} profiled launches did not show where the change is. {why}")
     # What has vanished may be gone from the source too.
     for side, rows in zip(
         sides[::-1], (moved.kernels, [x for x in moved.kernels if not x.after]), strict=True
