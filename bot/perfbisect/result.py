@@ -316,6 +316,14 @@ class Reported(ResultModel):
     after: float | None = None
 
 
+class OtherArguments(ResultModel):
+    """Launches in which these arguments overrode the workload's own, as shorter ones do."""
+
+    args: str
+    launches: int
+    confirming: int  # how many of them belong to a confirmation
+
+
 class TargetResult(ResultModel):
     name: str
     verdict: Verdict
@@ -339,6 +347,7 @@ class TargetResult(ResultModel):
     backend: str = ""
     lean: bool = False  # builds left out the code that the workload does not run
     workload: str = ""  # the benchmark's command line, for people to run by hand
+    other_arguments: list[OtherArguments] = Field(default_factory=list)
     model: Model | None = None
     sweep: Sweep | None = None
     look_back: LookBack | None = None

@@ -1,7 +1,8 @@
 """From the targets' verdicts to a whole result."""
 
+import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from perfbisect.history.versions import describe
 from perfbisect.journal.journal import Journal
@@ -9,7 +10,7 @@ from perfbisect.machine.facts import describe_machine
 from perfbisect.measure.runner import Runner
 from perfbisect.models.resolve import ModelFile
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Commit, Finding, Model, TargetResult, with_upstream
+from perfbisect.result import Commit, Finding, Model, OtherArguments, TargetResult, with_upstream
 
 _MOST_COMMITS = 12
 _DISTURBED = {
@@ -18,7 +19,10 @@ _DISTURBED = {
 }
 
 
-def with_facts(target: TargetResult, runner: Runner, bad: str, journal: Journal) -> TargetResult:
+def with_facts(
+    target: TargetResult, runner: Runner, bad: str, journal: Journal, settings_keys: Collection[str]
+) -> TargetResult:
+    """`settings_keys` name the project's own builds. Upstream's are run with another program."""
     benchmark, model, target_run_id = runner.workload, runner.workload.model, runner.progress.target_run_id
     disturbances = [
         text.format(count=int(count), reason=reason)
@@ -45,6 +49,10 @@ def with_facts(target: TargetResult, runner: Runner, bad: str, journal: Journal)
         "backend": benchmark.target.backend,
         "lean": runner.builder.source.lean,
         "workload": benchmark.describe(bad),
+        "other_arguments": [
+            OtherArguments(args=shlex.join(args), launches=launches, confirming=confirming)
+            for args, launches, confirming in journal.launches_by_args(target_run_id, settings_keys)
+        ],
         "model": model and _model(model),
         "machine": describe_machine(benchmark.target),
         "seconds": {name: round(x, 1) for name, x in journal.tallies(target_run_id, "seconds").items()},

@@ -65,6 +65,7 @@ class Run:
         self._journal = held.enter_context(closing(Journal()))
         self._generations = Generations(self._journal, fresh=request.options.fresh, is_check=kind == "check")
         self._saved: list[TargetResult] = []
+        self._settings_keys: set[str] = set()
         held.push(self._end)
         self._store = held.enter_context(closing(Store(request.config.cache.max_size)))
         if request.outdated:
@@ -139,6 +140,8 @@ class Run:
             self._journal,
             progress,
         )
+        if project is self.commits.project:
+            self._settings_keys.add(builder.settings_key)
         return Runner(workload, builder, shell, self._lock, progress, self._journal)
 
     def model(self, choice: ModelChoice) -> ModelFile:
@@ -211,7 +214,10 @@ class Run:
             find=request.options.find,
             good=commits.good,
             bad=commits.bad,
-            targets=[with_facts(t, self._runners[t.name], commits.bad, self._journal) for t in targets],
+            targets=[
+                with_facts(t, self._runners[t.name], commits.bad, self._journal, self._settings_keys)
+                for t in targets
+            ],
             kind=kind,
             project=commits.project.kind,
             web_url=commits.repository.web_url,

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -126,6 +126,12 @@ class Journal:
     def launch_count(self, target_run_id: str) -> int:
         query = f"SELECT count(*) FROM {LAUNCHES} WHERE target_run_id = ?"
         return int(self.sql(query, target_run_id)[0][0])
+
+    def launches_by_args(self, target_run_id: str, settings_keys: Collection[str]) -> list[Any]:
+        """Return each list of further arguments, with counts of all its launches and the confirming ones."""
+        where = "target_run_id = ? AND settings_key IN (SELECT value FROM json_each(?)) AND args != '[]'"
+        query = f"SELECT args, count(*), sum(purpose = 'confirm') FROM {LAUNCHES} WHERE {where}"
+        return self.sql(f"{query} GROUP BY args ORDER BY 3 DESC, 2 DESC", target_run_id, list(settings_keys))
 
     def launch_times(self, target_run_id: str) -> tuple[str, str] | None:
         """Of the first and the last."""

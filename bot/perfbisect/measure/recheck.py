@@ -16,7 +16,7 @@ from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Launch
 from perfbisect.measure.progress import TargetProgress
 from perfbisect.measure.rounds import Rounds, Subject
-from perfbisect.stats.agreement import agreement
+from perfbisect.stats.agreement import MOST_ROUNDS, agreement
 from perfbisect.stats.estimate import Vector
 from perfbisect.stats.protocol import Node
 
@@ -24,7 +24,6 @@ Pair = tuple[Node, Node]
 Launches = Mapping[Node, Launch]  # those of one round
 Subjects = Callable[[Node], Subject | None]
 
-_MOST_ROUNDS = 8  # a difference that is still in doubt after these is taken for noise
 _ROUNDS_TO_BELIEVE = 3  # that a launch now fails, or gives other metrics
 _MOST_STEPS = _MOST_FAILED = 4
 _QUICK_FAILURE = 5  # times the slowest launch that worked. A hang is not sat through again
@@ -110,7 +109,7 @@ class Recheck:
         then = _gaps(stored, nodes, metrics)
         in_doubt = np.ones(len(metrics), bool)
         fresh: list[Launches] = []
-        while len(fresh) < _MOST_ROUNDS:
+        while len(fresh) < MOST_ROUNDS:
             fresh.append(self._launch(as_then, rounds) if fresh else self._launch_once(as_then, rounds))
             if not self._runs_as_before(stored, fresh, ends):
                 continue

@@ -31,7 +31,7 @@ from perfbisect.report.machines import measured_on
 from perfbisect.report.models import sweep_summary
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, plural, series, strong
-from perfbisect.result import Result, TargetResult
+from perfbisect.result import OtherArguments, Result, TargetResult
 from perfbisect.scale.drift import tells_of_drift
 from perfbisect.scale.rescale import on_one_scale
 
@@ -209,7 +209,15 @@ def _closing(result: Result) -> Iterator[Block]:
     for workload in list(dict.fromkeys(t.workload for t in result.targets if t.workload))[:4]:
         users = [literal(target.name) for target in result.targets if target.workload == workload]
         where = [" on ", series(users, most=4)] if len(users) < len(result.targets) else ""
-        yield Listing(["Each launch", where, " ran:"], workload, "sh")
+        yield Listing(["A full launch", where, " ran:"], workload, "sh")
+    varied = [(_other_launches(each), t.name) for t in result.targets for each in t.other_arguments]
+    if varied:
+        yield Bullets("Some launches overrode these arguments:", capped(_once(result, varied), 8))
+
+
+def _other_launches(other: OtherArguments) -> Line:
+    confirming = f", {other.confirming} of them to confirm a step" if other.confirming else ""
+    return [literal(other.args), f" in {plural(other.launches, 'launch')}{confirming}"]
 
 
 def _once(result: Result, said: list[tuple[Line, str]]) -> list[Line]:

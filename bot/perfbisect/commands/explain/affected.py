@@ -13,8 +13,8 @@ _ROUNDS_FOR_RESOURCES = 3
 
 def other_metrics(run: Run, culprit: Culprit) -> None:
     project, runner = culprit.commits.project, culprit.runner
-    # Leaving kernels out may change load time and memory.
-    if runner.workload.model and not runner.builder.source.lacks_kernels:
+    # Leaving code out may change load time and memory.
+    if runner.workload.model and not runner.builder.source.lean:
         runner = run.runner(project, replace(runner.workload, all_metrics=True), runner.progress)
     elif (
         not project.needs_model
