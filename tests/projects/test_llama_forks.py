@@ -130,6 +130,10 @@ def test_rpc_says_that_the_far_side_is_not_rebuilt(plan, program):
     assert "is not rebuilt" in notices and "runs on the CPU" not in notices
 
 
+def test_advice_names_a_flag_that_the_fork_has(plan):
+    assert "`-- -gp 4096,128" in plan({BENCH: FORKS_BENCH}, "-- llama-sweep-bench -c 8192").error
+
+
 def test_a_test_program_that_the_tree_does_not_build_is_refused(plan):
     files = {"tests/test-backend-ops.cpp": "int main;", "tests/CMakeLists.txt": "# add(test-backend-ops.cpp)"}
     assert "does not build test-backend-ops" in plan(files, "--workload ops").error

@@ -11,6 +11,7 @@ from perfbisect.history.repository import Repository
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
 from perfbisect.pasted.command import KOBOLDCPP, OPS, PastedCommand
+from perfbisect.projects.llama_cpp.bench_parser import parser_at
 from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
 from perfbisect.projects.llama_cpp.ops_flags import ops_options
 from perfbisect.projects.llama_cpp.presets import flags_of, preset_flags, read_preset_file
@@ -42,7 +43,7 @@ def pasted_options(
     command: PastedCommand, options: Options, repository: Repository, bad: str
 ) -> tuple[Options, list[str]]:
     """With a notice of all that is not passed on as it was."""
-    options = _with_workload(options, command.program)
+    options = _with_workload(options, command.program, repository, bad)
     if options.workload == "ops":
         return ops_options(command, options)
     reader = _Reader(split_flags(command.args), options, dict(command.variables))
@@ -80,11 +81,18 @@ def take_models(flags: list[Flag], *, is_bench: bool) -> tuple[list[Flag], list[
     return reader.flags, named if is_bench else named[-1:]
 
 
-def _with_workload(options: Options, program: str) -> Options:
+def _nearest(program: str, repository: Repository, bad: str) -> str:
+    with suppress(Broken):
+        if program == "llama-sweep-bench" and "-gp" in parser_at(repository, bad).names:
+            return "-- -gp 4096,128 -gp 8192,128"  # that fork's llama-bench has no -d
+    return _INSTEAD.get(program, "--workload server")
+
+
+def _with_workload(options: Options, program: str, repository: Repository, bad: str) -> Options:
     if program == KOBOLDCPP:
         raise BadInput("That is a command of KoboldCpp, and this is llama.cpp. Add --project koboldcpp.")
     if program and program not in WORKLOADS:
-        nearest = _INSTEAD.get(program, "--workload server")
+        nearest = _nearest(program, repository, bad)
         raise BadInput(
             f"perfbisect does not run {program}. The nearest is `{nearest}`, "
             "with only its flags for the model and the GPUs after `--`."

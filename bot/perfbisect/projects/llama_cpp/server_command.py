@@ -93,7 +93,7 @@ def _needed(
         added["-ngl"] = (str(ALL_LAYERS),), "or the model would stay on the CPU"
     if sizes.concurrency > source.default_slots and _asked(flags, target, "-np") in ("", "-1"):
         added["-np"] = (str(sizes.concurrency),), "for a slot for each request"
-    if sizes.concurrency > 1 and not (source.batches_by_default or "-cb" in flags):
+    if sizes.concurrency > 1 and not (source.batches_by_default or "-cb" in flags or "-nocb" in flags):
         added["-cb"] = (), "so that requests are served together"
     if not _asked(flags, target, "-c"):
         shares = context_shares(flags, sizes.concurrency)
