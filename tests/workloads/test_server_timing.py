@@ -72,6 +72,7 @@ def test_a_slower_prompt_behind_an_early_timer_is_blamed_on_its_commit(repo, run
     [finding] = ran.target["findings"]
     assert (finding["commits"], finding["metric"]) == ([culprit], "pp128")
     assert finding["change"] == pytest.approx(-0.5, abs=0.1)
+    assert "benchmark itself (`koboldcpp.py`)" in finding["notes"][0]
     assert changes(ran)["tg32"] == pytest.approx(0, abs=0.2)
 
 

@@ -8,13 +8,6 @@ from perfbisect.errors import Broken
 from perfbisect.result import Remedy
 
 
-def benchmark_changed(culprit: Culprit) -> None:
-    prefixes = culprit.runner.workload.source_folders
-    changed = culprit.commits.repository.changed(culprit.parent, culprit.sha) if prefixes else {}
-    if own := [path for path in changed if path.startswith(prefixes) and not path.endswith(".md")]:
-        culprit.note(f"It changes the benchmark itself (`{own[0]}`), so what is measured may have changed.")
-
-
 def changed_defaults(run: Run, culprit: Culprit) -> None:
     if not culprit.runner.workload.model:
         return

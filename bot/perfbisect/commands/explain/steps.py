@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from perfbisect.commands.explain.affected import other_metrics, other_target
+from perfbisect.commands.explain.benchmark import benchmark_changed
 from perfbisect.commands.explain.culprit import Culprit, reason_for
-from perfbisect.commands.explain.defaults import benchmark_changed, changed_defaults
+from perfbisect.commands.explain.defaults import changed_defaults
 from perfbisect.commands.explain.lines import responsible_lines
 from perfbisect.commands.explain.output import compare_outputs, same_output
 from perfbisect.commands.explain.profile import Side, profile_culprit, profile_widest
