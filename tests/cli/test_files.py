@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from perfbisect.system.home import home
+from perfbisect.system.ledger import write_own
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_clean_asks_on_a_terminal_and_can_drop_models_alone(result, cli):
         subprocess.run(command, stdin=theirs, stdout=theirs, timeout=60, check=True)
         return os.read(ours, 4096)
 
-    (home() / "models").mkdir()
+    write_own(home() / "models/random/twin.gguf", b"GGUF")
     assert cli("clean", "--models").status == 0
     assert not (home() / "models").exists() and (home() / "builds").exists()
     assert b"[y/N]" in clean_all(b"\n") and (home() / "runs").exists()

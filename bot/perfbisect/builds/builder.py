@@ -27,6 +27,8 @@ from perfbisect.request import Request
 from perfbisect.system import host
 from perfbisect.system.files import remove
 from perfbisect.system.home import home
+from perfbisect.system.ledger import own_folder_like
+from perfbisect.system.receipts import CCACHE_FILES
 from perfbisect.system.secrets import hide
 from perfbisect.system.shell import Shell
 
@@ -192,7 +194,7 @@ class Builder:
         keep.mkdir(parents=True)
         options = compiler_options(self.source.target)
         ccache = {
-            "CCACHE_DIR": self._shell.variable("CCACHE_DIR") or str(home() / "ccache"),
+            "CCACHE_DIR": self._shell.variable("CCACHE_DIR") or self._own_ccache(),
             "CCACHE_BASEDIR": str(slot),
             "CCACHE_NOHASHDIR": "1",
             # ccache cannot see what -march=native means, and remote storage is shared between machines.
@@ -207,6 +209,10 @@ class Builder:
         return BuildContext(
             slot / slots.SOURCE, scratch, keep, tree, *tools, commit, self._watcher, share, parts
         )
+
+    def _own_ccache(self) -> str:
+        """ccache evicts from its folder, so one that the user has at this place is not used."""
+        return str(own_folder_like(home() / "ccache", CCACHE_FILES))
 
     def _share(self, staging: Path, name: str, fill: Callable[[Path], None]) -> str | None:
         entry = digest(name)

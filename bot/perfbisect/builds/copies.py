@@ -27,7 +27,7 @@ class WorkingCopies:
 
     @cached_property
     def _folder(self) -> Path:
-        folder = self._held.enter_context(free_slot(home() / "work" / "copies")) / "files"
+        folder = self._held.enter_context(free_slot(home() / "work" / "copies", ["files"])) / "files"
         remove(folder)
         folder.mkdir()
         self._held.callback(remove, folder)

@@ -3,8 +3,7 @@
 import contextlib
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,11 +13,13 @@ from pydantic import BaseModel
 
 from perfbisect.builds.copies import WorkingCopies
 from perfbisect.builds.source import Build
-from perfbisect.models.stored import evictable
-from perfbisect.system.files import remove, write_whole
+from perfbisect.models.stored import evictable, written
+from perfbisect.system.files import leaves, remove_abandoned_drafts, write_whole
 from perfbisect.system.home import downloads, home
+from perfbisect.system.ledger import delete, is_ours, make_folder, owned, record
 from perfbisect.system.locks import try_lock
 from perfbisect.system.native import native
+from perfbisect.system.receipts import folder_receipt, literally
 
 SHARED = "shared"  # in place of a build key, for libraries that several builds load
 _STAMP = "stamp.json"
@@ -54,6 +55,7 @@ class Store:
     def __init__(self, max_bytes: int) -> None:
         self._root, self._max_bytes = home() / "builds", max_bytes
         self._pins: dict[Path, contextlib.ExitStack] = {}
+        self._found: dict[Path, set[Path]] = {}  # what each pinned build held before any launch
         self.copies = WorkingCopies()
 
     def has(self, build_key: str, tree: str) -> bool:
@@ -71,6 +73,7 @@ class Store:
                     if (pin := try_lock(entry, shared=True)) is None:
                         continue
                     self._pins[entry] = pin
+                    self._found[entry] = set(files.glob("*"))
                 shared = self.take(SHARED, stamp.libraries) if stamp.libraries else None
                 is_whole = all((files / name).lstat().st_size == size for name, size in stamp.sizes.items())
                 if is_whole and (shared or not stamp.libraries):
@@ -88,23 +91,17 @@ class Store:
         paths = [path for path in files.rglob("*") if path.is_symlink() or path.is_file()]
         stamp.sizes = {str(path.relative_to(files)): path.lstat().st_size for path in paths}
         write_stamp(files, stamp)
-        (self._root / build_key).mkdir(parents=True, exist_ok=True)
         for number in count():
-            entry = self._root / build_key / (stamp.tree + f"-{number}" * bool(number))
-            try:
-                native.rename(staging, entry)
+            entry = self._root / build_key / (f"{stamp.tree}-{number}" if number else stamp.tree)
+            if _move_in(staging, list(leaves(staging)), entry):
                 return
-            except OSError:
-                if not entry.exists():
-                    raise
-                if read_stamp(entry / "files"):  # another run finished the same build first
-                    return
+            if is_ours(entry) and read_stamp(entry / "files"):  # another run finished the same build first
+                return
 
     def rename_key(self, old: str, new: str) -> None:
-        for entry in (self._root / old).glob("[!.]*"):
-            (self._root / new).mkdir(exist_ok=True)
-            with contextlib.suppress(OSError):  # the new key has that build already
-                entry.rename(self._root / new / entry.name)
+        for entry, _ in self._entries(old):
+            with contextlib.suppress(OSError):  # another run has moved it
+                _move_in(entry, owned(entry), self._root / new / entry.name)
 
     def retire(self, files: Path) -> None:
         (files.parent / _STAMP).unlink(missing_ok=True)
@@ -112,19 +109,24 @@ class Store:
     def close(self) -> None:
         self.copies.close()
         while self._pins:
-            self._pins.popitem()[1].close()
+            entry, pin = self._pins.popitem()
+            if left_by_launches := set(entry.glob("files/*")) - self._found.pop(entry):
+                _own(entry, (path.relative_to(entry) for path in left_by_launches))
+            pin.close()
         self.trim()
 
     def trim(self) -> None:
         """Evict builds, models and half downloads down to the cap, sparing what a live run uses."""
+        for folder in (written(), written().parent):
+            remove_abandoned_drafts(folder)
         cap, (models, spared) = self._max_bytes, evictable()
         items = [_Item(each.size <= cap, each.last_used, each.size, False, each.remove) for each in models]
-        for entry in self._root.glob("*/*"):
+        for entry in filter(is_ours, self._root.glob("*/*")):
             with contextlib.suppress(FileNotFoundError):
                 stamp = read_stamp(entry / "files")
                 size = sum(stamp.sizes.values()) if stamp else 0
                 items.append(_Item(bool(stamp), entry.stat().st_mtime, size, True, partial(_evict, entry)))
-        for folder in downloads().glob("*"):
+        for folder in filter(is_ours, downloads().glob("*")):
             with contextlib.suppress(FileNotFoundError):
                 size = sum(part.stat().st_size for part in folder.iterdir())
                 items.append(_Item(True, folder.stat().st_mtime, size, False, partial(_evict, folder)))
@@ -137,7 +139,7 @@ class Store:
 
     def _entries(self, build_key: str, tree: str = "[!.]") -> Iterator[tuple[Path, Stamp]]:
         for entry in sorted((self._root / build_key).glob(f"{tree}*")):
-            if stamp := read_stamp(entry / "files"):
+            if is_ours(entry) and (stamp := read_stamp(entry / "files")):
                 yield entry, stamp
 
 
@@ -153,19 +155,30 @@ def write_stamp(files: Path, stamp: Stamp) -> None:
     write_whole(files.parent / _STAMP, json.dumps(vars(stamp)).encode())
 
 
+def _move_in(folder: Path, ours: Iterable[Path], entry: Path) -> bool:
+    """Make the folder that entry, unless the name is taken. `ours` are the paths that we put in it."""
+    if os.path.lexists(entry):
+        return False
+    make_folder(entry.parent)
+    _own(entry, (path.relative_to(folder) for path in ours))
+    try:
+        native.rename(folder, entry)
+    except OSError:
+        if not entry.exists():
+            raise
+        return False
+    return True
+
+
+def _own(entry: Path, names: Iterable[Path]) -> None:
+    record(folder_receipt(entry, literally(name.as_posix() for name in names)))
+
+
 def _evict(entry: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         if (pin := try_lock(entry)) is None:
             return False
-        with pin:
-            _remove(entry)
+        with pin, contextlib.suppress(OSError):
+            (entry / _STAMP).unlink(missing_ok=True)  # first, so that a half-deleted build is never taken
+            delete(entry)
     return True
-
-
-def _remove(entry: Path) -> None:
-    """Out of sight first, so that a half-deleted build is never seen."""
-    doomed = tempfile.mkdtemp(prefix=".", dir=entry.parent)
-    with contextlib.suppress(FileNotFoundError):
-        native.rename(entry, Path(doomed) / "entry")
-    with contextlib.suppress(OSError):
-        remove(Path(doomed))

@@ -13,12 +13,14 @@ from perfbisect.cli.model_names import models_named
 from perfbisect.cli.run_lines import WIDTH
 from perfbisect.cli.space import Holding
 from perfbisect.errors import BadInput
-from perfbisect.journal.journal import JOURNAL_FILES, is_damaged
+from perfbisect.journal.journal import is_damaged
 from perfbisect.models.stored import stored_models
 from perfbisect.options import Options
 from perfbisect.quantities import format_size
-from perfbisect.system.files import remove, set_aside
+from perfbisect.system.databases import JOURNAL_FILES
+from perfbisect.system.files import set_aside
 from perfbisect.system.home import home, run_folder
+from perfbisect.system.ledger import delete, end_ledger
 from perfbisect.system.locks import locked, try_lock
 
 _MOST_NAMED = 20
@@ -57,13 +59,14 @@ def _clean_folders(options: Options) -> None:
     with ExitStack() if dry_run else locked(home(), refuse):
         gone = [each for each in space.holdings() if options.all or each.command == command]
         if not dry_run:
-            for path in (path for each in gone for path in each.paths):
-                remove(path)
+            delete(*(path for each in gone for path in each.paths))
         if not (options.all or options.models) and is_damaged(read_only=dry_run):
             notes.append(
                 "The journal is damaged, and would be set aside." if dry_run else _set_journal_aside()
             )
-        kept = [each for each in space.holdings() if not (options.all or each.command == command)]
+        kept = [] if options.all else [each for each in space.holdings() if each.command != command]
+        if options.all and not dry_run:
+            end_ledger()
     if os.environ.get("CCACHE_DIR") and not options.models:
         notes.append("CCACHE_DIR is set, and `ccache --clear` empties that folder.")
     _show(gone, kept, notes, dry_run=dry_run)
@@ -124,7 +127,7 @@ def _confirmed() -> bool:
     """Scripts are not asked."""
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         return True
-    runs = len(list(home().glob("runs/*")))
+    runs = len(space.run_folders())
     print(f"This deletes the journal and the reports of {runs} runs in {home()}, with all clones and models.")
     print(
         "`clean` alone deletes only builds, and `clean --models` only models. Go on? [y/N] ",

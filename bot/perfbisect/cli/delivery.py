@@ -23,7 +23,8 @@ from perfbisect.report.terminal import print_result
 from perfbisect.request import Request
 from perfbisect.result import Result
 from perfbisect.system.home import home, run_folder
-from perfbisect.system.secrets import hide
+from perfbisect.system.ledger import is_ours
+from perfbisect.system.secrets import hide, hide_in_bytes
 from perfbisect.system.signals import interruptible
 
 
@@ -88,7 +89,11 @@ def deliver_file(result: Result, file: Path, options: Options) -> None:
     with closing(Journal()) as journal:
         launches, stored = readings(journal, ""), [run.id for run in journal.runs() if run.result]
     files = render_reports(result, launches)
-    out = options.out or home() / "shown" / digest(files["result.json"].decode())
+    if not (out := options.out):
+        folder = home() / "shown" / digest(files["result.json"].decode())
+        write_reports(result, launches, folder)
+        _show(result, options, folder)
+        return
     if (out / "result.json").exists() and file.samefile(out / "result.json"):
         del files["result.json"]
         stored.append(result.run)
@@ -101,14 +106,13 @@ def deliver_file(result: Result, file: Path, options: Options) -> None:
 
 
 def files_of(folder: Path) -> Iterator[tuple[str, bytes]]:
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    return ((path.relative_to(folder).as_posix(), _without_secrets(path)) for path in paths)
-
-
-def _without_secrets(path: Path) -> bytes:
-    """The logs of earlier releases may hold some."""
-    content = path.read_bytes()
-    return hide(content.decode(errors="replace")).encode() if path.parent.name == "logs" else content
+    """Yield what perfbisect wrote in a run's folder, by name."""
+    for path in filter(is_ours, folder.rglob("*")):
+        if path.is_file():
+            content = path.read_bytes()
+            # The log of an earlier release may hold a secret that only this command's config names.
+            is_log = path.parent.name == "logs"
+            yield path.relative_to(folder).as_posix(), hide_in_bytes(content) if is_log else content
 
 
 def _say(notices: list[str]) -> None:

@@ -12,8 +12,10 @@ from perfbisect.options import Options
 from perfbisect.request import Request
 from perfbisect.system import host
 from perfbisect.system.home import home
+from perfbisect.system.ledger import own_folder_like
 from perfbisect.system.locks import locked
 from perfbisect.system.native import native
+from perfbisect.system.receipts import GIT_FILES
 from perfbisect.system.shell import Shell
 
 _COMMITS = 60
@@ -81,7 +83,7 @@ def demo_request(options: Options, words: tuple[str, ...]) -> Request:
         history = _history("sum.c", _PROGRAM)
         project = {"kind": "custom", "build": "${CC:-cc} -O2 -o sum sum.c", "keep": ["sum"]}
         workload = {"command": "./sum", "check": "./sum | grep total"}
-    folder = home() / "demo" / digest(history) / "demo"
+    folder = own_folder_like(home() / "demo" / digest(history) / "demo", GIT_FILES)
     with locked(folder):
         _import(folder, history)
     config = Config.model_validate({"project": project, "workload": {**workload, "metrics": [_SPEED]}})

@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack, closing
 
+from perfbisect.cli.space import run_folders
 from perfbisect.cli.stored import run_id_of
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal
 from perfbisect.report.escape import one_line
 from perfbisect.report.text import plural
-from perfbisect.system.files import remove
 from perfbisect.system.home import claim_folder, home, run_folder
+from perfbisect.system.ledger import delete, make_folder
 from perfbisect.system.locks import locked, try_lock
 
 
@@ -18,7 +19,7 @@ def drop_run(name: str, *, dry_run: bool) -> tuple[str, list[str]]:
         if not dry_run:
             held.enter_context(locked(home(), shared=True))  # against a `clean` that deletes the claims
         # A folder outlives its row when a damaged journal is set aside.
-        runs, folders = journal.runs(), [path.name for path in home().glob("runs/*")]
+        runs, folders = journal.runs(), [path.name for path in run_folders()]
         run_id = run_id_of(name, runs, folders)
         targets = next((run.target_run_ids for run in runs if run.id == run_id), {})
         free = {each for each in targets.values() if _claim(each, held, dry_run=dry_run)}
@@ -43,14 +44,14 @@ def drop_run(name: str, *, dry_run: bool) -> tuple[str, list[str]]:
             notes.append(f"{who} is going on, so this has to wait.")
         if not dry_run:
             journal.drop_run(run_id, own)
-            remove(run_folder(run_id))
+            delete(run_folder(run_id))
         return run_id, notes
 
 
 def _claim(target_run_id: str, held: ExitStack, *, dry_run: bool) -> bool:
     folder = claim_folder(target_run_id)
     if not dry_run:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
     elif not folder.is_dir():
         return True
     if lock := try_lock(folder):

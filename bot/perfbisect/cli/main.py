@@ -2,10 +2,11 @@
 
 import os
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 
 from perfbisect.cli.arguments import parse
 from perfbisect.cli.failures import fail
-from perfbisect.cli.streams import flush_streams, prepare_streams
+from perfbisect.cli.streams import flush_streams, prepare_streams, without_secrets_in
 from perfbisect.system.secrets import forget_secrets, note_secrets
 from perfbisect.system.signals import interruptible
 
@@ -13,7 +14,7 @@ from perfbisect.system.signals import interruptible
 def main(argv: list[str] | None = None) -> int:
     try:
         prepare_streams()
-        with interruptible():
+        with interruptible(), redirect_stderr(without_secrets_in(sys.stderr)):
             status = _dispatch(sys.argv[1:] if argv is None else argv)
             sys.stdout.flush()
     except BrokenPipeError:
@@ -43,4 +44,6 @@ def _dispatch(argv: list[str]) -> int:
         return 0
     from perfbisect.cli.commands import COMMANDS
 
-    return COMMANDS[invocation.command](invocation)
+    # JSON is made of data that has been through `hide_within`. Stars in its text could break its quoting.
+    with redirect_stdout(sys.stdout if invocation.options.json else without_secrets_in(sys.stdout)):
+        return COMMANDS[invocation.command](invocation)

@@ -66,6 +66,8 @@ def _check_out(out: Path, is_header: bool) -> None:
     """Only what could be made again from the new file, or from its own source, is overwritten."""
     if out.is_dir():
         raise BadInput(f"--out {out} is a folder. Name a file, such as {out / 'model.gguf'}.")
+    if out.is_symlink():
+        raise BadInput(f"--out {out} is a link, which would be lost. Name the file that it should lead to.")
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
     with suppress(BadInput):

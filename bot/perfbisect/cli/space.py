@@ -1,22 +1,24 @@
 """What takes the space in the home, and which form of `clean` deletes it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from perfbisect.journal.journal import JOURNAL_FILES
 from perfbisect.models.stored import stored_models
 from perfbisect.quantities import format_size
 from perfbisect.report.escape import one_line
+from perfbisect.system.databases import JOURNAL_FILES
 from perfbisect.system.home import home
+from perfbisect.system.ledger import owned
 
 PLAIN, MODELS, RUN, ALL = "clean", "clean --models, or --model NAME", "clean --run RUN", "clean --all"
-# Only our own folders: PERFBISECT_HOME may hold other things.
+# Where each kind is kept. The ledger says which of the things there are ours.
 _KINDS = (
     ("builds", ("builds", "downloads"), PLAIN),
-    ("ccache", ("ccache",), PLAIN),
+    ("ccache", ("ccache", "ccache-[0-9]*"), PLAIN),
     ("work folders", ("work", "claims"), PLAIN),
     ("models", ("models",), MODELS),
     ("reports and logs of runs", ("runs",), RUN),
@@ -34,7 +36,7 @@ class Holding:
 
     title: str
     command: str  # that deletes it
-    paths: list[Path]
+    paths: list[Path]  # the places in which it is kept, maybe among other people's files
     size: int
     parts: list[tuple[Path, int]]  # the path and size of each model or run
 
@@ -49,15 +51,33 @@ class Holding:
 
 def holdings() -> list[Holding]:
     """Takes no lock and changes nothing."""
+    sizes = {path: _size(path) for path in owned(home())}
     parts = {
         MODELS: [(model.parts[0], model.size) for model in stored_models()],
-        RUN: [(folder, _size(folder)) for folder in home().glob("runs/*")],
+        RUN: list(_totals(sizes, home() / "runs").items()),
     }
+    totals = _totals(sizes, home())
     found = []
     for title, names, command in _KINDS:
-        paths = [home() / name for name in names]
-        found.append(Holding(title, command, paths, sum(map(_size, paths)), parts.get(command, [])))
+        paths = [path for name in names for path in home().glob(name)]
+        size = sum(totals[path] for path in paths)
+        found.append(Holding(title, command, paths, size, parts.get(command, [])))
     return found
+
+
+def run_folders() -> list[Path]:
+    """Return those that hold something of ours."""
+    runs = home() / "runs"
+    return list(_totals(dict.fromkeys(owned(runs), 0), runs))
+
+
+def _totals(sizes: Mapping[Path, int], folder: Path) -> Counter[Path]:
+    """Add up the sizes under each child of a folder."""
+    totals = Counter[Path]()
+    for path, size in sizes.items():
+        if folder in path.parents:
+            totals[folder / path.relative_to(folder).parts[0]] += size
+    return totals
 
 
 def journals_set_aside() -> Holding:

@@ -99,5 +99,5 @@ def _find_result(name: str) -> tuple[Result, Path | None]:
     if found := stored_result(run):
         return found, None
     state = "a damaged result" if run.result else "no result yet"
-    command = f" In {run.folder}, with *** for any secret, it was: {run.command}" if run.command else ""
+    command = f" In {run.folder}, with *** for any secret, it was: {run.command}" if run.folder else ""
     raise BadInput(f"Run {run.id} has {state}. `perfbisect resume {run.id}` goes on.{command}")

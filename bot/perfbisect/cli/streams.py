@@ -5,8 +5,29 @@ import io
 import os
 import sys
 from pathlib import Path
+from typing import Any, TextIO, cast
+
+from perfbisect.system.secrets import hide
 
 _IN_ASCII = {"→": "->", "−": "-", "–": "-", "…": "...", "±": "+/-", "×": "x"}
+
+
+class _WithoutSecrets:
+    """A stream that hides secrets in whatever is written to it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(hide(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def without_secrets_in(stream: TextIO) -> TextIO:
+    return cast(TextIO, _WithoutSecrets(stream))
 
 
 def prepare_streams() -> None:

@@ -21,8 +21,8 @@ from perfbisect.report.trends import render_trends
 from perfbisect.report.watched import has_news
 from perfbisect.request import Request
 from perfbisect.result import Result
-from perfbisect.system.files import write_whole
 from perfbisect.system.home import run_folder
+from perfbisect.system.ledger import write_own
 
 TRENDS = "trends.html"
 
@@ -74,7 +74,7 @@ def _write(watch: Watch, result: Result, out: Path | None) -> Path:
     }
     folder = run_folder(result.run)
     for name, content in files.items():
-        write_whole(folder / name, content)
+        write_own(folder / name, content)
     if out and out.resolve() != folder:
         for run in {each.result.run for each in result.news or () if each.is_new}:
             files |= {f"{run}/{name}": content for name, content in files_of(run_folder(run))}

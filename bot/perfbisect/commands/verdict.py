@@ -26,8 +26,8 @@ from perfbisect.scale.rescale import rescale
 from perfbisect.stats.fit import Fit
 from perfbisect.stats.protocol import EndFailed, Goal, HugeGap, Node, Outcome, Step, by_commit
 from perfbisect.stats.search import search
-from perfbisect.system.files import write_whole
-from perfbisect.system.secrets import hide
+from perfbisect.system.ledger import delete, write_own
+from perfbisect.system.secrets import hide, hide_in_bytes
 
 _TOO_FAST = "over 3 times as fast as both ends, so it cannot be doing the work"
 _SAME_BUILD = "Both ends build the same files, so they were not measured against each other."
@@ -119,8 +119,8 @@ def _result(
     outcome: Outcome,
 ) -> TargetResult:
     folder, ends = run.folder / runner.progress.name, (commits.good, commits.bad)
-    for earlier in folder.glob(f"{log_name}-[0-9].log"):
-        earlier.unlink()  # its step may have been withdrawn since
+    if earlier := list(folder.glob(f"{log_name}-[0-9].log")):
+        delete(*earlier)  # their steps may have been withdrawn since
     findings: list[Finding] = []
     for number, steps in enumerate(by_commit(outcome.steps), 1):
         marks, answer = _marks(seen, outcome, steps[0]), steps[0].nodes
@@ -173,7 +173,7 @@ def end_failed(seen: Observations, node: Node, role: str, folder: Path) -> Perfb
 
 def write_file(folder: Path, name: str, content: bytes) -> str:
     """Into a target's folder. Returns the path within --out."""
-    write_whole(folder / name, content)
+    write_own(folder / name, hide_in_bytes(content))
     return f"{folder.name}/{name}"
 
 

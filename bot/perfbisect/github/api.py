@@ -13,8 +13,10 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponent
 
 from perfbisect.config.environment import api_url
 from perfbisect.errors import PerfbisectError
+from perfbisect.system.secrets import hide
 
 T = TypeVar("T")
+_PUBLISHED = ("title", "body")  # the fields of an issue or a comment that people read
 ATTEMPTS = 6
 PAGE = 100
 LONGEST_WAIT = 15 * 60
@@ -53,6 +55,8 @@ class GitHubClient:
 
     def send(self, method: str, path: str, body: object = None) -> dict[str, Any]:
         """One request, for use inside `call`. Unlike PyGithub, it takes no web page for a success."""
+        if isinstance(body, dict):
+            body = {name: hide(value) if name in _PUBLISHED else value for name, value in body.items()}
         _, reply = self._request(method, path, body)
         if reply is not None and not isinstance(reply, dict):
             raise ValueError("The reply is no JSON object.")

@@ -11,7 +11,9 @@ from pathlib import Path
 from perfbisect.errors import BadInput
 from perfbisect.history.process import Git, GitFailed, as_text
 from perfbisect.system.files import write_whole
+from perfbisect.system.ledger import own_folder_like
 from perfbisect.system.locks import locked
+from perfbisect.system.receipts import GIT_FILES
 from perfbisect.system.secrets import without_credentials
 
 _URL = re.compile(r"(https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|\w[\w-]*(\.[\w-]+)+:(?!//)")
@@ -197,7 +199,8 @@ def _has_parents(lender: Path, git_dir: Path, sha: str) -> bool:
 
 def _folder(clones: Path, name: str, identity: str) -> Path:
     readable = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip(".-")[:40] or "repository"
-    return clones.resolve() / f"{readable}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]}"
+    folder = clones / f"{readable}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]}"
+    return own_folder_like(folder, GIT_FILES).resolve()
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from perfbisect.errors import MachineFailure
 from perfbisect.journal.journal import Journal
 from perfbisect.series import Pass
+from perfbisect.system.secrets import hide_within
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,6 @@ class Passes:
             ) from error
 
     def write(self, record: Pass) -> None:
-        values = record.number or None, self.watch, record.model_dump_json()
+        values = record.number or None, self.watch, hide_within(record).model_dump_json()
         self.journal.sql("INSERT OR REPLACE INTO passes VALUES (?, ?, ?)", *values)
         record.number = record.number or self.journal.sql("SELECT last_insert_rowid()")[0][0]

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from perfbisect.errors import BadInput
+from perfbisect.journal.scrub import scrub
 from perfbisect.machine.facts import machine_key
+from perfbisect.system.databases import JOURNAL_FILES
+from perfbisect.system.ledger import begin_ledger, own_name
 from perfbisect.system.locks import try_lock
-from perfbisect.system.secrets import shown_command
+from perfbisect.system.secrets import noting_for_a_while, shown_command
 
 _VERSION_1 = """
 CREATE TABLE runs (id TEXT PRIMARY KEY, at TEXT, title TEXT, owners TEXT, result TEXT);
@@ -63,17 +66,18 @@ _VERSION_4 = """
 CREATE TABLE passes (id INTEGER PRIMARY KEY, watch TEXT, record TEXT)"""
 
 _MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
-VERSION = len(_MIGRATIONS)
+VERSION = 5  # which has the tables of version 4, and none of the secrets that earlier releases stored
 _WAIT_SECONDS = 5  # for another command that is doing the same upgrade
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
     """Only with the home to itself: a run of an older perfbisect would fail on the new tables."""
+    begin_ledger()  # it reads the journal as the earlier release left it
     deadline = time.monotonic() + _WAIT_SECONDS
     while _version(db, path) < VERSION:
         if alone := try_lock(path.parent):
             with alone:
-                _upgrade(db, _version(db, path))
+                _upgrade_file(db, path)
         elif time.monotonic() > deadline:
             raise BadInput(f"{path} must be upgraded, but another perfbisect is running. Wait for it to end.")
         else:
@@ -83,20 +87,40 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
 def migrate_copy(db: sqlite3.Connection, path: Path) -> None:
     """Of a copy of the journal at `path`, which nobody else has."""
     if (version := _version(db, path)) < VERSION:
-        _upgrade(db, version)
+        with db:
+            _change_tables(db, version)
 
 
-def _upgrade(db: sqlite3.Connection, version: int) -> None:
-    """One transaction, so a kill leaves the older version whole."""
+def _upgrade_file(db: sqlite3.Connection, path: Path) -> None:
+    """A kill leaves an older version whole, from which the next command goes on."""
+    version = _version(db, path)
+    if version == VERSION:  # another command has done it meanwhile
+        return
+    for name in JOURNAL_FILES:
+        own_name(path.with_name(name))
+    with db:
+        _change_tables(db, version)
+        if version:
+            scrub(db)
+    if version:
+        # Free pages and the write-ahead log still hold the old text.
+        db.execute("VACUUM")
+        is_blocked, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_blocked:
+            raise BadInput(f"{path} must be upgraded, but another program is reading it. Close that first.")
+    db.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def _change_tables(db: sqlite3.Connection, version: int) -> None:
+    """Begin a transaction, and leave it to the caller to commit."""
     db.create_function("field", 2, _field)  # strict, since the launches' old table is dropped
     db.create_function("end_of", 2, _or_null(_field))
     db.create_function("machine_of", 2, lru_cache(_or_null(_machine_of)))  # asked for each launch
     db.create_function("command_of", 1, _or_null(_command_of))
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        for statement in ";".join(_MIGRATIONS[version:]).split(";"):
-            db.execute(statement)
-        db.execute(f"PRAGMA user_version = {VERSION}")
+    db.execute("BEGIN IMMEDIATE")
+    for statement in ";".join(_MIGRATIONS[version:]).split(";"):
+        db.execute(statement)
+    db.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
 
 
 def storable(value: Any) -> Any:
@@ -112,6 +136,11 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
         raise BadInput(
             f"The journal {path} has version {version}, from a newer perfbisect; this one reads up to "
             f"version {VERSION}. Upgrade perfbisect, or set PERFBISECT_HOME to another folder."
+        )
+    tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+    if tables and not {"runs", "generations", "tallies"} <= tables:
+        raise BadInput(
+            f"{path} is another program's database. Move it, or set PERFBISECT_HOME to another folder."
         )
     return version
 
@@ -133,7 +162,8 @@ def _field(table: str, name: str) -> Any:
 
 
 def _command_of(result: str) -> str:
-    return shown_command(shlex.split(json.loads(result)["command"]))
+    with noting_for_a_while():
+        return shown_command(shlex.split(json.loads(result)["command"]))
 
 
 def _machine_of(result: str | None, target_name: str) -> str | None:

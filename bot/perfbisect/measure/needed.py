@@ -5,8 +5,8 @@ from collections.abc import Set
 from perfbisect.builds.parts import Parts
 from perfbisect.builds.source import BuildSource
 from perfbisect.digest import digest
-from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
+from perfbisect.system.ledger import write_own
 from perfbisect.workloads.workload import Workload
 
 
@@ -26,4 +26,4 @@ class NeededParts:
         return Parts(frozenset(self._likely.union(remembered)), by_instance=True)
 
     def add(self, more: Set[str]) -> None:
-        write_whole(self._file, "\n".join(sorted(self.parts().compiled | more)).encode())
+        write_own(self._file, "\n".join(sorted(self.parts().compiled | more)).encode())

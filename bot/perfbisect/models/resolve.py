@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from perfbisect.models.header import Header
 from perfbisect.models.hub import HubModel, downloads
 from perfbisect.models.room import check_disk
 from perfbisect.models.twin import Chunk, twin_chunks
-from perfbisect.system.files import remove_drafts, replacing, write_whole
+from perfbisect.system.files import remove_abandoned_drafts, replacing
 from perfbisect.system.home import home
+from perfbisect.system.ledger import own_folder, owning_what_appears, replacing_own, write_own
 from perfbisect.system.locks import locked
 
+_OF_THE_CACHE = (".locks", "CACHEDIR.TAG")
 _CHUNKS_AHEAD = 16  # of the hash
 
 
@@ -39,7 +42,8 @@ def resolve_model(choice: ModelChoice, listener: Listener) -> ModelFile:
         if isinstance(choice.maker, HubModel):
             if not choice.is_here:
                 check_disk(choice, downloads())
-            parts = choice.maker.download()
+            with owning_download(choice.maker.repo):
+                parts = choice.maker.download()
         elif not choice.is_here:
             _store(choice, listener)
         hashes = [_sha256(part) for part in parts]
@@ -53,23 +57,36 @@ def resolve_model(choice: ModelChoice, listener: Listener) -> ModelFile:
     return ModelFile(parts[0], parts[0].name, sha256, choice.weights, size, header.architecture)
 
 
-def write_model(
-    choice: ModelChoice, path: Path, listener: Listener, also: Callable[[Chunk], None] = lambda _: None
-) -> None:
-    """One with random weights. `also` gets each chunk of a twin."""
+def owning_download(repo: str) -> AbstractContextManager[None]:
+    """The cache may be shared with the user, whose own models then stay theirs."""
+    name = "models--" + repo.replace("/", "--")
+    own_folder(downloads() / name / "blobs", ["*.incomplete"])  # what a kill would leave
+    return owning_what_appears(downloads(), lambda path: name in path.parts or path.name in _OF_THE_CACHE)
+
+
+def write_model(choice: ModelChoice, path: Path, listener: Listener) -> None:
+    """Write one with random weights to a file that the user has named."""
+    remove_abandoned_drafts(path.parent)  # before the free space is judged
     check_disk(choice, path.parent)
     with replacing(path) as draft:
-        if isinstance(choice.maker, DefaultShape):
-            from perfbisect.models.default import write_default
+        _write_weights(choice, draft, path.name, listener, lambda _: None)
 
-            write_default(draft, *astuple(choice.maker))
-            return
-        assert isinstance(choice.maker, Header)
-        with draft.open("wb") as file:
-            for chunk in twin_chunks(choice.maker):
-                also(chunk)
-                file.write(chunk)
-                listener(Writing(path.name, file.tell(), choice.size))
+
+def _write_weights(
+    choice: ModelChoice, draft: Path, name: str, listener: Listener, also: Callable[[Chunk], None]
+) -> None:
+    """`also` gets each chunk of a twin."""
+    if isinstance(choice.maker, DefaultShape):
+        from perfbisect.models.default import write_default
+
+        write_default(draft, *astuple(choice.maker))
+        return
+    assert isinstance(choice.maker, Header)
+    with draft.open("wb") as file:
+        for chunk in twin_chunks(choice.maker):
+            also(chunk)
+            file.write(chunk)
+            listener(Writing(name, file.tell(), choice.size))
 
 
 def _store(choice: ModelChoice, listener: Listener) -> None:
@@ -82,18 +99,19 @@ def _store(choice: ModelChoice, listener: Listener) -> None:
             hashing.popleft().result()
 
     with locked(path.parent):  # another run may be writing the same one
-        remove_drafts(path.parent)
+        remove_abandoned_drafts(path.parent)  # before the free space is judged
         if not choice.is_here:
-            with ThreadPoolExecutor(1) as beside:
-                write_model(choice, path, listener, hash_later)
+            check_disk(choice, path.parent)
+            with ThreadPoolExecutor(1) as beside, replacing_own(path) as draft:
+                _write_weights(choice, draft, path.name, listener, hash_later)
             if hashing:
-                write_whole(_hash_note(path), sha256.hexdigest().encode())
+                write_own(_hash_note(path), sha256.hexdigest().encode())
 
 
 def _sha256(path: Path) -> str:
     """Remembered, since hashing a large model takes minutes."""
     if not (note := _hash_note(path)).is_file():
-        write_whole(note, file_hash(path).encode())
+        write_own(note, file_hash(path).encode())
     return note.read_text()
 
 

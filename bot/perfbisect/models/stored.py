@@ -10,8 +10,8 @@ from pathlib import Path
 from perfbisect.digest import digest
 from perfbisect.models.files import part_names
 from perfbisect.models.hub import downloads
-from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
+from perfbisect.system.ledger import delete, is_ours, owned, write_own
 from perfbisect.system.locks import try_lock
 
 
@@ -32,10 +32,7 @@ class StoredModel:
             if (lock := try_lock(self.parts[0])) is None:
                 return False
             with lock:
-                for part in self.parts:
-                    # A download is a link to its content.
-                    part.resolve().unlink(missing_ok=True)
-                    part.unlink(missing_ok=True)
+                delete(*self.parts, *map(_content_of, self.parts))
         return True
 
 
@@ -49,7 +46,7 @@ def stored_models() -> list[StoredModel]:
     for path in _first_parts():
         with suppress(FileNotFoundError):
             parts = [part for name in part_names(path.name) if (part := path.with_name(name)).exists()]
-            size = sum(part.stat().st_size for part in parts)
+            size = sum(part.stat().st_size for part in parts if is_ours(_content_of(part)))
             found.append(StoredModel(tuple(parts), size, path.stat().st_atime))
     return found
 
@@ -63,12 +60,12 @@ def evictable() -> tuple[list[StoredModel], int]:
 
 def use(path: Path, asked_as: str | None) -> ExitStack:
     """Keep it from being deleted, until what is returned is closed. Leaves the user's own files alone."""
-    if path not in _first_parts():
+    if not is_ours(path):
         return ExitStack()
     # The time of its last change stays, as that says whether its hash still holds.
     os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
     if asked_as and (names := _asked(path)) != (more := [*dict.fromkeys([*names, *_spellings(asked_as)])]):
-        write_whole(_note(path), os.fsencode("\n".join(more)))
+        write_own(_note(path), os.fsencode("\n".join(more)))
     return try_lock(path, shared=True) or ExitStack()
 
 
@@ -84,9 +81,14 @@ def _spellings(asked_as: str) -> list[str]:
 
 
 def _first_parts() -> Iterator[Path]:
-    paths = [*home().glob("models/random-llama-*.gguf"), *written().glob("*.gguf")]
-    paths += downloads().glob("models--*/snapshots/*/**/*.gguf")
-    return (path for path in paths if path.name == part_names(path.name)[0])
+    for path in owned(home() / "models"):
+        if path.suffix == ".gguf" and path.name == part_names(path.name)[0]:
+            yield path
+
+
+def _content_of(part: Path) -> Path:
+    """A download is a link to its content."""
+    return Path(os.path.normpath(part.parent / part.readlink())) if part.is_symlink() else part
 
 
 def _asked(path: Path) -> list[str]:

@@ -13,9 +13,10 @@ from perfbisect.errors import Broken, MachineFailure
 from perfbisect.quantities import format_size
 from perfbisect.releases.hosts import TIMEOUT, Asset
 from perfbisect.system.budget import Budget
-from perfbisect.system.files import remove
 from perfbisect.system.home import downloads
+from perfbisect.system.ledger import delete, own_folder, own_folder_like
 from perfbisect.system.locks import locked
+from perfbisect.system.receipts import DOWNLOAD_FILES
 
 MAX_BYTES = 4 * 1024**3  # twice what GitHub allows
 BACKOFF = tenacity.wait_exponential(max=8)
@@ -33,25 +34,25 @@ def fetched(asset: Asset, budget: Budget, count: Count) -> Iterator[Path | None]
         if isinstance(place, Path):
             yield place
             return
-        folder = downloads() / digest(place, asset.sha256)
+        folder = own_folder_like(downloads() / digest(place, asset.sha256), DOWNLOAD_FILES)
         with locked(folder, lambda _: budget.check()):
             download = _Download(place, folder, budget, count)
             try:
                 if download.complete(asset):
                     yield download.file
-                    remove(folder)
+                    delete(folder)
                     return
             except Broken:
-                remove(folder)
+                delete(folder)
                 raise
-            remove(folder)
+            delete(folder)
     yield None
 
 
 class _Download:
     def __init__(self, url: str, folder: Path, budget: Budget, count: Count) -> None:
         self._url, self._budget, self._count = url, budget, count
-        folder.mkdir(parents=True, exist_ok=True)  # another run may have finished with it meanwhile
+        own_folder(folder, DOWNLOAD_FILES)  # another run may have finished with it meanwhile
         self.file, self._revision = folder / "file", folder / "revision"
 
     def complete(self, asset: Asset) -> bool:

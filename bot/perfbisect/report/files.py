@@ -11,7 +11,7 @@ from perfbisect.report.escape import spreadsheet_text
 from perfbisect.report.html import render_html
 from perfbisect.report.markdown import render_markdown
 from perfbisect.result import Result
-from perfbisect.system.files import write_whole
+from perfbisect.system.ledger import write_own
 
 # Well above the largest that a release has written.
 MAX_RESULT_BYTES = 128 * 1024 * 1024
@@ -28,7 +28,7 @@ def render_reports(result: Result, launches: DataFrame) -> dict[str, bytes]:
 
 def write_reports(result: Result, launches: DataFrame, folder: Path) -> None:
     for name, content in render_reports(result, launches).items():
-        write_whole(folder / name, content)
+        write_own(folder / name, content)
 
 
 def read_result(file: Path) -> Result:

@@ -3,13 +3,15 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from perfbisect.system.ledger import make_folder, own_folder
 from perfbisect.system.native import native
+from perfbisect.system.receipts import EVERYTHING
 
 Waiting = Callable[[float], None]  # called often with the seconds waited so far; it may raise
 
@@ -24,7 +26,7 @@ def try_lock(folder: Path, *, shared: bool = False) -> ExitStack | None:
 
 
 def locked(folder: Path, waiting: Waiting = lambda _: None, *, shared: bool = False) -> ExitStack:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     started = time.monotonic()
     while not (lock := try_lock(folder, shared=shared)):
         waiting(time.monotonic() - started)
@@ -47,12 +49,11 @@ class MachineLock:
 
 
 @contextmanager
-def free_slot(parent: Path) -> Iterator[Path]:
-    """The first numbered folder that no other build is using."""
+def free_slot(parent: Path, patterns: Sequence[str] = EVERYTHING) -> Iterator[Path]:
+    """Give the first numbered folder of ours that nobody is using. `patterns` say what in it is ours."""
     for number in count():
         slot = parent / str(number)
-        slot.mkdir(parents=True, exist_ok=True)
-        if lock := try_lock(slot):
+        if own_folder(slot, patterns) and (lock := try_lock(slot)):
             with lock:
                 yield slot
             return

@@ -1,7 +1,8 @@
 """The one place that decides what of a command, a config or the environment may be shown.
 
 A secret is known by the flag, variable or URL that carries it. From then on its value is hidden wherever it
-turns up, as in a program's own output. So note the input first, and hide at each way out.
+turns up, as in a program's own output. Others give themselves away: see `secret_shapes`. So note the input
+first, and hide at each way out: the result, the journal, a run's files, the terminal and GitHub.
 """
 
 import json
@@ -9,29 +10,23 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from perfbisect.flags import SECRET_FLAGS, Flag, split_flags, words_of
+from perfbisect.system.secret_shapes import DOUBTFUL_NAME, SECRET_NAME, Span, evident_secrets, looks_random
 
 T = TypeVar("T")
 
 STARS = "***"
-_ALWAYS = re.compile(
-    r"((api|auth|access|admin|horde|hf|private|secret|license).?(key|token)s?|pass(wo?r?d?|phrase)|secret"
-    r"|credentials?|authorization|hordec\w*|hordeke?|^-hft|^--token)$",
-    re.IGNORECASE,
-)
-# These also name harmless things: --sort-key name, --eos-token 2.
-_MAYBE = re.compile(r"(^|[-_.])(key|token|auth|pass|pat|bearer|cookie|sig|signature)$", re.IGNORECASE)
 # curl's -u me:X, but not docker's -u 1000:1000 or a URL
 _LOGIN_FLAG = re.compile(r"-[uU]|--[\w-]*user")
 _LOGIN = re.compile(r"([^:\s]*):(?!\1$|//|\$\(|\d{1,5}(?:/|$))(?P<password>.+)")
 _SWITCH = re.compile(r"-?\d{0,6}|true|false|on|off|yes|no|none|null", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{?(\w+)\}?")
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_ISSUED = re.compile(r"\b(hf_|gh[pousr]_|github_pat_)\w{30,}")
 _VALUE = r"""(?P<value>'[^'\n]{1,4096}'|"[^"\n]{1,4096}"|[^\s'"&;|]{1,4096})"""
 _AFTER_FLAG = re.compile(rf"(?<![\w-])(?P<name>--?\w[\w-]{{0,60}})(?=(?:=|(?:[ \t]|\\\n)+){_VALUE})")
 _AFTER_NAME = re.compile(
@@ -39,7 +34,6 @@ _AFTER_NAME = re.compile(
 )
 # A shorter value may be there by chance, so it is hidden only as a word of a sentence, or after its flag.
 _UNMISTAKABLE, _WORD = 8, 4
-_FROM_GIT = ("commits", "diff")  # public already, so stars there would give the secret away
 _COMMIT = re.compile("[0-9a-f]{40}")  # CI sets variables such as CACHE_KEY to one
 
 _known: frozenset[str] = frozenset()
@@ -48,6 +42,17 @@ _known: frozenset[str] = frozenset()
 def forget_secrets() -> None:
     global _known
     _known = frozenset()
+
+
+@contextmanager
+def noting_for_a_while() -> Iterator[None]:
+    """What is noted within the block is forgotten after it."""
+    global _known
+    before = _known
+    try:
+        yield
+    finally:
+        _known = before
 
 
 def note_secrets(given: object, variables: Mapping[str, str] = os.environ) -> None:
@@ -70,19 +75,42 @@ def note_secrets(given: object, variables: Mapping[str, str] = os.environ) -> No
 
 def hide(text: str) -> str:
     """Any text, such as a log or a message, without the secrets noted so far or those that plainly are."""
-    text = _ISSUED.sub(
-        STARS, _USERINFO.sub(lambda found: "git@" if found[0] == "git@" else f"{STARS}@", text)
-    )
+    return (
+        _hidden(text).encode(errors="backslashreplace").decode()
+    )  # a path need not be UTF-8, as a report must
+
+
+def hide_in_bytes(content: bytes) -> bytes:
+    """Return a file's content without secrets. All its other bytes stay as they are."""
+    return _hidden(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _hidden(text: str) -> str:
+    text = _USERINFO.sub(lambda found: "git@" if found[0] == "git@" else f"{STARS}@", text)
+    known = _pattern(_known, len(text.split(maxsplit=1)) > 1)
+    spans = [*evident_secrets(text), *_after_flags(text)]
+    # The same text may repeat a value without its name.
+    for value in {text[start:end] for start, end in spans}:
+        if looks_random(value):
+            spans += (found.span() for found in re.finditer(re.escape(value), text))
+    spans += (found.span() for found in known.finditer(text))
     parts, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            parts += [text[done:start], STARS]
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
+
+
+def _after_flags(text: str) -> Iterator[Span]:
     for found in _AFTER_FLAG.finditer(text):
-        value, (start, end) = found["value"].strip("'\""), found.span("value")
+        value = found["value"].strip("'\"")
         # In prose a flag is followed by a word, which is no secret.
-        if start >= done and (value in _known or _looks_random(value)) and _is_secret(found["name"], value):
-            parts += [text[done:start], found["value"].replace(value, STARS)]
-            done = end
-    text = "".join([*parts, text[done:]])
-    text = _pattern(_known, len(text.split(maxsplit=1)) > 1).sub(STARS, text)
-    return text.encode(errors="backslashreplace").decode()  # a path need not be UTF-8, as a report must
+        login = _LOGIN.fullmatch(value)
+        is_no_word = value in _known or looks_random(login["password"] if login else value)
+        if is_no_word and _is_secret(found["name"], value):
+            start = text.index(value, found.start("value"))
+            yield start, start + len(value)
 
 
 def hide_within(data: T) -> T:
@@ -93,10 +121,16 @@ def hide_within(data: T) -> T:
         if isinstance(each, str):
             return each if _COMMIT.fullmatch(each) else hidden(each)
         if hasattr(each, "model_copy"):  # pydantic's, which is too slow to import for --help
-            fields = {name: walk(value) for name, value in vars(each).items() if name not in _FROM_GIT}
+            fields = {name: walk(value) for name, value in vars(each).items()}
             return each if fields.items() <= vars(each).items() else each.model_copy(update=fields)
         if isinstance(each, Mapping):
-            return {walk(name): walk(value) for name, value in each.items()}
+            table: dict[Any, Any] = {}
+            for name, value in each.items():
+                shown = walk(name)
+                while shown in table:  # two rows that differ only in a secret stay two
+                    shown += "*"
+                table[shown] = walk(value)
+            return table
         return type(each)(map(walk, each)) if type(each) in (list, tuple) else each
 
     copy: T = walk(data)
@@ -124,15 +158,11 @@ def without_credentials(text: str) -> str:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    if _ALWAYS.search(name) or (_LOGIN_FLAG.fullmatch(name) and _LOGIN.fullmatch(value)):
+    if SECRET_NAME.search(name) or (_LOGIN_FLAG.fullmatch(name) and _LOGIN.fullmatch(value)):
         return True
     is_word = name.islower() and not name.endswith("token") and re.fullmatch(r"[a-z_]{1,20}", value)
     is_path = value.startswith(("/", "~/", "./"))
-    return bool(_MAYBE.search(name)) and not (is_word or is_path or _SWITCH.fullmatch(value))
-
-
-def _looks_random(value: str) -> bool:
-    return bool(re.fullmatch(r"(?=.*\d)[\w+=-]{8,}", value))
+    return bool(DOUBTFUL_NAME.search(name)) and not (is_word or is_path or _SWITCH.fullmatch(value))
 
 
 def _secrets_in(given: object) -> Iterator[str]:
@@ -146,7 +176,7 @@ def _secrets_in(given: object) -> Iterator[str]:
     elif isinstance(given, list | tuple):
         for name, values, _ in split_flags(word for word in given if isinstance(word, str)):
             # What follows the first value may be an operand.
-            meant = (*values[:1], *filter(_looks_random, values[1:]))
+            meant = (*values[:1], *filter(looks_random, values[1:]))
             yield from (value for value in meant if _is_secret(name, value))
         for each in given:
             yield from _secrets_in(each)
@@ -155,7 +185,7 @@ def _secrets_in(given: object) -> Iterator[str]:
 def _secrets_in_text(text: str) -> Iterator[str]:
     for userinfo in _USERINFO.findall(text):
         user, _, password = userinfo[:-1].partition(":")
-        yield from (password, user if _looks_random(user) else "")
+        yield from (password, user if looks_random(user) else "")
     for found in (*_AFTER_FLAG.finditer(text), *_AFTER_NAME.finditer(text)):
         name, value = found["name"], found["value"].strip("'\"")
         is_next_flag = value.startswith("-") and name not in SECRET_FLAGS

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from perfbisect.digest import digest
 from perfbisect.system.home import home
+from perfbisect.system.ledger import own_folder_like
 from perfbisect.system.native import native
 
 # llama-bench takes a comma for the start of another model, and until late 2024 it stopped at a space.
 _CUTS = re.compile(r"[\s,]")
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_LINKS = ("model.gguf", "model-*-of-*.gguf")
 
 
 def model_argument(path: Path, cwd: Path) -> str:
@@ -21,8 +23,7 @@ def model_argument(path: Path, cwd: Path) -> str:
 
 def _linked(path: Path, cwd: Path) -> str | None:
     """None where the user may not make links."""
-    folder = home() / "work" / "links" / digest(str(path))
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = own_folder_like(home() / "work" / "links" / digest(str(path)), _LINKS)
 
     def link(part: Path) -> Path:
         return folder / f"model{number[0] if (number := _PART.search(part.name)) else '.gguf'}"

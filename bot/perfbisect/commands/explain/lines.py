@@ -20,6 +20,7 @@ from perfbisect.result import Check, Explanation, Hunk
 from perfbisect.stats.confirm import carries, confirm_change
 from perfbisect.stats.protocol import Node
 from perfbisect.stats.reduce import reduce, with_needs
+from perfbisect.system.secrets import hide_in_bytes
 
 # The rest is kept for confirming the smallest set so far.
 _SEARCH_SHARE_OF_BUDGET = 0.85
@@ -64,8 +65,13 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
     if with_needs(set(kept) - (staying := with_needs(others, needs)), needs) >= set(kept):
         others = staying
     rest = with_pieces(repository, *trees, others)
+    patch = diff(repository, trees[1], rest)
+    # With stars in place of a secret, it would not apply, or would write them into the user's file.
+    if hide_in_bytes(patch) != patch:
+        check.summary += " No patch is written, since it would hold a secret."
+        return check
     folder = run.folder / culprit.runner.progress.name
-    explanation.patch = write_file(folder, f"undo-{culprit.sha[:9]}.patch", diff(repository, trees[1], rest))
+    explanation.patch = write_file(folder, f"undo-{culprit.sha[:9]}.patch", patch)
     return check
 
 

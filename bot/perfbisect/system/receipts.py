@@ -1,0 +1,85 @@
+"""What the ledger knows of one path: which contents of it perfbisect wrote."""
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from perfbisect.system.files import head_of
+from perfbisect.system.native import native
+
+# What is ours in a folder that another program fills for us, as glob patterns.
+EVERYTHING = ("*",)
+GIT_FILES = (
+    *("HEAD", "FETCH_HEAD", "config", "description", "packed-refs", "packed-refs.new", "shallow", "*.lock"),
+    *("objects", "refs", "branches", "hooks", "info", "logs"),
+)
+CCACHE_FILES = ("[0-9a-f]", "tmp", "lock", "CACHEDIR.TAG", "stats")
+DOWNLOAD_FILES = ("file", "revision")
+
+ANY_CONTENT = "any"  # the mark of a file that is changed in place
+_HASHED_BYTES = 1024 * 1024
+
+
+@dataclass
+class Receipt:
+    path: Path
+    is_folder: bool
+    patterns: set[str] = field(default_factory=set)  # of a folder: what in it is ours
+    marks: set[str] = field(default_factory=set)  # of a file: each version of it that we wrote
+
+    def holds(self) -> bool:
+        """Tell whether what is at the path now is what we put there."""
+        if self.is_folder:
+            return self.path.is_dir() and not native.is_link(self.path)
+        try:
+            if ANY_CONTENT in self.marks:
+                return self.path.is_file() and not self.path.is_symlink()
+            # Reading a model would count as a use of it, so its time is tried first.
+            return _time_mark(self.path) in self.marks or _content_mark(self.path) in self.marks
+        except OSError:
+            return False
+
+    def contents(self) -> list[Path]:
+        """Return the paths that are ours with all that they hold."""
+        if not self.holds():
+            return []
+        if not self.is_folder:
+            return [self.path]
+        paths = set[Path]()
+        for pattern in self.patterns:
+            # Path.glob passes over a link that leads nowhere.
+            names = glob.glob(pattern, root_dir=self.path, include_hidden=True)  # noqa: PTH207
+            paths.update(self.path / name for name in names)
+        return sorted(path for path in paths if not self._is_behind_a_link(path))
+
+    def _is_behind_a_link(self, path: Path) -> bool:
+        between = path.relative_to(self.path).parents
+        return any(native.is_link(self.path / folder) for folder in between)
+
+
+def file_receipt(path: Path, written: Path | None = None) -> Receipt:
+    """Describe the file at `path`, or the one at `written` that is about to take its place."""
+    return Receipt(path, False, marks={_time_mark(written or path), _content_mark(written or path)})
+
+
+def folder_receipt(path: Path, patterns: Iterable[str] = ()) -> Receipt:
+    return Receipt(path, True, patterns=set(patterns))
+
+
+def literally(names: Iterable[str]) -> list[str]:
+    """Return patterns that match just these paths."""
+    return [glob.escape(name) for name in names]
+
+
+def _time_mark(path: Path) -> str:
+    status = path.lstat()
+    return f"{status.st_size} bytes, file {status.st_ino} at {status.st_mtime_ns}"
+
+
+def _content_mark(path: Path) -> str:
+    """This one still holds when the home has been copied."""
+    start = os.fsencode(path.readlink()) if path.is_symlink() else head_of(path, _HASHED_BYTES)
+    return f"{path.lstat().st_size} bytes of {hashlib.sha256(start).hexdigest()[:20]}"
