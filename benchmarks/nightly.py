@@ -15,7 +15,8 @@ from benchmarks import noise
 from benchmarks.simulation import History, SimulatedMeasurer
 from perfbisect.stats.protocol import Goal, Node, Outcome
 from perfbisect.stats.search import search
-from perfbisect.stats.watch import FALSE_BLAME_A_PASS, Judged, judge, working_part
+from perfbisect.stats.survey import Survey
+from perfbisect.stats.watch import FALSE_BLAME_A_PASS, Judged, judge
 
 NOISES = (0.01, 0.02, 0.03, 0.05)  # of one launch, for each target
 METRICS = 2
@@ -75,14 +76,15 @@ def watch_a_year(seed: int, nights: int, luck: float, noises: Sequence[float] = 
     for sigma in noises:
         measurer = SimulatedMeasurer(year.history, noise.drifting(rng, np.full(METRICS, sigma)), rng, 10**9)
         measurer.build(line[:1])
-        start, anchor, is_held, named = 0, 0, False, set[Node]()
+        start, anchor, named = 0, 0, set[Node]()
         for tip in year.tips[1:]:
-            builds, launches, was_held = len(measurer.built), measurer.launches, is_held
+            builds, launches = len(measurer.built), measurer.launches
             measurer.events.clear()
-            if len(new := working_part(measurer, line[start : tip + 1])) < 2:
+            if len(new := Survey(measurer, goal).working_part(line[start : tip + 1])) < 2:
                 continue
             judged = judge(SimulatedBench(measurer), line[anchor : start + 1], new, goal)
-            is_held = judged.is_open and not was_held
+            is_held = bool(judged.open_parts) and not judged.searches
+            score.update({"passes": 1, "open": bool(judged.open_parts)})
             _score_news(score, year, judged, named)
             landed = [commit for commit in new[1:] if year.steps.get(commit, 0) > 0]
             for commit in (commit for commit in landed if f"{commit} due" not in named):
@@ -98,7 +100,8 @@ def watch_a_year(seed: int, nights: int, luck: float, noises: Sequence[float] = 
                     "launches": measurer.launches - launches,
                 }
                 score.update({f"{name} {sigma}": count for name, count in work.items()})
-            start, anchor = start if is_held else line.index(new[-1]), line.index(judged.anchor)
+            if not is_held:
+                start, anchor = line.index(new[-1]), line.index(judged.anchor)
     return score
 
 
@@ -135,6 +138,7 @@ def main() -> None:
         print(f"| {name} | {steps} | {named / steps:.1%} | {nights} |")
     most = max(each["false"] for each in years)
     print(f"\nFalse issues in {len(years)} years: {total['false']}, and at most {most} in one.")
+    print(f"Passes that left commits open: {total['open'] / total['passes']:.1%}.")
     print(f"Slow slides reported: {total['slides']}.")
 
 

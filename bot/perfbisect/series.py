@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from perfbisect.result import Commit, Result, ResultModel
+from perfbisect.result import Commit, OpenSpan, Result, ResultModel
 
 
 class Level(ResultModel):
@@ -29,7 +29,8 @@ class Pass(ResultModel):
     tip: str
     anchor: str  # once it is finished, that of the next pass
     judged: str | None = None  # where the next pass starts. None until this one is finished
-    is_held: bool = False  # noise left it open, so the next pass covers these commits again
+    ancestors: list[str] = Field(default_factory=list)  # some of `judged`, in case a force push takes it away
+    open_spans: list[OpenSpan] = Field(default_factory=list)  # Until it is finished, those of earlier passes.
     has_failed: bool = False
     is_told: bool = False
     setup: str = ""  # a digest of all that could change a launch. Another one is another series

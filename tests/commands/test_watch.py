@@ -96,10 +96,9 @@ def test_the_anchor_catches_a_slide_and_blames_nobody(night):
 
 def test_a_broken_tip_skips_no_commit(toy, night):
     ran = night(70, None)
-    assert (ran.status, ran.blamed) == (0, [[toy.commits[1]]]) and "does not build" in ran.target["notices"][
-        0
-    ]
-    assert (night().status, toy.journal.read_text()) == (0, "")
+    assert (ran.status, ran.blamed) == (4, [[toy.commits[1]]])
+    assert "does not build" in ran.target["open_spans"][0]["summary"]
+    assert night().status == 4
     assert night(None).blamed == []
     assert night(50, 50).blamed == [toy.commits[2:5]]
 

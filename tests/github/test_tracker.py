@@ -104,6 +104,19 @@ def test_the_hosted_job_posts_an_earlier_nights_news_in_its_own_words(bot, githu
         bot.step("announce")
 
 
+def test_the_hosted_job_warns_of_commits_that_were_not_judged(bot, github, tmp_path, capsys):
+    github.job_kind = "watch"
+    assert bot.step("pass", PERFBISECT_TARGET="wide") == 0
+    broken = bot.repo.commit("Break it", {"work.sh": None})
+    assert bot.step("pass", PERFBISECT_TARGET="wide") == 0
+    github.upload("wide", {"result.json": (tmp_path / "out/result.json").read_text()})
+    capsys.readouterr()
+    assert bot.step("announce") == 0
+    warning = f"wide has not judged {bot.commits[-1][:9]}..{broken[:9]}."
+    assert f"::warning::{warning}" in capsys.readouterr().out
+    assert warning in (tmp_path / "summary").read_text()
+
+
 @pytest.mark.slow
 def test_the_scheduled_workflow_as_init_writes_it(act, github, repo, cli, tmp_path):
     commits = plant_slowdown(repo)

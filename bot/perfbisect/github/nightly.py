@@ -23,6 +23,7 @@ from perfbisect.series import series_name
 from perfbisect.system.secrets import shown_command
 
 MOST_NEWS = 50  # of one target in two weeks
+_MOST_SPANS = 10
 
 
 def schedule(config: Config) -> str:
@@ -41,10 +42,12 @@ def announce(config: Config) -> str:
         _, tip = find_branch(history, config.watch.branch)
         for target in needed_targets(config):
             if not (upload := uploads.get(f"perfbisect-{target}")):
-                lines.append(f"{target} uploaded nothing. Its next pass covers these commits.")
+                lines.append(_warn(f"{target} uploaded nothing. Its next pass covers these commits."))
                 continue
             try:
                 result, _ = read_upload(run, jobs.get(f"watch {target}"), upload)
+                if not_judged := _not_judged(result, tip):
+                    lines.append(_warn(f"{target} has not judged {not_judged}. Its report.md says why."))
                 lines += [
                     tracker.post(news, history, tip)
                     for news in [*_checked(result, target, config, history, tip)]
@@ -56,6 +59,22 @@ def announce(config: Config) -> str:
     if failures:
         raise PerfbisectError("\n".join([*failures, *filter(None, lines)]))
     return "\n".join(filter(None, lines)) or "There is no news."
+
+
+def _not_judged(upload: Result, tip: str) -> str:
+    """Name what a pass left open. Nothing but hashes is taken from the upload."""
+    spans = [span for target in upload.targets for span in target.remaining]
+    named = [f"{span.good[:9]}..{span.bad[:9]}" for span in spans]
+    named = [text for text in dict.fromkeys(named) if re.fullmatch(r"[0-9a-f]{9}\.\.[0-9a-f]{9}", text)]
+    if named:
+        return ", ".join(named[:_MOST_SPANS])
+    return f"all commits up to {tip[:9]}" if upload.exit_code() or upload.notices else ""
+
+
+def _warn(text: str) -> str:
+    """Put it on the run's page, since nobody reads the log of a job that has passed."""
+    append_to("GITHUB_STEP_SUMMARY", f"{text}\n")
+    return f"::warning::{text}"
 
 
 def _checked(upload: Result, target: str, config: Config, history: Repository, tip: str) -> Iterator[News]:

@@ -8,11 +8,11 @@ from itertools import groupby, pairwise
 
 from perfbisect.report import changes
 from perfbisect.report.axis import round_ticks
-from perfbisect.report.document import Grid
+from perfbisect.report.document import Grid, Paragraph, Rank
 from perfbisect.report.html import templates
 from perfbisect.report.names import Names
 from perfbisect.report.text import Fragment, Line, literal
-from perfbisect.report.watched import KINDS, measured, what_happened
+from perfbisect.report.watched import KINDS, measured, troubles, what_happened
 from perfbisect.result import News, Result
 from perfbisect.series import Level, Pass, by_series, what_changed
 
@@ -57,6 +57,7 @@ def render_trends(result: Result, passes: Sequence[Pass], is_on_branch: Callable
     told = [news for each in passes if each.result for news in each.result.news or ()]
     sections = []
     for name, own in by_series(each for each in passes if each.levels).items():
+        own = _without_repeats(own)
         stepped = (change.metric for news in told if news.series == name for change in measured(news))
         metrics = [*dict.fromkeys([*(level.metric for each in reversed(own) for level in each.levels)])]
         shown = set([*dict.fromkeys([*stepped, *metrics])][:MOST_METRICS])
@@ -65,7 +66,20 @@ def render_trends(result: Result, passes: Sequence[Pass], is_on_branch: Callable
     area = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
     last = max((each.at for each in passes), default="")[:16].replace("T", " ")
     page = templates().get_template("trends.html")
-    return page.render(result=result, last=last, sections=sections, steps=_steps(told, is_on_branch), **area)
+    steps = _steps(told, is_on_branch)
+    paragraphs = (each for each in troubles(result) if isinstance(each, Paragraph))
+    warnings = [*result.notices, *(each.line for each in paragraphs if each.rank == Rank.ANSWER)]
+    return page.render(result=result, last=last, warnings=warnings, sections=sections, steps=steps, **area)
+
+
+def _without_repeats(passes: Sequence[Pass]) -> list[Pass]:
+    """A pass that only tried open commits again, and found nothing, adds no point."""
+    kept = [passes[0]]
+    for before, each in pairwise(passes):
+        has_news = each.result and each.result.news
+        if has_news or (each.measured, each.setup) != (before.measured, before.setup):
+            kept.append(each)
+    return kept
 
 
 def _chart(passes: Sequence[Pass], metric: str, told: Sequence[News]) -> Chart:

@@ -4,13 +4,17 @@ from collections.abc import Iterator
 
 from perfbisect.report import changes
 from perfbisect.report.answer import identify, sought
-from perfbisect.report.document import Block, Listing, Paragraph, Rank
+from perfbisect.report.document import Listing, Paragraph, Rank
 from perfbisect.report.escape import safe_label
 from perfbisect.report.names import Names
-from perfbisect.report.text import Line, literal, strong
-from perfbisect.result import Change, News, Result
+from perfbisect.report.text import Line, capped, literal, strong
+from perfbisect.result import Change, News, OpenSpan, Result
 
 KINDS = {"slowdown": "Slowdown", "slide": "Slow slide", "speedup": "Speed-up", "fix": "Fixed"}
+_TRIED_AGAIN = (
+    "Each pass tries again. To give up what is not judged up to a commit, "
+    "name that commit in `--accept` or in the config's `watch.accept`."
+)
 
 
 def measured(news: News) -> list[Change]:
@@ -46,7 +50,7 @@ def title(news: News) -> str:
     return f"Slowdown {where} {sha[:9]}{f' ({label})' * bool(label)}: {what}"
 
 
-def troubles(result: Result) -> Iterator[Block]:
+def troubles(result: Result) -> Iterator[Paragraph | Listing]:
     yield from map(Paragraph, result.notices)
     for target in result.targets:
         lead: Line = [literal(target.name), ": "]
@@ -57,6 +61,16 @@ def troubles(result: Result) -> Iterator[Block]:
             yield Paragraph([lead, state, " ", cause or target.stopped or ""], Rank.ANSWER)
         if output:
             yield Listing("", output)
+        spans = [_not_judged(result, span) for span in target.open_spans or ()]
+        yield from (Paragraph([lead, line], Rank.ANSWER) for line in capped(spans))
+    if any(target.open_spans for target in result.targets):
+        yield Paragraph(_TRIED_AGAIN)
+
+
+def _not_judged(result: Result, span: OpenSpan) -> Line:
+    names = Names(result)
+    ends = ["from ", names.name(span.good), " to ", names.name(span.bad)]
+    return [strong("Not judged"), " ", ends, ": ", span.summary]
 
 
 def has_news(result: Result) -> bool:

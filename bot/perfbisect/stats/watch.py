@@ -1,19 +1,19 @@
 """One pass over a branch's new commits, on one target and workload. No stored speed is ever compared."""
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Protocol
 
 from perfbisect.errors import OutOfBudget
 from perfbisect.stats.check import TOO_CLOSE, check
 from perfbisect.stats.compare import MIN_ROUNDS, compare
 from perfbisect.stats.confirm import confirm_change
-from perfbisect.stats.protocol import Direction, EndFailed, Goal, Measurer, Node, Outcome, Shift, Step
+from perfbisect.stats.protocol import Direction, Doubt, EndFailed, Goal, Measurer, Node, Outcome, Shift, Step
 from perfbisect.stats.safeguards import CLOSELY
 from perfbisect.stats.search import NOISE_ADVICE
+from perfbisect.stats.slow_launches import LEAST_ROUNDS
+from perfbisect.stats.survey import Line
 
 # For all targets and workloads together, so that a year of nightly passes expects under one false issue.
 FALSE_BLAME_A_PASS = 1 / 400
@@ -25,8 +25,6 @@ _ANCHOR_ROUNDS = 12
 _BUILD_IN_VAIN = 0.05  # the most chance of bisecting between ends that differ by min_effect or less
 
 _SIGNS: dict[Direction, int] = {"slower": 1, "faster": -1}
-
-Line = Sequence[Node]
 
 
 class Bench(Protocol):
@@ -41,6 +39,18 @@ class Search:
     line: Line
     goal: Goal
     outcome: Outcome
+    topic: str = ""  # of the measurer that checked the line's ends
+    doubts: Sequence[Doubt] = ()  # that this check raised
+
+
+@dataclass(frozen=True)
+class OpenPart:
+    """Commits that a search could neither blame nor clear, because of noise or else of its doubts."""
+
+    before: Node
+    after: Node
+    search: Search
+    is_noisy: bool
 
 
 @dataclass
@@ -48,54 +58,52 @@ class Judged:
     anchor: Node
     reference: Node  # `shifts` lead from here to the newest commit
     shifts: Mapping[str, Shift]
-    is_settled: bool  # False if noise left it open whether the new commits are slower
+    open_parts: list[OpenPart] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)  # that confirmed a step, or a slide
 
-    @property
-    def is_open(self) -> bool:
-        return not (self.is_settled or self.searches)
 
-
-def working_part(measurer: Measurer, line: Line) -> Line:
-    """From the oldest commit that can be compared to about the newest that runs. Empty if none runs."""
-
-    @cache
-    def metrics(node: Node) -> frozenset[str]:
-        is_built = all(measurer.build([node]))
-        return frozenset(measurer.measure([node], "compare").get(node, {}) if is_built else ())
-
-    last = len(line) - 1
-    back = (last, *(max(last - 2**power, 0) for power in range(last.bit_length() + 1)))
-    if (end := next((at for at in back if metrics(line[at])), None)) is None:
-        return []
-
-    def is_comparable(node: Node) -> bool:
-        return bool(metrics(node) & metrics(line[end]))
-
-    start = 0 if is_comparable(line[0]) else bisect_left(line, True, 1, end, key=is_comparable)
-    return line[start : end + 1]
-
-
-def judge(bench: Bench, older: Line, new: Line, goal: Goal) -> Judged:
+def judge(bench: Bench, older: Line, new: Line, goal: Goal, *, with_anchor: bool = True) -> Judged:
     """`older` leads from the anchor to `new[0]`. Raises `OutOfBudget` unless it can finish."""
     first = _search(bench, new, goal, "slower", _NEW)
-    found = Judged(older[0], new[0], first.outcome.ends, first.outcome.verdict != "inconclusive", [first])
+    found = Judged(older[0], new[0], first.outcome.ends, _open_parts(first))
+    if _is_huge(first.doubts):
+        return found
+    searches = [first]
     for part in _between_steps(first):
         shifts = first.outcome.ends if part == new else _look(bench, part[0], part[-1], goal, MIN_ROUNDS)
         if any(
             shift.change < -goal.min_effect and shift.high < 0 for shift in _sought(shifts, goal).values()
         ):
-            found.searches.append(faster := _search(bench, part, goal, "faster", _NEW))
+            searches.append(faster := _search(bench, part, goal, "faster", _NEW))
             # A speed-up may hide a slowdown from the ends.
             for rest in _between_steps(faster) if faster.outcome.steps else ():
                 share = _AROUND * (len(rest) - 1) / (len(new) - 1)
-                found.searches.append(_search(bench, rest, goal, "slower", share))
-    found.searches = [each for each in found.searches if each.outcome.steps]
+                searches.append(_search(bench, rest, goal, "slower", share))
+                found.open_parts += _open_parts(searches[-1])
+    found.searches = [each for each in searches if each.outcome.steps]
     if found.searches:
         found.anchor = new[-1]
-    elif found.shifts:  # otherwise the two are one program
+    elif found.shifts and with_anchor:  # Without shifts, the two are one program.
         _against_anchor(bench, [*older, *new[1:]], goal, found)
     return found
+
+
+def _open_parts(search: Search) -> list[OpenPart]:
+    outcome = search.outcome
+    parts = []
+    doubts = search.doubts or outcome.doubts
+    if doubts:
+        lines = [search.line] if _is_huge(search.doubts) else _between_steps(search)
+        parts += [OpenPart(line[0], line[-1], search, is_noisy=False) for line in lines]
+    # Any other doubt is the cause of the noise too. Lost rows say nothing about the rest.
+    if outcome.stopped and all(doubt.kind == "lost_rows" for doubt in doubts):
+        spans = outcome.remaining or [(search.line[0], search.line[-1])]
+        parts += [OpenPart(before, after, search, is_noisy=True) for before, after in spans]
+    return parts
+
+
+def _is_huge(doubts: Sequence[Doubt]) -> bool:
+    return any(doubt.kind == "huge_gap" for doubt in doubts)
 
 
 def _landing(step: Step, line: Line) -> tuple[int, int]:
@@ -122,7 +130,8 @@ def _against_anchor(bench: Bench, line: Line, goal: Goal, found: Judged) -> None
         if confirm_change(bench.measurer(f"slide {way}"), anchor, tip, metric, terms):
             terms = _terms(goal, way, _ANCHOR)
             if (outcome := _finished(bench.search(line, terms))).verdict != "not_reproduced":
-                found.anchor, found.is_settled = tip, True
+                found.anchor = tip
+                found.open_parts = [part for part in found.open_parts if not part.is_noisy]
                 found.searches += [Search(line, terms, outcome)] * bool(way == "slower" or outcome.steps)
 
 
@@ -132,12 +141,20 @@ def _terms(goal: Goal, way: Direction, share: float) -> Goal:
 
 def _search(bench: Bench, line: Line, goal: Goal, way: Direction, share: float) -> Search:
     """The ends come first, as one change that names nobody, so that noise costs no build."""
-    ends, terms = (line[0], line[-1]), _terms(goal, way, share)
-    whole = replace(terms, false_blame=_BUILD_IN_VAIN)
-    outcome = _finished(
-        check(bench.measurer(" ".join([way, *ends]), ends), *ends, whole, CLOSELY * goal.min_effect)
-    )
-    return Search(line, terms, _finished(bench.search(line, terms)) if outcome.steps else outcome)
+    ends = line[0], line[-1]
+    terms = _terms(goal, way, share)
+    topic = " ".join([way, *ends])
+    whole = replace(terms, false_blame=_BUILD_IN_VAIN, allow_huge_gap=goal.allow_huge_gap)
+    least_rounds = LEAST_ROUNDS if way == "slower" else 0  # Only a slowdown can hide in rare launches.
+    measurer = bench.measurer(topic, ends)
+    checked = _finished(check(measurer, *ends, whole, CLOSELY * goal.min_effect, least_rounds))
+    if _is_huge(checked.doubts):
+        outcome = replace(checked, verdict="inconclusive", steps=())
+    elif checked.steps:
+        outcome = _finished(bench.search(line, terms))
+    else:
+        outcome = checked
+    return Search(line, terms, outcome, topic, checked.doubts)
 
 
 def _finished(outcome: Outcome) -> Outcome:

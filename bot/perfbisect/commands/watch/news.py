@@ -19,11 +19,19 @@ _MOST_COMMITS = 500  # of a slide: enough to tell that another target's is the s
 def news_of(bench: RunBench, searches: Sequence[Search], series: str, earlier: Sequence[News]) -> list[News]:
     """In the order of the branch."""
     repository = bench.run.commits.repository
-    found = [each for search in searches for each in _of_search(bench, search, series)]
+    known = {_identity(each) for each in earlier}
+    found = {_identity(each): each for search in searches for each in _of_search(bench, search, series)}
+    # A span that was left open may hold a step that has been told.
+    unknown = [each for identity, each in found.items() if identity not in known]
     told: list[News] = []
-    for each in sorted(found, key=lambda news: repository.count(_ends(repository, news)[1])):
+    for each in sorted(unknown, key=lambda news: repository.count(_ends(repository, news)[1])):
         told += (each.kind == "speedup" and _fixes(bench, each, [*earlier, *told])) or [each]
     return told
+
+
+def _identity(news: News) -> tuple[str, ...]:
+    findings = news.result.targets[0].findings
+    return news.result.find, *(findings[0].commits if findings else news.commits)
 
 
 def _of_search(bench: RunBench, search: Search, series: str) -> Iterator[News]:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
 
-from perfbisect.result import Result, TargetResult
-from perfbisect.series import Pass
+from perfbisect.result import OpenSpan, Result, Span, TargetResult
+from perfbisect.series import Pass, by_series
 
 RECENT = timedelta(days=14)  # for which a result repeats news, so that a job that posts it may fail
 
@@ -25,6 +25,18 @@ def add_passes(result: Result, stored: Sequence[Pass], made: Collection[int]) ->
             result.commits |= own.commits
             targets[each.name] = _joined(targets.get(each.name), found)
     result.targets = list(targets.values())
+    series = by_series(stored)
+    for target in result.targets:
+        _add_open_spans(target, series[target.name][-1].open_spans if target.name in series else [])
+
+
+def _add_open_spans(target: TargetResult, spans: Sequence[OpenSpan]) -> None:
+    """They are told by every pass, until they are judged."""
+    target.open_spans = [*spans, *(target.open_spans or ())]
+    for good, bad in dict.fromkeys((span.good, span.bad) for span in target.open_spans):
+        target.remaining.append(Span(good=good, bad=bad))
+    if target.open_spans and target.verdict == "not_reproduced":
+        target.verdict = "inconclusive"
 
 
 def _joined(known: TargetResult | None, found: TargetResult) -> TargetResult:

@@ -1,18 +1,19 @@
 """A pass over every series of a branch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
 from perfbisect.commands.fresh import anew_if_outdated
 from perfbisect.commands.watch.one_series import make_pass
-from perfbisect.commands.watch.start import is_on, start_of
+from perfbisect.commands.watch.start import Start, is_on, start_of
 from perfbisect.commands.watch.summary import add_passes
 from perfbisect.commands.watch.watched import Watched, series_count, watched
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice
+from perfbisect.history.naming import Naming
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import resolve
 from perfbisect.journal.journal import Journal
@@ -20,7 +21,7 @@ from perfbisect.journal.passes import Passes
 from perfbisect.journal.records import now
 from perfbisect.projects.commit_range import open_range, open_repository_for
 from perfbisect.request import Request
-from perfbisect.result import Result, Span, TargetResult
+from perfbisect.result import OpenSpan, Result, Span, TargetResult
 from perfbisect.series import Pass, by_series
 from perfbisect.stats.protocol import Goal
 from perfbisect.stats.watch import FALSE_BLAME_A_PASS
@@ -83,15 +84,18 @@ class Watch:
         todo, absent = watched(request.config, request.options)
         commits = open_range(replace(request, good=self.tip, bad=self.tip), ordered=False)
         commits.repository.close()
-        base = request.good and resolve(self.repository, request.good, commits.project.naming).sha
-        if base and not is_on(self.repository, base, self.tip):
-            raise BadInput(f"--base {request.good} is not on {self.branch}.")
-        for notice in absent:
+        naming = commits.project.naming
+        base = self._commit_named("--base", request.good, naming)
+        accepted = self._commit_named(
+            "--accept", request.options.accept or request.config.watch.accept, naming
+        )
+        for notice in absent.values():
             listener(Notice(notice))
         made, targets = list[Pass](), []
         for done, each in enumerate(todo):
             with self.budget.share(1 / (len(todo) - done)):
-                targets.append(self._catch_up(each, base, made, listener))
+                targets.append(self._catch_up(each, base, accepted, made, listener))
+        targets += self._no_longer_served(absent, accepted)
         good = made[0].start if made else self.tip
         result = Result(
             run=self.passes.watch,
@@ -117,18 +121,43 @@ class Watch:
                 each.result = each.result if each.result and each.result.news else None
                 self.passes.write(each)
 
-    def _catch_up(self, series: Watched, base: str, made: list[Pass], listener: Listener) -> TargetResult:
+    def _commit_named(self, option: str, version: str | None, naming: Naming) -> str:
+        """Return its hash, or nothing if none is named."""
+        if not version:
+            return ""
+        commit = resolve(self.repository, version, naming).sha
+        if not is_on(self.repository, commit, self.tip):
+            raise BadInput(f"{option} {version} is not on {self.branch}.")
+        return commit
+
+    def _no_longer_served(self, absent: Mapping[str, str], accepted: str) -> Iterator[TargetResult]:
+        """A GPU that has gone missing must not pass for a quiet night."""
+        for name, stored in by_series(self.passes.read()).items():
+            last = stored[-1]
+            reached = last.judged or last.start
+            is_given_up = accepted and accepted != reached and is_on(self.repository, reached, accepted)
+            if last.target in absent and reached != self.tip and not is_given_up:
+                span = OpenSpan(good=reached, bad=self.tip, kind="no_device", summary=absent[last.target])
+                yield TargetResult(name=name, verdict="inconclusive", open_spans=[span])
+
+    def _catch_up(
+        self, series: Watched, base: str, accepted: str, made: list[Pass], listener: Listener
+    ) -> TargetResult:
         """Gives only whether it could, and why not."""
         outcome = partial(TargetResult, name=series.name)
+        has_tried = False
         while True:
             stored = by_series(self.passes.read()).get(series.name, [])
             earlier = [each for each in stored if each.judged]
-            if earlier and earlier[-1].tip == self.tip:
-                return outcome(verdict="not_reproduced")
-            record, remarks = self._next(series, stored, base if not earlier else "")
+            if stored and stored[-1].judged and stored[-1].tip == self.tip:
+                is_whole = stored[-1].judged == self.tip and not stored[-1].open_spans
+                if is_whole or has_tried:
+                    return outcome(verdict="not_reproduced")
+            has_tried = True
+            record, remarks = self._next(series, stored, base if not earlier else "", accepted)
             self.passes.write(record)
             try:
-                made.append(self._finish(series, record.model_copy(), earlier, remarks, listener))
+                made.append(self._finish(series, record, earlier, remarks, listener))
             except OutOfBudget as spent:
                 left = [Span(good=record.start, bad=self.tip)]
                 return outcome(verdict="inconclusive", stopped=spent.advice, remaining=left)
@@ -138,33 +167,57 @@ class Watch:
                 self.had_bad_input |= isinstance(error, BadInput)
                 return outcome(verdict="error", error=str(error))
 
-    def _next(self, series: Watched, stored: Sequence[Pass], base: str) -> tuple[Pass, list[str]]:
+    def _next(
+        self, series: Watched, stored: Sequence[Pass], base: str, accepted: str
+    ) -> tuple[Pass, list[str]]:
         """A pass that was cut short is finished first, from its own launches. One that failed is widened."""
         left = stored[-1] if stored and not stored[-1].judged else None
-        if left and not left.has_failed and is_on(self.repository, left.tip, self.tip):
+        is_on_branch = left and all(is_on(self.repository, end, self.tip) for end in (left.start, left.tip))
+        if left and is_on_branch and not left.has_failed:
             return left, []
-        start, anchor, remarks = base or self.tip, base or self.tip, list[str]()
+        start = Start(base or self.tip, base or self.tip)
         if stored and not base:
-            start, anchor, remarks = start_of(self.repository, stored, self.tip)
+            start = start_of(self.repository, stored, self.tip, accepted)
         record = Pass(
-            target=series.target, workload=series.workload, at=now(), start=start, tip=self.tip, anchor=anchor
+            number=left.number if left else 0,
+            target=series.target,
+            workload=series.workload,
+            at=now(),
+            start=start.commit,
+            tip=self.tip,
+            anchor=start.anchor,
+            open_spans=start.open_spans,
         )
-        record.number = left.number if left else 0
-        return record, remarks
+        return record, start.remarks
 
     def _finish(
         self, series: Watched, record: Pass, earlier: Sequence[Pass], remarks: list[str], listener: Listener
     ) -> Pass:
         config, seconds = self.request.config, self.budget.seconds_left
         self.budget.check()
-        options = replace(series.options, budget=self.request.options.budget and seconds, base=None)
+        budget = self.request.options.budget and seconds
+        # With `fresh`, a pass takes neither the launches nor the failed builds of one that has ended.
+        options = replace(series.options, budget=budget, base=None, fresh=True)
         request = replace(self.request, good=record.start, bad=record.tip, options=options, resumes=None)
         allowance = options.false_blame or min(config.search.false_blame, FALSE_BLAME_A_PASS)
         share = allowance / series_count(config, self.request.options)
-        goal = Goal("slower", config.search.min_effect, share, options.metric, try_revert=options.explain)
+        goal = Goal(
+            "slower",
+            config.search.min_effect,
+            share,
+            options.metric,
+            options.allow_huge_gap,
+            try_revert=options.explain,
+        )
         passing = partial(make_pass, record, earlier, goal=goal, listener=listener)
-        remarks = [*remarks, *anew_if_outdated(passing, request)]
+        record, more = anew_if_outdated(passing, request)
+        remarks = [*remarks, *more]
         assert record.result and record.commit and record.measured
+        if not earlier and not self.request.good:
+            # The watch begins at the first commit that works, so those before it are not its concern.
+            record.open_spans = [
+                span for span in record.open_spans if span.kind != "broken" or span.good == record.judged
+            ]
         if not earlier:
             remarks.append(
                 f"Now watching `{self.branch}`, which is at {record.commit.label or record.measured[:9]}."

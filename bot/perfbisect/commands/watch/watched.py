@@ -21,18 +21,19 @@ class Watched:
         return series_name(self.target, self.workload)
 
 
-def watched(config: Config, options: Options) -> tuple[list[Watched], list[str]]:
-    """Also gives notices. Without --target, those of the config that this machine can serve."""
-    targets, absent = list(dict.fromkeys(options.target)), []
+def watched(config: Config, options: Options) -> tuple[list[Watched], dict[str, str]]:
+    """Without --target, those of the config that this machine can serve. Also says why not each other."""
+    targets = list(dict.fromkeys(options.target))
+    absent = {}
     resolve_targets(config, options)
     for name in () if targets else config.targets:
         try:
             check_devices(*resolve_targets(config, replace(options, target=(name,))))
             targets.append(name)
         except BadInput as error:
-            absent.append(f"Not watched here: {error}")
+            absent[name] = f"Not watched here: {error}"
     if absent and not targets:
-        raise BadInput("\n".join(absent))
+        raise BadInput("\n".join(absent.values()))
     machine = _given(options, ["backend", "devices", *(each.name for each in fields(BuildOptions))])
     return [
         Watched(
