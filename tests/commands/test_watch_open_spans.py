@@ -162,7 +162,7 @@ def test_a_new_row_is_judged_from_its_first_commit(rows, cli):
     assert (ran.status, ran.blamed) == (0, [[halved]])
 
 
-@pytest.mark.parametrize("options", [(), ("--metric", "b")])
+@pytest.mark.parametrize("options", [(), ("--metric", "speed:row=b")])
 def test_the_only_row_is_judged_up_to_its_rename(rows, cli, options):
     rows(b=100)
     cli("watch", *options)
@@ -295,3 +295,18 @@ def test_history_that_cannot_be_fetched_stays_open_until_it_can(toy, cli, checko
         (tmp_path / "away").rename(toy.repo.path)
     ran = cli("watch", "--json", *words)
     assert (ran.status, ran.blamed) == (0, [[toy.commits[1]]])
+
+
+def test_a_force_push_between_two_shallow_clones_skips_no_commit(toy, cli, checkout):
+    toy.history("100.00", "100.00", "100.00")
+    cli("watch", *checkout())
+    toy.repo.git("reset", "-q", "--hard", toy.commits[1])
+    toy.history("50.00", "50.00")
+    assert cli("watch", "--json", *checkout()).blamed == [[toy.commits[3]]]
+
+
+def test_a_small_slide_is_not_called_no_change(toy, cli, first):
+    toy.history("99.00", "98.00", "97.00", "96.00")
+    assert cli("watch").status == 0
+    report = next(home().glob("runs/watch-*/report.md")).read_text()
+    assert "No step" in report and "-4.0%" in report

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perfbisect.report import changes
 from perfbisect.report.answer import identify, sought
-from perfbisect.report.document import Listing, Paragraph, Rank
+from perfbisect.report.document import Block, Listing, Paragraph, Rank
 from perfbisect.report.escape import safe_label
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, strong
@@ -50,7 +50,7 @@ def title(news: News) -> str:
     return f"Slowdown {where} {sha[:9]}{f' ({label})' * bool(label)}: {what}"
 
 
-def troubles(result: Result) -> Iterator[Paragraph | Listing]:
+def troubles(result: Result) -> Iterator[Block]:
     yield from map(Paragraph, result.notices)
     for target in result.targets:
         lead: Line = [literal(target.name), ": "]
@@ -69,7 +69,7 @@ def troubles(result: Result) -> Iterator[Paragraph | Listing]:
 
 def _not_judged(result: Result, span: OpenSpan) -> Line:
     names = Names(result)
-    ends = ["from ", names.name(span.good), " to ", names.name(span.bad)]
+    ends: Line = ["from ", names.name(span.good), " to ", names.name(span.bad)]
     return [strong("Not judged"), " ", ends, ": ", span.summary]
 
 
@@ -78,4 +78,16 @@ def has_news(result: Result) -> bool:
 
 
 def no_news(result: Result) -> Line:
-    return [strong("Nothing changed"), " up to ", Names(result).name(result.bad), "."]
+    """A change that no commit is to blame for is left to the anchor, but it is not denied."""
+    tip = Names(result).name(result.bad)
+    every = (change for target in result.targets for change in target.metrics)
+    if clear := [change for change in every if change.is_clear(result.min_effect)]:
+        return [
+            strong("No step"),
+            " up to ",
+            tip,
+            ". The new commits read ",
+            changes.phrase(clear, result),
+            ".",
+        ]
+    return [strong("Nothing changed"), " up to ", tip, "."]

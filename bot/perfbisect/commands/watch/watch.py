@@ -1,7 +1,7 @@
 """A pass over every series of a branch."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from perfbisect.commands.watch.watched import Watched, series_count, watched
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice
+from perfbisect.history.deepen import with_whole_history
 from perfbisect.history.naming import Naming
 from perfbisect.history.repository import Repository
 from perfbisect.history.versions import resolve
@@ -37,7 +38,10 @@ def open_watch(request: Request) -> Iterator["Watch"]:
     """`request.bad` is the branch, and may be empty. A pass that overlaps another waits for it."""
     budget, options = Budget(request.options.budget), request.options
     with ExitStack() as held:
-        repository = held.enter_context(closing(open_repository_for(request)))
+        repository = open_repository_for(request)
+        with suppress(BadInput):  # Commits that a shallow clone then lacks are reported as not judged.
+            repository = with_whole_history(repository)
+        held.enter_context(closing(repository))
         branch, tip = find_branch(repository, request.bad or request.config.watch.branch)
         config = options.config and str(options.config.resolve())
         # By its origin where it has one, so that a new checkout goes on with the same watch.
@@ -136,9 +140,13 @@ class Watch:
             last = stored[-1]
             reached = last.judged or last.start
             is_given_up = accepted and accepted != reached and is_on(self.repository, reached, accepted)
-            if last.target in absent and reached != self.tip and not is_given_up:
-                span = OpenSpan(good=reached, bad=self.tip, kind="no_device", summary=absent[last.target])
-                yield TargetResult(name=name, verdict="inconclusive", open_spans=[span])
+            if last.target not in absent or is_given_up:
+                continue
+            target = TargetResult(name=name, verdict="not_reproduced")
+            if reached != self.tip:
+                why = absent[last.target]
+                target.open_spans = [OpenSpan(good=reached, bad=self.tip, kind="no_device", summary=why)]
+            yield target
 
     def _catch_up(
         self, series: Watched, base: str, accepted: str, made: list[Pass], listener: Listener
