@@ -7,20 +7,9 @@ import subprocess
 import pytest
 
 from perfbisect.system.home import home
+from tests.support.toy import CONFIG
 
-ROWS = """[project]
-kind = "custom"
-repo = "repo"
-build = "sh build.sh"
-keep = ["out"]
-[workload]
-command = "sh out/bench.sh"
-[[workload.metrics]]
-name = "speed"
-pattern = '^(?P<row>\\w+): (?P<value>\\S+)'
-unit = "t/s"
-better = "higher"
-"""
+ROWS = CONFIG.format(workload="").replace("speed: (?P", r"^(?P<row>\w+): (?P")
 
 
 def spans(ran):

@@ -125,7 +125,7 @@ class Run:
             name: Recheck(self._journal, runner.progress, min_effect, only_gathering=request.was_interrupted)
             for name, runner in self._runners.items()
         }
-        if self._generations.goes_on:
+        if self._generations.goes_on and self._kind != "watch":  # whose passes are always fresh
             self._say("An earlier --fresh began these and stopped. Once they end, --fresh begins anew.")
         return list(self._runners.values())
 
