@@ -54,6 +54,6 @@ class LlamaApi:
             generated = number(answer, "tokens_predicted")
         else:
             generated = number(timings, "predicted_n")
-        if self.source.prompt_includes_a_step:
+        if self.source.counts_decode_steps:
             generated += 1
         return Counts(number(timings, "prompt_n"), generated)

@@ -44,10 +44,8 @@ class ServerSource:
     offloads_by_default: bool
     embeddings_route: str
     hides_loading: bool
-    # Before b1413 the timings are the library's, of decode steps. Since then the server counts a first
-    # token that is there before its clock starts. Until b1778 that clock starts a decode step late.
-    untimed_tokens: int
-    prompt_includes_a_step: bool
+    # From b1413 to b1777, its count of generated tokens leaves out the one that the prompt gives.
+    counts_decode_steps: bool
 
     def offers(self, spelling: str) -> bool:
         option = self.options.get(spelling)
@@ -80,8 +78,7 @@ def server_at(repository: Repository, tree: str) -> ServerSource:
         offloads_by_default=bool(layers and int(layers[1])),
         embeddings_route="/embedding" if main and '"/v1/embeddings"' not in main else "/v1/embeddings",
         hides_loading="LOG_LEVEL_TRACE" in text("common/log.h"),
-        untimed_tokens=0 if "timings.t_eval_ms" in main else 1,
-        prompt_includes_a_step=bool(re.search(r"slot\.n_decoded \+= 1;\s*slot\.n_past \+= 1;", main)),
+        counts_decode_steps=bool(re.search(r"slot\.n_decoded \+= 1;\s*slot\.n_past \+= 1;", main)),
     )
 
 
