@@ -180,10 +180,12 @@ def test_a_run_that_shares_a_target_is_not_harmed(toy, cli, verb, dropped_on, ke
 
     assert f"launches on a stay, as run {kept}" in cli("clean", "--run", dropped).out
 
-    assert cli("resume", kept).status == 0 and toy.noted("launched") == launched
+    # Each target that is reused launches one fresh pair.
+    assert cli("resume", kept).status == 0 and len(toy.noted("launched")) == len(launched) + 2 * len(kept_on)
+    toy.journal.write_text("")
     assert (run_folder(kept) / "launches.csv").read_text() == launches
     again = run_on(dropped_on)
-    assert (toy.noted("launched") != launched) == ("b" in dropped_on)
+    assert (len(toy.noted("launched")) > 2 * len(dropped_on)) == ("b" in dropped_on)
     assert [cli("clean", "--run", each).status for each in (kept, again)] == [0, 0]
     assert not sql("SELECT * FROM launches")
 

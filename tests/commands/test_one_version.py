@@ -29,7 +29,7 @@ def test_it_steps_back_to_a_faster_commit_and_bisects(toy, cli):
     assert (ran.result["good"], ran.result["commit_count"]) == (commits[3], 16)
     assert min(toy.noted("built")) == 3
     launches, again = toy.noted("launched"), cli("resume")
-    assert (again.status, toy.noted("launched")) == (0, launches)
+    assert again.status == 0 and sorted(toy.noted("launched")[len(launches) :]) == [3, 11, 12, 18, 19]
     assert "16 commits back" in " ".join(cli("report", "last").out.split())
 
 

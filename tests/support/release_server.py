@@ -21,6 +21,7 @@ class ReleaseServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.digests, self.requests = {}, {}, []
         self.allowance = 60  # requests to the API
+        self.refusals = {}  # by name: the status that each download gets
         self.cut_after = {}  # by name: the bytes after which each download breaks off
 
     def __enter__(self):
@@ -60,8 +61,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
+        self.server.requests.append(Asked(self.path, dict(self.headers)))
+        self.do_HEAD()
+
+    def do_HEAD(self):
         server = self.server
-        server.requests.append(Asked(self.path, dict(self.headers)))
         asset = tuple(self.path.split("/")[-2:])
         if listing := re.fullmatch(r"/repos/([^/]+/[^/]+)/releases/tags/(.+)", self.path):
             server.allowance -= 1
@@ -70,6 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(403, b'{"message": "API rate limit exceeded"}', {"x-ratelimit-remaining": "0"})
             else:
                 self._send(200 if release["assets"] else 404, json.dumps(release).encode())
+        elif asset[1] in server.refusals:
+            self._send(server.refusals[asset[1]])
         elif asset not in server.files:
             self._send(404)
         elif not self.path.startswith("/storage/"):
@@ -87,4 +93,5 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[:most])
+        if self.command == "GET":
+            self.wfile.write(body[:most])

@@ -69,7 +69,7 @@ class Builder:
     def find(self, tree: str, *, retry_failure: bool = False) -> Build | Broken | None:
         """What is known of the tree without compiling."""
         if tree not in self._known:
-            known: Build | Broken | None = self._store.take(self._key, tree) or self._equivalent(tree)
+            known: Build | Broken | None = self._stored(tree) or self._equivalent(tree)
             if not (known or retry_failure or self._request.options.fresh):
                 known = self._journal.last_failure(self._key, self.clone_key, tree)
             if known:
@@ -135,6 +135,13 @@ class Builder:
             else:
                 write_stamp(build.folder, stamp.model_copy(update={"slot": str(self._slots / "0")}))
 
+    def _stored(self, tree: str) -> Build | None:
+        build = self._store.take(self._key, tree)
+        if build and self.source.is_outdated(build, fresh=self._request.options.fresh):
+            self._store.retire(build.folder)
+            return None
+        return build
+
     def _equivalent(self, tree: str) -> Build | None:
         for stamp in (stamp for stamp in self._store.stamps(self._key) if stamp.inputs):
             # The build may come from another clone, with a tree that this one lacks.
@@ -180,7 +187,7 @@ class Builder:
             outside = {str(path): file_hash(path) for path in written}
         identity = info.identity or digest(kept.content_hash(keep), outside)
         facts = {"inputs": sorted(info.inputs), "slot": str(slot), "outside": outside}
-        facts |= {"libraries": info.libraries or "", "asset": info.asset}
+        facts |= {"libraries": info.libraries or "", "asset": info.asset, "origin": info.origin}
         return Stamp.model_validate({"tree": context.tree, "commit": commit, "identity": identity, **facts})
 
     def _context(self, slot: Path, tree: str, commit: str, parts: Parts | None) -> BuildContext:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, get_args
 
-from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
+from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import Broken
 from perfbisect.history.naming import Naming
 from perfbisect.history.published import release_tags
@@ -69,9 +69,24 @@ class PublishedBuild(BuildSource):
         for name in names:
             with fetched(assets[name], context.shell.budget, context.watcher.count) as file:
                 if file:
-                    return replace(self.install(name, file, context, assets), asset=name)
+                    origin = f"{tag} {self.host.revision(tag, name) or ''}"
+                    return replace(self.install(name, file, context, assets), asset=name, origin=origin)
         # Names that were only guessed say nothing of what else there is.
-        raise Broken(self._lacks(tag, [each.name for each in listed if each.is_listed]))
+        lack = self._lacks(tag, [each.name for each in listed if each.is_listed])
+        if any(each.may_be_hidden for each in listed):
+            lack += ", or the mirror refuses it"
+        raise Broken(lack)
+
+    def is_outdated(self, build: Build, *, fresh: bool) -> bool:
+        """A host that is out of reach leaves it in use."""
+        tag = self.tags.get(build.commit, "")
+        stored_tag, _, stored_revision = build.origin.partition(" ")
+        if stored_tag not in ("", tag):
+            return True
+        revision = self.host.revision(tag, build.asset)
+        if revision is None:
+            return False
+        return revision != stored_revision if revision else fresh
 
     def _lacks(self, tag: str, names: Collection[str]) -> str:
         wanted = f"with {self.asset!r} in its name" if self.asset else f"for {self.target.backend}"

@@ -43,6 +43,7 @@ class BuildInfo:
     inputs: frozenset[str] = frozenset()
     libraries: str | None = None  # that it needs, and shares with other builds
     asset: str = ""  # the name that it was published under
+    origin: str = ""  # what else tells that file from another of its name
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Build:
     inputs: Sequence[str] = ()
     libraries: Path | None = None
     asset: str = ""
+    origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class BuildSource(ABC):
     def likely_parts(self, architecture: str) -> set[str]:
         """What a model of this GGUF architecture will probably need of a lean build."""
         return set()
+
+    def is_outdated(self, build: Build, *, fresh: bool) -> bool:
+        """Whether a stored build is no longer the one that it would give. With `fresh`, or may not be."""
+        return False
 
     @abstractmethod
     def settings(self) -> object:

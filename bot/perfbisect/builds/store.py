@@ -36,6 +36,7 @@ class Stamp(BaseModel):
     outside: dict[str, str] = {}  # the hash of each file that it wrote elsewhere and needs
     libraries: str | None = None  # an entry under `SHARED`
     asset: str = ""
+    origin: str = ""
 
 
 class _Item(NamedTuple):
@@ -80,7 +81,14 @@ class Store:
                     os.utime(entry)
                     libraries = shared.folder if shared else None
                     return Build(
-                        files, tree, stamp.commit, stamp.identity, stamp.inputs, libraries, stamp.asset
+                        files,
+                        tree,
+                        stamp.commit,
+                        stamp.identity,
+                        stamp.inputs,
+                        libraries,
+                        stamp.asset,
+                        stamp.origin,
                     )
             self.retire(files)
         return None

@@ -16,7 +16,9 @@ def label(repository: Repository, sha: str, naming: Naming) -> str | None:
     """The commit's build number, or else a tag of it."""
     if is_snapshot(repository, sha):
         return WORKING_TREE
-    tags = [ref[10:] for ref, to in repository.refs.items() if to == sha and ref.startswith("refs/tags/")]
+    if sha in repository.asked_tags:
+        return repository.asked_tags[sha]
+    tags = tags_of(repository, sha)
     if naming.build_numbers:
         if numbered := [tag for tag in tags if re.fullmatch(r"b\d+", tag)]:
             return min(numbered)
@@ -25,6 +27,11 @@ def label(repository: Repository, sha: str, naming: Naming) -> str | None:
         if number and f"refs/tags/b{number}" not in repository.refs:
             return f"b{number}"
     return min(tags, key=lambda tag: (not re.match(r"v?\d", tag), len(tag), tag), default=None)
+
+
+def tags_of(repository: Repository, sha: str) -> list[str]:
+    refs = (ref for ref, commit in repository.refs.items() if commit == sha)
+    return [ref.removeprefix("refs/tags/") for ref in refs if ref.startswith("refs/tags/")]
 
 
 def describe(repository: Repository, sha: str, naming: Naming, parent: str | None = None) -> Commit:

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from perfbisect.history.labels import tags_of
 from perfbisect.history.naming import Naming
 from perfbisect.history.numbering import build_numbers
 from perfbisect.history.repository import Repository
@@ -14,10 +15,36 @@ LONGEST_GAP = 50
 NEAR = 8  # releases that are tried one by one in place of an unusable one
 
 
-@functools.lru_cache(maxsize=4)
 def release_tags(repository: Repository, naming: Naming) -> dict[str, str]:
     """By commit. A tag does not prove that anything was published under it."""
-    form = r"refs/tags/(b\d+)" if naming.build_numbers else r"refs/tags/(v?\d+\.\d[\w.-]*)"
+    return _usual_tags(repository, naming) | repository.asked_tags
+
+
+def note_asked_tag(repository: Repository, naming: Naming, commit: str, texts: Sequence[str]) -> None:
+    """Each release of one commit has files of its own, so the one that `texts` name is the one to fetch."""
+    tags = [tag for tag in tags_of(repository, commit) if re.fullmatch(_tag_form(naming), tag)]
+    if len(tags) < 2:
+        return
+    for text in texts:
+        for tag in tags:
+            number = tag.lstrip("bv")
+            if text == number.removeprefix(f"{naming.major}.") or _names(text, number):
+                repository.asked_tags[commit] = tag
+                return
+
+
+def _names(text: str, number: str) -> bool:
+    """Whether the text holds this whole version, as `v1.40..v1.41` does and `v1.40.1` does not for 1.40."""
+    return bool(re.search(rf"(?<!\d)(?<!\d\.){re.escape(number)}(?!\w|\.\w|-rc)", text))
+
+
+def _tag_form(naming: Naming) -> str:
+    return r"b\d+" if naming.build_numbers else r"v?\d+\.\d[\w.-]*"
+
+
+@functools.lru_cache(maxsize=4)
+def _usual_tags(repository: Repository, naming: Naming) -> dict[str, str]:
+    form = f"refs/tags/({_tag_form(naming)})"
     found = ((re.fullmatch(form, ref), commit) for ref, commit in sorted(repository.refs.items()))
     tags = {commit: tag[1] for tag, commit in found if tag}
     if naming.build_numbers and not repository.shallow:

@@ -49,6 +49,7 @@ class Repository:
         self.git_dir = clone.git_dir
         self.default_branch = clone.default_branch
         self.notices = list(clone.notices)
+        self.asked_tags: dict[str, str] = {}  # by commit: of its several tags, the one that the user named
         self.runner = Git(clone.git_dir, settings=clone.settings)
         self.submodules: dict[str, Repository] = {}  # opened so far, by source
         boundary = clone.git_dir / "shallow"

@@ -10,6 +10,7 @@ from perfbisect.history.clones import uncommitted
 from perfbisect.history.ends import resolve_ends
 from perfbisect.history.labels import label
 from perfbisect.history.line import line_between
+from perfbisect.history.published import note_asked_tag
 from perfbisect.history.repository import Repository, open_repository
 from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KINDS, KNOWN
@@ -85,6 +86,9 @@ def open_range(request: Request, *, ordered: bool = True) -> CommitRange:
         )
     if foreign := next((sha for sha in (good, bad) if not project.is_own(repository, sha)), None):
         raise BadInput(f"{foreign[:9]} holds no {project.kind}. Check the version, --repo and --project.")
+    # A resumed run has hashes for its ends, and the names only among its words.
+    note_asked_tag(repository, project.naming, good, [request.good, *request.words])
+    note_asked_tag(repository, project.naming, bad, [request.bad, *request.words])
     notices = repository.notices + ends.notices
     notices += _uncommitted(repository, {request.good: good, request.bad: bad})
     if not ordered:

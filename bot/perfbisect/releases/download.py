@@ -22,7 +22,7 @@ MAX_BYTES = 4 * 1024**3  # twice what GitHub allows
 BACKOFF = tenacity.wait_exponential(max=8)
 _ATTEMPTS = 4
 _CHUNK_BYTES = 64 * 1024
-_ABSENT = (403, 404, 410)  # object stores say 403 of what they lack
+_ABSENT, _FORBIDDEN = (404, 410), 403
 
 Count = Callable[[str], None]
 
@@ -58,14 +58,14 @@ class _Download:
     def complete(self, asset: Asset) -> bool:
         """Whether the server has it."""
         for _ in range(2):  # the second time from the start, as the part on disk may be what is wrong
-            if not self._persistently(asset.name):
+            if not self._persistently(asset):
                 return False
             if asset.sha256 in (None, file_hash(self.file)):
                 return True
             self.file.unlink()
         raise Broken(f"{asset.name} does not match the SHA-256 that GitHub gives for it")
 
-    def _persistently(self, name: str) -> bool:
+    def _persistently(self, asset: Asset) -> bool:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(requests.RequestException),
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
@@ -73,15 +73,15 @@ class _Download:
             reraise=True,
         )
         try:
-            return retrying(self._fetch_rest, name)
+            return retrying(self._fetch_rest, asset)
         except requests.RequestException as error:
             cause = type(error).__name__ if error.response is None else f"status {error.response.status_code}"
             raise MachineFailure(
-                f"Cannot download {name} from {urlsplit(self._url).hostname} ({cause}). Check the "
+                f"Cannot download {asset.name} from {urlsplit(self._url).hostname} ({cause}). Check the "
                 "connection, or name a mirror in project.releases. The same command goes on from here."
             ) from error
 
-    def _fetch_rest(self, name: str) -> bool:
+    def _fetch_rest(self, asset: Asset) -> bool:
         self._budget.check()
         done = self.file.stat().st_size if self.file.exists() else 0
         headers: dict[str, str] = {"Accept-Encoding": "identity"}
@@ -91,16 +91,16 @@ class _Download:
             if self._revision.exists() and (revision := self._revision.read_text("utf-8")):
                 headers["If-Range"] = revision
         with requests.get(self._url, headers=headers, stream=True, timeout=TIMEOUT) as reply:
-            if reply.status_code in _ABSENT:
+            if reply.status_code in _ABSENT or (reply.status_code == _FORBIDDEN and asset.may_be_hidden):
                 return False
             if reply.status_code == 416 and done:
                 self.file.unlink()
-                return self._fetch_rest(name)
+                return self._fetch_rest(asset)
             reply.raise_for_status()
             self._revision.write_text(
                 reply.headers.get("ETag", reply.headers.get("Last-Modified", "")), "utf-8"
             )
-            self._save(reply, done if reply.status_code == 206 else 0, name)
+            self._save(reply, done if reply.status_code == 206 else 0, asset.name)
         return True
 
     def _save(self, reply: requests.Response, done: int, name: str) -> None:

@@ -16,6 +16,7 @@ from perfbisect.errors import BadInput
 from perfbisect.system.secrets import without_credentials
 
 TIMEOUT = 30  # seconds of silence
+_NO_HEAD = (405, 501)
 _GITHUB = re.compile(r"https://(?:www\.)?github\.com/([\w.-]+/[\w.-]+?)(?:\.git|/releases)?/?", re.IGNORECASE)
 
 
@@ -25,14 +26,42 @@ class Asset:
     places: Sequence[str | Path]  # to try in turn
     sha256: str | None = None
     is_listed: bool = False  # or else its name is a guess
+    may_be_hidden: bool = False  # its host may answer 403 for what it lacks, as object stores do
 
 
 class ReleaseHost(ABC):
     name: str  # as a report may show it
+    _is_unreachable = False  # so that stored releases serve without a wait for each
 
     @abstractmethod
     def assets(self, tag: str, usual_names: Sequence[str], notify: Callable[[str], None]) -> list[Asset]:
         """Those of one release. Where they cannot be listed, those that it may have."""
+
+    @abstractmethod
+    def named(self, tag: str, names: Sequence[str]) -> list[Asset]:
+        """Return those that a release may have under these names, at no cost to a rate limit."""
+
+    def revision(self, tag: str, name: str) -> str | None:
+        """Return what changes when that file is replaced: empty if nothing does, None if out of reach."""
+        for place in (place for asset in self.named(tag, [name]) for place in asset.places):
+            if isinstance(place, Path):
+                found = place.stat()
+                return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+            if self._is_unreachable:
+                return None
+            try:
+                reply = requests.head(place, allow_redirects=True, timeout=TIMEOUT)
+            except requests.RequestException:
+                self._is_unreachable = True
+                return None
+            if reply.ok or reply.status_code in _NO_HEAD:
+                return _revision_in(reply) if reply.ok else ""
+        return None
+
+
+def _revision_in(reply: requests.Response) -> str:
+    mark = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
+    return f"{mark} {reply.headers.get('Content-Length')}" if mark else ""
 
 
 def open_host(source: str) -> ReleaseHost:
@@ -67,6 +96,10 @@ class Folder(ReleaseHost):
             Asset(path.name, [path], is_listed=True) for path in (*loose, *(self._folder / tag).glob("*"))
         ]
 
+    def named(self, tag: str, names: Sequence[str]) -> list[Asset]:
+        listed = {asset.name: asset for asset in self.assets(tag, names, lambda _: None)}
+        return [listed[name] for name in names if name in listed]
+
 
 class Mirror(ReleaseHost):
     name = "the mirror that project.releases names"
@@ -75,10 +108,17 @@ class Mirror(ReleaseHost):
         self._url = url
 
     def assets(self, tag: str, usual_names: Sequence[str], notify: Callable[[str], None]) -> list[Asset]:
+        return self.named(tag, usual_names)
+
+    def named(self, tag: str, names: Sequence[str]) -> list[Asset]:
         folders = f"{self._url}/{quote(tag)}", self._url
         return [
-            Asset(name, [f"{folder}/{name}" for folder in folders[: 1 + _is_unique(name, tag)]])
-            for name in usual_names
+            Asset(
+                name,
+                [f"{folder}/{name}" for folder in folders[: 1 + _is_unique(name, tag)]],
+                may_be_hidden=True,
+            )
+            for name in names
         ]
 
 
@@ -107,7 +147,10 @@ class GitHub(ReleaseHost):
             return listed
         # The downloads themselves have no rate limit.
         notify(f"Some releases were fetched by their usual names, with no digest to check. {self._obstacle}")
-        return [Asset(name, [f"{self._downloads}/{quote(tag)}/{name}"]) for name in usual_names]
+        return self.named(tag, usual_names)
+
+    def named(self, tag: str, names: Sequence[str]) -> list[Asset]:
+        return [Asset(name, [f"{self._downloads}/{quote(tag)}/{name}"]) for name in names]
 
     def _listed(self, tag: str) -> list[Asset] | None:
         token, host = users_token(), urlsplit(self._api).netloc

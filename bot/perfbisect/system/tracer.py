@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from typing import BinaryIO
 
+assert sys.platform == "linux"
+
 _TRACEME, _DETACH, _SYSCALL, _SETOPTIONS, _GET_SYSCALL_INFO = 0, 17, 24, 0x4200, 0x420E
 _OPTIONS = 0x1F  # mark the stops at system calls, and follow fork, vfork, clone and exec
 _AT_SYSCALL = signal.SIGTRAP | 0x80

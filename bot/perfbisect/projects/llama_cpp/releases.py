@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from perfbisect.builds.published import PublishedBuild
-from perfbisect.builds.source import BuildContext, BuildInfo
+from perfbisect.builds.source import Build, BuildContext, BuildInfo
 from perfbisect.history.naming import Naming
 from perfbisect.history.packages import llama_packages_in
 from perfbisect.releases.archives import unpack
@@ -95,6 +95,13 @@ class LlamaReleases(PublishedBuild):
         # If there is none, an installed toolkit may serve. A launch that ends up on the CPU fails.
         runtime = f"cudart {self.platform} {toolkit}"
         return BuildInfo(libraries=context.share(runtime, partial(_install_runtime, listed, context)))
+
+    def is_outdated(self, build: Build, *, fresh: bool) -> bool:
+        """So is one whose CUDA runtime was missing then, and is there now."""
+        tag = self.tags.get(build.commit, "")
+        lacked = () if build.libraries else _runtimes(build.asset)
+        has_come = any(self.host.revision(tag, name) is not None for name in lacked)
+        return has_come or super().is_outdated(build, fresh=fresh)
 
 
 def _patterns(platform: Platform) -> dict[str, str]:
