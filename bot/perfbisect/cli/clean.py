@@ -8,6 +8,7 @@ from pathlib import Path
 from textwrap import fill
 
 from perfbisect.cli import space
+from perfbisect.cli.drafts import remove_drafts_left
 from perfbisect.cli.drop_run import drop_run
 from perfbisect.cli.model_names import models_named
 from perfbisect.cli.run_lines import WIDTH
@@ -59,6 +60,8 @@ def _clean_folders(options: Options) -> None:
     with ExitStack() if dry_run else locked(home(), refuse):
         gone = [each for each in space.holdings() if options.all or each.command == command]
         if not dry_run:
+            if not options.models:
+                remove_drafts_left()
             delete(*(path for each in gone for path in each.paths))
         if not (options.all or options.models) and is_damaged(read_only=dry_run):
             notes.append(

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from perfbisect.cli.drafts import writing_in
 from perfbisect.cli.progress import showing_progress
 from perfbisect.commands.model import room_on
 from perfbisect.config.tables import Config
@@ -46,7 +47,7 @@ def write(spec: str, options: Options, config: Config) -> int:
             f"{spec} has weights already. Write twin:{spec} for random ones, or add --header for none."
         )
     else:
-        with showing_progress() as show:
+        with showing_progress() as show, writing_in(out.parent):
             write_model(choice, out, show)
         print(f"Wrote {out}: {format_size(out.stat().st_size)}, with random weights.")
         if choice.weights == "twin":
@@ -57,7 +58,8 @@ def write(spec: str, options: Options, config: Config) -> int:
 def _write_header(choice: ModelChoice, out: Path) -> None:
     if not isinstance(choice.maker, Header):
         raise BadInput("Every perfbisect has the default model. Leave out --header, or name another.")
-    write_whole(out, b"".join(without_notes(choice.maker).encoded()))
+    with writing_in(out.parent):
+        write_whole(out, b"".join(without_notes(choice.maker).encoded()))
     print(f"Wrote {out}: {format_size(out.stat().st_size)}, with no weights and no path.")
     print("Anyone can run it as --model twin:FILE. To attach it to an issue, zip it first.")
 

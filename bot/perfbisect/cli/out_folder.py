@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from perfbisect.cli.drafts import writing_in
 from perfbisect.digest import file_hash
 from perfbisect.errors import BadInput
 from perfbisect.system.files import head_of, set_aside, write_whole
@@ -38,7 +39,8 @@ def fill(out: Path, files: Iterable[tuple[str, bytes]], replaceable_runs: Collec
         if os.path.lexists(path) and not _may_replace(path, content, is_replaceable):
             in_the_way.append(path)
         notices += [f"{each} was in the way, and is now {set_aside(each).name}." for each in in_the_way]
-        write_whole(path, content)
+        with writing_in(path.parent):
+            write_whole(path, content)
         write_own(_note_of_copy(path), b"")
     return notices
 

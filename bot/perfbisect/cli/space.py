@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from perfbisect.cli.drafts import drafts_left, places_of_notes
 from perfbisect.models.stored import stored_models
 from perfbisect.quantities import format_size
 from perfbisect.report.escape import one_line
@@ -62,7 +63,8 @@ def holdings() -> list[Holding]:
         paths = [path for name in names for path in home().glob(name)]
         size = sum(totals[path] for path in paths)
         found.append(Holding(title, command, paths, size, parts.get(command, [])))
-    return found
+    size = sum(map(_size, drafts_left()))
+    return [*found, Holding("drafts beside --out", PLAIN, places_of_notes(), size, [])]
 
 
 def run_folders() -> list[Path]:

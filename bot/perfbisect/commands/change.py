@@ -23,6 +23,7 @@ from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KNOWN
 from perfbisect.request import Request
 from perfbisect.system.home import home
+from perfbisect.system.ledger import LEDGER, owned
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,11 @@ def _change(request: Request, repository: Repository, naming: Naming) -> _Change
     branch, edited = uncommitted(repository.clone)
     if not name:
         out = request.options.out
-        head, notices = snapshot(repository, [home(), *([out.resolve()] if out else [])])
+        # Not the whole home, which may be the clone itself or a folder above it.
+        ours = {home() / LEDGER, *owned(home())}
+        if out:
+            ours.add(out.resolve())
+        head, notices = snapshot(repository, ours)
         return _Change(head, branch, is_checked_out=True, notices=notices)
     is_local = by_ref(repository, name) or (re.fullmatch(HASH, name) and repository.find_commit(name))
     number = None if is_local else pull_number(name)

@@ -102,7 +102,7 @@ def _write_tree(user: Git, root: Path, repository: Repository, ours: Collection[
         untracked = map(
             os.fsdecode, git("ls-files", "-z", "--others", "--exclude-standard").split(b"\0")[:-1]
         )
-        new = [name for name in untracked if not any(map((root / name).is_relative_to, ours))]
+        new = [name for name in untracked if not any(each in ours for each in _with_parents(root / name))]
         # A name that ends in a slash is another repository.
         skipped = [x for x in new if x.endswith("/") or (root / x).lstat().st_size > MAX_NEW_FILE]
         added = [name for name in new if name not in skipped]
@@ -115,6 +115,10 @@ def _write_tree(user: Git, root: Path, repository: Repository, ours: Collection[
             added += [f"{path}/{name}" for name in inner.added]
             left_out += [f"{path}/{name}" for name in inner.left_out]
         return _Files(git("write-tree", "--missing-ok").decode().strip(), added, left_out)
+
+
+def _with_parents(path: Path) -> list[Path]:
+    return [path, *path.parents]
 
 
 def _submodules(git: Callable[..., bytes], root: Path) -> list[str]:

@@ -5,17 +5,16 @@ import sqlite3
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from perfbisect.digest import digest
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.journal.records import BuildOutcome, Launch, Question, StoredRun, Work
 from perfbisect.journal.schema import migrate, migrate_copy, storable
+from perfbisect.system.databases import JOURNAL_FILES, open_read_only
 from perfbisect.system.home import home
-from perfbisect.system.secrets import without_secrets
+from perfbisect.system.secrets import hide, hide_within, without_secrets
 
-JOURNAL_FILES = ("journal.sqlite", "journal.sqlite-wal", "journal.sqlite-shm")
 LAUNCHES = "rounds JOIN launches ON round = rounds.id"
 _ASKED = "experiment = ? AND question = ? AND serial = ?"
 _ROWS_OF_A_TARGET_RUN = (
@@ -42,7 +41,7 @@ class Journal:
             where = ":memory:" if copy else self._path
             self._db = sqlite3.connect(where, detect_types=sqlite3.PARSE_DECLTYPES, **options)
             if copy and self._path.is_file():
-                with closing(_read_only(self._path)) as stored:
+                with closing(open_read_only(self._path)) as stored:
                     stored.backup(self._db)
             (migrate_copy if copy else migrate)(self._db, self._path)
         # A sync for every round would disturb the next one, and cost more than the round.
@@ -69,6 +68,7 @@ class Journal:
 
     def begin_run(self, run: StoredRun) -> None:
         news = ", ".join(f"{name} = excluded.{name}" for name in ("at", "command", "folder", "good", "bad"))
+        run = run._replace(title=hide(run.title))
         self._insert("runs", *run, otherwise=f"(id) DO UPDATE SET {news}")
 
     def note_work(self, target_run_id: str, work: Work) -> None:
@@ -105,7 +105,7 @@ class Journal:
             self.sql("VACUUM")
 
     def add_build(self, outcome: BuildOutcome) -> None:
-        self._insert("builds", *outcome)
+        self._insert("builds", *outcome._replace(failure=hide_within(outcome.failure), log=hide(outcome.log)))
 
     def last_failure(self, build_key: str, clone_key: str, tree: str) -> Broken | None:
         """Unless the tree has built since."""
@@ -149,7 +149,7 @@ class Journal:
         return json.loads(rows[0][0]) if rows else None
 
     def add_answer(self, question: Question, answer: object) -> None:
-        self._insert("answers", *question, json.dumps(answer))
+        self._insert("answers", *question, json.dumps(hide_within(answer)))
 
     def round(self, question: Question) -> list[Launch]:
         query = f"SELECT launches.* FROM {LAUNCHES} WHERE {_ASKED} ORDER BY position"
@@ -177,6 +177,7 @@ class Journal:
             [(round_id,)] = self.sql(f"SELECT id FROM rounds WHERE {_ASKED}", *asked)
             for position, launch in enumerate(launches, 1):
                 fields = vars(launch) | {"args": without_secrets(launch.args)}
+                fields |= hide_within({name: fields[name] for name in ("settings", "failure", "log")})
                 self._insert("launches", round_id, position, *fields.values())
 
     def copy_rounds(self, source: str, purpose: str, keys: Sequence[str], experiment: str) -> None:
@@ -235,17 +236,10 @@ def is_damaged(*, read_only: bool) -> bool:
     if not (path := home() / JOURNAL_FILES[0]).is_file():
         return False
     try:
-        with closing(_read_only(path) if read_only else sqlite3.connect(path)) as db:
+        with closing(open_read_only(path) if read_only else sqlite3.connect(path)) as db:
             return bool(db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",))
     except sqlite3.DatabaseError as error:
         return _means_damage(error)
-
-
-def _read_only(path: Path) -> sqlite3.Connection:
-    """With mode=ro alone, SQLite would still make or write the two files beside it."""
-    has_log = all(path.with_name(name).exists() for name in JOURNAL_FILES)
-    how = "readonly_shm=1" if has_log else "immutable=1"
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&{how}", uri=True, timeout=60)
 
 
 def _means_damage(error: sqlite3.DatabaseError) -> bool:

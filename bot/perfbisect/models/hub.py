@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
 from http import HTTPStatus
@@ -15,8 +16,8 @@ from perfbisect.models.files import header_of, part_names
 from perfbisect.models.header import Header, merged, read_header
 from perfbisect.models.hub_errors import Unreachable, ask
 from perfbisect.models.hub_files import choose_file
-from perfbisect.system.files import write_whole
 from perfbisect.system.home import home
+from perfbisect.system.ledger import own_folder, owning_what_appears, write_own
 
 if TYPE_CHECKING:
     import requests
@@ -62,12 +63,24 @@ class HubModel:
             # The library would wait for as long as a rate limit asks, so the limit is met here first.
             _size(self.repo, name)
             fetch = partial(hf_hub_download, self.repo, name, cache_dir=downloads())
-            paths.append(Path(str(ask(self.repo, name, fetch))))
+            with _owning_download(self.repo):
+                paths.append(Path(str(ask(self.repo, name, fetch))))
         return paths
 
 
 def downloads() -> Path:
     return home() / "models" / "hf"
+
+
+def _owning_download(repo: str) -> AbstractContextManager[None]:
+    """The cache may be shared with the user, whose own models then stay theirs."""
+    name = "models--" + repo.replace("/", "--")
+    own_folder(downloads() / name / "blobs", ["*.incomplete"])  # what a kill would leave
+
+    def is_of_the_download(path: Path) -> bool:
+        return name in path.parts or path.name in (".locks", "CACHEDIR.TAG")
+
+    return owning_what_appears(downloads(), is_of_the_download)
 
 
 def find(location: str) -> HubModel:
@@ -104,7 +117,7 @@ def _describe(repo: str, file: str, kept_in: Path) -> Described:
         kept = header_of([note], with_weights=False)
         return Described(kept, kept.file_size)
     if header.is_current:
-        write_whole(note, b"".join(header.laid_out().encoded()))
+        write_own(note, b"".join(header.laid_out().encoded()))
     return Described(header, size, sum(headers))
 
 
@@ -117,7 +130,7 @@ def _listing(repo: str, kept_in: Path) -> Sequence[str]:
         if not note.is_file():
             raise
         return list(json.loads(note.read_bytes()))
-    write_whole(note, json.dumps(files).encode())
+    write_own(note, json.dumps(files).encode())
     return files
 
 

@@ -4,7 +4,6 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -19,10 +18,9 @@ from perfbisect.models.room import check_disk
 from perfbisect.models.twin import Chunk, twin_chunks
 from perfbisect.system.files import remove_abandoned_drafts, replacing
 from perfbisect.system.home import home
-from perfbisect.system.ledger import own_folder, owning_what_appears, replacing_own, write_own
+from perfbisect.system.ledger import replacing_own, write_own
 from perfbisect.system.locks import locked
 
-_OF_THE_CACHE = (".locks", "CACHEDIR.TAG")
 _CHUNKS_AHEAD = 16  # of the hash
 
 
@@ -42,8 +40,7 @@ def resolve_model(choice: ModelChoice, listener: Listener) -> ModelFile:
         if isinstance(choice.maker, HubModel):
             if not choice.is_here:
                 check_disk(choice, downloads())
-            with owning_download(choice.maker.repo):
-                parts = choice.maker.download()
+            parts = choice.maker.download()
         elif not choice.is_here:
             _store(choice, listener)
         hashes = [_sha256(part) for part in parts]
@@ -55,13 +52,6 @@ def resolve_model(choice: ModelChoice, listener: Listener) -> ModelFile:
     sha256 = hashes[0] if len(parts) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
     size, header = sum(part.stat().st_size for part in parts), header_of(parts, with_weights=True)
     return ModelFile(parts[0], parts[0].name, sha256, choice.weights, size, header.architecture)
-
-
-def owning_download(repo: str) -> AbstractContextManager[None]:
-    """The cache may be shared with the user, whose own models then stay theirs."""
-    name = "models--" + repo.replace("/", "--")
-    own_folder(downloads() / name / "blobs", ["*.incomplete"])  # what a kill would leave
-    return owning_what_appears(downloads(), lambda path: name in path.parts or path.name in _OF_THE_CACHE)
 
 
 def write_model(choice: ModelChoice, path: Path, listener: Listener) -> None:

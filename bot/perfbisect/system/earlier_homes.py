@@ -32,7 +32,7 @@ _DIGEST = "[0-9a-f]{20}"
 _KEY = f"({_DIGEST}|shared)"
 _CLONE = "[A-Za-z0-9.-]+-[0-9a-f]{12}"
 _REPORT = r"result\.json|report\.md|report\.html|launches\.csv|trends\.html"
-_OF_A_TARGET = r"(bisect|upstream|source|releases)[\w-]*-\d+\.log|undo-[0-9a-f]{9}\.patch"
+_OF_A_TARGET = r"(bisect|[a-z]+(-[0-9a-f]{9})+)(-\d+)+\.log|undo-[0-9a-f]{9}\.patch"
 _LONGEST_HEADER = 64 * 1024 * 1024
 
 
@@ -116,7 +116,7 @@ def _clones_and_slots(home: Path) -> Iterator[Receipt]:
             and not (clone / "config").exists()
         ):
             clones.add(clone.name)
-            yield folder_receipt(clone, GIT_FILES)
+            yield folder_receipt(clone, [*GIT_FILES, "in-use", "*.draft"])  # the first release had these too
     for slot in _named(home / "work", _CLONE, r"\d+"):
         if slot.parent.name in clones or any(slot.glob("*source/.git/perfbisect-index")):
             yield folder_receipt(slot, EVERYTHING)
@@ -179,7 +179,7 @@ def _fetched_models(home: Path, journal: _Journal) -> Iterator[Receipt]:
         for model in ours:
             yield file_receipt(model)
             if model.is_symlink():
-                yield from _files([repo / "blobs" / model.readlink().name])
+                yield Receipt(repo / "blobs" / model.readlink().name, False, marks={ANY_CONTENT})
         if ours == models and not cache.is_symlink() and (ours or _is_named(repo, journal)):
             yield folder_receipt(repo, ["refs", ".no_exist"])
             yield folder_receipt(repo / "blobs", ["*.incomplete"])
@@ -190,6 +190,10 @@ def _fetched_models(home: Path, journal: _Journal) -> Iterator[Receipt]:
 
 def _was_asked_for(model: Path, home: Path, journal: _Journal) -> bool:
     first = model.with_name(re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-00001\1", model.name))
+    if (home / "models/hf").is_symlink():
+        # A run may have found it there. The hub is asked for a header only before a download.
+        repo, _, _, *name = first.relative_to(home / "models/hf").parts
+        return (home / "models/hub" / digest(_repo_name(repo), "/".join(name))).exists()
     notes = [home / "models/asked" / digest(first.relative_to(home))]
     with suppress(OSError):
         status = first.stat()
@@ -199,9 +203,12 @@ def _was_asked_for(model: Path, home: Path, journal: _Journal) -> bool:
 
 
 def _is_named(repo: Path, journal: _Journal) -> bool:
-    """A download that never finished has left only the hub's listing, or the command."""
-    name = repo.name.removeprefix("models--").replace("--", "/")
-    return name in journal.text or any(repo.glob("blobs/*.incomplete"))
+    """A download that never finished has left only a part of a file, or the command."""
+    return _repo_name(repo.name) in journal.text or any(repo.glob("blobs/*.incomplete"))
+
+
+def _repo_name(folder_name: str) -> str:
+    return folder_name.removeprefix("models--").replace("--", "/")
 
 
 def _files(paths: list[Path]) -> Iterator[Receipt]:

@@ -7,7 +7,7 @@ need no lock and a kill can tear only the last line.
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -74,7 +74,7 @@ def own_folder_like(folder: Path, patterns: Iterable[str]) -> Path:
 
 
 def own_name(path: Path) -> None:
-    """Take a file that is about to be made, and then changed in place."""
+    """Take a file that may be changed in place."""
     record(Receipt(path, False, marks={ANY_CONTENT}))
 
 
@@ -106,7 +106,16 @@ def owning_what_appears(folder: Path, is_wanted: Callable[[Path], bool]) -> Iter
         for path in folder.rglob("*"):
             if is_wanted(path) and path not in theirs and not is_ours(path):
                 with suppress(FileNotFoundError):
-                    record(folder_receipt(path) if path.is_dir() else file_receipt(path))
+                    _own_as_it_is(path)
+
+
+def _own_as_it_is(path: Path) -> None:
+    if path.is_symlink():
+        record(file_receipt(path))
+    elif path.is_dir():
+        record(folder_receipt(path))
+    else:
+        own_name(path)  # the library may change it, and a download that is damaged must still go
 
 
 def is_ours(path: Path) -> bool:
@@ -161,8 +170,14 @@ def _folders_of(receipts: Iterable[Receipt]) -> set[Path]:
     return {receipt.path if receipt.is_folder else receipt.path.parent for receipt in receipts}
 
 
-def _receipts(places: Iterable[Path]) -> list[Receipt]:
-    receipts = map(_read, _receipt_files()) if _has_begun() else earlier_receipts(home())
+def _receipts(places: Sequence[Path]) -> list[Receipt]:
+    receipts: Iterable[Receipt | None]
+    if not _has_begun():
+        receipts = earlier_receipts(home())
+    elif all(place.is_file() for place in places):  # which spares reading the whole ledger
+        receipts = (_read(_file_of(place)) for place in places)
+    else:
+        receipts = map(_read, _receipt_files())
     starts = tuple(f"{place}{os.sep}" for place in places)
     return [each for each in receipts if each and f"{each.path}{os.sep}".startswith(starts)]
 

@@ -34,7 +34,7 @@ _AFTER_NAME = re.compile(
 )
 # A shorter value may be there by chance, so it is hidden only as a word of a sentence, or after its flag.
 _UNMISTAKABLE, _WORD = 8, 4
-_COMMIT = re.compile("[0-9a-f]{40}")  # CI sets variables such as CACHE_KEY to one
+_COMMIT = re.compile("[0-9a-f]{40}(-[0-9a-f]{20})?")  # or a node at one. CI sets CACHE_KEY to a commit
 
 _known: frozenset[str] = frozenset()
 

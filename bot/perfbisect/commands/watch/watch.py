@@ -27,8 +27,8 @@ from perfbisect.series import Pass, by_series
 from perfbisect.stats.protocol import Goal
 from perfbisect.stats.watch import FALSE_BLAME_A_PASS
 from perfbisect.system.budget import Budget
-from perfbisect.system.files import remove
 from perfbisect.system.home import claim_folder, home, run_folder
+from perfbisect.system.ledger import delete
 from perfbisect.system.locks import locked
 from perfbisect.system.secrets import hide_within, without_credentials
 
@@ -241,4 +241,4 @@ class Watch:
         journal = self.passes.journal
         for run in (run for run in journal.runs() if run.id == run_id):
             journal.drop_run(run.id, run.target_run_ids.values())
-            remove(run_folder(run.id))
+            delete(run_folder(run.id))
