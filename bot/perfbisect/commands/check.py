@@ -111,13 +111,24 @@ class _Check:
                 try:
                     runners[cell] = family.of(cell)
                 except BadInput as error:
-                    self.found.notices.append(f"Left out {cell.title}: {error}")
+                    if self._base_accepts(cell):
+                        self.found.stopped = f"Only the base can run {cell.title}: {error}"
+                    else:
+                        self.found.notices.append(f"Left out {cell.title}: {error}")
                 except MachineFailure as error:
                     self.found.stopped = f"Could not measure {cell.title}: {error}"
             if len(runners) > 1:
                 family.rehearse(runners)
             for cell, runner in runners.items():
                 self._judge(cell, runner, goal)
+
+    def _base_accepts(self, cell: Cell) -> bool:
+        base_alone = self.run.commits.along([self.run.commits.good] * 2)
+        try:
+            CellRunners(self.run, self.runner, base_alone).of(cell)
+        except BadInput:
+            return False
+        return True
 
     def _judge(self, cell: Cell, runner: Runner, goal: Goal) -> None:
         commits, is_given = self.run.commits, cell == _GIVEN

@@ -71,16 +71,23 @@ def _confirm(samples: Samples, before: Node, after: Node, least_rounds: int) -> 
     whole = replace(goal, metric=metric, enter_merges=False, allow_huge_gap=True, watch_ends=False)
     outcome = search(samples.measurer, [before, after], whole)
     if outcome.verdict == "not_reproduced":
-        while needs_more_rounds(samples, before, after, _sought(samples), least_rounds):
-            _measure(samples, before, after)
+        return _after_false_start(samples, before, after, least_rounds, outcome)
     shifts = samples.shifts(before, after)
     for name, shift in outcome.ends.items():
         shifts[name] = min(shift, shifts.get(name, shift), key=lambda each: each.high - each.low)
-    shifts |= {step.metric: step.shifts[step.metric] for step in outcome.steps}
-    # The search has launches of its own, and may even have missed a row that comes and goes.
+    return replace(outcome, ends=shifts | {step.metric: step.shifts[step.metric] for step in outcome.steps})
+
+
+def _after_false_start(
+    samples: Samples, before: Node, after: Node, least_rounds: int, outcome: Outcome
+) -> Outcome:
+    """The launches that raised the suspicion were picked for it, so the search's figures stand."""
+    while needs_more_rounds(samples, before, after, _sought(samples), least_rounds):
+        _measure(samples, before, after)
+    shifts = samples.shifts(before, after) | dict(outcome.ends)
+    # The search names its metrics anew, and may have missed a row that comes and goes.
     judged = [shifts[name] for name in compress(samples.metrics, _sought(samples)) if name in shifts]
-    looks_slower = any(shift.change >= goal.min_effect and shift.low > 0 for shift in judged)
-    if outcome.verdict == "not_reproduced" and looks_slower:
+    if any(shift.change >= samples.goal.min_effect and shift.low > 0 for shift in judged):
         return replace(outcome, verdict="inconclusive", ends=shifts, stopped=TOO_CLOSE)
     return replace(outcome, ends=shifts)
 

@@ -15,12 +15,16 @@ from perfbisect.stats.estimate import Mask, Vector
 from perfbisect.stats.protocol import Doubt, Node
 from perfbisect.stats.samples import Samples
 from perfbisect.stats.screen import WIDE_GAP
-from perfbisect.stats.slow_launches import CHANCE, MOST_ROUNDS, count_slow, sign_test
+from perfbisect.stats.slow_launches import LEAST_SLOWDOWN, MOST_ROUNDS, SlowCounts, count_slow, sign_test
 
 HUGE_GAP = math.log(100)  # with the ends further apart, one of them is probably broken
 CLOSELY = 2  # times min_effect. Where no slowdown shows, ruling out this much takes a quarter of the launches
 SURE = 0.01  # a chance that ends the launching. Strict, as it is asked after every round
 WORTH_FOLLOWING = 0.2  # the chance under which faults at both sides get more rounds
+# Every machine stalls now and then, so slow launches need more evidence: to stop early, and at the end.
+SURE_WHEN_SLOW = 0.002
+LIKELY_WHEN_SLOW = 0.02
+FAR_SLOWER = math.log(2)  # such launches are also counted alone, since few stalls are among them
 MOST_ROUNDS_WHEN_SLOW = 2 * MOST_ROUNDS  # a pass needs more than a bisect's remark does
 
 
@@ -28,7 +32,7 @@ class _Sign(NamedTuple):
     """Something that the second side has more of than the first."""
 
     doubt: Doubt
-    chance: float  # of so uneven a split, were the sides alike
+    is_sure: bool  # so uneven a split is beyond chance
     stands: bool  # if no more is launched
     most_rounds: int
 
@@ -46,7 +50,7 @@ def doubts(samples: Samples, before: Node, after: Node, sought: Mask) -> list[Do
 def needs_more_rounds(samples: Samples, before: Node, after: Node, sought: Mask, least_rounds: int) -> bool:
     """Whether more launches may yet raise a doubt or remove one. Rare faults need `least_rounds` to show."""
     signs = list(_signs(samples, before, after, sought))
-    if huge_gap(samples, before, after, sought) or any(sign.chance < SURE for sign in signs):
+    if huge_gap(samples, before, after, sought) or any(sign.is_sure for sign in signs):
         return False
     return len(samples.rounds(before, after)) < max([least_rounds, *(sign.most_rounds for sign in signs)])
 
@@ -74,7 +78,8 @@ def _failures(samples: Samples, before: Node, after: Node) -> Iterator[_Sign]:
     chance = sign_test(*counts)
     is_one_sided = counts[1] > 0 and counts[0] == 0
     if is_one_sided or chance < WORTH_FOLLOWING:
-        yield _Sign(Doubt("failures", counts=counts), chance, is_one_sided or chance < SURE, MOST_ROUNDS)
+        is_sure = chance < SURE
+        yield _Sign(Doubt("failures", counts=counts), is_sure, is_one_sided or is_sure, MOST_ROUNDS)
 
 
 def _lost_rows(samples: Samples, first: Vector, second: Vector, sought: Mask) -> Iterator[_Sign]:
@@ -90,7 +95,7 @@ def _lost_rows(samples: Samples, first: Vector, second: Vector, sought: Mask) ->
         rows.sort(key=chances.__getitem__)
         counts = int((~first_has[:, rows[0]]).sum()), int((~second_has[:, rows[0]]).sum())
         doubt = Doubt("lost_rows", tuple(samples.metrics[row] for row in rows), counts, int(both_ran.sum()))
-        yield _Sign(doubt, chances[rows[0]], bool(standing), MOST_ROUNDS)
+        yield _Sign(doubt, chances[rows[0]] < SURE, bool(standing), MOST_ROUNDS)
 
 
 def _slow_launches(
@@ -99,15 +104,16 @@ def _slow_launches(
     shared = shared & np.isfinite(first).any(axis=0) & np.isfinite(second).any(axis=0)
     if not shared.any():
         return
-    slow = count_slow(first[:, shared], second[:, shared], rounding[shared])
+    tables = first[:, shared], second[:, shared], rounding[shared]
+    slow = min((count_slow(*tables, least) for least in (LEAST_SLOWDOWN, FAR_SLOWER)), key=SlowCounts.chance)
     # The machine's own stalls may hide a surplus in the count, but not one that costs this much.
     least_cost = samples.goal.min_effect if slow.slower_end > slow.faster_end else WIDE_GAP
     if slow.added_time > least_cost:
         metric = list(compress(samples.metrics, shared))[slow.metric]
         counts = slow.faster_end, slow.slower_end
-        chance = sign_test(*counts)
+        chance = slow.chance()
         doubt = Doubt("slow_launches", (metric,), counts, len(first), slow.slowdown)
-        yield _Sign(doubt, chance, chance < CHANCE, MOST_ROUNDS_WHEN_SLOW)
+        yield _Sign(doubt, chance < SURE_WHEN_SLOW, chance < LIKELY_WHEN_SLOW, MOST_ROUNDS_WHEN_SLOW)
 
 
 def _few_digits(samples: Samples, before: Node, after: Node, sought: Mask) -> Doubt | None:

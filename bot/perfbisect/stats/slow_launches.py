@@ -27,8 +27,11 @@ class SlowCounts:
     slowdown: float  # its median there, as a cost
     added_time: float  # the part by which slow launches raise a mean time more at the slower end
 
+    def chance(self) -> float:
+        return sign_test(self.faster_end, self.slower_end)
+
     def beyond_chance(self) -> bool:
-        return sign_test(self.faster_end, self.slower_end) < CHANCE
+        return self.chance() < CHANCE
 
 
 def sign_test(fewer: int, more: int) -> float:
@@ -37,11 +40,13 @@ def sign_test(fewer: int, more: int) -> float:
     return float(sum(math.comb(total, count) for count in range(fewer + 1)) / 2**total)
 
 
-def count_slow(faster_end: Vector, slower_end: Vector, rounding: Vector) -> SlowCounts:
+def count_slow(
+    faster_end: Vector, slower_end: Vector, rounding: Vector, least: float = LEAST_SLOWDOWN
+) -> SlowCounts:
     """Each end has plain costs, with a row for each launch and a column for each metric."""
     excess = [costs - np.nanmedian(costs, axis=0) for costs in (faster_end, slower_end)]
     noise = np.nanmedian(np.abs(np.concatenate(excess)), axis=0) / NORMAL_MAD
-    few, many = (each > np.maximum(LEAST_SLOWDOWN, DEVIATIONS * noise) + rounding for each in excess)
+    few, many = (each > np.maximum(least, DEVIATIONS * noise) + rounding for each in excess)
     metric = int(many.sum(axis=0).argmax())
     slowdown = float(np.median(excess[1][many[:, metric], metric])) if many.any() else 0.0
     lost = [np.expm1(each).sum(axis=0, where=slow) for each, slow in zip(excess, (few, many), strict=True)]
