@@ -138,6 +138,16 @@ def test_the_server_takes_each_shape_of_workload(llama, run, small_shapes, words
     assert all(re.search(logged, log) for log in llama.server_logs()), llama.server_logs()[0][-3000:]
 
 
+def fixed_times(slowdown):
+    """Keep the real log's graphs and calls, with times that a busy machine cannot move."""
+    repetition = slowdown * 250_000_000
+    return [
+        (rb'"samples_ns": \[.*\]', b'"samples_ns": %a' % ([repetition] * 3)),
+        (rb" x \S+ us", b" x 10 us"),
+        (rb"(q6_K .*) x 10 us", rb"\1 x %d us" % (slowdown * 100_000)),
+    ]
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_shapes")
 def test_vulkans_timing_log_is_read_for_the_timed_repetitions(llama, repo, cli, tool, monkeypatch):
@@ -148,15 +158,15 @@ def test_vulkans_timing_log_is_read_for_the_timed_repetitions(llama, repo, cli, 
         Path("bin", name).symlink_to(tool(name))
     monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=":")
     llama.files["CMakeLists.txt"] += 'option(GGML_VULKAN "" OFF)\n'
-    ends = llama.commit("Start"), llama.commit("Stall", slowdown=4)
-    Path("config.toml").write_text("[search]\nmax_launches = 12\n")
+    ends = llama.commit("Start", edits=fixed_times(1)), llama.commit("Slower", edits=fixed_times(2))
 
     words = "--backend vulkan --devices 0 --model generated:dense-q4_0 --json -- -p 0 -n 2 -r 3 -t 1"
     ran = cli("compare", *ends, "--repo", repo.path, *words.split())
 
-    profile, [first, *_] = (ran.target["explanation"][key] for key in ("profile", "kernels"))
+    profile, [kernel] = (ran.target["explanation"][key] for key in ("profile", "kernels"))
     assert (profile["profiler"], profile["work"]) == ("ggml's timing log", 4)
-    assert re.search(r"MUL_MAT_VEC<Q\d_[0K]>", first["name"]) and first["after"] > first["before"] > 0
-    rows = [*ran.target["explanation"]["kernels"], profile["others"], profile["outside"]]
+    # The output layer runs once for each of the timed tokens, and for none of the warm-up's.
+    assert (kernel["name"], kernel["calls_before"], kernel["calls_after"]) == ("MUL_MAT_VEC<Q6_K>", 4, 4)
+    assert (kernel["before"], kernel["after"]) == pytest.approx((0.4, 0.8))
+    rows = [kernel, profile["others"], profile["outside"]]
     assert 4 / sum(row["after"] for row in rows) == pytest.approx(ran.target["metrics"][0]["after"])
-    assert first["calls_before"] == first["calls_after"] and first["calls_before"] % 4 == 0

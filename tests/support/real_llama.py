@@ -26,12 +26,14 @@ add_custom_target({name})
 
 LAUNCHER = """#!{python} -IS
 # {subject}
-import os, signal, subprocess, sys, threading, time
+import os, re, signal, subprocess, sys, threading, time
 
 def relay(source, sink):
     with open(f"{records}/{{os.getpid()}}.{{sink.name.strip('<>')}}", "wb", buffering=0) as record:
         for line in source:
             record.write(line)
+            for pattern, replacement in {edits}:
+                line = re.sub(pattern, replacement, line)
             sink.write(line.replace(b"{real_commit}", b"{reported}"))
             sink.flush()
 
@@ -102,8 +104,11 @@ class RealLlama:
             "common/log.h": "#define LOG_LEVEL_TRACE\n",
         }
 
-    def commit(self, subject, *, slowdown=1, env=None, own_commit=True):
-        """`slowdown` lets the program run only one part in that many of the time. `env` moves defaults."""
+    def commit(self, subject, *, slowdown=1, env=None, own_commit=True, edits=()):
+        """`slowdown` lets the program run only one part in that many of the time. `env` moves defaults.
+
+        `edits` are patterns and their replacements in each line of its output.
+        """
         launcher = LAUNCHER.format(
             python=sys.executable,
             subject=subject,
@@ -112,6 +117,7 @@ class RealLlama:
             reported="@COMMIT@" if own_commit else self.real_commit,
             env=env or {},
             slowdown=slowdown,
+            edits=list(edits),
         )
         return self.repo.commit(subject, self.files | {"src/launcher.py": launcher})
 
