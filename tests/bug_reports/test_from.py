@@ -7,110 +7,7 @@ import pytest
 
 from tests.support import ggufs
 from tests.support.kobold_standin import FLASH_ATTENTION, kobold_files, script
-from tests.support.llama_history import Planned, releases
-
-FORM = """# Misc. bug: {title}
-
-### Name and Version
-
-{version}
-built with GNU 13.3.0 for Linux x86_64, on an Arc B580
-
-### Which llama.cpp modules do you know to be affected?
-
-{module}
-
-### Command line
-
-```shell
-{command}
-```
-
-### Problem description & steps to reproduce
-
-{text}
-
-### First Bad Commit
-
-{first_bad}
-"""
-TABLE = """
-| model         | backend | ngl | fa |   test |           t/s |
-| ------------- | ------- | --: | -: | -----: | ------------: |
-| llama 7B Q8_0 | CPU     |  20 |  1 |  pp256 | 990.10 ± 1.20 |
-| llama 7B Q8_0 | CPU     |  20 |  1 |   tg16 |  {tg} ± 0.30 |
-"""
-
-
-def form(**fields):
-    blank = {"title": "It crawls", "version": "b1008", "first_bad": "_No response_"}
-    return FORM.format_map(dict.fromkeys(("module", "command", "text"), "") | blank | fields)
-
-
-@pytest.fixture
-def commits(repo):
-    return releases(repo)
-
-
-@pytest.fixture
-def plan(repo, cli):
-    def plan(report, *words):
-        Path("report.md").write_bytes(report if isinstance(report, bytes) else report.encode())
-        planned = Planned(cli("plan", "--from", "report.md", "--repo", repo.path, "--json", *words))
-        first = next(iter(planned.plan.get("notices", ())), "")
-        planned.command = first.replace(f" --repo {repo.path} --json", "").partition("perfbisect ")[2]
-        return planned
-
-    return plan
-
-
-@pytest.mark.parametrize(
-    ("fields", "ends"),
-    [
-        ({"text": "I upgraded from b1002."}, "b1002 b1008"),
-        (
-            {"version": "version: 1008 ({1008})", "text": "Build 1003 is fine.", "first_bad": "b1006"},
-            "b1003 b1008",
-        ),
-        ({"version": "1002 or 1007", "title": "between b1002 and b1007"}, "b1002 b1007"),
-        ({"version": "", "text": "https://github.com/o/r/compare/{1002}...{1006}"}, "b1002 b1006"),
-        ({"version": "ghcr.io/ggml-org/llama.cpp:server-b1007", "text": "Before: b1004"}, "b1004 b1007"),
-        ({"text": "b1002 is good. b1006 is not, and that was fixed in b1008.", "version": ""}, "b1002 b1006"),
-        ({"first_bad": "{1006}"}, "b1006"),
-        ({"first_bad": "#5006"}, "b1006"),
-        ({"first_bad": "Unknown. The last that I tried was b1002"}, "b1008"),
-        ({"text": "git bisect blames {1006}, which is small."}, "b1006"),
-        ({"first_bad": "b1003 works, b1006 does not"}, "b1003 b1008"),
-        ({"title": "Regression in b1006"}, "b1008"),
-        ({"text": "It has been like this since b1006."}, "b1008"),
-        ({"text": "I use the flag of #5002 on Windows build 1001."}, "b1008"),
-        ({"text": "See https://github.com/o/r/blob/{1002}/a.c"}, "b1008"),
-        ({"version": "", "text": "b1003 was fine."}, "b1003 latest"),
-        (
-            {"version": "", "title": "Master is slow", "text": "I had these figures with b1003."},
-            "b1003 latest",
-        ),
-        ({"text": "b1002 was quick. b1008 works, in a way."}, "b1002 b1008"),
-        ({"version": "", "text": "b1002 good b1006 bad"}, "b1002 b1006"),
-        ({"version": "", "text": "bad: b1006 good: b1002"}, "b1002 b1006"),
-        ({"version": "With {1003} it does much better."}, "b1003 latest"),
-        ({"version": "Llama-1007"}, "b1007"),
-        ({"version": "", "text": "Good: b1002\nBad: b1006\nFixed: b1008"}, "b1002 b1006"),
-        ({"version": "", "text": "b1002 is fine. b1006 is slow. I have yet to try b1008."}, "b1002 b1006"),
-        ({"text": "b1008 is slower than b1004. I saw the like in b1001."}, "b1004 b1008"),
-        ({"text": "b1008 is faster than b1004 at prompts, but generation dropped."}, "b1004 b1008"),
-        ({"version": "b1005", "text": "b1002 is fine too.", "first_bad": "b1006"}, "b1002 b1006"),
-        ({"version": "", "title": "Slow after b1005", "text": "b1002 is fine. I have b1007."}, "b1002 b1007"),
-        ({"version": "version: 1006 (abc1234)"}, "b1006"),
-        ({"version": "My fork says version: 1006 (abc1234)", "text": "b1007 is slow"}, "b1007"),
-        ({"version": "newest", "command": "llama-bench -p 8 -n 8"}, "latest"),
-    ],
-)
-@pytest.mark.slow(keep=8)
-def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
-    for number, sha in commits.items():
-        fields = {name: text.replace(f"{{{number}}}", sha[:12]) for name, text in fields.items()}
-    assert plan(form(**fields)).command.partition(" --")[0] == ends
+from tests.support.reports import TABLE, form
 
 
 @pytest.mark.parametrize(
@@ -130,8 +27,9 @@ def test_the_ends_never_leave_out_the_culprit(plan, commits, fields, ends):
         ({"text": "```ini\n[m]\nmodel = /m.gguf\nc = 4096\n```"}, "llama-server -c 4096"),
         ({"text": "LLAMA_ARG_N_GPU_LAYERS: 3", "module": "llama-server"}, "llama-server -ngl 3"),
         ({"text": "<b>Flags:</b> <code class='x'>-fa on -c 4096</code>"}, "llama-server -fa on -c 4096"),
-        ({"text": "That is with fa=1, ngl=9."}, "llama-bench -p 512 -n 128 -r 4 -fa 1 -ngl 9"),
-        ({"text": "Works:\nllama-server -t 1\n\nSlow:\nllama-server -t 2"}, "llama-server -t 2"),
+        ({"text": "${SERVER} -m m.gguf --no-mmap --ctx-size 16000"}, "llama-server --no-mmap -c 16000"),
+        ({"text": '"$BIN/run" -c 4096 -t 2\n\ncmake --build build -j 8'}, "llama-server -c 4096 -t 2"),
+        ({"text": "llama-server -t 2 --port 1\n\nllama-server --threads 2"}, "llama-server -t 2"),
         ({"text": TABLE.format(tg=1)}, "llama-bench -p 256 -n 16 -r 4 -ngl 20 -fa 1"),
         ({"text": "<p>./llama-bench -t 2<br>loaded</p>"}, "llama-bench -p 512 -n 128 -r 4 -t 2"),
     ],
@@ -151,7 +49,12 @@ def test_a_stranger_chooses_no_path_address_variable_or_download(plan, commits, 
         "--rpc 127.0.0.1:1 -t '$(date)' --models-preset report.md --api-key hunter2hunter2 -c 4096"
     )
 
-    planned = plan(form(command=command, text=f"b1002 is fine, and {theirs} is bad.\n-DGGML_LTO=ON"))
+    report = form(command=command, text=f"b1002 is fine, and {theirs} is bad.\n-DGGML_LTO=ON")
+    refused = plan(report)
+    assert refused.status == 2 and refused.command.endswith("-- -c 4096 FLAGS")
+    assert "hunter2" not in refused.error and "date" not in refused.error
+
+    planned = plan(report, "--")
 
     assert planned.command.startswith("b1002 b1008 --workload server") and planned.command.endswith(
         "-- -c 4096"
@@ -180,10 +83,6 @@ def test_the_users_own_words_win_and_the_printed_command_gives_the_same_plan(pla
     assert again.result["targets"] == planned.plan["targets"]
 
 
-def test_a_backend_that_is_fine_is_not_chosen(plan, commits):
-    assert "--backend vulkan" in plan(form(text="CUDA is fine. It happens only with Vulkan.")).command
-
-
 def test_rocm_is_not_taken_for_cuda(plan, commits):
     table = TABLE.format(tg=1).replace("CPU ", "CUDA")
     assert "--backend hip" in plan(form(text=f"ggml_cuda_init: found 1 ROCm devices:{table}")).error
@@ -192,7 +91,8 @@ def test_rocm_is_not_taken_for_cuda(plan, commits):
 def test_a_title_about_loading_chooses_that_metric(plan, commits):
     assert "--metric load_time" in plan(form(title="Loading a model is slower")).command
     assert "--metric peak_ram" in plan(form(title="Uses far more memory")).command
-    assert "but this measures speed" in plan(form(title="Loads twice, and takes more VRAM")).notices
+    assert "only with CUDA and HIP" in plan(form(title="Loads twice, and takes more VRAM")).error
+    assert "and the text about speed" in plan(form(title="Uses more memory", text="So it is slow.")).error
     assert "--metric" not in plan(form(title="Slow once it is out of memory")).command
     assert "--metric" not in plan(form(title="Slow generation under load")).command
 
@@ -200,11 +100,9 @@ def test_a_title_about_loading_chooses_that_metric(plan, commits):
 @pytest.mark.parametrize(
     ("report", "message"),
     [
-        ("", "Found no version, command, backend or model"),
+        ("", "names no version"),
         (form().encode("utf-16"), "not UTF-8"),
         (form(version="b1900", text="b1002 is fine"), "The report names b1900"),
-        (form(version="", text="I have b1003."), "if it is slow, or `b1003 latest` if not"),
-        (form(text="b1008 is good, b1004 is slow"), "both with --find faster"),
         ("KoboldCpp 1.56 is slow", "Add --project koboldcpp"),
         pytest.param("x" * 2_000_000, "over 1 MiB", id="large"),
     ],
@@ -253,7 +151,7 @@ def test_koboldcpps_free_text(plan, repo):
     planned = plan(text)
 
     assert planned.command == (
-        "1.70 1.71.1 --backend cuda --prompt-tokens 3996 --gen-tokens 100 --model generated:dense-q8_0 "
+        "1.70 1.71.1 --prompt-tokens 3996 --gen-tokens 100 --backend cuda --model generated:dense-q8_0 "
         "-- --threads 4 --usecublas mmq --flashattention --gpulayers 20 --contextsize 4096"
     )
     assert planned.plan["reported"][0] == {"metric": "pp", "before": 21.5, "after": 10.5}

@@ -13,7 +13,7 @@ TARGETS = "".join(
 )
 REPORT = {
     "title": "Vulkan got slower",
-    "body": "b1002 is fine, b1008 is not, @all.\n```\nllama-server -m @a[b](c).gguf -c 4096 --lora /x\n```",
+    "body": "b1002 is fine, b1008 is slow, @all.\n```\nllama-server -m @a[b](c).gguf -c 4096 --path /x\n```",
     "created_at": "2023-12-30T10:00:00Z",
 }
 
@@ -33,9 +33,21 @@ def test_a_bare_command_gets_one_to_send_and_starts_nothing(llama_bot, github):
 
     comment = re.search(r"^/perfbisect.*", llama_bot.answer, re.MULTILINE)[0]
     assert comment == "/perfbisect b1002 b1008 --target vulkan --workload server -- -c 4096"
-    assert "--lora" in llama_bot.answer.replace("\\", "") and "@" not in llama_bot.answer
+    assert "--path" in llama_bot.answer.replace("\\", "") and "@" not in llama_bot.answer
     llama_bot.say(comment, GITHUB_RUN_ID="501")
     assert (llama_bot.plan.good, llama_bot.plan.targets) == (llama_bot.commits[1002], ["vulkan"])
+
+
+def test_a_refusal_reaches_the_comment_as_text(llama_bot, github):
+    body = "#5003 @all: I use -ngl 9 with @a[b](c)-Q8_0.gguf, and <b>@team</b> with x-Q4_0.gguf."
+    github.issues[1] = REPORT | {"title": "Slower on my Radeon", "body": body}
+
+    assert llama_bot.say("/perfbisect") == {}
+
+    answer = llama_bot.answer
+    assert "\n/perfbisect GOOD BAD --target TARGET --workload server --model MODEL -- FLAGS\n" in answer
+    assert "cannot be read without a guess" in answer and "The report names -ngl" in answer
+    assert "@" not in answer and "#5003" not in re.sub("`[^`]*`", "", answer)
 
 
 def test_a_comment_may_time_single_operations(llama_bot, repo):
@@ -48,18 +60,18 @@ def test_a_comment_may_time_single_operations(llama_bot, repo):
 
 
 def test_an_issue_that_is_no_report_gets_the_help(llama_bot, github):
-    github.issues[1] = {"title": "Hello", "body": None}
+    github.issues[1] = {"title": "KoboldCpp", "body": None}
     assert llama_bot.say("/perfbisect") == {}
     assert "No command can be made" in llama_bot.answer and "/perfbisect cancel" in llama_bot.answer
 
 
-def test_from_reads_an_issue_and_takes_its_date_for_a_missing_version(llama_bot, github, cli):
-    github.issues[1] = REPORT | {"body": "llama-bench -t 2"}
+def test_from_reads_an_issue_and_takes_its_date_for_the_latest_version(llama_bot, github, cli):
+    github.issues[1] = REPORT | {"body": "b1002 was fine, but now master is slow.\nllama-bench -t 2"}
 
     ran = cli("plan", "--from", "org/project#1", "--json")
 
     assert ran.result["notices"][0].startswith(
-        "From the report: perfbisect 2023-12-30 --json --backend vulkan"
+        "From the report: perfbisect b1002 2023-12-30 --json --prompt-tokens 512"
     )
     assert {request.method for request in github.requests} == {"GET"}
     missing = cli("plan", "--from", "org/project#77")

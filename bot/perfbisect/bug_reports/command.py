@@ -1,12 +1,11 @@
-"""The command that a report's writer ran."""
+"""The commands that a report holds."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from perfbisect.bug_reports.roles import BLAME
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.flags import is_flag, split_flags
-from perfbisect.pasted.command import ONLY_PRINT, OPS, PastedCommand, command_in
+from perfbisect.pasted.command import ONLY_PRINT, PastedCommand, command_in
 from perfbisect.pasted.words import split_words
 
 # A line, with those that set its variables, those that continue it, and those that start with a flag.
@@ -16,48 +15,49 @@ _STATEMENT = re.compile(
     re.MULTILINE,
 )
 _YAML_LIST = re.compile(r"""^[ \t]*- +["']?--?[a-z].*(?:\n[ \t]*- .*){1,200}""", re.MULTILINE)
-_FLAGS_ALONE = re.compile(r"(?:^|:)[ \t>|]*(--?[a-z](?s:.*))", re.MULTILINE)
+# Flags that have their line to themselves, but for a label such as "args:" or an unknown program.
+_FLAGS_ALONE = re.compile(
+    r"^[ \t>|*`]*(?:[\w ]{0,20}\b(?:flags|args|arguments|options|param\w*|command|cmd|settings)[^\w-]{1,6}"
+    r"|(?:\$ )?[\"']?[$%./~]\S* )?(--?[a-z](?s:.*))",
+    re.MULTILINE | re.IGNORECASE,
+)
 _INLINE_CODE = re.compile(r"`+([^`\n]+)`")
-_MEASURE_NOTHING = {*ONLY_PRINT, "--config", "--target"}
+_MEASURE_NOTHING = {*ONLY_PRINT, "-v", "--config", "--target"}
 _LEAST_FLAGS = 2  # for a line with no program to be a command
-_SAYS_FAST = re.compile(r".*\b(fast|works|working|good|fine|workaround)\b.*:\W*")
-_MOST_STATEMENTS, _CAPTION = 300, 200
+_MOST_STATEMENTS = 300
 
 
-def commands_in(report: ReportText) -> list[PastedCommand]:
-    """The likeliest first: the form's own field, then whole commands, then flags alone."""
-    in_the_field, anywhere = (
-        list(_commands(report.field("command"), 1)),
-        list(_commands(report.whole, _LEAST_FLAGS)),
-    )
-    found = [*in_the_field, *(each for each in anywhere if each.program)]
-    if not found:
-        found = sorted(anywhere, key=lambda each: -len(each.args))[:1]
-    return found and [found[0], *(each for each in found[1:] if each.args != found[0].args)]
+def commands_in(report: ReportText, is_known: Callable[[str], bool]) -> list[PastedCommand]:
+    """Return those of the form's own field, or else those with a program, or else flags alone."""
+    if in_the_field := list(_commands(report.field("command"), 1, is_known)):
+        return in_the_field
+    anywhere = list(_commands(report.whole, _LEAST_FLAGS, is_known))
+    return [command for command in anywhere if command.program] or anywhere
 
 
-def _commands(text: str, least_flags: int) -> Iterator[PastedCommand]:
+def _commands(text: str, least_flags: int, is_known: Callable[[str], bool]) -> Iterator[PastedCommand]:
     text = _YAML_LIST.sub(lambda items: re.sub(r"(?:^|\n)[ \t]*- +", " ", items[0]), text)
-    statements = [each for each in _STATEMENT.finditer(text) if re.search(r"(?<!\w)--?[a-z]|\.gguf", each[0])]
-
-    def is_the_fast_one(statement: re.Match[str]) -> bool:
-        caption = text[max(0, statement.start() - _CAPTION) : statement.start()].rstrip().rpartition("\n")[2]
-        return bool(_SAYS_FAST.fullmatch(caption.lower())) and not re.search(BLAME, caption.lower())
-
-    for statement in (each[0] for each in sorted(statements[:_MOST_STATEMENTS], key=is_the_fast_one)):
-        for part in [*_INLINE_CODE.findall(statement), statement]:
-            command = command_in(split_words(part))
-            if not command.program and (flags_alone := _FLAGS_ALONE.search(part)):
-                command = command_in(split_words(flags_alone[1]))
+    statements = [each for each in _STATEMENT.findall(text) if re.search(r"(?<!\w)--?[a-z]|\.gguf", each)]
+    for statement in statements[:_MOST_STATEMENTS]:
+        in_code = (command_in(split_words(code)) for code in _INLINE_CODE.findall(statement))
+        commands = [command for command in in_code if command.program] or [_command_of(statement)]
+        for command in commands:
             flags = [flag.name.rstrip("`.,)") for flag in split_flags(command.args) if flag.name]
-            if (
-                _starts_well(command)
-                and command.program != OPS
-                and set(flags) - _MEASURE_NOTHING
-                and (command.program or len(flags) >= least_flags)
-            ):
+            known = list(filter(is_known, flags))
+            is_ours = command.program or (len(known) >= least_flags and 2 * len(known) > len(flags))
+            if is_ours and _starts_well(command) and set(flags) - _MEASURE_NOTHING:
                 yield command
-                break
+
+
+def _command_of(statement: str) -> PastedCommand:
+    command = command_in(split_words(statement))
+    if command.program:
+        return command
+    flags_alone = _FLAGS_ALONE.search(statement)
+    # Code that a sentence goes on after is part of that sentence.
+    if not flags_alone or re.search(r"\S`+[^`\n]*\w", flags_alone[1]):
+        return PastedCommand(())
+    return command_in(split_words(flags_alone[1].rstrip("`. ")))
 
 
 def _starts_well(command: PastedCommand) -> bool:

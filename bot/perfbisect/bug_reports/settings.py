@@ -1,17 +1,18 @@
-"""A report's workload: its program and flags, from wherever it gives them."""
+"""The programs and flags that a report gives: in commands, tables, presets, or KoboldCpp's log."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from perfbisect.bug_reports.command import commands_in
-from perfbisect.bug_reports.tables import Table, bench_args, stated_args
+from perfbisect.bug_reports.tables import COLUMNS, Table, bench_args
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags
 from perfbisect.pasted.command import KOBOLDCPP, PastedCommand, program_named
 from perfbisect.projects.commit_range import CommitRange
+from perfbisect.projects.koboldcpp.known import BACKEND_FLAGS, SPELLINGS
 from perfbisect.projects.koboldcpp.pasted import without_models
 from perfbisect.projects.koboldcpp.printed import printed_flags
 from perfbisect.projects.llama_cpp.bench_parser import parser_at
@@ -19,14 +20,18 @@ from perfbisect.projects.llama_cpp.pasted import WORKLOADS, take_models
 from perfbisect.projects.llama_cpp.presets import preset_flags
 from perfbisect.projects.llama_cpp.server_parser import server_at
 
+BENCH, SERVER = "llama-bench", "llama-server"
 # argparse's Namespace, a settings file, or the benchmark's lines.
 _PRINTED = re.compile(
     r"""Namespace\(.*|\{\s*["']\w+["']: [^{}]{0,9999}|Flags: .*(?:\n\w+: .*){0,7}|NoAVX2=.*"""
 )
 _PRESETS = re.compile(r"^\s*\[[^\]\n]+\]\n(?:(?:[ \t]*(?:[\w-]+ *=|[;#\[]).*)?(?:\n|$)){1,300}", re.MULTILINE)
 _SERVER_VARIABLE = re.compile(r"""\b(LLAMA_ARG_\w+)["']?[=:] ?["']?([^\s"']+)""")
-_VARIABLE = re.compile(r"\b((?:GGML|RADV|HSA|ROCBLAS|OMP|CUDA|HIP)_[A-Z_\d]{1,50})=(?!ON|OFF)")
-_SERVER_LOG = re.compile(r"^\W*(slot|srv) +\w+:|llama[- ]server", re.I | re.M)
+_SERVER_LOG = re.compile(r"^\W*(slot|srv) +\w+:|\b(server|llama-cli|eval time)\b", re.I | re.M)
+# A flag of one letter may be any program's, unless a number follows it.
+_FLAG = re.compile(r"(?<![\w/.=-])--?[a-z](?:[\w-]{1,40}|(?= \d))")
+_OTHER_TOOL = re.compile(r"\b(?:cmake|make|git|pip3?|grep|curl|nvidia-smi) +-?[\w-]+[^`\n]*")
+_AS_A_COLUMN = re.compile(rf"(?<![\w-])({'|'.join(COLUMNS)}) ?= ?\w")
 
 
 @dataclass
@@ -34,75 +39,112 @@ class Settings:
     program: str
     flags: list[Flag] = field(default_factory=list)
     models: list[str] = field(default_factory=list)
-    variables: list[str] = field(default_factory=list)
+    command: PastedCommand | None = None
     notices: list[str] = field(default_factory=list)
 
 
-def settings_in(report: ReportText, tables: Sequence[Table], history: CommitRange, bad: str) -> Settings:
-    at = replace(history, line=[bad])
-    is_koboldcpp = at.project.kind == KOBOLDCPP
-    commands = [x for x in commands_in(report) if not x.program or (x.program == KOBOLDCPP) == is_koboldcpp]
-    command = commands[0] if commands else PastedCommand(())
-    settings = _of_koboldcpp(report, command) if is_koboldcpp else _of_llama_cpp(report, command, tables, at)
-    settings.variables = list(dict.fromkeys([*command.variables, *_VARIABLE.findall(report.whole)]))
-    if len(commands) > 1:
-        settings.notices.append(
-            "The report has several commands. The first that it does not call fast is used."
-        )
-    if command.wrappers:
-        settings.notices.append(
-            f"Left out {', '.join(command.wrappers)}. A target's `wrapper` can run such a program."
-        )
-    return settings
+class SettingsFinder:
+    def __init__(self, report: ReportText, tables: Sequence[Table], history: CommitRange, bad: str) -> None:
+        self._report = report
+        self._tables = tables
+        self._history = history
+        self._bad = bad
+        self._is_koboldcpp = history.project.kind == KOBOLDCPP
 
+    def candidates(self) -> list[Settings]:
+        """Return one for each command. Without a command there is one, which may have no flags."""
+        commands = [
+            command
+            for command in commands_in(self._report, self._is_known)
+            if not command.program or (command.program == KOBOLDCPP) == self._is_koboldcpp
+        ]
+        if self._is_koboldcpp:
+            return self._of_koboldcpp(commands)
+        return [self._of_llama_cpp(command) for command in commands] or [self._of_llama_cpp(None)]
 
-def _of_koboldcpp(report: ReportText, command: PastedCommand) -> Settings:
-    """Those who use its launcher have no command, only what it printed."""
-    printed = next(
-        (flags for text in _PRINTED.findall(report.whole) if (flags := [*printed_flags(text)])), []
-    )
-    given = split_flags(command.args)
-    flags, models = without_models(given if command.program else printed or given)
-    flags += [Flag("--benchmark", [])] * bool(flags and "GenerationSpeed:" in report.whole)
-    return Settings(KOBOLDCPP, flags, models)
+    def flags_named(self, text: str) -> list[str]:
+        """Return the project's flags in the text, also those written as in `fa=1`."""
+        text = _OTHER_TOOL.sub("", text)
+        flags = [flag for flag in dict.fromkeys(_FLAG.findall(text)) if self._is_known(flag)]
+        if not self._is_koboldcpp:
+            flags += [COLUMNS[column][0] for column in _AS_A_COLUMN.findall(text)]
+        return list(dict.fromkeys(flags))
 
+    def _is_known(self, flag: str) -> bool:
+        if self._is_koboldcpp:
+            return flag in (*SPELLINGS, *BACKEND_FLAGS, "--model", "--useclblast", "--draftmodel")
+        flag = flag.replace("_", "-")
+        for commit in (self._bad, self._history.bad):
+            with suppress(Broken):
+                if server_at(self._history.repository, commit).offers(flag):
+                    return True
+        return self._bench_takes(flag)
 
-def _of_llama_cpp(
-    report: ReportText, command: PastedCommand, tables: Sequence[Table], at: CommitRange
-) -> Settings:
-    settings = Settings(command.program, split_flags(command.args))
-    if not command.program and (args := bench_args(tables) or stated_args(report) * (not command.args)):
-        settings = Settings("llama-bench", split_flags(args))
-        settings.notices.append(
-            "The report has no command, so the flags are read from its table or its text."
-        )
-    with suppress(Broken):
-        settings.program = settings.program or _likely_program(report, settings.flags, at)
+    def _bench_takes(self, flag: str) -> bool:
+        try:
+            return flag in parser_at(self._history.repository, self._bad).names
+        except Broken:
+            return False
+
+    def _of_koboldcpp(self, commands: Sequence[PastedCommand]) -> list[Settings]:
+        """Those who use its launcher have no command, only what it printed."""
+        printed = [list(printed_flags(text)) for text in _PRINTED.findall(self._report.whole)]
+        found: list[tuple[list[Flag], PastedCommand | None]] = [(x, None) for x in printed if x]
+        # The benchmark prints only some settings, and a paste may be cut short.
+        found.sort(key=lambda each: -len(each[0]))
+        found[1:] = [each for each in found[1:] if any(flag not in found[0][0] for flag in each[0])]
+        if not found or any(command.program for command in commands):
+            found = [(split_flags(command.args), command) for command in commands]
+        candidates = []
+        for flags, command in found:
+            flags, models = without_models(flags)
+            if "GenerationSpeed:" in self._report.whole:
+                flags.append(Flag("--benchmark", []))
+            candidates.append(Settings(KOBOLDCPP, flags, models, command))
+        return candidates or [Settings(KOBOLDCPP)]
+
+    def _of_llama_cpp(self, command: PastedCommand | None) -> Settings:
+        if command:
+            settings = Settings(command.program, split_flags(command.args), command=command)
+        elif args := bench_args(self._tables):
+            settings = Settings(BENCH, split_flags(args))
+            settings.notices.append("The report has no command, so the flags are read from its tables.")
+        else:
+            settings = Settings("")
+        if not settings.program:
+            # Without a command, the user has to give the flags that the text names.
+            names = [flag.name for flag in settings.flags] or self.flags_named(self._report.prose)
+            settings.program = self._program_for(names)
         if WORKLOADS.get(settings.program) != "bench":
-            _add_presets(settings, report, at)
-    settings.flags, settings.models = take_models(settings.flags, is_bench=settings.program == "llama-bench")
-    return settings
+            with suppress(Broken):
+                self._add_presets(settings)
+        settings.flags, settings.models = take_models(settings.flags, is_bench=settings.program == BENCH)
+        return settings
 
+    def _program_for(self, flags: Sequence[str]) -> str:
+        """Where both could be meant it is the server, which runs all the code that llama-bench does."""
+        report = self._report
+        words = re.findall(r"[\w-]+", f"{report.title}\n{report.field('module')}")
+        named = [program for word in words if "-" in word and (program := program_named(word))]
+        if named and not set(named) & {BENCH, SERVER, "llama-cli"}:
+            return named[0]
+        if not all(map(self._bench_takes, flags)):
+            return SERVER
+        if set(named) == {BENCH} or (flags and bench_args(self._tables)):
+            return BENCH
+        has_presets = _PRESETS.search(report.whole) or _SERVER_VARIABLE.search(report.whole)
+        return SERVER if named or flags or has_presets or _SERVER_LOG.search(report.whole) else BENCH
 
-def _likely_program(report: ReportText, flags: Sequence[Flag], at: CommitRange) -> str:
-    named = [program_named(word) for word in re.findall(r"[\w-]+", report.field("module"))]
-    known = parser_at(at.repository, at.bad).names
-    if any(flag.name not in known for flag in flags) or _PRESETS.search(report.whole):
-        return "llama-server"
-    if "llama-bench" in named or not (
-        {"llama-server", "llama-cli"} & set(named) or _SERVER_LOG.search(report.whole)
-    ):
-        return "llama-bench"
-    return "llama-server"
-
-
-def _add_presets(settings: Settings, report: ReportText, at: CommitRange) -> None:
-    """A container's variables are the keys of a preset too."""
-    source, presets = server_at(at.repository, at.bad), _PRESETS.search(report.whole)
-    variables = "\n".join(f"{name} = {value}" for name, value in _SERVER_VARIABLE.findall(report.whole))
-    for text in filter(None, (presets[0] if presets else "", variables)):
-        with suppress(BadInput):
-            flags, notice = preset_flags(text, None, source)
-            if any(flag.name in source.options for flag in flags):
-                settings.flags[:0] = flags
-                settings.notices += [notice] * (text != variables)
+    def _add_presets(self, settings: Settings) -> None:
+        """A container's variables are the keys of a preset too."""
+        source = server_at(self._history.repository, self._bad)
+        presets = _PRESETS.search(self._report.whole)
+        variables = "\n".join(f"{x} = {value}" for x, value in _SERVER_VARIABLE.findall(self._report.whole))
+        for text in filter(None, (presets[0] if presets else "", variables)):
+            with suppress(BadInput):
+                flags, notice = preset_flags(text, None, source)
+                if any(flag.name in source.options for flag in flags):
+                    settings.flags[:0] = flags
+                    if text != variables:
+                        settings.flags = [flag for flag in settings.flags if flag.name != "--models-preset"]
+                        settings.notices.append(notice)

@@ -18,8 +18,26 @@ _FIELDS = {
     "model": "models?",
     "command": "command line",
     "module": r"which llama\.cpp modules do you know to be affected\??",
-    "other": "operating systems?|hardware|problem description.*|relevant log output|what .*\\?",
+    "hardware": "hardware",
+    "other": r"operating systems?|problem description.*|relevant log output|(what|which) .{0,80}\?",
 }
+# What programs print, and rows of tables with many columns.
+_PRINTED = re.compile(
+    r"^\W*(?:[\d.:\[\] ]+[A-Z] +)?(?:\w+_\w+ ?[:(=]|(?:srv|slot)\b +\w*:|main:|time=|device \d+:)"
+    r"|^built with |\b(?:eval|load|total) time +=|\(\d+ / \d+ tokens\)|ctxlimit:|namespace\("
+    r"|\b(?:srv|slot) +\w+: |\b[a-z]+_\w+ += |(?:\|[^|]*){6}",
+    re.I,
+)
+_BOILERPLATE = re.compile(
+    r"\s*[-*] \[[ x]{1,3}\]|\W*(please (answer|provide|include|describe)|no response)", re.I
+)
+_LINK = re.compile(r"https?://[^\s)\]>]+")
+_OTHER_PROJECT = re.compile(
+    r"\b(ollama|lm[ -]?studio(?!-community)|llama[-_]cpp[-_]python|node-llama-cpp|llamasharp|gpt4all"
+    r"|text-?gen(?:eration)?[- ]webui|oobabooga|lemonade|ramalama|unsloth studio|jan\.ai|ik[_-]llama"
+    r"|local-?ai|llamafile(?! =))(?![a-z])",
+    re.I,
+)
 _BREAK = re.compile(r"<br ?/?>\n?|</(p|div|li)>", re.I)
 _CODE = re.compile(r"<code\b[^<>\n]{0,500}>([^<\n]*)</code>", re.I)
 _MARKUP = re.compile(
@@ -34,6 +52,15 @@ class Line:
     field: str  # "title", one of `_FIELDS`, or "other"
     is_fenced: bool
 
+    @cached_property
+    def is_prose(self) -> bool:
+        """Whether the reporter wrote it, and not a program or the form."""
+        if self.field == "title":
+            return True
+        if self.is_fenced or self.field == "command":
+            return False
+        return not (_PRINTED.search(self.text[:400]) or _BOILERPLATE.match(self.text))
+
 
 @dataclass(frozen=True)
 class ReportText:
@@ -47,11 +74,13 @@ class ReportText:
         clipped = _CODE.sub(r"`\1`", _BREAK.sub("\n", clipped))
         # Only named entities that end in a semicolon: `&copy` may be part of a command.
         plain = re.sub(r"&#?\w{1,8};", lambda x: html.unescape(x[0]), _MARKUP.sub("", clipped))
-        lines, field, is_fenced = [], "title", False
+        lines: list[Line] = []
+        field = "title"
+        is_fenced = False
         for line in plain.strip().split("\n"):
             heading = line.strip("#*_: \t").lower()
             named = next((name for name, words in _FIELDS.items() if re.fullmatch(words, heading)), None)
-            if named:
+            if named and (lines or named != "other"):  # a title may be a question
                 field, is_fenced = named, False
             elif re.fullmatch(r"\s*(```+|~~~+)\s*[\w+-]*\s*", line):
                 is_fenced = not is_fenced
@@ -67,3 +96,19 @@ class ReportText:
     @cached_property
     def whole(self) -> str:
         return "\n".join(line.text for line in self.lines)
+
+    @cached_property
+    def title(self) -> str:
+        return self.field("title")[:300]
+
+    @cached_property
+    def prose(self) -> str:
+        """The reporter's own sentences, the title first, without links and commands."""
+        sentences = (line.text for line in self.lines if line.is_prose and line.text.count(" -") < 4)
+        return _LINK.sub(" ", "\n".join(sentences))
+
+    @cached_property
+    def other_project(self) -> str | None:
+        """A program built on llama.cpp that the report may be about. On llama.cpp's form it is not."""
+        found = _OTHER_PROJECT.search(self.whole)
+        return found[1] if found and not self.field("version") else None

@@ -3,75 +3,59 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cached_property
 
-from perfbisect.bug_reports.mentions import Mention
-from perfbisect.bug_reports.roles import Role
+from perfbisect.bug_reports.mentions import Form, Mention
 from perfbisect.errors import BadInput
 from perfbisect.history.versions import resolve
 from perfbisect.projects.commit_range import CommitRange
 
-_MOST_NAMES = 60
-_NEAR_FUTURE = 5000  # builds. A number further past the newest is not llama.cpp's
+_MOST_LOOKED_UP = 60
 
 
-@dataclass
+@dataclass(eq=False)
 class Version:
     sha: str
     name: str
     age: int  # higher is newer
     mentions: list[Mention] = field(default_factory=list)
 
-    def said(self, role: Role) -> bool:
-        return any(mention.role == role for mention in self.mentions)
-
-    def stands_in(self, field: str) -> bool:
-        return any(mention.field == field for mention in self.mentions)
-
-    @property
-    def is_the_subject(self) -> bool:
-        """It stands where a report names the version that it complains of."""
-        return any(
-            x.field in ("title", "version", "first bad") and x.role != "unclear" for x in self.mentions
-        )
-
-    @property
-    def is_called_slow(self) -> bool:
-        """By the reporter who ran it, which a pull request or a first bad commit need not have been."""
-        own = (x for x in self.mentions if not x.is_pull_request and x.role != "unclear")
-        return any(x.field in ("title", "version") or x.role == "suspect" for x in own)
+    @cached_property
+    def forms(self) -> set[Form]:
+        return {mention.form for mention in self.mentions}
 
 
-def known_versions(
-    mentions: Sequence[Mention], newest: CommitRange, tips: Sequence[str]
-) -> tuple[list[Version], list[str]]:
-    """Oldest first, and notices. Only commits that lead to `tips` count: any fork's code could be named."""
+@dataclass
+class NamedVersions:
+    known: list[Version]  # oldest first
+    unknown: list[Mention]
+
+
+def look_up(mentions: Sequence[Mention], newest: CommitRange, tips: Sequence[str]) -> NamedVersions:
+    """Only commits that lead to `tips` count, since any fork's code could be named.
+
+    A build's number does not stand in for its unknown hash: a fork or a branch counts other commits.
+    """
     versions: dict[str, Version] = {}
-    lacked, notices = [], []
-    for names in islice(dict.fromkeys(mention.names for mention in mentions), _MOST_NAMES):
-        own = [mention for mention in mentions if mention.names == names]
-        name, sha = next(((x, sha) for x in names if (sha := _commit(x, newest, tips))), (names[-1], None))
-        if not sha:
-            _check_not_newer(own[0], newest)
-            is_meant = _is_build(name) or "." in name or any(x.field in ("version", "first bad") for x in own)
-            lacked += [name] * is_meant
+    commits: dict[str, str | None] = {}
+    unknown = []
+    for mention in sorted(mentions, key=lambda each: each.form == Form.BARE_NUMBER):
+        name = mention.names[0]
+        if mention.form != Form.FOREIGN and name not in commits and len(commits) < _MOST_LOOKED_UP:
+            commits[name] = _commit(name, newest, tips)
+        sha = commits.get(name)
+        if not sha or mention.form == Form.FOREIGN:
+            unknown.append(mention)
             continue
-        if name != names[0]:
-            notices.append(
-                f"{names[0]} is not in the project's own history, so {name} is taken by its number."
-            )
-        age = newest.repository.count(sha)
-        shown = name if "." in name else newest.label(sha)
-        versions.setdefault(sha, Version(sha, shown, age)).mentions += own
-    if lacked:
-        notices.append(
-            f"The report names {', '.join(lacked[:6])}, which is not in the project's own history."
-        )
-    return sorted(versions.values(), key=lambda version: version.age), notices
+        if sha not in versions:
+            shown = name if "." in name else newest.label(sha)
+            versions[sha] = Version(sha, shown, newest.repository.count(sha))
+        versions[sha].mentions.append(mention)
+    return NamedVersions(sorted(versions.values(), key=lambda version: version.age), unknown)
 
 
-def _is_build(name: str) -> bool:
-    return bool(re.fullmatch(r"b\d{4,5}", name))
+def build_number(name: str) -> int | None:
+    return int(name[1:]) if re.fullmatch(r"b\d{4,5}", name) else None
 
 
 def _commit(name: str, newest: CommitRange, tips: Sequence[str]) -> str | None:
@@ -82,22 +66,3 @@ def _commit(name: str, newest: CommitRange, tips: Sequence[str]) -> str | None:
         return None
     is_merged = any(repository.is_ancestor(sha, tip) for tip in tips)
     return sha if (is_merged or repository.git("tag", "--points-at", sha)) and newest.is_own(sha) else None
-
-
-def _check_not_newer(mention: Mention, newest: CommitRange) -> None:
-    """Going on with only the older versions of a report would answer another question."""
-    name, repository = mention.names[-1], newest.repository
-    if _is_build(name):
-        count = repository.count(newest.bad)
-        is_newer = (
-            repository.shallow or 0 < int(name[1:]) - count < _NEAR_FUTURE or mention.field == "version"
-        )
-    else:
-        is_newer = "." in name and mention.field == "title"
-    if is_newer:
-        try:
-            resolve(repository, name, newest.project.naming)
-        except BadInput as error:
-            raise BadInput(
-                f"The report names {name}. {error} Or name the versions: perfbisect GOOD BAD --from ..."
-            ) from error

@@ -2,24 +2,36 @@
 
 from pathlib import Path
 
+from perfbisect.bug_reports.reading import OwnWords, Reading
 from perfbisect.bug_reports.text import MAX_BYTES
 from perfbisect.cli.arguments import Invocation, parse
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of
-from perfbisect.github.from_report import MadeCommand, command_from
+from perfbisect.github.from_report import read_report
 from perfbisect.github.issues import names_an_issue, read_issue
 from perfbisect.history.versions import split_range
 from perfbisect.options import field_name
 from perfbisect.pasted.command import read_command
 from perfbisect.projects.pasted import file_here
+from perfbisect.system.secrets import shown_command
 
 
-def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, MadeCommand]:
+def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, Reading]:
     text, written = _read(str(given.options.from_).strip())
-    named = [end for operand in given.operands for end in split_range(operand) or [operand]]
-    made = command_from(text, written, config, given.options, named)
-    return parse(_words(given, made)), made
+    versions = [end for operand in given.operands for end in split_range(operand) or [operand]]
+    reading = read_report(text, written, config, OwnWords(given.options, versions, "--" in given.words))
+    words = _words(given, reading)
+    if reading.doubts:
+        lines = [
+            "The report cannot be read without a guess.",
+            *(f"- {doubt}" for doubt in reading.doubts),
+            "Add that to your command, or complete this one:",
+            f"  {shown_command(['perfbisect', *words])}",
+            *reading.notices,
+        ]
+        raise BadInput("\n".join(lines))
+    return parse(words), reading
 
 
 def _read(source: str) -> tuple[str, str | None]:
@@ -38,7 +50,7 @@ def _read(source: str) -> tuple[str, str | None]:
         raise BadInput(f"{source} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
 
 
-def _words(given: Invocation, made: MadeCommand) -> list[str]:
+def _words(given: Invocation, made: Reading) -> list[str]:
     own = list(given.words[: given.words.index("--")] if "--" in given.words else given.words)
     own = [
         word
@@ -47,15 +59,11 @@ def _words(given: Invocation, made: MadeCommand) -> list[str]:
     ]
     verb = [own.pop(0)] if own[:1] in (["run"], ["plan"]) else []
     unset = {flag: x for flag, x in made.options.items() if getattr(given.options, field_name(flag)) is None}
-    args = _merged(made.args, list(given.options.args))
-    return [
-        *verb,
-        *made.versions,
-        *own,
-        *(word for pair in unset.items() for word in pair),
-        *["--"] * bool(args),
-        *args,
-    ]
+    if read_command(given.options.args).program:
+        unset.pop("--workload", None)  # the user's own program chooses it
+    args = _merged(made.args_to_show, list(given.options.args))
+    words = [*verb, *made.versions, *own, *(word for pair in unset.items() for word in pair)]
+    return [*words, "--", *args] if args else words
 
 
 def _merged(theirs: list[str], own: list[str]) -> list[str]:

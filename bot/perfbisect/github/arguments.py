@@ -154,6 +154,11 @@ def allowed_arguments(words: Sequence[str], program: str, table: GithubTable) ->
     return plain
 
 
+def is_allowed(flag: str, program: str) -> bool:
+    """Whether the flag is on the list, whatever its value."""
+    return any(flag in spellings.split() for spellings in _PROGRAMS[program])
+
+
 def _known_flag(typed: str, rules: Mapping[str, _Rule], program: str) -> str:
     # A phone's long dash stands for two hyphens, or for one.
     for flag in (typed, typed.lower(), typed.lower().removeprefix("-")):

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from perfbisect.bug_reports.settings import Settings
 from perfbisect.config.github import GithubTable
 from perfbisect.errors import BadInput
 from perfbisect.flags import Flag
-from perfbisect.github.arguments import allowed_arguments
+from perfbisect.github.arguments import allowed_arguments, is_allowed
 from perfbisect.options import Options
 from perfbisect.pasted.command import KOBOLDCPP
 from perfbisect.projects.koboldcpp.known import SPELLINGS
@@ -18,37 +19,43 @@ from perfbisect.projects.llama_cpp.pasted import BENCH_SIZES, MOST_GENERATED, WO
 
 Chosen = tuple[dict[str, str], list[Flag], list[str]]  # perfbisect's options, the other flags, and notices
 
-_MOST_NAMED, _MOST_FLAGS, _MOST_VALUES = 20, 200, 20
+_MOST_FLAGS, _MOST_VALUES = 200, 20
 _WORDS_OF_A_SENTENCE = 4
 _GENERATED = ("-n", "--predict", "--n-predict")
 
 
-def passing_flags(
-    settings: Settings, given: Options, table: GithubTable
-) -> tuple[dict[str, str], list[str], list[str]]:
-    """perfbisect's options, the workload's arguments, and notices."""
+@dataclass
+class PassingFlags:
+    options: dict[str, str]  # perfbisect's own
+    args: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # of those, settings with a value such as $THREADS
+
+
+def passing_flags(settings: Settings, given: Options, table: GithubTable) -> PassingFlags:
     flags = list(_until_prose(settings.flags[:_MOST_FLAGS]))
     if settings.program == KOBOLDCPP:
-        (options, flags, notices), program = _of_koboldcpp(flags), "koboldcpp.py"
+        options, flags, notices = _of_koboldcpp(flags)
+        program = "koboldcpp.py"
     else:
         options, flags, notices = _of_llama_cpp(settings, flags, given)
         is_bench = (given.workload or options.get("--workload", "bench")) == "bench"
         program = "llama-bench" if is_bench else "llama-server"
+    passing = PassingFlags(options, notices=notices)
     # How many tests are too many is the bot's concern alone.
-    unlimited, args, refused = table.model_copy(update={"max_tests": 1 << 30}), list[str](), list[str]()
+    unlimited = table.model_copy(update={"max_tests": 1 << 30})
     for flag in flags:
         for words in _readings(flag):
             with suppress(BadInput):
-                args += allowed_arguments(words, program, unlimited)
+                passing.args += allowed_arguments(words, program, unlimited)
                 break
         else:
-            refused.append(re.sub(r"[^\w-]", "", flag.name, flags=re.ASCII)[:40])
-    if names := ", ".join([*filter(None, dict.fromkeys(refused))][:_MOST_NAMED]):
-        notices.append(
-            f"Left out {names}: a report may pass only what a comment may, with plain values. "
-            "Add any that you trust after --."
-        )
-    return options, args, notices
+            if name := re.sub(r"[^\w-]", "", flag.name, flags=re.ASCII)[:40]:
+                passing.left_out.append(name)
+            if is_allowed(name, program) and flag.values != ["none"]:
+                passing.unreadable.append(name)
+    return passing
 
 
 def _of_koboldcpp(flags: Sequence[Flag]) -> Chosen:
@@ -81,7 +88,7 @@ def _of_llama_cpp(settings: Settings, flags: list[Flag], given: Options) -> Chos
             flags = [flag for flag in flags if flag.name not in _GENERATED]
     if any(map(names_a_draft, names)):
         notices.append("Without the report's draft model, this run cannot show speculative decoding.")
-        flags = [flag for flag in flags if not SPECULATION.fullmatch(flag.name)]
+        flags = [flag for flag in flags if names_a_draft(flag.name) or not SPECULATION.fullmatch(flag.name)]
     return options, flags, notices
 
 

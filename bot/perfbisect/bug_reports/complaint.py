@@ -1,0 +1,143 @@
+"""What a report complains of, and whether any workload can show that."""
+
+import re
+from typing import NamedTuple
+
+from perfbisect.bug_reports.reading import OwnWords, Reading
+from perfbisect.bug_reports.text import ReportText
+
+
+class Symptom(NamedTuple):
+    name: str
+    words: str
+    why: str  # no workload shows it
+    may_be_an_aside: bool = False  # in a report whose title is about speed
+
+
+_NO_SPEED = "perfbisect measures speed and memory, and goes around commits that fail"
+_SYMPTOMS = (
+    Symptom(
+        "a crash or an error",
+        r"crash\w*|seg\w* ?faults?|sig(segv|abrt|ill)|core dumped|abort(s|ed)|assert\w*|dies|hangs?|freez\w+"
+        r"|deadlock|device ?lost|compile bug|fail(s|ed|ure)? to"
+        r"|(cannot|can't|unable to) (load|run|start|build)",
+        _NO_SPEED,
+        may_be_an_aside=True,
+    ),
+    Symptom(
+        "wrong output",
+        r"garbage|gibberish|garbled|nonsens\w+|incoherent|corrupt\w*|perplexity|nans?|quality|accuracy"
+        r"|(wrong|incorrect|broken|bad|empty|repeat\w+) (output|answer|result|response)s?",
+        "a bisect compares speeds, and does not judge what is written",
+        may_be_an_aside=True,
+    ),
+    Symptom(
+        "later turns or a reused prompt",
+        r"re-?process\w*|cache (reuse|miss\w*|hits?|invalidat\w+)|prompt[- ]cach\w+|cached prompt"
+        r"|(second|2nd|next|later|subsequent|follow-?up) (chat )?(turn|message|request|prompt)s?"
+        r"|(every|each) (chat |new )?(turn|message)|checkpoints?"
+        r"|multi-?turn|context ?shift\w*|fast ?forward\w*|(not|never) reused",
+        "each request of a run is a new text",
+    ),
+    Symptom(
+        "images or sound",
+        r"(?<!docker )(?<!container )(?<!cuda )(?<!server )(images|pictures?|photos?)"
+        r"|vision|multi-?modal|mtmd"
+        r"|image (encod|process|input|gen|decod|slice|recog)\w*|an image"
+        r"|llava|audio|whisper|tts|stable diffusion",
+        "a run sends only text",
+    ),
+    Symptom(
+        "a change outside the project",
+        r"same (binary|executable)|(driver|mesa|kernel|bios|windows|macos|os) (update|upgrade|downgrade)"
+        r"|(old|new|updat|upgrad|downgrad)\w* (the |my )?(\w+ )?(driver|mesa|toolkit)s?",
+        "every build of a run has the same driver and toolchain",
+    ),
+    Symptom(
+        "a slowdown that comes with use",
+        r"over time|after (a while|some time|idl\w+|(\w+ ){1,2}(hours|minutes|requests))|until (a )?restart"
+        r"|(when|while) idle|leak\w*",
+        "each launch is fresh and short",
+    ),
+    Symptom(
+        "something other than the model's evaluation",
+        r"web ?ui|tokeniz\w+|power (draw|usage|consumption)|(compil\w+|build) times?|download\w* (speed|is)"
+        r"|quantizing|llama-quantize|imatrix|model (switch|swap)\w*",
+        "a run times only loading, prompts and generation",
+        may_be_an_aside=True,
+    ),
+)
+_DENIED = re.compile(r"\b(no|without|never|not|\w+n't)\b( \w+){0,2} $")
+_OF_SPEED = re.compile(
+    r"t/s|tps\b|tk/s|tok\w* ?(/|per )|generat|prompt proc|prefill|decod|inferenc|\b(tg|pp)\d*\b|throughput"
+)
+_SLOWER = re.compile(
+    r"slow|speed|perf|latency|faster|t/s|"
+    r"tps\b|tk/s|tok\w* ?(/|per )s|throughput|\b(tg|pp)\d*\b|(as|much) long"
+)
+_TIMINGS = re.compile(r"t/s|llama-bench", re.I)
+_METRICS = {
+    "peak_vram": r".*\b(vram|(gpu|video|device) mem|compute buffer)",
+    "peak_ram": r".*\b((more|high(er)?|increased?|excessive|doubles?|out of) (\w+ )?(ram|memory)"
+    r"|(ram|memory) (us|consum|incr|footprint|regress|error)|oom\b)",
+    "load_time": r"(?=.*\b(load(ing|s)?|initiali[sz]\w+|start-?up)\b).*\b(slow|long|speed|time|minutes)",
+}
+
+
+def read_complaint(report: ReportText, own: OwnWords, reading: Reading) -> None:
+    """Whoever gives a workload or a metric has chosen what to measure, whatever the report is about."""
+    is_chosen = bool(own.options.workload or own.options.metric or own.has_command)
+    title = report.title.lower()
+    prose = re.sub(r"(?<!\w)--?[a-z][\w-]*", "", report.prose.lower())
+    reasons = []
+    for symptom in _SYMPTOMS:
+        word = _word_for(symptom, prose)
+        if not word:
+            continue
+        is_an_aside = symptom.may_be_an_aside and _SLOWER.search(title) and not _word_for(symptom, title)
+        if is_chosen or is_an_aside:
+            reading.notices.append(f'Not used, since no run can show {symptom.name}: "{word}".')
+        else:
+            reasons.append(f'The report speaks of {symptom.name} ("{word}"), but {symptom.why}.')
+    metric = _metric_of(title)
+    if not (reasons or metric or is_chosen or _SLOWER.search(prose) or _TIMINGS.search(report.whole)):
+        reasons.append("The report does not speak of speed or memory, which is what a run measures.")
+    if reasons:
+        reasons[-1] += " To measure plain requests all the same, give --workload or --metric."
+        reading.doubts[:0] = reasons
+    if metric and not (own.options.metric or own.options.workload):
+        _read_metric(metric, report, own, reading)
+    elif metric and metric != own.options.metric:
+        reading.name_unused("the metric that the title suggests", [metric])
+
+
+def _word_for(symptom: Symptom, text: str) -> str | None:
+    for found in re.finditer(rf"\b(?:{symptom.words})\b", text):
+        if not _DENIED.search(text[max(0, found.start() - 40) : found.start()]):
+            return found[0][:40]
+    return None
+
+
+def _metric_of(title: str) -> str | None:
+    """Return None if the title is about the speed of prompts or generation."""
+    metric = next((metric for metric, words in _METRICS.items() if re.match(words, title)), None)
+    # A slowdown "when the model exceeds VRAM" is still one of speed.
+    if _OF_SPEED.search(title) or (metric != "load_time" and _SLOWER.search(title)):
+        return None
+    return metric
+
+
+def _read_metric(metric: str, report: ReportText, own: OwnWords, reading: Reading) -> None:
+    backend = own.options.backend or reading.options.get("--backend")
+    if metric == "peak_vram" and not (own.options.target or backend in ("cuda", "hip")):
+        problem = "which is measured only with CUDA and HIP"
+    elif metric == "load_time" and reading.args and "--workload" not in reading.options:
+        problem = "which needs a server's command"
+    elif metric != "load_time" and _SLOWER.search(report.prose.lower()):
+        problem = "and the text about speed"
+    else:
+        reading.options["--metric"] = metric
+        reading.notices.append(f"The title is about {metric}, so that is what is bisected.")
+        return
+    reason = f"The title is about {metric}, {problem}. Give --metric, or --workload to measure speed."
+    reading.doubt_option("--metric", "METRIC", reason)

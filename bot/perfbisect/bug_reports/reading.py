@@ -1,0 +1,61 @@
+"""What a report stands for: the parts that are certain, the parts in doubt, and what was not used."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from perfbisect.options import Options
+from perfbisect.pasted.command import read_command
+from perfbisect.result import Reported
+
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class OwnWords:
+    """What the user gave beside --from. A part that they give is never in doubt."""
+
+    options: Options = field(default_factory=Options)
+    versions: Sequence[str] = ()
+    has_flags: bool = False  # `--` was given, even with nothing after it
+
+    @property
+    def has_command(self) -> bool:
+        return bool(read_command(self.options.args).program)
+
+
+@dataclass
+class Reading:
+    """A part in doubt has a placeholder in capitals, so a reading with doubts cannot be run."""
+
+    versions: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)
+    args: list[str] = field(default_factory=list)
+    reported: list[Reported] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    lacks_flags: bool = False
+
+    @property
+    def args_to_show(self) -> list[str]:
+        return [*self.args, "FLAGS"] if self.lacks_flags else self.args
+
+    def doubt_option(self, option: str, placeholder: str, reason: str) -> None:
+        self.options[option] = placeholder
+        self.doubts.append(reason)
+
+    def doubt_flags(self, reason: str) -> None:
+        self.lacks_flags = True
+        self.doubts.append(f"{reason} Put the flags to use after `--`, or end with `--` to add none.")
+
+    def name_unused(self, what: str, names: Iterable[str]) -> None:
+        if text := listed(names):
+            self.notices.append(f"Not used, {what}: {text}.")
+
+
+def listed(names: Iterable[str]) -> str:
+    """Return each name once, and a count in place of the rest of a long list."""
+    distinct = list(dict.fromkeys(names))
+    text = ", ".join(distinct[:_MOST_NAMED])
+    if len(distinct) > _MOST_NAMED:
+        text += f" and {len(distinct) - _MOST_NAMED} more"
+    return text

@@ -1,0 +1,145 @@
+"""A report's program and flags, if it leaves no choice of them. Every other flag in it is named."""
+
+import re
+from collections.abc import Iterable
+
+from perfbisect.bug_reports.reading import OwnWords, Reading, listed
+from perfbisect.bug_reports.settings import Settings, SettingsFinder
+from perfbisect.bug_reports.text import ReportText
+from perfbisect.config.tables import Config
+from perfbisect.flags import split_flags
+from perfbisect.github.report_flags import PassingFlags, passing_flags
+from perfbisect.pasted.command import KOBOLDCPP, ONLY_PRINT, OPS
+from perfbisect.projects.koboldcpp.known import SPELLINGS
+from perfbisect.projects.llama_cpp.pasted import WORKLOADS
+from perfbisect.projects.llama_cpp.server_flags import first_spelling
+
+_VARIABLE = re.compile(r"\b((?:GGML|RADV|HSA|ROCBLAS|OMP|CUDA|HIP)_[A-Z_\d]{1,50})=(?!ON|OFF)")
+_BUILD_OPTION = re.compile(r"-D((?:GGML|LLAMA)_\w{1,40}=\w{1,20})\b")
+_CHOOSES_NO_CODE = re.compile(
+    r"\w+?_(CUDA|CUBLAS|HIP|HIPBLAS|VULKAN|METAL|SYCL|CURL|OPENSSL|CCACHE|BUILD_\w+)="
+)
+_IN_CAPITALS = re.compile(r"\b(?:GGML|LLAMA|RADV|HSA|OMP)_[A-Z_\d]{1,50}")
+# Without one of these, other code runs.
+_ESSENTIAL = re.compile(
+    r"-md|-hfr?d|--(model-draft|spec-draft-(model|hf)|draftmodel|rpc|lora.*|rerank.*|models-preset|config)"
+)
+_NO_SETTING = (*ONLY_PRINT, "-m", "--model", "-hf", "--host", "--port", "-v", "--verbose")
+
+
+def read_workload(
+    report: ReportText, finder: SettingsFinder, config: Config, own: OwnWords, reading: Reading
+) -> Settings:
+    candidates = finder.candidates()
+    passing = [passing_flags(settings, own.options, config.github) for settings in candidates]
+    settings, chosen = candidates[0], passing[0]
+    if not own.has_command:
+        _check_program(report, settings, own, reading)
+    commands = list(dict.fromkeys(map(_shown, candidates, passing)))
+    if len({_effect(each) for each in passing}) > 1:
+        chosen = _shared(passing)
+        if own.has_flags:
+            reading.name_unused("but for the flags that they share", commands)
+        else:
+            reading.doubt_flags(f"The report has several commands: {listed(commands)}.")
+    settings.models = list(dict.fromkeys(model for each in candidates for model in each.models))
+    reading.options = chosen.options | reading.options
+    reading.args = chosen.args
+    reading.notices += [*settings.notices, *chosen.notices]
+    _account_for_flags(report, finder, settings, chosen, own, reading)
+    _account_for_surroundings(report, settings, own, reading)
+    return settings
+
+
+def _check_program(report: ReportText, settings: Settings, own: OwnWords, reading: Reading) -> None:
+    is_named = bool(settings.flags or settings.models)
+    if settings.program == OPS or settings.program not in (*WORKLOADS, KOBOLDCPP):
+        reason = f"The report ran {settings.program}, which --from does not run."
+    elif report.other_project and not is_named:
+        reason = f"The report seems to be of {report.other_project}, which has its own versions and settings."
+    else:
+        return
+    if own.options.workload:
+        reading.notices.append(reason)
+    else:
+        reading.doubt_option("--workload", "WORKLOAD", f"{reason} Give --workload, or a command after `--`.")
+
+
+def _shown(settings: Settings, passing: PassingFlags) -> str:
+    return f"`{' '.join([settings.program, *passing.args])[:300]}`"
+
+
+def _effect(passing: PassingFlags) -> frozenset[tuple[str, ...]]:
+    """Return what is left of a command when spellings and order do not count."""
+    flags = ((_spelling(flag.name), *flag.values) for flag in split_flags(passing.args))
+    essential = ((name,) for name in passing.left_out if _ESSENTIAL.fullmatch(name))
+    return frozenset([*flags, *essential, *passing.options.items()])
+
+
+def _shared(passing: list[PassingFlags]) -> PassingFlags:
+    common = frozenset.intersection(*map(_effect, passing))
+    shared = PassingFlags({name: x for name, x in passing[0].options.items() if (name, x) in common})
+    for flag in split_flags(passing[0].args):
+        if (_spelling(flag.name), *flag.values) in common:
+            shared.args += [flag.name, *flag.values]
+    return shared
+
+
+def _account_for_flags(
+    report: ReportText,
+    finder: SettingsFinder,
+    settings: Settings,
+    chosen: PassingFlags,
+    own: OwnWords,
+    reading: Reading,
+) -> None:
+    passed = {_spelling(flag.name) for flag in split_flags([*chosen.args, *own.options.args])}
+    in_command = passed | {_spelling(flag.name) for flag in settings.flags}
+
+    def beyond(flags: Iterable[str], used: set[str]) -> list[str]:
+        return [flag for flag in flags if _spelling(flag) not in used and flag not in _NO_SETTING]
+
+    if chosen.left_out:
+        reading.notices.append(
+            f"Left out {listed(chosen.left_out)}: a report may pass only what a comment may, with plain "
+            "values. Add any that you trust after --."
+        )
+    elsewhere = beyond(finder.flags_named(report.whole), in_command)
+    # Beside a command, the text may well tell of other flags that were tried.
+    needed = beyond(finder.flags_named(report.title), passed)
+    if not chosen.args:
+        needed += elsewhere
+    needed += [name for name in chosen.left_out if _ESSENTIAL.fullmatch(name)] + chosen.unreadable
+    if needed and not own.has_flags:
+        reading.doubt_flags(f"The report names {listed(needed)}, but not in a command that can be passed on.")
+        elsewhere = [flag for flag in elsewhere if flag not in needed]
+    reading.name_unused("flags outside the command", elsewhere)
+
+
+def _account_for_surroundings(
+    report: ReportText, settings: Settings, own: OwnWords, reading: Reading
+) -> None:
+    variables = _VARIABLE.findall(report.whole)
+    if settings.command:
+        variables[:0] = (
+            name[:60] for name in settings.command.variables if not name.startswith("LLAMA_ARG_")
+        )
+        if wrappers := listed(settings.command.wrappers):
+            reading.notices.append(f"Left out {wrappers}. A target's `wrapper` can run such a program.")
+    if variables:
+        reading.notices.append(
+            f"Left out {listed(variables)}: a report sets no variable. To set one, put NAME=VALUE after --."
+        )
+    if options := [each for each in _BUILD_OPTION.findall(report.whole) if not _CHOOSES_NO_CODE.match(each)]:
+        reading.notices.append(
+            f"Left out the build options {listed(options)}. --cmake gives any that you trust."
+        )
+    in_title = _IN_CAPITALS.findall(report.title.replace("-D", " "))
+    if in_title and not (own.has_flags or own.options.cmake):
+        reading.doubt_flags(
+            f"The title is about {listed(in_title)}, and a report sets no variable or build option."
+        )
+
+
+def _spelling(flag: str) -> str:
+    return first_spelling(SPELLINGS.get(flag, flag))

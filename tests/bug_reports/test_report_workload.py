@@ -1,0 +1,135 @@
+"""The backend, model, flags and sizes that --from takes from a report, or leaves to the user."""
+
+import pytest
+
+from tests.support.reports import form
+
+TIMING = "prompt eval time =   900.00 ms / {} tokens (    1.50 ms per token,   666.67 tokens per second)"
+SERVER = "llama-server -m tiny-Q8_0.gguf -c 8192"
+
+
+def report_of(text="", title="It has become slow"):
+    return f"{title}\nb1005 is fine and b1008 is slow.\n\n{text}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("That is on my RTX 3060.", "--backend cuda"),
+        (f"{SERVER}\n\n{TIMING.format(6000)}", "--prompt-tokens 6000"),
+        ("### Models\n\nSome 8B [Q5_K_S](https://example.org/a/b-GGUF/tree/main)", "generated:dense-q5_k_s"),
+        ("I have a MacBook.", "--backend metal"),
+        ("I have an RTX 3060 and use Vulkan.", "--backend vulkan"),
+        ("cmake -B build -DGGML_VULKAN=ON", "--backend vulkan"),
+        ("An RTX 3060.\nllama-bench --device none -t 2", "--backend cpu"),
+        ("It shows with a 4K-token prompt.", "--prompt-tokens 4000 --workload server"),
+        ("The model is Some 8B in Q6_K, with a KV cache of q8_0.", "generated:dense-q6_k"),
+        ("llama-bench -m Some-8B.Q4KM.gguf", "generated:dense-q4_k_m"),
+    ],
+)
+@pytest.mark.slow(keep=3)
+def test_what_is_certain_is_taken(plan, commits, text, words):
+    planned = plan(report_of(text))
+    assert words in planned.command and "without a guess" not in planned.error
+
+
+@pytest.mark.parametrize(
+    ("title", "text", "left", "said", "words"),
+    [
+        ("Slower", "I use `-c 4096` and `--no-mmap`.", "-- FLAGS", "-c, --no-mmap", ["--", "-c", "4096"]),
+        ("Slower", "I have a Radeon RX 6600.", "--backend BACKEND", "hip, vulkan", ["--backend", "cpu"]),
+        ("Slower with long prompts", SERVER, "--prompt-tokens N", "long prompts", ["--prompt-tokens", "900"]),
+        ("Slower", "llama-bench -m a-Q4_0.gguf,b-Q8_0.gguf", "--model MODEL", "q4_0, q8_0", []),
+        ("Slower", "That is with fa=1, ngl=9.", "-- FLAGS", "-fa, -ngl", ["--backend", "cpu", "--"]),
+        ("Slower", "llama-server -c 512 -t 1\n\nllama-server -c 512 -t 2", "-c 512 FLAGS", "-t 2", ["--"]),
+        ("Slower", "llama-server -t $THREADS", "-- FLAGS", "names -t", ["--", "-t", "2"]),
+        ("Slower", f"{SERVER} -md draft.gguf", "-c 8192 FLAGS", "names -md", ["--"]),
+        ("Slower", f"{SERVER} --spec-type draft-mtp", "--model MODEL", "a trained model", []),
+        ("Flash attention is slower", SERVER, "-c 8192 FLAGS", "flash attention", ["--", "-fa", "on"]),
+        (
+            "Slower",
+            "CUDA is fine, and Vulkan is not.",
+            "--backend BACKEND",
+            "cuda, vulkan",
+            ["--backend", "cpu"],
+        ),
+        ("OpenCL is slower", "", "--backend BACKEND", "cannot build", ["--backend", "cpu"]),
+        ("Slower", f"{SERVER} -ngl 20", "--backend BACKEND", "is of a GPU", ["--backend", "cpu"]),
+        (
+            "Slower",
+            f"{TIMING.format(200)}\n{TIMING.format(5000)}",
+            "N",
+            "200, 5000",
+            ["--prompt-tokens", "90"],
+        ),
+        ("Slower", "llama-cli -f story.txt -t 2", "--prompt-tokens N", "-f", ["--prompt-tokens", "90"]),
+        ("Slower", "llama-bench -m Tuned-35B-Q4_0.gguf", "--model MODEL", "has experts", []),
+        ("Mamba is slower", "", "--model MODEL", "whose layers", []),
+        (
+            "Slower",
+            "llama-batched-bench -c 512",
+            "WORKLOAD",
+            "llama-batched-bench",
+            ["--workload", "server", "--"],
+        ),
+        ("Slower in LM Studio", "", "--workload WORKLOAD", "of LM Studio", ["--workload", "server"]),
+        ("Concurrent use is slower", SERVER, "--concurrency N", "concurrent", ["--concurrency", "2"]),
+    ],
+)
+@pytest.mark.slow(keep=4)
+def test_a_part_in_doubt_is_left_to_the_user(plan, commits, title, text, left, said, words):
+    refused = plan(report_of(text, title))
+
+    assert refused.status == 2 and said in refused.error
+    assert refused.command.startswith("b1005 b1008 ") and left in refused.command
+    completed = plan(report_of(text, title), *(words or ["--model", "generated:dense-q8_0"]))
+    assert completed.status == 0, completed.error
+
+
+@pytest.mark.parametrize(
+    ("title", "text", "said"),
+    [
+        ("Slow chats", "From the second message on, the cached prompt is not reused.", "a new text"),
+        ("Slower", "Only requests with a picture are slow.", "only text"),
+        ("Slower", "The same binary is fast with the old NVIDIA driver.", "the same driver"),
+        ("Segmentation fault while loading", "", "commits that fail"),
+        ("Only nonsense comes out", "The speed is as usual.", "does not judge what is written"),
+        ("Slower", "It sets in after a few hours.", "fresh and short"),
+    ],
+)
+def test_a_symptom_that_no_run_can_show_is_refused(plan, commits, title, text, said):
+    refused = plan(report_of(text, title))
+
+    assert refused.status == 2 and said in refused.error
+    assert "Not used, since no run can show" in plan(report_of(text, title), "--workload", "server").notices
+
+
+def test_a_form_a_log_or_an_aside_is_no_symptom(plan, commits):
+    text = """b1002 is fine. I run the docker image, and there is no crash. My editor crashed once.
+- [x] I searched for issues about crashes and images.
+![image](https://example.org/pictures/1.png)
+server  | 0.29 I srv  get_availabl: updating prompt cache
+```
+forcing full prompt re-processing; loaded multimodal model
+```"""
+    planned = plan(form(command="llama-server -c 4096 --cache-reuse 0 --ctx-checkpoints 2", text=text), "--")
+
+    assert "without a guess" not in planned.error
+    assert 'no run can show a crash or an error: "crashed"' in planned.notices + planned.error
+
+
+def test_what_is_not_used_is_named(plan, commits):
+    text = (
+        f"{SERVER} --port 1\n\nNeither --no-mmap nor flash attention helps. Nor does other-Q4_0.gguf.\n"
+        f"{TIMING.format(12)}\n### GGML backends\n\nCPU\n### Hardware\n\nI have not tried Vulkan."
+    )
+    notices = plan(report_of(text)).notices
+    for said in (
+        "Left out --port",
+        "flags outside the command: --no-mmap.",
+        "names in words: flash attention.",
+        "models: other-Q4_0.gguf.",
+        "sizes in tokens: 12.",
+        "backends: vulkan.",
+    ):
+        assert said in notices
