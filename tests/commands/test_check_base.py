@@ -139,6 +139,19 @@ def test_what_another_working_clone_has_checked_out_is_no_default_branch(toy, se
     toy.repo.git("checkout", "-q", "topic")
     toy.repo.git("clone", "-q", ".", "../mine")
     assert check(cli) == (1, served)
+    toy.repo.git("branch", "-m", "main", "stable")
+    for arguments in (["update-ref", "-d", "refs/remotes/origin/main"], ["checkout", "-q", "--detach"]):
+        toy.repo.git("-C", "../mine", *arguments)
+        assert check(cli)[0] == 2
+    toy.repo.git("checkout", "-q", "stable")
+    assert check(cli) == (1, served)
+
+
+def test_a_commit_fetched_onto_a_new_repositorys_branch_is_refused(toy, served, cli):
+    mine = Repo(toy.folder / "mine")
+    mine.git("fetch", "-q", "--depth=1", (toy.folder / "server.git").as_uri(), "topic")
+    mine.git("reset", "-q", "--hard", "FETCH_HEAD")
+    assert check(cli)[0] == 2
 
 
 def test_without_a_remote_only_a_usual_name_is_the_main_branch(toy, served, cli):

@@ -134,8 +134,16 @@ class BaseFinder:
         for names in _USUAL_NAMES:
             if found := [name for name in names if self._is_known(name)]:
                 return found
-        if self._listing and self._listing.head and self._listing.head != self.branch:
-            return [self._listing.head]
+        return self._checked_out_on_remote()
+
+    def _checked_out_on_remote(self) -> list[str]:
+        """A working clone's branch will do if it is the only one there, or does not hold the change."""
+        if not (self._listing and self._listing.head):
+            return []
+        name = self._listing.head
+        is_alone = sum(ref.startswith("refs/heads/") for ref in self._listing.refs) == 1
+        if is_alone or not self.repository.is_ancestor(self._last_commit, self._fetched(name)):
+            return [name]
         return []
 
     def _is_known(self, name: str) -> bool:
@@ -151,7 +159,8 @@ class BaseFinder:
         holds_change = bool(local and self.repository.is_ancestor(self._last_commit, local))
         if holds_change and not any(tips):
             tips.append(self._on_remote(name))
-        if with_local and not (holds_change and any(tips)):
+        # A shallow fetch of any commit may have been put on the branch that `git init` made.
+        if with_local and not (holds_change and (any(tips) or self.repository.shallow)):
             tips.append(local)
         return [tip for tip in tips if tip]
 

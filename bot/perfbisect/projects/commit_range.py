@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.history.clones import uncommitted
 from perfbisect.history.ends import resolve_ends
@@ -133,9 +132,3 @@ def _named_kind(request: Request) -> Project | None:
 
 def project_at(request: Request, repository: Repository, commit: str) -> Project | None:
     return _named_kind(request) or next((each for each in KNOWN if each.is_own(repository, commit)), None)
-
-
-def main_branches(repository: Repository, config: Config) -> list[str]:
-    """Those that changes are made for. They need not exist."""
-    names = repository.default_branch, KOBOLDCPP_BRANCH, config.watch.branch, *config.github.branches
-    return list(dict.fromkeys(filter(None, names)))
