@@ -12,6 +12,7 @@ def test_the_demo_finds_the_commit_that_walks_by_column(cli):
     ((culprit,),) = ran.blamed
     assert ran.result["commits"][culprit]["subject"] == "Sum the grid column by column"
     assert (ran.status, ran.result["command"]) == (0, "perfbisect demo")
+    assert ran.target["findings"][0]["explanation"]["kernels"][0]["name"] == "sum"
 
 
 def test_help_imports_nothing_heavy():

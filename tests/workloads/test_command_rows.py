@@ -48,7 +48,27 @@ def test_a_spread_under_its_own_label_or_key_is_no_metric():
 
 @pytest.mark.parametrize("name", ["parse_error", "sort/std", "rms_norm", "BM_variance", "error_path", "std"])
 def test_a_benchmark_that_only_sounds_like_a_spread_is_kept(name):
-    assert amounts(f"parse 1\n{name} 2\n", pattern=NAMED) == {"name=parse": 1, f"name={name}": 2}
+    assert amounts(f"parse 1\n{name} 2\nload 3", pattern=NAMED)[f"name={name}"] == 2
+
+
+def test_an_error_beside_every_row_is_a_spread():
+    assert amounts("a 10\na_error 1\nb 20\nb_error 2", pattern=NAMED) == {"name=a": 10, "name=b": 20}
+
+
+def test_units_of_several_kinds_still_label_their_rows():
+    found = amounts("BenchmarkX 100 12 ms/op 64 B/op", pattern=r"(?P<value>\d+) (?P<unit>\S+/op)")
+    assert found == {"unit=ms/op": 12, "unit=B/op": 64}
+
+
+def test_rows_of_json_are_named_by_the_first_field_that_tells_them_apart():
+    rows = [{"name": name, "family_index": index, "t": index + 1} for index, name in enumerate("ab")]
+    assert amounts(rows, json="*.t") == {"name=a": 1, "name=b": 2}
+    assert amounts([{"simd": True, "t": 1}, {"simd": False, "t": 2}], json="*.t") == {
+        "simd=True": 1,
+        "simd=False": 2,
+    }
+    rows = [{"name": "a", "bytes": size, "t": size} for size in (64, 1000)]
+    assert amounts(rows, json="*.t", labels=["name"]) == {"name=a,bytes=64": 64, "name=a,bytes=1000": 1000}
 
 
 def test_a_config_that_selects_only_a_spread_gets_it():
@@ -114,6 +134,8 @@ def test_a_label_may_have_a_dot_or_be_in_some_rows_only():
         ("encode time: 1\ndecode time: 5\nencode time: 3", TIME, {"row=encode": 2, "row=decode": 5}),
         ("warmup time: 9\ntime: 1", TIME, {"row=warmup": 9, "": 1}),
         ("size=8 time: 1\nsize=64 time: 5", TIME, {"size=8": 1, "size=64": 5}),
+        ("sort 64 time: 1\nsort 128 time: 5", TIME, {"sort=64": 1, "sort=128": 5}),
+        ("fib 20   time: 1\nfib 25   time: 5", TIME, {"fib=20": 1, "fib=25": 5}),
         ("sort\n  time: 1\nhash\n  time: 5", TIME, {"row=sort": 1, "row=hash": 5}),
         (
             "Benchmark 1: a\n  Time (mean ± σ): 1 ms\nBenchmark 2: a\n  Time (mean ± σ): 5 ms",

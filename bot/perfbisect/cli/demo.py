@@ -25,11 +25,11 @@ _PROGRAM = """#include <stdio.h>
 
 #define VERSION {version}
 #define SIDE 1024
-#define PASSES 8
+#define PASSES 64 /* enough for a profiler that samples at each tick of the kernel */
 
 static volatile unsigned grid[SIDE][SIDE];
 
-static unsigned sum(void) {{
+__attribute__((noinline)) static unsigned sum(void) {{
     unsigned total = 0;
     for (int {outer} = 0; {outer} < SIDE; {outer}++)
         for (int {inner} = 0; {inner} < SIDE; {inner}++)

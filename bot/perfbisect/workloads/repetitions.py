@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from perfbisect.workloads.row_words import CENTRES, SPREADS, split_statistic
+from perfbisect.workloads.row_words import CENTRES, SPREADS, are_sizes, split_statistic
 from perfbisect.workloads.rows import Row
 
 # Benchmarks are also named "parse_error" or "sort/std". Only the rows beside them tell which is meant.
@@ -30,10 +31,13 @@ def _without_spreads(rows: Sequence[Row]) -> Sequence[Row]:
     for key, label in labels:
         stem, statistic = split_statistic(label)
         statistics[key, stem].add(statistic)
+    # If every row has an "_error" beside it, that is the harness's doing.
+    beside_all = set.intersection(*statistics.values()) if statistics else set()
     spreads = set()
     for key, label in labels:
         stem, statistic = split_statistic(label)
-        if _is_spread(stem, statistic, statistics[key, stem] - {statistic}):
+        others = statistics[key, stem] - {statistic}
+        if _is_spread(stem, statistic, others) or (others and statistic in beside_all & SPREADS):
             spreads.add((key, label))
     return [row for row in rows if not _row_is_spread(row, spreads)] or rows
 
@@ -62,6 +66,7 @@ def _told_apart(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     if len(rows) == 1:
         yield "", list(rows)
         return
+    rows = _with_sizes(rows)
     shared = set(rows[0].details).intersection(*(row.details for row in rows))
     described = [_described(row, shared) for row in rows]
     shared = set(described[0][0]).intersection(*(details for details, _ in described))
@@ -79,8 +84,29 @@ def _told_apart(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
                 " ".join(details), statistic, set(by_statistic) - {statistic}
             ):
                 kept[*details, statistic] = repeated
-    for details, repeated in kept.items():
-        yield _named(details) if len(kept) > 1 else "", repeated
+    if len(kept) == 1:
+        yield "", *kept.values()
+    else:
+        yield from zip(map(_named, _shortest(list(kept))), kept.values(), strict=True)
+
+
+def _with_sizes(rows: Sequence[Row]) -> list[Row]:
+    """Add to the rows' details those of their whole numbers that are sizes."""
+    in_all = [key for key in rows[0].integers if all(key in row.integers for row in rows)]
+    sizes = [key for key in in_all if are_sizes({row.integers[key] for row in rows})]
+    return [
+        replace(row, details=[*row.details, *(f"{key}={row.integers[key]}" for key in sizes)]) for row in rows
+    ]
+
+
+def _shortest(names: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
+    """Leave out fields that tell no more rows apart: an index changes when a benchmark is added."""
+    keys = dict.fromkeys(detail.partition("=")[0] for name in names for detail in name if "=" in detail)
+    for key in reversed(keys):
+        shorter = [tuple(detail for detail in name if not detail.startswith(f"{key}=")) for name in names]
+        if all(shorter) and len(set(shorter)) == len(names):
+            names = shorter
+    return names
 
 
 def _described(row: Row, shared: set[str]) -> tuple[list[str], str]:

@@ -1,7 +1,8 @@
 """What the words of a row say: whether it is a statistic of other rows, and what sets it apart from them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from itertools import pairwise
 
 from perfbisect.workloads.tables import Place
 from perfbisect.workloads.units import is_unit
@@ -34,8 +35,10 @@ _SETTINGS = _word_set(
     "size sizes n m k len length threads batch bs dim depth width height level workers concurrency arg "
     "param benchmark test case shape prompt gen family"
 )
-_HOLDS_SETTINGS = frozenset({"params", "parameters", "args", "arguments"})
+_HOLDS_SETTINGS = _word_set("params parameters args arguments config options settings tags")
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?")
+_INTEGER = re.compile(r"(?:([^\W\d]\w*)[ \t=#]+|^\s*)(\d{1,12})(?=:?\s|,\s)(?!\s[a-zµμ]s\b)")
+_LEAST_SIZE = 16
 _GENERATED = re.compile(r"(?=[a-f]*\d)[\da-f]{7}|\d\d:\d\d|\d{4}-\d\d|^/|\btmp")
 
 
@@ -63,6 +66,10 @@ def text_details(place: Place) -> list[str]:
     """Return what a row's line, section and table say of it, without all that may be counted or measured."""
     own = list(_line_details(place.before)) or list(_line_details("0 " + place.after.lstrip()))
     details = [*_line_details(place.section), *own]
+    # criterion pads a name such as "fib 20" to its column.
+    padded = re.match(r"([^\W\d]\S*) (\d{1,4})  ", place.before)
+    if padded and padded[1] in own:
+        details.append(f"{padded[1]}={padded[2]}")
     for column in place.columns:
         # JMH puts the names of its parameters in brackets.
         is_setting = column.title.lower() in _SETTINGS or re.fullmatch(r"\(\w+\)|Param: .*", column.title)
@@ -79,11 +86,45 @@ def field_details(fields: Mapping[str, object]) -> Iterator[str]:
             for name, setting in field.items():
                 if not set(words_of(name)) <= _COUNTERS:
                     yield f"{key}.{name}={label_text(setting)}"
+        elif isinstance(field, bool):
+            yield f"{key}={field}"
         elif isinstance(field, str) and not _NUMBER.match(field):
             if not (key_words <= _COUNTERS or _GENERATED.search(field) or _is_counter(field)):
                 yield f"{key}={field}"
         elif isinstance(field, float | str) and key_words & _SETTINGS and _is_whole(field):
             yield f"{key}={label_text(field)}"
+
+
+def text_integers(place: Place) -> dict[str, int]:
+    """Return the whole numbers before a row's value, each under the word before it. Some may be sizes."""
+    if re.match(r"Benchmark[A-Z_]", place.before):  # Go's first number counts iterations, and is often round.
+        return {}
+    integers: dict[str, int] = {}
+    for word, digits in _INTEGER.findall(place.before):
+        if word.lower() not in _COUNTERS and word.lower() not in _SETTINGS:
+            integers.setdefault(word or "size", int(digits))
+    return integers
+
+
+def field_integers(fields: Mapping[str, object]) -> dict[str, int]:
+    """Return the same of a JSON object."""
+    return {
+        key: int(field)
+        for key, field in fields.items()
+        if isinstance(field, float) and _is_whole(field) and _COUNTERS.isdisjoint(words_of(key))
+        if _SETTINGS.isdisjoint(words_of(key))
+    }
+
+
+def are_sizes(integers: Set[int]) -> bool:
+    """Sizes are chosen, like 64, 128 and 1000. Measured numbers are less round, and counters step evenly."""
+    ordered = sorted(integers)
+    if len(ordered) < 2 or ordered[-1] < _LEAST_SIZE:
+        return False
+    steps = {later - earlier for earlier, later in pairwise(ordered)}
+    if len(ordered) > 2 and len(steps) == 1:
+        return False
+    return all(each.bit_count() == 1 or re.fullmatch("[125]0+", str(each)) for each in ordered)
 
 
 def label_text(value: object) -> str:
@@ -128,4 +169,4 @@ def _is_name(word: str, *, is_first: bool) -> bool:
 
 
 def _may_be_unit(word: str) -> bool:
-    return is_unit(word) or "/" in word or len(word) < 3
+    return is_unit(word) or "/" in word or word in ("k", "K", "M", "G")

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from perfbisect.config.workload import MetricTable
 from perfbisect.workloads.json_text import documents
 from perfbisect.workloads.numbers import Printed, read_number
-from perfbisect.workloads.row_words import field_details, label_text, split_statistic, text_details
+from perfbisect.workloads.row_words import (
+    field_details,
+    field_integers,
+    label_text,
+    split_statistic,
+    text_details,
+    text_integers,
+)
 from perfbisect.workloads.tables import Layout
 from perfbisect.workloads.unit_sources import names_unit, unit_field, unit_in_text, word_after
 from perfbisect.workloads.units import conversion, is_unit
@@ -27,6 +34,7 @@ class Row:
     number: Printed
     unit: str  # as printed, or empty
     details: Sequence[str]  # what else the output says of this row
+    integers: Mapping[str, int]  # beside it, of which only the other rows tell whether they are sizes
     statistic: str | None = None  # where the harness states it; empty for a repetition
 
 
@@ -47,10 +55,14 @@ def find_rows(metric: MetricTable, text: str) -> list[Row]:
 
 def _text_rows(metric: MetricTable, pattern: str, text: str) -> Iterator[Row]:
     layout = Layout(text)
-    for match in re.finditer(pattern, text, re.MULTILINE):
+    matches = list(re.finditer(pattern, text, re.MULTILINE))
+    unit_is_label = _has_several_kinds_of_unit(matches)
+    for match in matches:
         labels = {name: found.strip() for name, found in match.groupdict().items() if found is not None}
         value = labels.pop("value", None)
-        stated_unit = labels.pop("unit", "").strip("()[]")
+        stated_unit = labels.get("unit", "").strip("()[]")
+        if not unit_is_label:
+            labels.pop("unit", None)
         if value is None or _unread(labels, value):
             continue
         # JMH prints what is too small to measure as "≈ 10⁻⁴".
@@ -63,9 +75,17 @@ def _text_rows(metric: MetricTable, pattern: str, text: str) -> Iterator[Row]:
         if stated_unit and not (is_unit(unit) and (stated_unit in unit or not is_unit(stated_unit))):
             unit = number.unit or stated_unit
         for name, label in list(labels.items()):
-            if label == unit and match.start(name) >= number.span[1] and conversion(unit, metric.unit):
+            is_the_unit = label == unit and match.start(name) >= number.span[1] and name != "unit"
+            if is_the_unit and conversion(unit, metric.unit):
                 del labels[name]
-        yield Row(labels, number, unit, text_details(place))
+        yield Row(labels, number, unit, text_details(place), text_integers(place))
+
+
+def _has_several_kinds_of_unit(matches: Sequence[re.Match[str]]) -> bool:
+    """Go prints "12 ns/op  64 B/op" on one line, and there the unit is all that names a row."""
+    units = {unit.strip() for match in matches if (unit := match.groupdict().get("unit"))}
+    sure = sorted(filter(is_unit, units))
+    return any(conversion(unit, sure[0]) is None for unit in sure)
 
 
 def _walk(
@@ -129,6 +149,7 @@ def _json_row(metric: MetricTable, labels: Mapping[str, str], holders: Holders, 
     if conversion(unit, metric.unit):
         labels = {key: label for key, label in labels.items() if key.rpartition(".")[2] != unit_key}
     details: list[str] = []
+    integers: dict[str, int] = {}
     statistic = None
     for fields, way_on in holders:
         others = {key: field for key, field in fields.items() if key != way_on and not names_unit(key)}
@@ -137,7 +158,8 @@ def _json_row(metric: MetricTable, labels: Mapping[str, str], holders: Holders, 
             for key in ("run_type", "aggregate_name", "run_name"):
                 others.pop(key, None)
         details += field_details(others)
-    return Row(labels, number, unit, details, statistic)
+        integers |= field_integers(others)
+    return Row(labels, number, unit, details, integers, statistic)
 
 
 def _google_statistic(fields: Mapping[str, object]) -> str | None:

@@ -15,11 +15,12 @@ _SPACE = r"[^\S\n]*"
 _MARGIN = rf"{_SPACE}[(\[]?(?:±|\+/?-|\?)(?:\([\d.]+%\))?{_SPACE}\d[\d.,]*(?:[eE][-+]?\d+)?%?"
 # The unit may follow a margin of error, as in JMH, or several figures, as in "1.0/2.0/3.0 ms".
 _AFTER = re.compile(
-    rf"(?:/\d[\d.]*)*(?:{_MARGIN})?[)\]*]*{_SPACE}[(\[]?(?P<unit>{_UNIT})(?![\w/]|-\w|{_SPACE}=|:{_SPACE}\S)"
+    rf"(?:/\d[\d.]*)*(?:{_MARGIN})?[)\]*]*{_SPACE}[(\[]?(?P<unit>{_UNIT})(?![\w/]|-\w|{_SPACE}=|:{_SPACE}\d)"
 )
 _NEXT_CELL = re.compile(rf'"?{_SPACE}[,|;]{_SPACE}"?(?P<unit>{_UNIT})"?{_SPACE}(?:[,|;]|$)')
 _BRACKETED = rf"(?:[(\[](?:\w+ in |in )?| in )(?P<unit>{_UNIT})[)\]]?"
 _BEFORE = re.compile(rf"{_BRACKETED}{_SPACE}[:=]?{_SPACE}$")
+_IN_KEY = re.compile(r'(?<!per)_(?P<unit>[num]s|sec|seconds)"?\s*[:=]?\s*$')
 _IN_TITLE = re.compile(rf"{_BRACKETED}$")
 _OF_WHOLE_TABLE = re.compile(rf"\(\w+ in (?P<unit>{_UNIT})\)")
 _PLAIN_KEYS = {"value", "values", "score", "result", "time", "times", "raw", "data", "samples", "elapsed"}
@@ -55,13 +56,12 @@ def unit_field(objects: Sequence[tuple[Mapping[str, object], str]], wanted: str)
         # "real_time" goes with "time_unit" before it goes with "unit".
         for name in sorted(units, key=lambda name: -len(key_words & set(words_of(name)))):
             subject = set(words_of(name)[:-1])
-            if subject and subject <= key_words:
-                return name, units[name]
-            if is_plain and (not subject or (is_unit(units[name]) and _fits(units[name], wanted))):
-                return name, units[name]
-            if not subject and _fits(units[name], wanted):
-                return name, units[name]
-            if subject == {"score"} and is_plain:
+            fits = _fits(units[name], wanted)
+            if subject:
+                applies = subject <= key_words or (is_plain and fits and is_unit(units[name]))
+            else:
+                applies = is_plain or fits
+            if applies:
                 return name, units[name]
     return "", ""
 
@@ -71,7 +71,13 @@ def names_unit(key: str) -> bool:
 
 
 def _named_elsewhere(place: Place) -> Iterator[str]:
-    for found in (_NEXT_CELL.match(place.after), _BEFORE.search(place.before), _IN_TITLE.search(place.title)):
+    for found in (
+        _NEXT_CELL.match(place.after),
+        _BEFORE.search(place.before),
+        _IN_KEY.search(place.before),
+        _IN_TITLE.search(place.title),
+        _IN_KEY.search(place.title),
+    ):
         if found:
             yield found["unit"]
     for column in place.columns:
