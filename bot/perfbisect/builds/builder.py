@@ -27,7 +27,7 @@ from perfbisect.request import Request
 from perfbisect.system import host
 from perfbisect.system.files import remove
 from perfbisect.system.home import home
-from perfbisect.system.ledger import own_folder_like
+from perfbisect.system.ledger import own_folder_like, owned
 from perfbisect.system.receipts import CCACHE_FILES
 from perfbisect.system.secrets import hide
 from perfbisect.system.shell import Shell
@@ -126,7 +126,8 @@ class Builder:
             is_placed = stamp.slot and Path(stamp.slot).is_relative_to(home())
             if is_placed or not (build := self._store.take(self._key, stamp.tree)):
                 continue
-            for path in list(build.folder.rglob("*")):
+            ours = (path for path in owned(build.folder.parent) if build.folder in path.parents)
+            for path in ours:
                 if not path.is_dir() and str(path.relative_to(build.folder)) not in stamp.sizes:
                     path.unlink(missing_ok=True)  # a launch left it
             if kept.names_a_slot(build.folder):

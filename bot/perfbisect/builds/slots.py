@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from perfbisect.system.files import remove
+from perfbisect.system.ledger import own_folder
 from perfbisect.system.locks import Waiting, free_slot, locked
 from perfbisect.system.native import native
+from perfbisect.system.receipts import EVERYTHING
 
 SOURCE, SCRATCH = "source", "build"
 _IDLE = {name: f"idle-{name}" for name in (SOURCE, SCRATCH)}
@@ -34,6 +36,7 @@ def building_in(parent: Path) -> Iterator[Path]:
 @contextmanager
 def standing_in(files: Path, slot: Path, waiting: Waiting) -> Iterator[None]:
     """Lets the paths of the slot's checkout lead to `files`."""
+    own_folder(slot, EVERYTHING)  # `clean` or a move of the home may have left none
     with locked(slot, waiting):
         _put_away(slot)
         native.link_folder(slot / SOURCE, files)

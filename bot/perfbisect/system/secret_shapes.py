@@ -54,6 +54,7 @@ _ASSIGNMENT = re.compile(
 _PLACEHOLDER = re.compile(r"(\\?\*){3}.*|\$[\w{(].*|[{<%].*[}>%s]|(?i:true|false|none|null|nullptr|string)")
 _EXPRESSION = re.compile(r"[*!]?[A-Za-z_]\w*((\.|->|::)[A-Za-z_]\w*)+\)*|[A-Za-z]*_[A-Za-z_]*\)*|.*[(\[{`].*")
 _LINE_START = re.compile(r"[-+ \t]*((export|ENV|ARG) +)?")
+_UNBROKEN = re.compile(r"[A-Za-z0-9+/]{20}|[0-9a-f-]{36}")  # unlike release-windows-2022
 _SHORTEST = 4
 
 
@@ -76,15 +77,17 @@ def _assigns_a_secret(found: re.Match[str]) -> bool:
     name, value = found["name"], found["quoted"] or found["bare"]
     if len(value) < _SHORTEST or _PLACEHOLDER.fullmatch(value) or value.startswith(("/", "~/", "./")):
         return False
+    if value.startswith((", ", " , ")):  # the quote ended a text, as in label("Password: ", field)
+        return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # botToken is bot_Token
     is_random = bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{8,}", value))
     if SECRET_NAME.search(name) or re.search(r"(?i)[-_.]pwd$|^[A-Z_]+_PASS$", words):
         return _is_literal(found, is_random)
-    if not DOUBTFUL_NAME.search(words) or not (found["sign"] or found["quote"]):
+    if not DOUBTFUL_NAME.search(words) or not (found["sign"] or (found["quote"] and words != "token")):
         return False
     is_key = name.lower().endswith("key")  # of a cache, a table or a cipher's row as often as not
     if is_random:
-        return len(value) >= 20 or name.isupper() or not is_key
+        return name.isupper() or not is_key or bool(_UNBROKEN.search(value))
     is_long_word = bool(re.fullmatch(r"[A-Za-z-]{12,}", value))
     return name.isupper() and not is_key and is_long_word and _is_literal(found, is_random)
 

@@ -202,7 +202,7 @@ class Process:
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """If perfbisect is killed, the next one to ask empties it."""
-    with free_slot(home() / "work" / "temporary") as slot:
+    with free_slot(home() / "work" / "temporary", ["files"]) as slot:
         remove(folder := slot / "files")
         folder.mkdir()
         try:
