@@ -85,7 +85,7 @@ def test_a_culprit_comes_with_the_function_that_took_the_time(program, repo, cli
 
     with Path("out/launches.csv").open() as rows:
         assert len(list(csv.DictReader(rows))) == ran.target["launches"] < count("launches")
-    work = count("launches"), count("builds")
+    work = count("launches") + 2, count("builds")  # a fresh pair, and no profile
     assert cli(good, culprit, "--json").target["findings"][0]["explanation"] == explanation
     assert (count("launches"), count("builds")) == work
 
@@ -143,7 +143,7 @@ def test_a_profile_that_fails_says_why_and_keeps_the_verdict(program, repo, cli,
     assert why in ran.target["findings"][0]["explanation"]["profile"]["missing"]
     assert not any(probe["failed_launches"] for probe in ran.target["probes"])
     launches = count("launches")
-    assert why in cli(good, culprit).out and count("launches") == launches
+    assert why in cli(good, culprit).out and count("launches") == launches + 2  # a fresh pair
 
 
 def test_scripts_are_not_launched_for_a_profile(toy, cli):

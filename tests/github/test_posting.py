@@ -1,5 +1,6 @@
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -59,6 +60,14 @@ def test_a_confirmed_commit_is_posted_at_once_and_as_text(github):
     until(lambda: "Confirmed" in github.bodies()[0])
     assert "`b7` `Ping @everyone <b>`, `tg32 100 → 80 t/s (-20.0%)`" in github.bodies()[0]
     live.finish(RESULT)
+
+
+def test_a_run_that_begins_anew_leaves_no_comment_running(github, live):
+    live(replace(STARTED, run="r0"))
+    live(STARTED)
+    live.finish(RESULT)
+    replaced, result = github.bodies()
+    assert "run r1 measures anew" in replaced and "Not reproduced" in result
 
 
 def test_progress_is_throttled(github):

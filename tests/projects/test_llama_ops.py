@@ -63,7 +63,8 @@ def test_a_case_is_followed_through_eras_and_new_parameters(repo, run, starts):
     assert "is taken to be" in ran.err
     assert not ran.target.get("model") and not (home() / "models").exists()
     launches = starts()
-    assert run(good, "main").target["findings"] == [finding] and starts() == launches
+    assert run(good, "main").target["findings"] == [finding]
+    assert 0 < len(starts()) - len(launches) <= 4  # a fresh pair of the ends, and one of the step
 
 
 def test_compare_reads_every_kind_of_row(repo, run):

@@ -25,7 +25,7 @@ Launches = Mapping[Node, Launch]  # those of one round
 Subjects = Callable[[Node], Subject | None]
 
 _ROUNDS_TO_BELIEVE = 3  # that a launch now fails, or gives other metrics
-_MOST_STEPS = _MOST_FAILED = 4
+_MOST_FAILED = 4  # commits that are tried again; what mends one mostly mends all
 _QUICK_FAILURE = 5  # times the slowest launch that worked. A hang is not sat through again
 
 
@@ -93,7 +93,7 @@ class Recheck:
         if not compared:
             return []
         steps = [(trial["before"], trial["after"]) for trial in self._journal.trials(experiment)]
-        inner = list(dict.fromkeys(steps))[:_MOST_STEPS] or list(combinations(compared[-1], 2))
+        inner = list(dict.fromkeys(steps)) or list(combinations(compared[-1], 2))
         return [*combinations(compared[0], 2), *inner]
 
     def _check_pair(
