@@ -85,7 +85,8 @@ def _told_apart(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
             ):
                 kept[*details, statistic] = repeated
     if len(kept) == 1:
-        yield "", *kept.values()
+        [repeated] = kept.values()
+        yield "", repeated
     else:
         yield from zip(map(_named, _shortest(list(kept))), kept.values(), strict=True)
 
