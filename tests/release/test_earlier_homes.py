@@ -33,6 +33,19 @@ def test_clean_frees_all_of_it_and_nothing_else(cli, release):
     assert cli("clean", "--all").status == 0 and files() == set(LOOKALIKES)
 
 
+def test_what_it_wrote_after_a_clean_is_freed_too(cli, release):
+    assert cli("clean").status == 0  # which begins the ledger, and does not shut that release out
+    unpack(release)
+    assert cli("runs").status == cli("clean", "--all").status == 0 and files() == set()
+
+
+def test_the_users_own_ccache_in_the_home_stays(cli, release, monkeypatch):
+    unpack(release)
+    plant(home(), ["ccache/a/b/entry"])
+    monkeypatch.setenv("CCACHE_DIR", str(home() / "ccache"))
+    assert cli("clean", "--all").status == 0 and files() == {"ccache/a/b/entry"}
+
+
 def test_clones_work_folders_and_twins_are_known_without_a_ledger(toy, cli):
     toy.history(100, 50)
     twin(f"twin:{ggufs.write(Path('m.gguf')).name}")

@@ -13,7 +13,7 @@ from perfbisect.errors import BadInput
 from perfbisect.journal.scrub import scrub
 from perfbisect.machine.facts import machine_key
 from perfbisect.system.databases import JOURNAL_FILES
-from perfbisect.system.ledger import begin_ledger, own_name
+from perfbisect.system.ledger import own_name, shutting_out_earlier_releases
 from perfbisect.system.locks import try_lock
 from perfbisect.system.secrets import noting_for_a_while, shown_command
 
@@ -72,16 +72,18 @@ _WAIT_SECONDS = 5  # for another command that is doing the same upgrade
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
     """Only with the home to itself: a run of an older perfbisect would fail on the new tables."""
-    begin_ledger()  # it reads the journal as the earlier release left it
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while _version(db, path) < VERSION:
-        if alone := try_lock(path.parent):
-            with alone:
-                _upgrade_file(db, path)
-        elif time.monotonic() > deadline:
-            raise BadInput(f"{path} must be upgraded, but another perfbisect is running. Wait for it to end.")
-        else:
-            time.sleep(0.05)
+    with shutting_out_earlier_releases():
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while _version(db, path) < VERSION:
+            if alone := try_lock(path.parent):
+                with alone:
+                    _upgrade_file(db, path)
+            elif time.monotonic() > deadline:
+                raise BadInput(
+                    f"{path} must be upgraded, but another perfbisect is running. Wait for it to end."
+                )
+            else:
+                time.sleep(0.05)
 
 
 def migrate_copy(db: sqlite3.Connection, path: Path) -> None:

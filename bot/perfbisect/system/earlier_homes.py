@@ -4,6 +4,7 @@ A thing is taken only if it has exactly the name that they gave it, and its cont
 """
 
 import json
+import os
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -149,7 +150,8 @@ def _reports(home: Path, journal: _Journal) -> Iterator[Receipt]:
 
 
 def _caches(home: Path, journal: _Journal) -> Iterator[Receipt]:
-    if journal.builds and (home / "ccache").is_dir():
+    is_the_users = Path(os.environ.get("CCACHE_DIR", "")).resolve() == (home / "ccache").resolve()
+    if journal.builds and (home / "ccache").is_dir() and not is_the_users:
         yield folder_receipt(home / "ccache", CCACHE_FILES)
     for folder in _named(home / "downloads", _DIGEST):
         if (folder / "revision").is_file():

@@ -4,7 +4,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,29 +18,32 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a path to write. A reader sees the old file or the new one, whenever we are killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(path.parent)
-    draft, lock = _locked_draft(path.parent)
-    try:
-        yield draft
-        native.rename(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-        os.close(lock)
+    with ExitStack() as held:
+        draft = _locked_draft(path.parent, held)
+        try:
+            yield draft
+            native.rename(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def _locked_draft(folder: Path) -> tuple[Path, int]:
-    """Make an empty draft, with the lock that shows others that its writer lives."""
+def _locked_draft(folder: Path, held: ExitStack) -> Path:
+    """Make an empty draft. Until `held` is closed, a lock shows others that its writer lives."""
     while True:
         draft = folder / f".{uuid.uuid4().hex}.draft"
         draft.touch()
-        # Until it is locked, another writer may take it for an abandoned one.
         try:
             lock = native.open_locked(draft, shared=True)
-        except FileNotFoundError:
-            continue
-        if lock is not None:
-            if draft.exists():
-                return draft, lock
-            os.close(lock)
+        except OSError:  # it has gone, or this file system has no locks, and then nobody takes a draft
+            pass
+        else:
+            if lock is None:
+                draft.unlink(missing_ok=True)
+            else:
+                held.callback(os.close, lock)
+        # Before it was locked, another writer may have taken it for an abandoned one.
+        if draft.exists():
+            return draft
 
 
 def abandoned_drafts(folder: Path) -> Iterator[Path]:

@@ -20,11 +20,26 @@ from perfbisect.system.receipts import ANY_CONTENT, Receipt, file_receipt, folde
 
 LEDGER = "perfbisect-ledger"
 _BEGUN = "begun"  # this file exists once all that earlier releases wrote has its receipts
+_SHUT = "shut"  # and this one once they refuse the home
 
 
 def begin_ledger() -> None:
-    if _has_begun():
+    if not _has_begun():
+        _adopt_earlier_files()
+
+
+@contextmanager
+def shutting_out_earlier_releases() -> Iterator[None]:
+    """Wrap the journal's upgrade. Until that is done, they may have written more since we last looked."""
+    if (home() / LEDGER / _SHUT).exists():
+        yield
         return
+    _adopt_earlier_files()
+    yield
+    (home() / LEDGER / _SHUT).touch()
+
+
+def _adopt_earlier_files() -> None:
     (home() / LEDGER).mkdir(parents=True, exist_ok=True)
     for receipt in earlier_receipts(home()):
         _append(receipt)
@@ -33,7 +48,7 @@ def begin_ledger() -> None:
 
 def end_ledger() -> None:
     """Delete the ledger itself, when all that it lists has gone."""
-    for file in [*_receipt_files(), home() / LEDGER / _BEGUN]:
+    for file in [*_receipt_files(), home() / LEDGER / _BEGUN, home() / LEDGER / _SHUT]:
         file.unlink(missing_ok=True)
     with suppress(OSError):
         (home() / LEDGER).rmdir()
