@@ -24,7 +24,7 @@ def test_the_same_comment_again_resumes(bot, tmp_path):
         status, result = run_target(bot, GITHUB_RUN_ID=run)
         assert (status, result.targets[0].findings[0].commits) == (0, [bot.commits[CULPRIT]])
         launched.append(counter.stat().st_size)
-    assert launched[0] == launched[1]
+    assert launched[1] - launched[0] == 4  # a fresh pair of the ends, and one of the step
 
 
 def test_the_runner_checks_the_ends_again(bot, tmp_path):
