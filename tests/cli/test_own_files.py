@@ -124,6 +124,12 @@ def test_check_sees_new_files_wherever_the_home_is(toy, cli, tmp_path, monkeypat
     assert toy.repo.git("status", "--porcelain").strip() == "?? new.sh"
 
 
+def test_check_sees_new_files_when_out_is_the_clone(toy, cli):
+    toy.add("$(sh out/new.sh || echo 100)")
+    (toy.repo.path / "new.sh").write_text("echo 50")
+    assert cli("check", "--out", toy.repo.path).status == 1
+
+
 def test_another_programs_database_is_refused_and_kept(toy, cli):
     toy.history(100, 50)
     home().mkdir()

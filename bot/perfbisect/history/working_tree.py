@@ -102,7 +102,7 @@ def _write_tree(user: Git, root: Path, repository: Repository, ours: Collection[
         untracked = map(
             os.fsdecode, git("ls-files", "-z", "--others", "--exclude-standard").split(b"\0")[:-1]
         )
-        new = [name for name in untracked if not any(each in ours for each in _with_parents(root / name))]
+        new = [name for name in untracked if not _is_among(ours, root, Path(name))]
         # A name that ends in a slash is another repository.
         skipped = [x for x in new if x.endswith("/") or (root / x).lstat().st_size > MAX_NEW_FILE]
         added = [name for name in new if name not in skipped]
@@ -117,8 +117,9 @@ def _write_tree(user: Git, root: Path, repository: Repository, ours: Collection[
         return _Files(git("write-tree", "--missing-ok").decode().strip(), added, left_out)
 
 
-def _with_parents(path: Path) -> list[Path]:
-    return [path, *path.parents]
+def _is_among(ours: Collection[Path], root: Path, name: Path) -> bool:
+    """The clone itself does not count, though it may be --out: that would leave out every new file."""
+    return any(root / each in ours for each in (name, *name.parents[:-1]))
 
 
 def _submodules(git: Callable[..., bytes], root: Path) -> list[str]:
