@@ -100,7 +100,7 @@ def test_a_title_about_loading_chooses_that_metric(plan, commits):
 @pytest.mark.parametrize(
     ("report", "message"),
     [
-        ("", "names no version"),
+        ("", "is empty"),
         (form().encode("utf-16"), "not UTF-8"),
         (form(version="b1900", text="b1002 is fine"), "The report names b1900"),
         ("KoboldCpp 1.56 is slow", "Add --project koboldcpp"),

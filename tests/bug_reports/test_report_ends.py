@@ -79,6 +79,8 @@ def test_ends_that_are_certain_are_taken(plan, commits, fields, ends):
         ({"version": "When I go to the commit {1002} and build it, all is well."}, "GOOD BAD", "is slow"),
         ({"text": "b1008 is good, b1004 is slow"}, "GOOD BAD", "--find faster"),
         ({"version": "", "text": "b1002: 20 t/s\nb1006: 40 t/s"}, "GOOD BAD", "b1006 is no slower"),
+        ({"title": "Slower from b1004 to b1008", "text": "I had b1002."}, "GOOD b1008", "b1002 or b1004"),
+        ({"title": "Slower in all builds from b1004 to b1008"}, "GOOD b1008", "whether b1004 is fast"),
         ({"title": "Slower than another program"}, "GOOD b1008", "an earlier version was faster"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.reports import form
+from tests.support.reports import TABLE, form
 
 TIMING = "prompt eval time =   900.00 ms / {} tokens (    1.50 ms per token,   666.67 tokens per second)"
 SERVER = "llama-server -m tiny-Q8_0.gguf -c 8192"
@@ -64,6 +64,18 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
         ),
         ("Slower", "llama-cli -f story.txt -t 2", "--prompt-tokens N", "-f", ["--prompt-tokens", "90"]),
         ("Slower", "llama-bench -m Tuned-35B-Q4_0.gguf", "--model MODEL", "has experts", []),
+        ("Slower", f"It happens only with --no-mmap.\n{SERVER}", "FLAGS", "--no-mmap", ["--", "--no-mmap"]),
+        ("Slower", f"It happens only in IQ2_XXS.\n{SERVER}", "--model MODEL", "iq2_xxs, q8_0", []),
+        ("Slower", "It does not happen on CUDA.", "BACKEND", "cuda, another", ["--backend", "cpu"]),
+        ("Slower", "llama-bench shows nothing.", "WORKLOAD", "does not show", ["--workload", "server"]),
+        ("Slower", "```\n[a]\nc = 512\n[b]\nc = 1024\n```", "FLAGS", "several models", ["--", "-c", "1024"]),
+        (
+            "Slower",
+            TABLE.format(tg=1) + TABLE.format(tg=2).replace("| fa |", "| x |"),
+            "FLAGS",
+            "-fa 1",
+            ["--"],
+        ),
         ("Mamba is slower", "", "--model MODEL", "whose layers", []),
         (
             "Slower",
@@ -116,6 +128,11 @@ forcing full prompt re-processing; loaded multimodal model
 
     assert "without a guess" not in planned.error
     assert 'no run can show a crash or an error: "crashed"' in planned.notices + planned.error
+
+
+def test_a_logs_advice_is_no_flag_of_the_reporters(plan, commits):
+    planned = plan(report_of("common_init: warming up, which --no-mmap makes slow"))
+    assert "Not used, flags outside the command: --no-mmap." in planned.notices
 
 
 def test_what_is_not_used_is_named(plan, commits):

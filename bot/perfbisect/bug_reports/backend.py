@@ -47,6 +47,8 @@ _ON_THE_CPU = re.compile(
 )
 _SEVERAL_GPUS = re.compile(r"\b(multi(ple)?|dual|two|several|[2-9]x?)[ -](\w+[ -])?gpus?\b", re.I)
 _BUILD_OPTION = re.compile(r"\b(?:-?D)?(?:GGML|LLAMA)_([A-Z]+)=(?:ON|on|1)\b")
+# A backend in such a sentence may be the one that is not meant.
+_CLEARS = re.compile(r"\b(not|no|\w+n['’]t|unaffected|than)\b|\b(is|works) (fine|ok)", re.I)
 _LAYERS = ("-ngl", "--n-gpu-layers", "--gpu-layers", "--gpulayers")
 
 
@@ -75,9 +77,11 @@ def read_backend(
 
 
 def check_gpus(report: ReportText, own: OwnWords, reading: Reading) -> None:
-    several = _SEVERAL_GPUS.search(report.title)
+    several = _SEVERAL_GPUS.search(report.conditions)
     if several and not (own.options.devices or own.options.target):
-        reason = f'The title speaks of "{several[0]}", which one GPU cannot show. Give --devices or --target.'
+        reason = (
+            f'The report speaks of "{several[0]}", which one GPU cannot show. Give --devices or --target.'
+        )
         reading.doubt_option("--devices", "GPUS", reason)
 
 
@@ -116,6 +120,8 @@ def _sources(report: ReportText, tables: Sequence[Table], flags: Sequence[Flag])
     in_prose = _named(re.sub(r"(?i)cuda version", "", report.prose))
     if _ON_THE_CPU.search(report.prose):
         in_prose.append("cpu")
+    if any(_named(sentence) and _CLEARS.search(sentence) for sentence in report.sentences):
+        in_prose.append("another")
     yield real(in_prose)
     of_cards = [backend for maker in makers for backend in _CARDS[maker][1]]
     if of_cards and _layers_of(flags) == {"0"}:

@@ -33,7 +33,7 @@ _SYMPTOMS = (
     ),
     Symptom(
         "later turns or a reused prompt",
-        r"re-?process\w*|cache (reuse|miss\w*|hits?|invalidat\w+)|prompt[- ]cach\w+|cached prompt"
+        r"re-?process\w*|cache[ -](reuse|ram|miss\w*|hits?|invalidat\w+)|prompt[- ]cach\w+|cached prompt"
         r"|(second|2nd|next|later|subsequent|follow-?up) (chat )?(turn|message|request|prompt)s?"
         r"|(every|each) (chat |new )?(turn|message)|checkpoints?"
         r"|multi-?turn|context ?shift\w*|fast ?forward\w*|(not|never) reused",
@@ -42,7 +42,7 @@ _SYMPTOMS = (
     Symptom(
         "images or sound",
         r"(?<!docker )(?<!container )(?<!cuda )(?<!server )(images|pictures?|photos?)"
-        r"|vision|multi-?modal|mtmd"
+        r"|vision|multi-?modal|mtmd|mmproj"
         r"|image (encod|process|input|gen|decod|slice|recog)\w*|an image"
         r"|llava|audio|whisper|tts|stable diffusion",
         "a run sends only text",
@@ -62,7 +62,7 @@ _SYMPTOMS = (
     Symptom(
         "something other than the model's evaluation",
         r"web ?ui|tokeniz\w+|power (draw|usage|consumption)|(compil\w+|build) times?|download\w* (speed|is)"
-        r"|quantizing|llama-quantize|imatrix|model (switch|swap)\w*",
+        r"|quantizing|llama-quantize|imatrix|chat template|model (switch|swap)\w*",
         "a run times only loading, prompts and generation",
         may_be_an_aside=True,
     ),
@@ -88,7 +88,7 @@ def read_complaint(report: ReportText, own: OwnWords, reading: Reading) -> None:
     """Whoever gives a workload or a metric has chosen what to measure, whatever the report is about."""
     is_chosen = bool(own.options.workload or own.options.metric or own.has_command)
     title = report.title.lower()
-    prose = re.sub(r"(?<!\w)--?[a-z][\w-]*", "", report.prose.lower())
+    prose = title + "\n" + re.sub(r"(?<!\w)--?[a-z][\w-]*", "", report.prose.lower())
     reasons = []
     for symptom in _SYMPTOMS:
         word = _word_for(symptom, prose)
@@ -100,7 +100,7 @@ def read_complaint(report: ReportText, own: OwnWords, reading: Reading) -> None:
         else:
             reasons.append(f'The report speaks of {symptom.name} ("{word}"), but {symptom.why}.')
     metric = _metric_of(title)
-    if not (reasons or metric or is_chosen or _SLOWER.search(prose) or _TIMINGS.search(report.whole)):
+    if not (reasons or metric or is_chosen or _is_about_speed(report)):
         reasons.append("The report does not speak of speed or memory, which is what a run measures.")
     if reasons:
         reasons[-1] += " To measure plain requests all the same, give --workload or --metric."
@@ -109,6 +109,15 @@ def read_complaint(report: ReportText, own: OwnWords, reading: Reading) -> None:
         _read_metric(metric, report, own, reading)
     elif metric and metric != own.options.metric:
         reading.name_unused("the metric that the title suggests", [metric])
+
+
+def _is_about_speed(report: ReportText) -> bool:
+    """Any report may mention speed in passing, so outside the title only a complaint counts."""
+    title = report.title.lower()
+    if _SLOWER.search(title) or "slow" in report.prose.lower():
+        return True
+    has_speeds = _SLOWER.search(report.prose.lower()) or _TIMINGS.search(report.whole)
+    return bool(has_speeds and re.search(r"regress|degrad|drop", title))
 
 
 def _word_for(symptom: Symptom, text: str) -> str | None:

@@ -143,6 +143,10 @@ class _Evidence:
         if newer and not (ends.good and is_called_slow):
             return Ends(ends.good, doubt=f"The report may complain of {ends.bad.name} or {newer[-1].name}.")
         if ends.good:
+            older = [version for version in others if version.age < ends.good.age]
+            is_measured = ends.good in self._measured or self._labels.speeds[ends.good]
+            if older and not (is_measured or Label.FAST in self._labels.of[ends.good]):
+                return Ends(None, ends.bad, f"The fast version may be {older[-1].name} or {ends.good.name}.")
             return ends
         edges = self._having(Label.SINCE, Label.SLOW, Label.BLAMED)
         if unread := [version for version in others if version not in edges]:

@@ -12,7 +12,8 @@ from perfbisect.bug_reports.versions import Version
 from perfbisect.result import Reported
 
 _BUILD_LINE = re.compile(r"\W*build: [0-9a-f]+ \(\d+\)")
-_BUILD_LINE_WITHIN, _CAPTION_WITHIN = 3, 25  # lines
+_BUILD_LINE_WITHIN = 3  # lines
+_CAPTION_WITHIN = 25  # lines
 _LONGEST_CAPTION = 80
 
 

@@ -58,7 +58,9 @@ _CLAUSE_END = re.compile(
     r"|\bbut\b(?=.{0,40}(?:[\ue000-\uf8ff]|\b(?:now|latest|new\w*|current|recent)\b))"
 )
 _SPEED = re.compile(r"(\d{1,6}(?:\.\d+)?)\W{0,3}(?:t/s|tps|tk/s|tok(?:en)?s? ?(?:/|per )s)")
-_LONGEST_CAPTION, _CAPTION_WITHIN, _LONGEST_LINE = 60, 25, 1500
+_LONGEST_CAPTION = 60
+_CAPTION_WITHIN = 25
+_LONGEST_LINE = 1500
 
 
 @dataclass
@@ -127,6 +129,8 @@ def _label_line(text: str, versions: dict[str, Version], labels: Labels) -> None
             re.search(rf"between{_FILLER}$", text[: first.start()]) and "and" in between
         )
         are_two = first[0] != second[0] and {first[0], second[0]} <= versions.keys()
+        # "All builds from A to B" are alike.
+        are_two = are_two and not re.search(r"\b(all|every) (build|version|release)", text[: first.start()])
         if are_two and (stand_together or _COMPARES.search(between)):
             older, newer = sorted((versions[first[0]], versions[second[0]]), key=lambda each: each.age)
             labels.pairs.append((older, newer))

@@ -45,7 +45,8 @@ _OWNED_BY_ANOTHER = re.compile(
 _VALUE_OF_A_FLAG = re.compile(r"(?<!\S)`?--?[a-z][\w-]* $")
 _GRAPHICS_CARD = re.compile(r"[1-5]0[5-9]0|1660|1650")
 _LOG_LINE = re.compile(r" = |namespace\(|ctxlimit|\w_\w+[:=]|speed:|time:")
-_MOST_ON_A_LINE, _CONTEXT = 20, 100
+_MOST_ON_A_LINE = 20
+_CONTEXT = 100
 
 
 class Form(Enum):

@@ -23,7 +23,7 @@ _LINK_TARGET = re.compile(r"\]\([^)\s]*\)")
 _BENCHMARKED = re.compile(r"^Model: (\S{3,150})$", re.M)  # by KoboldCpp
 _SIZE = re.compile(r"(?<![a-z\d.])(\d{1,4})(?:\.\d+)?b\b", re.I)
 _NOT_THE_MODEL = re.compile(r"mmproj|draft|vocab|lora", re.I)
-_OF_A_CACHE = re.compile(r"(?:\bkv|cache|-ct[kv]d?|type[-_][kv])\b[^\n,.;]{0,25}|\w+ (?:kv|cache)\b", re.I)
+_OF_A_CACHE = re.compile(r"(?:\bkv|cache|-ct[kv]d?|type[-_][kv])\b[^\n,.;]{0,25}|\b\w+ (?:kv|cache)\b", re.I)
 _EXPERTS_IN_LOG = re.compile(r"\b(?:n_expert|expert_count)\b[ \w]{0,30}= *[1-9]")
 _EXPERTS_FLAG = re.compile(r"moe|exps")
 # Their layers run code that no generated model has.
@@ -97,17 +97,17 @@ def _stand_in(
     """Return the generated model, if it is not the default, and the reason why none will do."""
     if re.search(r"--spec-type (?!none)|--usemtp", flags):
         return None, "Speculative decoding needs a trained model, and a generated one cannot show it."
-    if special := _OWN_LAYERS.search(report.title):
-        return None, f"The title is about {special[1]}, whose layers no generated model has."
+    if special := _OWN_LAYERS.search(report.conditions):
+        return None, f"The report is about {special[1]}, whose layers no generated model has."
     shape = _shape(report, flags, names, sources)
     if not shape:
         return None, "It is not clear whether the model has experts."
     quantisations = {each for name in names for each in quantisations_in(name)[-1:]}
-    in_title = set(quantisations_in(_OF_A_CACHE.sub("", report.title)))
+    needed = set(quantisations_in(_OF_A_CACHE.sub("", report.conditions)))
     if not quantisations:
         quantisations = set(quantisations_in(_OF_A_CACHE.sub("", report.prose))) - {"f16", "f32"}
-    if in_title and not in_title & quantisations:
-        quantisations |= in_title
+    if not needed & quantisations:
+        quantisations |= needed
     if not quantisations:
         return (f"{GENERATED}moe" if shape == "moe" else None), ""
     stand_ins = {generated_like(shape, each) for each in quantisations}

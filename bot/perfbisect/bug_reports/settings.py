@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from perfbisect.bug_reports.command import commands_in
-from perfbisect.bug_reports.tables import COLUMNS, Table, bench_args
+from perfbisect.bug_reports.tables import COLUMNS, Table, alike_tables, bench_args
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags
@@ -20,7 +20,8 @@ from perfbisect.projects.llama_cpp.pasted import WORKLOADS, take_models
 from perfbisect.projects.llama_cpp.presets import preset_flags
 from perfbisect.projects.llama_cpp.server_parser import server_at
 
-BENCH, SERVER = "llama-bench", "llama-server"
+BENCH = "llama-bench"
+SERVER = "llama-server"
 # argparse's Namespace, a settings file, or the benchmark's lines.
 _PRINTED = re.compile(
     r"""Namespace\(.*|\{\s*["']\w+["']: [^{}]{0,9999}|Flags: .*(?:\n\w+: .*){0,7}|NoAVX2=.*"""
@@ -40,6 +41,7 @@ class Settings:
     flags: list[Flag] = field(default_factory=list)
     models: list[str] = field(default_factory=list)
     command: PastedCommand | None = None
+    has_several_presets: bool = False
     notices: list[str] = field(default_factory=list)
 
 
@@ -60,7 +62,14 @@ class SettingsFinder:
         ]
         if self._is_koboldcpp:
             return self._of_koboldcpp(commands)
-        return [self._of_llama_cpp(command) for command in commands] or [self._of_llama_cpp(None)]
+        found = [
+            Settings(command.program, split_flags(command.args), command=command) for command in commands
+        ]
+        if not found:
+            notice = "The report has no command, so the flags are read from its tables."
+            of_tables = filter(None, map(bench_args, alike_tables(self._tables)))
+            found = [Settings(BENCH, split_flags(args), notices=[notice]) for args in of_tables]
+        return [self._completed(settings) for settings in found or [Settings("")]]
 
     def flags_named(self, text: str) -> list[str]:
         """Return the project's flags in the text, also those written as in `fa=1`."""
@@ -103,14 +112,7 @@ class SettingsFinder:
             candidates.append(Settings(KOBOLDCPP, flags, models, command))
         return candidates or [Settings(KOBOLDCPP)]
 
-    def _of_llama_cpp(self, command: PastedCommand | None) -> Settings:
-        if command:
-            settings = Settings(command.program, split_flags(command.args), command=command)
-        elif args := bench_args(self._tables):
-            settings = Settings(BENCH, split_flags(args))
-            settings.notices.append("The report has no command, so the flags are read from its tables.")
-        else:
-            settings = Settings("")
+    def _completed(self, settings: Settings) -> Settings:
         if not settings.program:
             # Without a command, the user has to give the flags that the text names.
             names = [flag.name for flag in settings.flags] or self.flags_named(self._report.prose)
@@ -146,5 +148,6 @@ class SettingsFinder:
                 if any(flag.name in source.options for flag in flags):
                     settings.flags[:0] = flags
                     if text != variables:
+                        settings.has_several_presets = len(re.findall(r"^\s*\[(?!\*)", text, re.M)) > 1
                         settings.flags = [flag for flag in settings.flags if flag.name != "--models-preset"]
                         settings.notices.append(notice)

@@ -18,7 +18,7 @@ _OF_A_PROMPT = re.compile(
     rf"|(?:prompt|prefill|input)s? of (?:about |~)?{_COUNT}"
 )
 _OTHER_SIZE = re.compile(
-    rf"{_COUNT}[ -]?(?:tok(?:en)?s?\b(?! ?/| per )|context|ctx|depth)"
+    rf"{_COUNT}[ -]?(?:tok(?:en)?s?\b(?! ?/| per )|context|ctx|depth|words)"
     rf"|\b(?:context|ctx|depth|prompt)s?\b[^\n\d]{{0,20}}{_COUNT}(?!\.\d| ?(?:t/s|tok\w* ?/|tps|ms|[mg]i?b))"
     r"|(?<![\w.,])(\d{1,3}k)\b"
 )
@@ -26,7 +26,8 @@ _IN_A_LOG = re.compile(
     r"(?:\bpp|\| *pp |@ ?d|(?:n_past|n_prompt_tokens|n_tokens) = +|ctxlimit: ?)(\d{4,7})\b"
 )
 _LONG = re.compile(
-    r"\b(long|large|big|high|deep|full)(er)?[ -](context|ctx|prompt|depth|input|conversation)s?\b"
+    r"\b(long|large|big|high|deep|full)(er)?[ -]"
+    r"(context|ctx|prompt|depth|input|conversation|chat|history|document|text)s?\b"
     r"|\bcontext (grows|fills|increases)|\bat depth\b"
 )
 _CONTEXT_FLAGS = ("-c", "--ctx-size", "--contextsize", "-fitc", "--fit-ctx")
@@ -44,7 +45,8 @@ def read_sizes(report: ReportText, settings: Settings, own: OwnWords, reading: R
     # A context that is only allocated says nothing of how much of it was filled.
     allocated = _values(flags, _CONTEXT_FLAGS)
     vague = [x for x in _sizes(_OTHER_SIZE, prose) if not any(_are_alike(x, other) for other in allocated)]
-    vague += _sizes(_IN_A_LOG, report.whole.lower())
+    # A log counts up as it reads a prompt.
+    vague += sorted(_sizes(_IN_A_LOG, report.whole.lower()))[-1:]
     sizes = sorted({*prompts, *vague})
     long_sizes = [size for size in sizes if size > _SHORT]
     used = [*_values(flags, _SIZE_FLAGS), int(reading.options.get("--prompt-tokens", 0))]

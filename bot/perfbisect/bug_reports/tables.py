@@ -1,6 +1,7 @@
 """The figures that a report pastes: llama-bench's tables, and KoboldCpp's benchmark."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -23,12 +24,21 @@ COLUMNS = {
     "ts": ("-ts", "tensor_split"),
     "mmap": ("-mmp", "use_mmap"),
     "dev": ("-dev", "devices"),
+    "lm": ("-lm", "load_mode"),
+    "embd": ("-embd", "embeddings"),
+    "noh": ("--no-host", "no_host"),
+    "fitt": ("-fitt", "fit_target"),
+    "fitc": ("-fitc", "fit_min_ctx"),
+    "poll": ("--poll", "poll"),
+    "ot": ("-ot", "tensor_buft_overrides"),
     "nopo": ("-nopo", "no_op_offload"),
 }
 _TEST = re.compile(r"(?:pp ?(\d{1,7}))?\+?(?:tg ?(\d{1,7}))?(?: ?@ ?d(\d{1,7}))?")
 _SPEED = re.compile(r"\W*(\d{1,7}(?:\.\d{1,6})?)(?![\d,])")
 _KOBOLDCPP_SPEED = re.compile(r"(Processing|Generation)Speed: (\d{1,7}\.\d+)")
-_MOST_TABLES, _MOST_ROWS = 30, 200
+_PLAIN = re.compile(r"[\w ./@+,?-]{1,60}")
+_MOST_TABLES = 30
+_MOST_ROWS = 200
 
 Row = dict[str, str]
 
@@ -52,6 +62,14 @@ def of_first_model(tables: Sequence[Table]) -> list[Table]:
     model = next((row.get("model") for table in tables for row in table.rows), None)
     kept = (replace(x, rows=[row for row in x.rows if row.get("model") in (model, None)]) for x in tables)
     return [table for table in kept if table.rows]
+
+
+def alike_tables(tables: Sequence[Table]) -> list[list[Table]]:
+    """Group those with the same columns. A setting has a column only if it is not the default."""
+    groups = defaultdict[frozenset[str], list[Table]](list)
+    for table in tables:
+        groups[frozenset(table.rows[0].keys() & COLUMNS.keys())].append(table)
+    return list(groups.values())
 
 
 def bench_args(tables: Sequence[Table]) -> list[str]:
@@ -90,7 +108,8 @@ def _bench_tables(report: ReportText) -> Iterator[Table]:
                 header = [cell.lower() for cell in cells]
                 columns = {at: Table(number, lines[-1][0]) for at, x in enumerate(header) if "t/s" in x}
             cells = [cell.replace(" mostly ", " ") for cell in cells]  # as older builds name a model
-            row = {x: y for x, y in zip(header, cells, strict=False) if re.fullmatch(r"[\w ./@+,-]{1,60}", y)}
+            # A setting that cannot be shown safely is still known to be there.
+            row = {x: y if _PLAIN.fullmatch(y) else "?" for x, y in zip(header, cells, strict=False) if y}
             for at, table in columns.items() if len(cells) == len(header) and row.get("test") else ():
                 speed = _SPEED.match(cells[at])
                 if (

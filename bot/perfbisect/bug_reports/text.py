@@ -31,6 +31,7 @@ _PRINTED = re.compile(
 _BOILERPLATE = re.compile(
     r"\s*[-*] \[[ x]{1,3}\]|\W*(please (answer|provide|include|describe)|no response)", re.I
 )
+_A_CONDITION = re.compile(r"\b(only|unless|specific\w*|(happens|occurs) (with|when|if))\b", re.I)
 _LINK = re.compile(r"https?://[^\s)\]>]+")
 _OTHER_PROJECT = re.compile(
     r"\b(ollama|lm[ -]?studio(?!-community)|llama[-_]cpp[-_]python|node-llama-cpp|llamasharp|gpt4all"
@@ -53,13 +54,17 @@ class Line:
     is_fenced: bool
 
     @cached_property
+    def is_printed(self) -> bool:
+        return bool(_PRINTED.search(self.text[:400]))
+
+    @cached_property
     def is_prose(self) -> bool:
         """Whether the reporter wrote it, and not a program or the form."""
         if self.field == "title":
             return True
         if self.is_fenced or self.field == "command":
             return False
-        return not (_PRINTED.search(self.text[:400]) or _BOILERPLATE.match(self.text))
+        return not (self.is_printed or _BOILERPLATE.match(self.text))
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ class ReportText:
     def of(cls, text: str) -> Self:
         if len(text) > MAX_BYTES or text.count("\n") > _MOST_LINES:
             raise BadInput(f"The report is over 1 MiB or {_MOST_LINES} lines. Save it without its logs.")
+        if not text.strip():
+            raise BadInput("The report is empty. Save its title and its text to the file.")
         clipped = "\n".join(line[:_LONGEST_LINE] for line in text.replace("\xa0", " ").splitlines())
         clipped = _CODE.sub(r"`\1`", _BREAK.sub("\n", clipped))
         # Only named entities that end in a semicolon: `&copy` may be part of a command.
@@ -106,6 +113,15 @@ class ReportText:
         """The reporter's own sentences, the title first, without links and commands."""
         sentences = (line.text for line in self.lines if line.is_prose and line.text.count(" -") < 4)
         return _LINK.sub(" ", "\n".join(sentences))
+
+    @cached_property
+    def sentences(self) -> list[str]:
+        return re.split(r"[.;!?]\s|\n", self.prose)
+
+    @cached_property
+    def conditions(self) -> str:
+        """The title, and the sentences that say what it takes. A run must have what these name."""
+        return "\n".join([self.title, *filter(_A_CONDITION.search, self.sentences[1:])])
 
     @cached_property
     def other_project(self) -> str | None:

@@ -13,6 +13,7 @@ class Topic(NamedTuple):
     option: str = ""  # otherwise only this option of perfbisect's does, with its placeholder
 
 
+_FLAG_OR_FILE = re.compile(r"(?<!\w)--?[a-z][\w-]*|(?<!\S)\S{0,200}(?:gguf|\db-)\S*")
 _TOPICS = (
     Topic(r"flash[ _-]?att\w+|fa|fattn", r"-fa|--flash-attn|--(no)?flashattention"),
     Topic(
@@ -48,13 +49,13 @@ _TOPICS = (
 
 
 def check_topics(report: ReportText, own: OwnWords, reading: Reading, *, has_command: bool) -> None:
-    """Beside a command, only the title counts: the text may well tell of what else was tried."""
-    words = [*reading.args, *reading.options.values()]
+    """Beside a command, only conditions count: the rest may well tell of what else was tried."""
+    words = [*reading.args, *own.options.args]
     if "embeddings" in (reading.options.get("--workload"), own.options.workload):
         words.append("--embedding")
     unused = []
-    # A file's name or a flag is no topic.
-    prose = re.sub(r"(?<!\w)--?[a-z][\w-]*|\S*(?:gguf|\db-)\S*", "", report.prose.lower())
+    prose = _FLAG_OR_FILE.sub("", report.prose.lower())
+    conditions = _FLAG_OR_FILE.sub("", report.conditions.lower())
     for topic in _TOPICS:
         found = re.search(rf"\b(?:{topic.words})\b", prose)
         if not found or (topic.flags and any(re.fullmatch(topic.flags, word) for word in words)):
@@ -62,9 +63,9 @@ def check_topics(report: ReportText, own: OwnWords, reading: Reading, *, has_com
         option, _, placeholder = topic.option.partition(" ")
         if option and getattr(own.options, option.removeprefix("--")):
             continue
-        is_in_title = "\n" not in prose[: found.start()]
+        is_a_condition = re.search(rf"\b(?:{topic.words})\b", conditions)
         reason = f'The report speaks of "{found[0]}", and nothing in the command stands for that.'
-        if own.has_flags or (has_command and not is_in_title and not option):
+        if own.has_flags or (has_command and not is_a_condition and not option):
             unused.append(found[0])
         elif option:
             reading.doubt_option(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from perfbisect.bug_reports.reading import OwnWords, Reading, listed
-from perfbisect.bug_reports.settings import Settings, SettingsFinder
+from perfbisect.bug_reports.settings import BENCH, Settings, SettingsFinder
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.config.tables import Config
 from perfbisect.flags import split_flags
@@ -24,6 +24,8 @@ _IN_CAPITALS = re.compile(r"\b(?:GGML|LLAMA|RADV|HSA|OMP)_[A-Z_\d]{1,50}")
 _ESSENTIAL = re.compile(
     r"-md|-hfr?d|--(model-draft|spec-draft-(model|hf)|draftmodel|rpc|lora.*|rerank.*|models-preset|config)"
 )
+_DENIAL = r"\b(?:no|not|nothing|\w{1,9}n['’]t|fine|normal|unaffected)\b"
+_BENCH_IS_BLIND = re.compile(rf"llama-bench.{{0,25}}{_DENIAL}|{_DENIAL}.{{0,25}}llama-bench", re.I)
 _NO_SETTING = (*ONLY_PRINT, "-m", "--model", "-hf", "--host", "--port", "-v", "--verbose")
 
 
@@ -32,7 +34,8 @@ def read_workload(
 ) -> Settings:
     candidates = finder.candidates()
     passing = [passing_flags(settings, own.options, config.github) for settings in candidates]
-    settings, chosen = candidates[0], passing[0]
+    settings = candidates[0]
+    chosen = passing[0]
     if not own.has_command:
         _check_program(report, settings, own, reading)
     commands = list(dict.fromkeys(map(_shown, candidates, passing)))
@@ -42,6 +45,8 @@ def read_workload(
             reading.name_unused("but for the flags that they share", commands)
         else:
             reading.doubt_flags(f"The report has several commands: {listed(commands)}.")
+    if settings.has_several_presets and not own.has_flags:
+        reading.doubt_flags("The report has presets for several models, and the first may not be the one.")
     settings.models = list(dict.fromkeys(model for each in candidates for model in each.models))
     reading.options = chosen.options | reading.options
     reading.args = chosen.args
@@ -57,6 +62,8 @@ def _check_program(report: ReportText, settings: Settings, own: OwnWords, readin
         reason = f"The report ran {settings.program}, which --from does not run."
     elif report.other_project and not is_named:
         reason = f"The report seems to be of {report.other_project}, which has its own versions and settings."
+    elif settings.program == BENCH and any(map(_BENCH_IS_BLIND.search, report.sentences)):
+        reason = "The report seems to say that llama-bench does not show it."
     else:
         return
     if own.options.workload:
@@ -106,9 +113,11 @@ def _account_for_flags(
         )
     elsewhere = beyond(finder.flags_named(report.whole), in_command)
     # Beside a command, the text may well tell of other flags that were tried.
-    needed = beyond(finder.flags_named(report.title), passed)
+    needed = beyond(finder.flags_named(report.conditions), passed)
     if not chosen.args:
-        needed += elsewhere
+        # Logs give advice about flags.
+        written = "\n".join(line.text for line in report.lines if not line.is_printed)
+        needed += beyond(finder.flags_named(written), in_command)
     needed += [name for name in chosen.left_out if _ESSENTIAL.fullmatch(name)] + chosen.unreadable
     if needed and not own.has_flags:
         reading.doubt_flags(f"The report names {listed(needed)}, but not in a command that can be passed on.")
