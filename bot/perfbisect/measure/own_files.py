@@ -11,6 +11,7 @@ from perfbisect.digest import file_hash
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal
 from perfbisect.measure.runner import Runner
+from perfbisect.system.tracing import CAN_TRACE
 
 _INSTALL_INSIDE = (
     "Have project.build write inside the checkout, as `pip install --target out .` and "
@@ -81,6 +82,8 @@ class _Launch:
 
     @staticmethod
     def of(runner: Runner, build: Build) -> "_Launch":
+        if not CAN_TRACE:
+            return _Launch(set(), set(), set())
         folder, opened = runner.traced(build)
         inside = {file for file in opened.read if file.is_relative_to(folder)}
         return _Launch({file.relative_to(folder) for file in inside}, opened.read - inside, opened.written)

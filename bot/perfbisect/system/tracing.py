@@ -1,4 +1,4 @@
-"""The files that a command reads. Only Linux can tell; elsewhere none is seen."""
+"""The files that a command reads. Only Linux can tell."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from perfbisect.system.shell import Shell, temporary_folder
 
+CAN_TRACE = sys.platform == "linux"
 _TRACER = Path(__file__).with_name("tracer.py")
 _OF_THE_KERNEL = ("/proc/", "/sys/", "/dev/")
 
@@ -25,9 +26,6 @@ class Opened:
 @contextmanager
 def tracing(shell: Shell, opened: Opened) -> Iterator[Shell]:
     """Give a shell for one command, which is too slow there to be timed. Fills `opened` afterwards."""
-    if sys.platform != "linux":
-        yield shell
-        return
     with temporary_folder() as folder:
         listing = folder / "opened"
         listing.touch()
