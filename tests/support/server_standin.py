@@ -34,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {})
         if FAULT == "busy" or (FAULT == "busy at times" and next(REQUESTS) % 2):
             return self.reply(503, {})
+        if FAULT == "frees its slot late" and next(REQUESTS) % 2:
+            return self.reply(404, {})
         return self.reply(200, complete(fields))
 
     def reply(self, status, answer):

@@ -95,7 +95,9 @@ def test_speeds_are_timed_from_outside_and_proxies_are_ignored(launch, monkeypat
     assert all(request.items() >= {"mirostat": 2, "ignore_eos": True}.items() for request in measured)
 
 
-@pytest.mark.parametrize("fault", ["library's timings", "recurrent", "slots take turns", "busy at times"])
+@pytest.mark.parametrize(
+    "fault", ["library's timings", "recurrent", "slots take turns", "busy at times", "frees its slot late"]
+)
 def test_the_same_work_has_the_same_speed_however_a_server_counts_and_caches(launch, fault):
     assert speeds(launch({"FAULT": fault}, **LONG)) == TRUE_SPEEDS
 

@@ -27,9 +27,9 @@ HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 0.5  # for a crashing server to end, so that the reason can say how
 _HANG_UP_SECONDS = 1
-# KoboldCpp turns requests away while its queue is full.
+# KoboldCpp answers 503 while it is busy, and the llama-server of 2023 404 until it has freed its slot.
 _WHILE_BUSY = tenacity.Retrying(
-    retry=tenacity.retry_if_result(lambda answer: answer.status == 503),
+    retry=tenacity.retry_if_result(lambda answer: answer.status in (404, 503)),
     wait=tenacity.wait_fixed(_POLL_SECONDS),
     stop=tenacity.stop_after_attempt(20),
     retry_error_callback=lambda state: state.outcome and state.outcome.result(),
