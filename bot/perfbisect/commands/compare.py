@@ -53,7 +53,7 @@ def _compare_on(run: Run, before: Runner, after: Runner, grid: Sequence[tuple[st
             _measure(run, before, after, cell, target)
         except OutOfBudget as spent:
             target.verdict = "inconclusive"
-            target.stopped = f"{spent}. The same command goes on from here."
+            target.stopped = spent.advice
             break
         except BadInput:
             raise
@@ -97,4 +97,6 @@ def _measure(run: Run, before: Runner, after: Runner, cell: tuple[str, ...], tar
     doubts = describe_doubts(measurer.seen, ends, names, found.doubts)
     doubts += describe_doubts(measurer.seen, ends[::-1], names[::-1], found.reverse_doubts)
     target.doubts += with_setting(doubts, f"`{shlex.join(cell)}`") if cell else doubts
+    if found.spent:
+        target.stopped = found.spent.advice
     target.slow_launches = target.slow_launches or slow_launches(measurer.seen, ends)

@@ -235,6 +235,8 @@ def _compared(result: Result, target: TargetResult) -> Line:
         return [strong("Nothing to compare:"), " no metric was measured on both sides."]
     if not differing and target.doubts:
         return [strong("Compared:"), " ", pair, ". Their usual figures show no clear difference."]
+    if not differing and target.stopped:
+        return [strong("No clear difference so far:"), " ", pair, "."]
     if not differing:
         return [strong("No clear difference:"), " ", pair, "."]
     cells = {change.setting for change in target.metrics}
@@ -263,6 +265,8 @@ def _compared_targets(result: Result, compared: Sequence[TargetResult]) -> Line:
         return [strong("Compared:"), " the usual figures show no clear difference.", doubts]
     if not moves:
         quiet = series((literal(target.name) for target in compared), most=4)
+        if any(target.stopped for target in compared):
+            return [strong("No clear difference so far"), " on ", quiet, "."]
         return [strong("No clear difference"), " on ", quiet, "."]
     change, target = max(moves, key=lambda move: changes.size(move[0]))
     where: Line = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
