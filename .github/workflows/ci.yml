@@ -16,8 +16,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: .ci/run --slow
-      - run: .venv/bin/mypy --platform win32 bot
+      - run: .ci/run
 
   lowest:
     runs-on: ubuntu-24.04

@@ -92,7 +92,8 @@ class Run:
         if request.resumes not in (None, _run_id(ids)) and not request.outdated:
             raise BadInput(
                 f"Run {request.resumes} cannot go on: its config, model, machine or environment has changed, "
-                f"or a newer run has replaced it. To begin anew, in {Path.cwd()}: {command}"
+                "this release measures its workload in another way, or a newer run has replaced it. "
+                f"To begin anew, in {Path.cwd()}: {command}"
             )
         if not request.was_interrupted:
             ids = {name: self._generations.begin(key) for name, key in keys.items()}
