@@ -15,6 +15,11 @@ def with_hashes(fields, commits):
     ("fields", "ends"),
     [
         ({"text": "I upgraded from b1002."}, "b1002 b1008"),
+        ({"text": "With b1002 I had 30 t/s, and now it has dropped to 20."}, "b1002 b1008"),
+        ({"text": "Compared to b1002, it is slower."}, "b1002 b1008"),
+        ({"text": "This did not happen in b1002."}, "b1002 b1008"),
+        ({"version": "server-cuda12-b1007"}, "b1007"),
+        ({"text": "| build | tg t/s |\n|-|-|\n| b1002 | 50 |\n| b1008 | 30 |"}, "b1002 b1008"),
         (
             {"version": "", "title": "Slower: 1002 vs 1007", "text": "My copy (1007) gives 41 t/s."},
             "b1002 b1007",
@@ -72,6 +77,8 @@ def test_ends_that_are_certain_are_taken(plan, commits, fields, ends):
         ({"version": "", "text": "The culprit: https://example.org/o/other/pull/5006"}, "GOOD BAD", "#5006"),
         ({"version": "", "text": "I have b1003."}, "GOOD BAD", "b1003 (of 2023-"),
         ({"text": "I also have b1003."}, "GOOD b1008", "whether b1003 is fast"),
+        ({"text": "A regression. It broke in b1003."}, "GOOD b1008", "whether b1003 is fast"),
+        ({"text": "A regression. b1003 and b1008 give 10 t/s."}, "GOOD b1008", "whether b1003 is fast"),
         ({"text": "1003 was fine."}, "GOOD b1008", "1003 = b1003"),
         ({"version": "b1005", "title": "Slow after b1005"}, "GOOD BAD", "whether b1005 is fast or slow"),
         ({"version": "b1005", "text": "So I downgraded."}, "GOOD BAD", "whether b1005 is fast or slow"),
@@ -112,9 +119,9 @@ def test_another_projects_numbers_are_not_this_ones(plan, commits):
 
 
 def test_every_other_version_is_named(plan, commits):
-    text = "b1002 is fine. I saw b1004, 1005 and abcd123, read #5003, and run Thing v2.4.1."
+    text = "b1002 is fine. I saw b1004 and abcd123, read #5003, and run Thing v2.4.1 on 6.1.2 with 1005 fans."
     notices = plan(form(text=text)).notices
-    assert "Not used, versions: #5003 = b1003, b1004, 1005 = b1005." in notices
+    assert "Not used, versions: #5003 = b1003, b1004." in notices
     assert "own history: abcd123, v2.4.1." in notices
 
 

@@ -25,6 +25,13 @@ def report_of(text="", title="It has become slow"):
         ("It shows with a 4K-token prompt.", "--prompt-tokens 4000 --workload server"),
         ("The model is Some 8B in Q6_K, with a KV cache of q8_0.", "generated:dense-q6_k"),
         ("llama-bench -m Some-8B.Q4KM.gguf", "generated:dense-q4_k_m"),
+        ("llama-bench -m Jamba-3B-Q8_0.gguf", "generated:hybrid-q8_0"),
+        ("### Models\n\nOne 8B Q8_0\nAnother 3B Q4_0", "generated:dense-q8_0"),
+        (f"{TIMING.format(200)}\n{TIMING.format(5000)}", "--prompt-tokens 5000"),
+        ("My prompts are about 3000 tokens. The context size is 32768.", "--prompt-tokens 3000"),
+        ("My RTX 3060 is idle, since this is about CPU performance.", "--backend cpu"),
+        ("I have two NUMA nodes and an RTX 3060, with -ngl 99. --no-mmap does not help.", "--backend cuda"),
+        ("b1005 is fine, and it is slow on CUDA.", "--backend cuda"),
     ],
 )
 @pytest.mark.slow(keep=3)
@@ -37,7 +44,7 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
     ("title", "text", "left", "said", "words"),
     [
         ("Slower", "I use `-c 4096` and `--no-mmap`.", "-- FLAGS", "-c, --no-mmap", ["--", "-c", "4096"]),
-        ("Slower", "I have a Radeon RX 6600.", "--backend BACKEND", "hip, vulkan", ["--backend", "cpu"]),
+        ("Slower", "I have a Radeon RX 6600.", "--backend BACKEND", "hip or vulkan", ["--backend", "cpu"]),
         ("Slower with long prompts", SERVER, "--prompt-tokens N", "long prompts", ["--prompt-tokens", "900"]),
         ("Slower", "llama-bench -m a-Q4_0.gguf,b-Q8_0.gguf", "--model MODEL", "q4_0, q8_0", []),
         ("Slower", "That is with fa=1, ngl=9.", "-- FLAGS", "-fa, -ngl", ["--backend", "cpu", "--"]),
@@ -50,23 +57,23 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
             "Slower",
             "CUDA is fine, and Vulkan is not.",
             "--backend BACKEND",
-            "cuda, vulkan",
+            "cuda or vulkan",
             ["--backend", "cpu"],
         ),
         ("OpenCL is slower", "", "--backend BACKEND", "cannot build", ["--backend", "cpu"]),
         ("Slower", f"{SERVER} -ngl 20", "--backend BACKEND", "is of a GPU", ["--backend", "cpu"]),
         (
-            "Slower",
-            f"{TIMING.format(200)}\n{TIMING.format(5000)}",
+            "Slower with long prompts",
+            TIMING.format(200),
             "N",
-            "200, 5000",
+            "long prompts",
             ["--prompt-tokens", "90"],
         ),
         ("Slower", "llama-cli -f story.txt -t 2", "--prompt-tokens N", "-f", ["--prompt-tokens", "90"]),
         ("Slower", "llama-bench -m Tuned-35B-Q4_0.gguf", "--model MODEL", "has experts", []),
         ("Slower", f"It happens only with --no-mmap.\n{SERVER}", "FLAGS", "--no-mmap", ["--", "--no-mmap"]),
         ("Slower", f"It happens only in IQ2_XXS.\n{SERVER}", "--model MODEL", "iq2_xxs, q8_0", []),
-        ("Slower", "It does not happen on CUDA.", "BACKEND", "cuda, another", ["--backend", "cpu"]),
+        ("Slower", "It does not happen on CUDA.", "BACKEND", "cuda or another", ["--backend", "cpu"]),
         ("Slower", "llama-bench shows nothing.", "WORKLOAD", "does not show", ["--workload", "server"]),
         ("Slower", "```\n[a]\nc = 512\n[b]\nc = 1024\n```", "FLAGS", "several models", ["--", "-c", "1024"]),
         (
@@ -76,7 +83,8 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
             "-fa 1",
             ["--"],
         ),
-        ("Mamba is slower", "", "--model MODEL", "whose layers", []),
+        ("Slower", f"At 30k context I get 5 t/s.\n{SERVER}", "N", "30000", ["--prompt-tokens", "90"]),
+        ("Slower", "It runs on the M1 Pro CPU.", "BACKEND", "metal or cpu", ["--backend", "cpu"]),
         (
             "Slower",
             "llama-batched-bench -c 512",
@@ -106,6 +114,8 @@ def test_a_part_in_doubt_is_left_to_the_user(plan, commits, title, text, left, s
         ("Slower", "The same binary is fast with the old NVIDIA driver.", "the same driver"),
         ("Segmentation fault while loading", "", "commits that fail"),
         ("Only nonsense comes out", "The speed is as usual.", "does not judge what is written"),
+        ("Slower", "It gets worse over time.", "fresh and short"),
+        ("CUDA OOM", "", "commits that fail"),
         ("Slower", "It sets in after a few hours.", "fresh and short"),
     ],
 )
@@ -132,7 +142,16 @@ forcing full prompt re-processing; loaded multimodal model
 
 def test_a_logs_advice_is_no_flag_of_the_reporters(plan, commits):
     planned = plan(report_of("common_init: warming up, which --no-mmap makes slow"))
-    assert "Not used, flags outside the command: --no-mmap." in planned.notices
+    assert planned.status == 0 and "--no-mmap" not in planned.notices
+
+
+def test_a_version_check_chooses_no_program(plan, commits):
+    assert plan(form(version="$ llama-cli --version\nb1008", text="b1002 is fine.")).command == "b1002 b1008"
+
+
+def test_advice_on_flags_is_given_once(plan, commits):
+    refused = plan(report_of("I use flash attention, a KV cache type of q8_0 and -c 512."))
+    assert refused.error.count("Put the flags") == 1 and '"flash attention"' in refused.error
 
 
 def test_what_is_not_used_is_named(plan, commits):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from perfbisect.bug_reports.reading import OwnWords, Reading, listed
+from perfbisect.bug_reports.reading import OwnWords, Reading
 from perfbisect.bug_reports.tables import Table
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.flags import Flag
@@ -32,7 +32,7 @@ _PRINTED = {
 }
 _CARDS = {
     "NVIDIA": (
-        r"nvidia|geforce|[rg]tx ?a?\d{3,4}\w*|(\dx)?[2-5]0[6-9]0 ?(ti|s)?|tesla|[ahv]100|dgx|jetson",
+        r"nvidia|geforce|[rg]tx ?a?\d{3,4}\w*|(\dx)?[2-5]0[6-9]0 ?(ti|s)?|(\dx)?tesla|[ahv]100|dgx|jetson",
         ["cuda"],
     ),
     "Apple": (r"apple silicon|macbook|mac (studio|mini)|apple m\d|m[1-6] (pro|max|ultra)", ["metal"]),
@@ -43,12 +43,19 @@ _CARDS = {
     "Intel": (r"arc [ab]\d{3}|intel arc|iris xe", ["sycl", "vulkan"]),
 }
 _ON_THE_CPU = re.compile(
-    r"\bcpu[- ](only|backend|inference|build|mode)|\b(only|pure|on)( the)? cpus?\b|\(cpu\)", re.I
+    r"\bcpu[- ](only|backend|inference|build|mode|performance)|\b(only|pure|on)( the| my)? cpus?\b|\(cpu\)",
+    re.I,
 )
 _SEVERAL_GPUS = re.compile(r"\b(multi(ple)?|dual|two|several|[2-9]x?)[ -](\w+[ -])?gpus?\b", re.I)
 _BUILD_OPTION = re.compile(r"\b(?:-?D)?(?:GGML|LLAMA)_([A-Z]+)=(?:ON|on|1)\b")
-# A backend in such a sentence may be the one that is not meant.
-_CLEARS = re.compile(r"\b(not|no|\w+n['’]t|unaffected|than)\b|\b(is|works) (fine|ok)", re.I)
+# A backend in such a clause may be the one that is not meant.
+_CLEARS = re.compile(
+    r"\b(not|no|\w+n['’]t|unaffected|than(?! (before|\S*\d)))\b|\b(is|works) (fine|ok)", re.I
+)
+_CLAUSE_END = re.compile(r",|\b(?:and|but|while)\b")
+_OF_A_GPU = re.compile(r"\b(i?gpus?|vram)\b", re.I)
+_CPU_AT_WORK = re.compile(r"(?=.*\bcpu\b(?!\W*:)).*(speed|slow|perf|t/s|inferenc|generat|\brun)", re.I)
+_NO_LAYERS = re.compile(r"(ngl|gpu.?layers)[ =]+0\b")
 _LAYERS = ("-ngl", "--n-gpu-layers", "--gpu-layers", "--gpulayers")
 
 
@@ -67,8 +74,8 @@ def read_backend(
     if len(backends) == 1:
         reason = f"perfbisect cannot build the report's backend, {backends[0]}."
     elif backends:
-        reason = f"The report's backend may be any of {listed(backends)}."
-    elif _layers_of(flags) - {"0"} or re.search(r"\b(i?gpus?|vram)\b", report.prose, re.I):
+        reason = f"The report's backend may be {' or '.join(backends)}."
+    elif _layers_of(flags) - {"0"} or _OF_A_GPU.search(report.prose):
         reason = "The report is of a GPU, and does not say of which backend."
     else:
         reading.notices.append("The report names no backend and no GPU, so this machine's is used.")
@@ -120,11 +127,14 @@ def _sources(report: ReportText, tables: Sequence[Table], flags: Sequence[Flag])
     in_prose = _named(re.sub(r"(?i)cuda version", "", report.prose))
     if _ON_THE_CPU.search(report.prose):
         in_prose.append("cpu")
-    if any(_named(sentence) and _CLEARS.search(sentence) for sentence in report.sentences):
+    clauses = (clause for sentence in report.sentences for clause in _CLAUSE_END.split(sentence))
+    if len(in_prose) == 1 and any(_named(clause) and _CLEARS.search(clause) for clause in clauses):
         in_prose.append("another")
     yield real(in_prose)
     of_cards = [backend for maker in makers for backend in _CARDS[maker][1]]
-    if of_cards and _layers_of(flags) == {"0"}:
+    # A card that is only owned proves little against a report that speaks of the CPU alone.
+    is_of_the_cpu = any(map(_CPU_AT_WORK.match, report.sentences)) and not _OF_A_GPU.search(report.prose)
+    if of_cards and (_NO_LAYERS.search(whole) or (is_of_the_cpu and not _layers_of(flags))):
         of_cards.append("cpu")
     yield list(dict.fromkeys(of_cards))
 

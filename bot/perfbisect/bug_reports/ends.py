@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from perfbisect.bug_reports.baseline import is_the_baseline
 from perfbisect.bug_reports.labels import Label, Labels, labels_in
 from perfbisect.bug_reports.mentions import Form, Mention
 from perfbisect.bug_reports.reading import Reading, listed
@@ -14,11 +15,12 @@ from perfbisect.projects.commit_range import CommitRange
 
 _A_CHANGE = re.compile(
     r"\b(regress\w*|updat\w+|upgrad\w+|downgrad\w+|used to|previous\w*|older|earlier|recent\w*|since|anymore"
-    r"|no longer|before|bec[oa]me|(latest|new\w*|last) (version|release|build|commit)s?)\b",
+    r"|no longer|before|bec[oa]me|introduc\w+|(latest|new\w*|last) (version|release|build|commit)s?)\b",
     re.I,
 )
 # With only one version, it compares something else, such as two backends.
 _A_COMPARISON = re.compile(r"\b(than|compared|vs|versus)\b(?!.*\b(before|previous|old|earlier))", re.I)
+_A_FALL = re.compile(r"\b(slower|slowdown|drop\w*|decreas\w+|degrad\w+|reduced|halved)\b", re.I)
 _WENT_BACK = re.compile(
     r"\b(downgrad|revert|roll\w* ?back|(went|going) back|stay\w* (on|with)|pinn?ed)", re.I
 )
@@ -28,6 +30,9 @@ _REPACKAGED_BUILDS = 2000
 _NEAR_FUTURE = 5000  # builds. A number further past the newest is not llama.cpp's
 _FEW_WORDS = 8
 _NOISE = 0.98
+_NOISE_OF_LOGS = 0.9  # their requests differ
+
+Speeds = dict[Version, dict[str, float]]
 
 
 @dataclass
@@ -40,13 +45,14 @@ class Ends:
 def read_ends(
     report: ReportText,
     named: NamedVersions,
-    measured: dict[Version, dict[str, float]],
+    measured: Speeds,
+    logged: Speeds,
     newest: CommitRange,
     written: str | None,
     reading: Reading,
 ) -> Ends:
-    """`measured` has the speeds in the report's tables, and `written` is its date, if that is known."""
-    evidence = _Evidence(report, named, labels_in(report, named), measured)
+    """`measured` and `logged` are the speeds in the report's tables and logs, and `written` is its date."""
+    evidence = _Evidence(report, named, labels_in(report, named), measured, logged)
     ends = evidence.ends()
     for end in filter(None, (ends.good, ends.bad)):
         if _may_be_repackaged(end, newest, written):
@@ -65,8 +71,8 @@ def read_ends(
         return Ends(ends.good)
     if ends.doubt:
         reading.versions = [ends.good.name if ends.good else "GOOD", ends.bad.name if ends.bad else "BAD"]
-        found = _described(named, newest, written)
-        reading.doubts.append(f"{ends.doubt}{found} Give GOOD and BAD, or only BAD to look back from it.")
+        found = _described(evidence.candidates, newest, written)
+        reading.reasons.append(f"{ends.doubt}{found} Give GOOD and BAD, or only BAD to look back from it.")
     else:
         reading.versions = [end.name for end in (ends.good, ends.bad) if end]
         if not ends.good:
@@ -75,11 +81,31 @@ def read_ends(
 
 
 def name_unused_versions(report: ReportText, named: NamedVersions, ends: Ends, reading: Reading) -> None:
-    unused = [version for version in named.known if version not in (ends.good, ends.bad)]
-    reading.name_unused("versions", map(_as_written, unused))
-    # Logs are full of addresses and digests.
-    unknown = (x for x in named.unknown if x.form == Form.PRINTED or report.lines[x.line].is_prose)
-    reading.name_unused("since they are not in the project's own history", map(_shown, unknown))
+    # A refusal has named them.
+    if not ends.doubt:
+        candidates = _candidates(report, named, labels_in(report, named))
+        reading.name_unused(
+            "versions", (_as_written(x) for x in candidates if x not in (ends.good, ends.bad))
+        )
+    # Logs are full of addresses and digests, and sentences of numbers.
+    unknown = []
+    for mention in named.unknown:
+        line = report.lines[mention.line]
+        is_plain = line.field == "title" if mention.form == Form.BARE_NUMBER else line.is_prose
+        if is_plain or mention.form == Form.PRINTED:
+            unknown.append(_shown(mention))
+    reading.name_unused("since they are not in the project's own history", unknown)
+
+
+def _candidates(report: ReportText, named: NamedVersions, labels: Labels) -> list[Version]:
+    """Leave out the bare numbers that nothing marks as versions."""
+    return [
+        version
+        for version in named.known
+        if version.forms != {Form.BARE_NUMBER}
+        or labels.are_of(version)
+        or any(report.lines[x.line].field in ("title", "version", "first bad") for x in version.mentions)
+    ]
 
 
 class _Evidence:
@@ -88,18 +114,23 @@ class _Evidence:
         report: ReportText,
         named: NamedVersions,
         labels: Labels,
-        measured: dict[Version, dict[str, float]],
+        measured: Speeds,
+        logged: Speeds,
     ) -> None:
         self._report = report
         self._labels = labels
         self._measured = measured
+        self._logged = logged
+        self.candidates = _candidates(report, named, labels)
         self._versions = [version for version in named.known if self._counts(version, named.known)]
         self._unsure = [version for version in named.known if version not in self._versions]
 
     def ends(self) -> Ends:
         if not self._versions:
             return Ends(doubt="The report names no version that is surely one of the project's.")
-        fast = self._having(Label.FAST)
+        # The form's own two fields outweigh a stray "working".
+        certainly_slow = list(filter(self._was_run, self._having(Label.BLAMED)))
+        fast = [version for version in self._having(Label.FAST) if version not in certainly_slow]
         slow = self._having(Label.SLOW, Label.BLAMED)
         for older, newer in self._compared():
             if self._has_dropped(older, newer) is False:
@@ -114,6 +145,8 @@ class _Evidence:
             good = fast[0] if fast else None
             return Ends(good, doubt="The report does not make clear which version is slow.")
         for version in fast:
+            if version in slow:
+                return Ends(doubt=f"The report does not make clear whether {version.name} is fast or slow.")
             # A newer fast one has the fix, which is no conflict if an older one is fast too.
             if slow[0].age <= version.age <= slow[-1].age or fast[0].age > slow[-1].age:
                 reason = f"The report seems to call {version.name} fast, and {slow[0].name} slow."
@@ -137,7 +170,7 @@ class _Evidence:
         if Label.BLAMED in self._labels.of[ends.bad]:
             return ends
         others = [version for version in self._versions if version is not ends.bad]
-        others += [x for x in self._unsure if x.forms == {Form.BARE_NUMBER} and self._has_a_label(x)]
+        others += [x for x in self._unsure if x.forms == {Form.BARE_NUMBER} and self._labels.are_of(x)]
         is_called_slow = Label.SLOW in self._labels.of[ends.bad] or ends.good in dict(self._compared())
         newer = [version for version in others if version.age > ends.bad.age]
         if newer and not (ends.good and is_called_slow):
@@ -162,10 +195,6 @@ class _Evidence:
     def _having(self, *labels: Label) -> list[Version]:
         return [version for version in self._labels.having(*labels) if version in self._versions]
 
-    def _has_a_label(self, version: Version) -> bool:
-        is_paired = any(version in pair for pair in self._labels.pairs)
-        return bool(is_paired or self._labels.of[version] or self._labels.speeds[version])
-
     def _counts(self, version: Version, known: Sequence[Version]) -> bool:
         """Reports cite pull requests for many reasons, and a bare number may be anything."""
         if version.forms & {Form.PRINTED, Form.NAME}:
@@ -173,7 +202,8 @@ class _Evidence:
         fields = self._fields_of(version)
         if Form.BARE_NUMBER in version.forms:
             is_paired = any(version in pair for pair in self._labels.pairs)
-            return bool(fields & {"version", "first bad"}) or (is_paired and "title" in fields)
+            is_a_build = bool(build_number(version.mentions[0].names[0]))  # "120 vs 104" may be speeds
+            return bool(fields & {"version", "first bad"}) or (is_paired and "title" in fields and is_a_build)
         is_the_only_lead = not any(other.forms & {Form.PRINTED, Form.NAME} for other in known)
         return Label.BLAMED in self._labels.of[version] and ("first bad" in fields or is_the_only_lead)
 
@@ -202,7 +232,31 @@ class _Evidence:
             timed = [version for version in self._versions if figures.get(version)]
             if len(timed) > 1 and self._has_dropped(timed[0], timed[-1]) is not None:
                 pairs.append((timed[0], timed[-1]))
+        logged = [version for version in self._versions if version in self._logged]
+        if not pairs and len(logged) > 1:
+            if self._log_has_dropped(logged[0], logged[-1]):
+                pairs.append((logged[0], logged[-1]))
+        elif not pairs and len(self._versions) == 2 and self._are_plainly_ends(*self._versions):
+            pairs.append((self._versions[0], self._versions[1]))
         return pairs
+
+    def _are_plainly_ends(self, older: Version, newer: Version) -> bool:
+        """The only two versions in a report of a regression are its ends, if nothing speaks against it."""
+        report = self._report
+        complains = _A_CHANGE.search(report.prose) or _A_FALL.search(report.prose)
+        if not complains or _A_COMPARISON.search(report.title):
+            return False
+        if self._labels.of[older] - {Label.FAST} or self._labels.of[newer] & {Label.FAST}:
+            return False
+        is_called_slow = self._labels.of[newer] & {Label.SLOW, Label.BLAMED}
+        if self._was_run(older) and (report.field("version") or not is_called_slow):
+            return False
+        return Label.FAST in self._labels.of[older] or is_the_baseline(report, older, newer)
+
+    def _log_has_dropped(self, older: Version, newer: Version) -> bool:
+        before = self._logged[older]
+        after = self._logged[newer]
+        return any(after[test] < before[test] * _NOISE_OF_LOGS for test in before if test in after)
 
     def _has_dropped(self, older: Version, newer: Version) -> bool | None:
         """Return None if the report has no figures that can be compared."""
@@ -236,9 +290,9 @@ def _is_newer(mention: Mention, report: ReportText, newest: CommitRange) -> bool
     return "." in mention.names[0] and report.lines[mention.line].field == "title"
 
 
-def _described(named: NamedVersions, newest: CommitRange, written: str | None) -> str:
-    dated = (f"{_as_written(x)} (of {newest.repository.time(x.sha):%Y-%m-%d})" for x in named.known)
-    text = f" It names {listed(dated)}." if named.known else ""
+def _described(versions: Sequence[Version], newest: CommitRange, written: str | None) -> str:
+    dated = (f"{_as_written(x)} (of {newest.repository.time(x.sha):%Y-%m-%d})" for x in versions)
+    text = f" It names {listed(dated)}." if versions else ""
     if written:
         text += f" It was written on {written}, and a date can be an end."
     return text
@@ -252,5 +306,5 @@ def _as_written(version: Version) -> str:
 
 def _shown(mention: Mention) -> str:
     if mention.form == Form.BARE_NUMBER:
-        return mention.names[0].removeprefix("b")
+        return mention.names[0].removeprefix("b").removeprefix("1.")
     return " as ".join(mention.names)

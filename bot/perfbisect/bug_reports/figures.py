@@ -3,8 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
 
 from perfbisect.bug_reports.ends import Ends
+from perfbisect.bug_reports.mentions import Form
 from perfbisect.bug_reports.reading import Reading
 from perfbisect.bug_reports.tables import Table, speeds_of
 from perfbisect.bug_reports.text import ReportText
@@ -12,6 +15,10 @@ from perfbisect.bug_reports.versions import Version
 from perfbisect.result import Reported
 
 _BUILD_LINE = re.compile(r"\W*build: [0-9a-f]+ \(\d+\)")
+_GENERATED = re.compile(
+    r"(?<!prompt) eval time += .*?(\d+\.\d+) tokens per second|generate:[^)]*?(\d+\.\d+)t/s"
+)
+_PROMPTED = re.compile(r"prompt eval time += [^/]*/ +(\d+) tokens.*?(\d+\.\d+) tokens per second")
 _BUILD_LINE_WITHIN = 3  # lines
 _CAPTION_WITHIN = 25  # lines
 _LONGEST_CAPTION = 80
@@ -36,6 +43,23 @@ def speeds_by_version(
         if owner:
             figures[owner] += speeds_of(table).items()
     return {version: dict(speeds) for version, speeds in figures.items() if len(dict(speeds)) == len(speeds)}
+
+
+def logged_speeds(report: ReportText, versions: Sequence[Version]) -> dict[Version, dict[str, float]]:
+    """A log's timings are of the version that is printed above them. They tell only which end is slow."""
+    printed = {x.line: version for version in versions for x in version.mentions if x.form == Form.PRINTED}
+    speeds = defaultdict[Version, defaultdict[str, list[float]]](lambda: defaultdict(list))
+    owner = None
+    for number, (above, line) in enumerate(pairwise(report.lines), 1):
+        if (above.field, above.is_fenced) != (line.field, line.is_fenced):
+            owner = None
+        owner = printed.get(number, owner)
+        text = f" {line.text[:400].lower()}"
+        if owner and (found := _PROMPTED.search(text)):
+            speeds[owner][f"pp{found[1]}"].append(float(found[2]))
+        elif owner and (found := _GENERATED.search(text)):
+            speeds[owner]["tg"].append(float(found[1] or found[2]))
+    return {version: {test: median(each) for test, each in own.items()} for version, own in speeds.items()}
 
 
 def read_figures(

@@ -26,19 +26,20 @@ class Label(Enum):
 
 _FAST = (
     r"no (?:issue|problem|regression|slowdown)s?|unaffected|good|fine|ok|okay|normal(?:ly)?|fast(?:er)?|quick"
+    r"|(?:did|does)(?: not|n['’]t) (?:happen|occur|have (?:this|the) (?:issue|problem|slowdown|regression))"
     r"|better|work(?:s|ed|ing)?|baseline|old(?:er)?|previous(?:ly)?|fix(?:e[sd])?|restore[sd]"
-    r"|before(?= ?[:)(]|\W*$)|(?:roll\w* ?back|revert\w*|downgrad\w*|back) to"
+    r"|(?:full|expected) speed|before(?= ?[:)(]|\W*$)|(?:roll\w* ?back|revert\w*|downgrad\w*|back) to"
 )
 _SLOW = r"bad|slow\w*|regress\w*|dropp?\w*|degrad\w*|worse|broken|affected|after(?= ?[:)(]|\W*$)"
 _TONE = re.compile(rf"\b(?:(?P<fast>{_FAST})|{_SLOW})\b")
-_BLAME = re.compile(
+BLAME = re.compile(
     r"\b(first (bad|slow)|culprit|bisect\w*|introduc\w+|caus(e[sd]|ing)|offending|revert\w*(?! to| back)"
     r"|regression point|(start|beg[aiu]n)\w* (from|with|at|in)|onwards?|(and|or) (later|newer))\b"
 )
 _NEGATION = re.compile(r"\b(not|no|never|without|except|neither|\w+n['’]t|(do|does|did|is|ca)nt|parent)\b")
 _HEDGE = re.compile(
     r"\?|\b(maybe|perhaps|probably|possibly|likely|might|may|guess|suspect\w*|think|unknown|unsure|some\w*"
-    r"|around|after|before|between|last|prior|until|good|work\w*|tried|tested|earlier|older|see|related)\b"
+    r"|around|after|before|between|last|prior|until|good|work(s|ed|ing)?|tried|tested|earlier|older|see|related)\b"
 )
 _FILLER = r"(?:[^\w\ue000-\uf8ff]|\b(?:the|release|build|version|commit|tag|pr|koboldcpp|llama\.cpp|v)s?\b)*"
 _PREPOSITIONS = {
@@ -58,6 +59,7 @@ _CLAUSE_END = re.compile(
     r"|\bbut\b(?=.{0,40}(?:[\ue000-\uf8ff]|\b(?:now|latest|new\w*|current|recent)\b))"
 )
 _SPEED = re.compile(r"(\d{1,6}(?:\.\d+)?)\W{0,3}(?:t/s|tps|tk/s|tok(?:en)?s? ?(?:/|per )s)")
+_SPEED_COLUMN = re.compile(r"(?!.*(\bms\b|time|%|diff|change)).*(t/s|tps|tok\w* ?/ ?s|\b(pp|tg)\d*\b)")
 _LONGEST_CAPTION = 60
 _CAPTION_WITHIN = 25
 _LONGEST_LINE = 1500
@@ -68,6 +70,10 @@ class Labels:
     of: defaultdict[Version, set[Label]] = field(default_factory=lambda: defaultdict(set))
     pairs: list[tuple[Version, Version]] = field(default_factory=list)  # set against each other, older first
     speeds: defaultdict[Version, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def are_of(self, version: Version) -> bool:
+        is_paired = any(version in pair for pair in self.pairs)
+        return bool(is_paired or self.of[version] or self.speeds[version])
 
     def having(self, *labels: Label) -> list[Version]:
         """Return those with any of the labels, oldest first."""
@@ -91,8 +97,27 @@ def labels_in(report: ReportText, named: NamedVersions) -> Labels:
             text = f"{_caption(report, number, set(by_line))} {text}"
         if line.is_prose or len(text) < 2 * _LONGEST_CAPTION:
             _label_line(text[:_LONGEST_LINE], versions, labels)
+        if len(mentions) == len(versions) == 1 and (speeds := _speeds_in_row(report, number, text)):
+            labels.speeds[next(iter(versions.values()))] = speeds
     _label_first_bad_field(report, named, labels)
     return labels
+
+
+def _speeds_in_row(report: ReportText, number: int, text: str) -> list[float]:
+    """Return the speeds in a row of the reporter's own list or table, which has a row for each version."""
+    if re.match(rf"{_FILLER}{_TOKEN.pattern} ?[-:=]", text[:_LONGEST_CAPTION]):
+        return [float(speed) for speed in _SPEED.findall(text)]
+    top = number
+    while top > max(0, number - _CAPTION_WITHIN) and "|" in report.lines[top - 1].text:
+        top -= 1
+    header = report.lines[top].text.lower().split("|")
+    cells = report.lines[number].text.split("|")
+    if top == number or len(header) != len(cells) or "test" in map(str.strip, header):
+        return []
+    figures = (cell for name, cell in zip(header, cells, strict=True) if _SPEED_COLUMN.match(name))
+    return [
+        float(found[1]) for cell in figures if (found := re.match(r"\W*(\d{1,6}(\.\d+)?)(?![\d,])", cell))
+    ]
 
 
 def _with_tokens(
@@ -139,6 +164,10 @@ def _label_line(text: str, versions: dict[str, Version], labels: Labels) -> None
                 versions = {token: x for token, x in versions.items() if x not in (older, newer)}
     for clause in _CLAUSE_END.split(text):
         subject, *compared = _COMPARES.split(clause, maxsplit=1)
+        if compared and not subject.strip() and (other_end := _TOKEN.search(compared[0])):
+            # In "compared to A it is slower", the subject comes last.
+            subject = compared[0][other_end.end() :]
+            compared = [compared[0][: other_end.end()]]
         tone = _label_clause(subject, versions, labels)
         for other in compared:
             opposite = {Label.FAST: Label.SLOW, Label.SLOW: Label.FAST}.get(tone) if tone else None
@@ -155,7 +184,7 @@ def _label_clause(
     is_negated = _NEGATION.search(_TONE.sub("", clause))
     if is_negated or len(tones) > 1:
         tone = Label.UNCLEAR
-    elif _BLAME.search(clause) and tone != Label.FAST:
+    elif BLAME.search(clause) and tone != Label.FAST:
         tone = Label.SINCE if _HEDGE.search(clause) else Label.BLAMED
     tokens = list(dict.fromkeys(_TOKEN.findall(clause)))
     for position, token in enumerate(tokens):

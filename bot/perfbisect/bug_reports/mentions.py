@@ -10,10 +10,10 @@ from perfbisect.bug_reports.text import Line, ReportText
 
 _HASH = r"(?=[0-9]{0,39}[a-f])(?=[a-f]{0,39}[0-9])[0-9a-f]{7,40}(?![0-9a-z])"
 _ANY_HASH = r"[0-9a-f]{7,40}(?![0-9a-z])"
-_BUILD = r"(?!202\d\b(?! \())\d{4,5}(?![.,]?\w)"
+_BUILD = r"(?!0|202\d\b(?! \())\d{4,5}(?![.,]?\w)"
 _UNIT = (
-    r"\W{0,3}(?:[tk]o?k?(?:en)?s? ?/|tps|it/|[mn]?s\b|sec|min|[kmgt]i?b|[bkx]\b|%|bpw|tok|[mg]hz|mt/s|v\b"
-    r"|context|ctx|prompt|word|char|xt|ti\b)"
+    r"(?! - )\W{0,3}(?:[tk]o?k?(?:en)?s? ?/|tps|it/|[mn]?s\b|sec|min|[kmgt]i?b|[bkx]\b|%|bpw|tok"
+    r"|[mg]hz|mt/s|v\b|context|ctx|prompt|word|char|xt|ti\b)"
 )
 _PULL = r"(?P<pull>\d{3,6})\b"
 # Earlier patterns win where they overlap. Three digits after a b are a graphics card or a chipset.
@@ -21,14 +21,17 @@ _LLAMA_CPP = (
     rf"\b(?P<hash>{_ANY_HASH}) \(b?(?P<build>\d{{1,5}})\)",
     rf"(?<!#)(?<!pr[ -])\bb?(?P<build>\d{{1,5}})(?: \(|,? \(?commit:? )(?P<hash>{_ANY_HASH})\)?",
     rf"(?<![a-z0-9])b(?P<build>\d{{1,5}})-(?P<hash>{_ANY_HASH})",
-    r"(?<![a-z0-9])(?<![0-9a-f]{4}-)b(?P<build>\d{4,5})(?![a-z0-9])",
+    r"(?<![a-z0-9])b(?P<build>\d{4,5})(?![a-z0-9])",
     rf"\b(?:build|version|release|tag|llama|llama\.cpp)s?[ :=#*`-]{{1,4}}v?(?P<build>{_BUILD})",
     r"\b0\.0\.(?P<build>\d{4,5})\b",
 )
 _KOBOLDCPP = (
     r"(?:(?<![\w.])|(?<=cpp))(?P<named>v|(?:version|koboldcpp|kcpp)[ :_-]{0,3}v?)?"
     r"(?P<release>1\.(?:[3-9]\d|1\d\d)(?:\.\d{1,2})?)(?P<fork>[.-]?yr\d)?"
-    rf"(?!\.?\d|{_UNIT}| ?(?:to|->|-|vs) ?[\d.]+{_UNIT})",
+    # With three parts it is no figure, whatever follows.
+    rf"(?!\.?\d)(?:(?<=\d\d\.\d)|(?!{_UNIT}| ?(?:to|->|-|vs) ?[\d.]+{_UNIT}))",
+    # Since 1.100, many leave out the "1.".
+    rf"(?<![\w.,#-])(?P<named>v|(?:version|koboldcpp|kcpp) v?)?(?P<short>1\d\d(?:\.\d)?)(?!\.?\w|{_UNIT})",
 )
 _ANY_PROJECT = (
     rf"(?:/commits?/|/compare/|/tree/|(?<=\w)\.\.\.?)(?P<hash>{_ANY_HASH})",
@@ -40,7 +43,7 @@ _BARE_NUMBER = rf"(?<![\w.,:/=#-])v?(?P<bare>{_BUILD})(?!{_UNIT}| ?(?:to|->|→|
 _OTHER_VERSION = r"(?<![\w./-])(?P<other>v?\d{1,3}\.\d{1,3}\.\d{1,4}|v\d{1,3}\.\d{1,3}|b\d{4,5})(?!\.?\d)"
 _OWNED_BY_ANOTHER = re.compile(
     r"\b(driver|windows|bios|kernel|msvc|macos|ubuntu|android|nvidia-smi|rtx|gtx|rx|radeon|ryzen|epyc|xeon"
-    r"|core|port|ada|ik_llama\S*|ollama|lemonade\S*|studio)\b[^,;.]{0,25}$"
+    r"|core|ddr\d|port|ada|ik_llama\S*|ollama|lemonade\S*|studio)\b[^,;.]{0,25}$"
 )
 _VALUE_OF_A_FLAG = re.compile(r"(?<!\S)`?--?[a-z][\w-]* $")
 _GRAPHICS_CARD = re.compile(r"[1-5]0[5-9]0|1660|1650")
@@ -86,17 +89,25 @@ def _named(found: re.Match[str], line: Line, report: ReportText) -> tuple[tuple[
     parts = {name: text for name, text in found.groupdict().items() if text}
     before = found.string[max(0, found.start() - _CONTEXT) : found.start()]
     if "other" in parts:
-        return (parts["other"],), Form.FOREIGN
+        # Most are of the reporter's system, or number a section.
+        may_be_meant = line.field == "title" or parts["other"][0] in "vb" or report.other_project
+        return ((parts["other"],), Form.FOREIGN) if may_be_meant else None
+    if "short" in parts:
+        if "named" in parts and line.is_prose:
+            return (f"1.{parts['short']}",), Form.NAME
+        return ((f"1.{parts['short']}",), Form.BARE_NUMBER) if line.field == "title" else None
     if "bare" in parts:
         is_build = _may_be_a_build(parts["bare"], before) and line.field not in ("hardware", "model")
         return ((f"b{parts['bare']}",), Form.BARE_NUMBER) if is_build else None
     if "pull" in parts:
+        if line.is_printed and line.field != "first bad":
+            return None
         is_own = not report.other_project
         if "project" in parts:
             is_own = parts["project"] in ("llama.cpp", "koboldcpp")
         return (f"#{parts['pull']}",), Form.PULL_REQUEST if is_own else Form.FOREIGN
     if "release" in parts:
-        if "named" not in parts and (_LOG_LINE.search(found.string) or not line.is_prose):
+        if "named" not in parts and (_LOG_LINE.search(before) or not line.is_prose):
             return None
         if "fork" in parts:
             return (parts["release"] + parts["fork"],), Form.FOREIGN

@@ -7,7 +7,7 @@ from perfbisect.options import Options
 from perfbisect.pasted.command import read_command
 from perfbisect.result import Reported
 
-_MOST_NAMED = 20
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -32,30 +32,36 @@ class Reading:
     args: list[str] = field(default_factory=list)
     reported: list[Reported] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    lacks_flags: bool = False
+    reasons: list[str] = field(default_factory=list)  # each with its own advice
+    flag_reasons: list[str] = field(default_factory=list)
+
+    @property
+    def doubts(self) -> list[str]:
+        if not self.flag_reasons:
+            return self.reasons
+        advice = "Put the flags to use after `--`, or end with `--` to add none."
+        return [*self.reasons, " ".join([*self.flag_reasons, advice])]
 
     @property
     def args_to_show(self) -> list[str]:
-        return [*self.args, "FLAGS"] if self.lacks_flags else self.args
+        return [*self.args, "FLAGS"] if self.flag_reasons else self.args
 
     def doubt_option(self, option: str, placeholder: str, reason: str) -> None:
         self.options[option] = placeholder
-        self.doubts.append(reason)
+        self.reasons.append(reason)
 
     def doubt_flags(self, reason: str) -> None:
-        self.lacks_flags = True
-        self.doubts.append(f"{reason} Put the flags to use after `--`, or end with `--` to add none.")
+        self.flag_reasons.append(reason)
 
     def name_unused(self, what: str, names: Iterable[str]) -> None:
         if text := listed(names):
             self.notices.append(f"Not used, {what}: {text}.")
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = _MOST_NAMED) -> str:
     """Return each name once, and a count in place of the rest of a long list."""
     distinct = list(dict.fromkeys(names))
-    text = ", ".join(distinct[:_MOST_NAMED])
-    if len(distinct) > _MOST_NAMED:
-        text += f" and {len(distinct) - _MOST_NAMED} more"
+    text = ", ".join(distinct[:most])
+    if len(distinct) > most:
+        text += f" and {len(distinct) - most} more"
     return text

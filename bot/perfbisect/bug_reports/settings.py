@@ -10,7 +10,7 @@ from perfbisect.bug_reports.tables import COLUMNS, Table, alike_tables, bench_ar
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags
-from perfbisect.pasted.command import KOBOLDCPP, PastedCommand, program_named
+from perfbisect.pasted.command import KOBOLDCPP, ONLY_PRINT, PastedCommand, program_named
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.koboldcpp.known import BACKEND_FLAGS, SPELLINGS
 from perfbisect.projects.koboldcpp.pasted import without_models
@@ -28,7 +28,8 @@ _PRINTED = re.compile(
 )
 _PRESETS = re.compile(r"^\s*\[[^\]\n]+\]\n(?:(?:[ \t]*(?:[\w-]+ *=|[;#\[]).*)?(?:\n|$)){1,300}", re.MULTILINE)
 _SERVER_VARIABLE = re.compile(r"""\b(LLAMA_ARG_\w+)["']?[=:] ?["']?([^\s"']+)""")
-_SERVER_LOG = re.compile(r"^\W*(slot|srv) +\w+:|\b(server|llama-cli|eval time)\b", re.I | re.M)
+_SERVER_LOG = re.compile(r"\b(slot|srv) +\w+:|\b(llama-server|server-\w+|eval time)\b", re.I)
+_OF_A_SERVER = re.compile(r"\b(server(?!:)|llama-cli)\b(?!\S* +-+v)", re.I)
 # A flag of one letter may be any program's, unless a number follows it.
 _FLAG = re.compile(r"(?<![\w/.=-])--?[a-z](?:[\w-]{1,40}|(?= \d))")
 _OTHER_TOOL = re.compile(r"\b(?:cmake|make|git|pip3?|grep|curl|nvidia-smi) +-?[\w-]+[^`\n]*")
@@ -75,6 +76,7 @@ class SettingsFinder:
         """Return the project's flags in the text, also those written as in `fa=1`."""
         text = _OTHER_TOOL.sub("", text)
         flags = [flag for flag in dict.fromkeys(_FLAG.findall(text)) if self._is_known(flag)]
+        flags = [flag for flag in flags if flag not in ONLY_PRINT]
         if not self._is_koboldcpp:
             flags += [COLUMNS[column][0] for column in _AS_A_COLUMN.findall(text)]
         return list(dict.fromkeys(flags))
@@ -135,7 +137,8 @@ class SettingsFinder:
         if set(named) == {BENCH} or (flags and bench_args(self._tables)):
             return BENCH
         has_presets = _PRESETS.search(report.whole) or _SERVER_VARIABLE.search(report.whole)
-        return SERVER if named or flags or has_presets or _SERVER_LOG.search(report.whole) else BENCH
+        is_spoken_of = _SERVER_LOG.search(report.whole) or _OF_A_SERVER.search(report.prose)
+        return SERVER if named or flags or has_presets or is_spoken_of else BENCH
 
     def _add_presets(self, settings: Settings) -> None:
         """A container's variables are the keys of a preset too."""

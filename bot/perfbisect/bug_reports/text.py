@@ -2,8 +2,9 @@
 
 import html
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Self
 
 from perfbisect.errors import BadInput
@@ -23,15 +24,33 @@ _FIELDS = {
 }
 # What programs print, and rows of tables with many columns.
 _PRINTED = re.compile(
-    r"^\W*(?:[\d.:\[\] ]+[A-Z] +)?(?:\w+_\w+ ?[:(=]|(?:srv|slot)\b +\w*:|main:|time=|device \d+:)"
-    r"|^built with |\b(?:eval|load|total) time +=|\(\d+ / \d+ tokens\)|ctxlimit:|namespace\("
-    r"|\b(?:srv|slot) +\w+: |\b[a-z]+_\w+ += |(?:\|[^|]*){6}",
+    r"^\W*(?:\w+_\w+ ?[:(=]|(?:srv|slot)\b +\w*:|main:|time=|device \d+:|author: .*@)"
+    r"|^(?:built with |welcome to kobold|output: |\[context shift)|\b(?:eval|load|total) time +="
+    r"|\(\d+ / \d+ tokens\)|ctxlimit:|namespace\(|\b(?:srv|slot) +\w+: |\b[a-z]+_\w+ += |(?:\|[^|]*){6}"
+    r"""|\d\.\d{3}\.\d{3} [a-z]\b|^.{0,40}\d{4}-\d\d-\d\d[t ]\d\d:\d\d:|\{"\w+": ?|\{[%{]|<\|\w+\|>""",
     re.I,
 )
+_BY_THE_REPORTER = re.compile(r"\b(I|[Mm]y) |:$")
+_LEAST_IN_A_LOG = 3  # printed lines
 _BOILERPLATE = re.compile(
     r"\s*[-*] \[[ x]{1,3}\]|\W*(please (answer|provide|include|describe)|no response)", re.I
 )
-_A_CONDITION = re.compile(r"\b(only|unless|specific\w*|(happens|occurs) (with|when|if))\b", re.I)
+_A_CONDITION = re.compile(
+    r"\b((?<!cpu.)(?<!not )only(?! (have|get|about|around|diff|~|\d))|unless|specific\w*"
+    r"|(happens|occurs) (with|when|if))\b",
+    re.I,
+)
+_A_COMPLAINT = re.compile(
+    r"\b(slow|drop|regress|degrad|decreas|worse|halve|fell|falls|collaps|takes|crawl|no longer|anymore"
+    r"|instead of|t/s|tok\w* ?(/|per )s)",
+    re.I,
+)
+# What was tried in vain.
+RULED_OUT = re.compile(
+    r"\b(no (\w+ )?(difference|effect|change|improvement|luck)|(not|\w+n['’]t) (\w+ )?(help|matter|change"
+    r"|fix)|regardless|(un|not )related|with (and|or) without|neither|same results?)\b",
+    re.I,
+)
 _LINK = re.compile(r"https?://[^\s)\]>]+")
 _OTHER_PROJECT = re.compile(
     r"\b(ollama|lm[ -]?studio(?!-community)|llama[-_]cpp[-_]python|node-llama-cpp|llamasharp|gpt4all"
@@ -52,17 +71,15 @@ class Line:
     text: str
     field: str  # "title", one of `_FIELDS`, or "other"
     is_fenced: bool
-
-    @cached_property
-    def is_printed(self) -> bool:
-        return bool(_PRINTED.search(self.text[:400]))
+    is_printed: bool = False
 
     @cached_property
     def is_prose(self) -> bool:
         """Whether the reporter wrote it, and not a program or the form."""
         if self.field == "title":
             return True
-        if self.is_fenced or self.field == "command":
+        is_commit_message = self.field == "first bad" and self.text.startswith("    ")
+        if self.is_fenced or self.field == "command" or is_commit_message:
             return False
         return not (self.is_printed or _BOILERPLATE.match(self.text))
 
@@ -84,18 +101,23 @@ class ReportText:
         lines: list[Line] = []
         field = "title"
         is_fenced = False
+        is_in_the_form = False
         for line in plain.strip().split("\n"):
             heading = line.strip("#*_: \t").lower()
             named = next((name for name, words in _FIELDS.items() if re.fullmatch(words, heading)), None)
             if named and (lines or named != "other"):  # a title may be a question
-                field, is_fenced = named, False
+                field = named
+                is_fenced = False
+                is_in_the_form = line.startswith("### ")
             elif re.fullmatch(r"\s*(```+|~~~+)\s*[\w+-]*\s*", line):
                 is_fenced = not is_fenced
                 lines.append(Line("", field, is_fenced))
             else:
-                field = "other" if lines and (field == "title" or line.startswith("### ")) else field
-                lines.append(Line(line.rstrip(), field, is_fenced))
-        return cls(lines)
+                next_heading = "### " if is_in_the_form else ("#", "**")
+                if lines and (field == "title" or (line.startswith(next_heading) and not is_fenced)):
+                    field = "other"
+                lines.append(Line(line.rstrip(), field, is_fenced, bool(_PRINTED.search(line[:400]))))
+        return cls(_with_whole_logs(lines))
 
     def field(self, name: str) -> str:
         return "\n".join(line.text for line in self.lines if line.field == name).strip()
@@ -124,7 +146,26 @@ class ReportText:
         return "\n".join([self.title, *filter(_A_CONDITION.search, self.sentences[1:])])
 
     @cached_property
+    def complaints(self) -> str:
+        """The conditions, and the sentences that say what got worse."""
+        return "\n".join([self.conditions, *filter(_A_COMPLAINT.search, self.sentences[1:])])
+
+    @cached_property
     def other_project(self) -> str | None:
         """A program built on llama.cpp that the report may be about. On llama.cpp's form it is not."""
         found = _OTHER_PROJECT.search(self.whole)
         return found[1] if found and not self.field("version") else None
+
+
+def _with_whole_logs(lines: list[Line]) -> list[Line]:
+    """A log has plain sentences too. They are known by the printed lines around them in their block."""
+    marked = []
+    for _, group in groupby(lines, key=lambda line: (line.field, line.is_fenced or bool(line.text))):
+        block = list(group)
+        printed = [at for at, line in enumerate(block) if line.is_printed]
+        if len(printed) >= _LEAST_IN_A_LOG:
+            for at in range(printed[0], printed[-1]):
+                if block[at].is_fenced or not _BY_THE_REPORTER.search(block[at].text):
+                    block[at] = replace(block[at], is_printed=True)
+        marked += block
+    return marked

@@ -7,7 +7,7 @@ from itertools import islice
 from perfbisect.bug_reports.backend import check_gpus, read_backend
 from perfbisect.bug_reports.complaint import read_complaint
 from perfbisect.bug_reports.ends import Ends, name_unused_versions, read_ends
-from perfbisect.bug_reports.figures import read_figures, speeds_by_version
+from perfbisect.bug_reports.figures import logged_speeds, read_figures, speeds_by_version
 from perfbisect.bug_reports.mentions import mentions_in
 from perfbisect.bug_reports.model import check_stand_in, read_model
 from perfbisect.bug_reports.reading import OwnWords, Reading
@@ -19,7 +19,7 @@ from perfbisect.bug_reports.topics import check_topics
 from perfbisect.bug_reports.versions import NamedVersions, Version, look_up
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
-from perfbisect.github.report_workload import read_workload
+from perfbisect.github.report_workload import check_other_project, read_workload
 from perfbisect.github.trust import allowed_tips
 from perfbisect.history.versions import resolve
 from perfbisect.pasted.command import KOBOLDCPP
@@ -52,19 +52,22 @@ def _read(
         good = _version_at(commits[0], named) if len(commits) > 1 else None
         ends = Ends(good, _version_at(commits[-1], named))
     else:
-        ends = read_ends(report, named, measured, newest, written, reading)
+        logged = logged_speeds(report, named.known)
+        ends = read_ends(report, named, measured, logged, newest, written, reading)
         commits = [end.sha for end in (ends.good, ends.bad) if end]
     bad = commits[-1] if ends.bad or own.versions else newest.bad
 
     settings = read_workload(report, SettingsFinder(report, tables, newest, bad), config, own, reading)
+    if not (own.has_command or settings.flags or settings.models):
+        check_other_project(report, own, reading, has_ends=bool(ends.good and ends.bad))
     read_sizes(report, settings, own, reading)
-    check_topics(report, own, reading, has_command=bool(reading.args or settings.models))
+    check_topics(report, settings, own, reading)
     read_backend(report, tables, settings.flags, own, reading)
     check_gpus(report, own, reading)
+    read_figures(all_tables, measured, ends, reading)
     read_model(report, settings, all_tables, config, own, reading)
     check_stand_in(newest.repository, commits, reading)
     read_complaint(report, own, reading)
-    read_figures(all_tables, measured, ends, reading)
     name_unused_versions(report, named, ends, reading)
     return reading
 

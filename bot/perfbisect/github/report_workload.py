@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from perfbisect.bug_reports.reading import OwnWords, Reading, listed
 from perfbisect.bug_reports.settings import BENCH, Settings, SettingsFinder
-from perfbisect.bug_reports.text import ReportText
+from perfbisect.bug_reports.text import RULED_OUT, ReportText
 from perfbisect.config.tables import Config
 from perfbisect.flags import split_flags
 from perfbisect.github.report_flags import PassingFlags, passing_flags
-from perfbisect.pasted.command import KOBOLDCPP, ONLY_PRINT, OPS
+from perfbisect.pasted.command import KOBOLDCPP, OPS
 from perfbisect.projects.koboldcpp.known import SPELLINGS
 from perfbisect.projects.llama_cpp.pasted import WORKLOADS
 from perfbisect.projects.llama_cpp.server_flags import first_spelling
@@ -26,7 +26,10 @@ _ESSENTIAL = re.compile(
 )
 _DENIAL = r"\b(?:no|not|nothing|\w{1,9}n['’]t|fine|normal|unaffected)\b"
 _BENCH_IS_BLIND = re.compile(rf"llama-bench.{{0,25}}{_DENIAL}|{_DENIAL}.{{0,25}}llama-bench", re.I)
-_NO_SETTING = (*ONLY_PRINT, "-m", "--model", "-hf", "--host", "--port", "-v", "--verbose")
+# A run on a GPU offloads every layer anyway.
+_ALL_LAYERS = re.compile(r"(?<![\w-])(-?ngl|--(n-)?gpu-?layers)[ =]+(99+|\d{3,}|all)\b")
+_MOST_LEFT_OUT = 30
+_NO_SETTING = ("-m", "--model", "-hf", "--host", "--port", "-v", "--verbose")
 
 
 def read_workload(
@@ -56,16 +59,21 @@ def read_workload(
     return settings
 
 
-def _check_program(report: ReportText, settings: Settings, own: OwnWords, reading: Reading) -> None:
-    is_named = bool(settings.flags or settings.models)
-    if settings.program == OPS or settings.program not in (*WORKLOADS, KOBOLDCPP):
-        reason = f"The report ran {settings.program}, which --from does not run."
-    elif report.other_project and not is_named:
+def check_other_project(report: ReportText, own: OwnWords, reading: Reading, *, has_ends: bool) -> None:
+    """Beside both of this project's ends, a name outside the title is an aside."""
+    if report.other_project and (report.other_project in report.title or not has_ends):
         reason = f"The report seems to be of {report.other_project}, which has its own versions and settings."
+        _doubt_workload(reason, own, reading)
+
+
+def _check_program(report: ReportText, settings: Settings, own: OwnWords, reading: Reading) -> None:
+    if settings.program == OPS or settings.program not in (*WORKLOADS, KOBOLDCPP):
+        _doubt_workload(f"The report ran {settings.program}, which --from does not run.", own, reading)
     elif settings.program == BENCH and any(map(_BENCH_IS_BLIND.search, report.sentences)):
-        reason = "The report seems to say that llama-bench does not show it."
-    else:
-        return
+        _doubt_workload("The report seems to say that llama-bench does not show it.", own, reading)
+
+
+def _doubt_workload(reason: str, own: OwnWords, reading: Reading) -> None:
     if own.options.workload:
         reading.notices.append(reason)
     else:
@@ -108,16 +116,18 @@ def _account_for_flags(
 
     if chosen.left_out:
         reading.notices.append(
-            f"Left out {listed(chosen.left_out)}: a report may pass only what a comment may, with plain "
-            "values. Add any that you trust after --."
+            f"Left out {listed(chosen.left_out, _MOST_LEFT_OUT)}: a report may pass only what a comment "
+            "may, with plain values. Add any that you trust after --."
         )
-    elsewhere = beyond(finder.flags_named(report.whole), in_command)
+    # Logs give advice about flags.
+    written = [line.text for line in report.lines if not line.is_printed]
+    elsewhere = beyond(finder.flags_named("\n".join(written)), in_command)
     # Beside a command, the text may well tell of other flags that were tried.
-    needed = beyond(finder.flags_named(report.conditions), passed)
+    needed = beyond(finder.flags_named(_ALL_LAYERS.sub("", report.conditions)), passed)
     if not chosen.args:
-        # Logs give advice about flags.
-        written = "\n".join(line.text for line in report.lines if not line.is_printed)
-        needed += beyond(finder.flags_named(written), in_command)
+        sentences = re.split(r"[.;]\s|\n", _ALL_LAYERS.sub("", "\n".join(written)))
+        in_use = "\n".join(sentence for sentence in sentences if not RULED_OUT.search(sentence))
+        needed += beyond(finder.flags_named(in_use), in_command)
     needed += [name for name in chosen.left_out if _ESSENTIAL.fullmatch(name)] + chosen.unreadable
     if needed and not own.has_flags:
         reading.doubt_flags(f"The report names {listed(needed)}, but not in a command that can be passed on.")
