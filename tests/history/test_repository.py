@@ -170,7 +170,7 @@ def test_several_processes_open_at_once(repo, tmp_path):
     )
     command = [sys.executable, "-c", program, repo.path.as_uri(), str(repo.path)]
     children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
-    assert [child.communicate()[0].split() for child in children] == [[commit] * 6] * 3
+    assert [child.communicate(timeout=120)[0].split() for child in children] == [[commit] * 6] * 3
 
 
 def test_threads_share_a_repository(repo, opened):

@@ -71,11 +71,10 @@ def make_folder(folder: Path) -> None:
 def own_folder(folder: Path, patterns: Iterable[str]) -> bool:
     """Make a folder in which all that matches the patterns is ours. Return False if it is someone else's."""
     begin_ledger()
-    if not os.path.lexists(folder):
-        make_folder(folder)
-    if not is_ours(folder):
+    if os.path.lexists(folder) and not is_ours(folder):
         return False
     record(folder_receipt(folder, patterns))
+    make_folder(folder)
     return True
 
 
