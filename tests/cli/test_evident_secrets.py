@@ -23,6 +23,7 @@ SECRET_LINES = [
     "  password: S3cr3t",
     '{"client_secret": "S3cr3t", "user": "me"}',
     "ENV DEPLOY_TOKEN=S3cr3tS3cr3t",
+    'requests.get(url, auth=("me", "S3cr3t"), timeout=3); smtp.login(user, "S3cr3t!")',
     "curl -u me:S3cr3tS3cr3t 'localhost/?token=S3cr3t0ther'",
     f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\nS3cr3t==\n-----END RSA PRIVATE KEY-----",
 ]
@@ -31,6 +32,7 @@ CODE = [
     'const char * key = "general.architecture";',
     '{ LLM_KV_TOKENIZER_BOS_ID, "tokenizer.ggml.bos_token_id" }, BOS_TOKEN = "<|begin|>"',
     "password = args.password",
+    'authors = ("Some One", "Another"); login(user, password)',
     "key: release-windows-2022-x64",
     'label("Password: ", field, tooltip="Optional")',
     'if (strcmp(token, "FORMAT=32-bit") == 0)',

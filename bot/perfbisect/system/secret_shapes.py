@@ -51,6 +51,11 @@ _ASSIGNMENT = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+# A user and a password side by side: auth=("me", "x"), HTTPBasicAuth("me", "x"), login(user, "x").
+_LOGIN = re.compile(
+    r"""(?i:auth|login|credentials?)[ \t=:]{0,3}[(\[{][^,()\n]{1,200},[ \t]*"""
+    r"""[bru]?(?P<quote>["'])(?P<password>(?:(?!(?P=quote)).){4,200})(?P=quote)[ \t]*[)\]}]"""
+)
 _PLACEHOLDER = re.compile(r"(\\?\*){3}.*|\$[\w{(].*|[{<%].*[}>%s]|(?i:true|false|none|null|nullptr|string)")
 _EXPRESSION = re.compile(r"[*!]?[A-Za-z_]\w*((\.|->|::)[A-Za-z_]\w*)+\)*|[A-Za-z]*_[A-Za-z_]*\)*|.*[(\[{`].*")
 _LINE_START = re.compile(r"[-+ \t]*((export|ENV|ARG) +)?")
@@ -64,6 +69,7 @@ def evident_secrets(text: str) -> Iterator[Span]:
     yield from (found.span("body") for found in _LINE_OF_A_KEY.finditer(text))
     for key in _PRIVATE_KEY.finditer(text):
         yield from (line.span() for line in _BASE64.finditer(text, *key.span("body")))
+    yield from (found.span("password") for found in _LOGIN.finditer(text))
     for found in _ASSIGNMENT.finditer(text):
         if _assigns_a_secret(found):
             yield found.span("quoted" if found["quote"] else "bare")
