@@ -60,6 +60,13 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
             "cuda or vulkan",
             ["--backend", "cpu"],
         ),
+        (
+            "Slower with CUDA",
+            "\n### GGML backends\n\nZenDNN\n",
+            "--backend BACKEND",
+            "ZenDNN or cuda",
+            ["--backend", "cpu"],
+        ),
         ("OpenCL is slower", "", "--backend BACKEND", "cannot build", ["--backend", "cpu"]),
         ("Slower", f"{SERVER} -ngl 20", "--backend BACKEND", "is of a GPU", ["--backend", "cpu"]),
         (

@@ -55,6 +55,7 @@ _CLEARS = re.compile(
 _CLAUSE_END = re.compile(r",|\b(?:and|but|while)\b")
 _OF_A_GPU = re.compile(r"\b(i?gpus?|vram)\b", re.I)
 _CPU_AT_WORK = re.compile(r"(?=.*\bcpu\b(?!\W*:)).*(speed|slow|perf|t/s|inferenc|generat|\brun)", re.I)
+_NO_DEVICE_OF_ITS_OWN = ("CPU", "BLAS", "OPENBLAS", "AMX", "RPC")
 _NO_LAYERS = re.compile(r"(ngl|gpu.?layers)[ =]+0\b")
 _LAYERS = ("-ngl", "--n-gpu-layers", "--gpu-layers", "--gpulayers")
 
@@ -153,7 +154,10 @@ def _of_flags(flags: Sequence[Flag]) -> list[str]:
 
 def _stated(text: str) -> list[str]:
     """Every build has the CPU's backend too, so it counts only alone."""
-    if named := _named(text):
+    entries = [entry.strip() for entry in text.split(",")]
+    # Backends are added all the time, so an entry that we do not know is one too.
+    unknown = [x for x in entries if x.isalpha() and not _named(x) and x.upper() not in _NO_DEVICE_OF_ITS_OWN]
+    if named := _named(text) + unknown:
         return named
     return ["cpu"] if re.search(r"\b(CPU|BLAS|AMX)\b", text) else []
 

@@ -14,7 +14,7 @@ _TIMED = re.compile(
     r"|processing prompt[^(\n]{0,12}\(\d+ / (\d{1,7}) tokens"
 )
 _OF_A_PROMPT = re.compile(
-    rf"{_COUNT}[ -](?:tokens?[ -])?(?:prompt|prefill|input)(?! proc| eval)"
+    rf"{_COUNT}[ -](?:(?:tokens?[ -])?(?:prompt|input)|tokens?[ -]prefill)(?! proc| eval)"
     rf"|(?:prompt|prefill|input)s? of (?:about |~)?{_COUNT}"
     rf"|(?:prompt|input)s?\b(?:(?!gener|output|respon|context|max)[^\n\d.,]){{0,20}}{_COUNT}"
     r"[ -]?tokens\b(?! ?[/\\]| per | a sec)"
