@@ -171,6 +171,63 @@ def test_a_local_or_forked_main_branch_does_not_hide_the_change(toy, served, cli
     assert check(cli) == (1, served)
 
 
+def test_unpushed_commits_under_a_branch_are_part_of_its_change(toy, served, cli):
+    mine = clone(toy)
+    mine.git("branch", "stable", "topic~1")
+    assert check(cli) == (1, served)
+    mine.git("remote", "add", "project", (toy.folder / "server.git").as_uri())
+    mine.git("update-ref", "refs/remotes/project/stable", "stable")
+    mine.git("config", "branch.stable.remote", "project")
+    assert check(cli) == (0, mine.git("rev-parse", "stable"))
+
+
+@pytest.fixture
+def fork(toy, served):
+    """A clone of a fork whose own `stable` has the slow commits."""
+    toy.repo.git("push", "-q", "--force", "../server.git", "topic:stable")
+    return clone(toy, "--depth=1", branch="stable")
+
+
+@pytest.mark.parametrize("remote", ["upstream", "project"])
+def test_no_change_needs_every_remote_to_agree(toy, fork, cli, remote):
+    fork.git("remote", "add", remote, str(toy.repo.path))
+    status, said = check(cli)
+    assert status == 2 and f"git fetch {remote}" in said
+    fork.git("fetch", "-q", remote, f"stable:refs/remotes/{remote}/master", "--refmap=")
+    status, said = check(cli)
+    assert status == 2 and f"--base {remote}/master" in said
+    fork.git("update-ref", f"refs/remotes/{remote}/master", "HEAD")
+    assert check(cli)[0] == 0
+
+
+def test_no_change_needs_an_answer_from_a_remote_that_was_never_fetched(toy, cli):
+    toy.history("100.00", "50.00")
+    toy.repo.git("remote", "add", "origin", str(toy.folder / "gone.git"))
+    ran = cli("check")
+    assert ran.status == 2 and "cannot be reached" in ran.err
+
+
+def test_a_push_never_passes_for_want_of_the_commit_before_it(toy, served, fork, cli, monkeypatch):
+    event = toy.folder / "event.json"
+    monkeypatch.setenv("GITHUB_EVENT_NAME", "push")
+    monkeypatch.setenv("GITHUB_EVENT_PATH", str(event))
+    monkeypatch.setenv("GITHUB_SHA", fork.git("rev-parse", "HEAD"))
+    for text in ("", json.dumps({"before": "1" * 40})):
+        event.write_text(text)
+        status, said = check(cli)
+        assert status == 2 and "--base" in said
+    event.write_text(json.dumps({"before": served}))
+    (fork.path / "job.log").write_text("An earlier step wrote this.")
+    assert check(cli) == (1, served)
+
+
+def test_a_merge_request_from_a_forks_main_branch(toy, served, fork, cli, monkeypatch):
+    monkeypatch.setenv("CI_MERGE_REQUEST_TARGET_BRANCH_NAME", "stable")
+    monkeypatch.setenv("CI_MERGE_REQUEST_TARGET_BRANCH_SHA", "")
+    monkeypatch.setenv("CI_MERGE_REQUEST_DIFF_BASE_SHA", served)
+    assert check(cli) == (1, served)
+
+
 def test_edits_inside_a_submodule_are_measured(toy, cli):
     library = Repo(toy.folder / "library")
     library.commit("Begin", {"speed": "100.00"})

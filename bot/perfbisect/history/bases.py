@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from perfbisect.errors import BadInput
 from perfbisect.history import ci
@@ -59,12 +60,16 @@ class BaseFinder:
         if not (checked_out and repository.clone.given):
             return None
         if name := ci.base_branch(repository.clone.given):
-            tips = self._copies(name, with_local=not self._remotes) or [self._fetched(name)]
+            if commit := ci.base_commit():
+                tips = [self._present(commit)]
+            else:
+                tips = self._copies(name, with_local=not self._remotes) or [self._fetched(name)]
             fork = self.fork(tips, name)
             if fork == self.head:
                 raise BadInput(
-                    f"This job is for a pull request to {name}, but its checkout has no commit that {name} "
-                    "lacks. Check out the pull request, or name it: `perfbisect check '#NUMBER'`."
+                    f"This job is for a pull request to {name}, but the {name} of its own repository has "
+                    "every commit of the checkout. Check out the pull request, or name it: "
+                    "`perfbisect check '#NUMBER'`. In a fork, give --base."
                 )
             return fork
         merges = {sha for ref, sha in repository.refs.items() if _TRIAL_MERGE.fullmatch(ref)}
@@ -88,9 +93,45 @@ class BaseFinder:
         if fork == self.head:
             # A fork's main branch may hold commits that the project's own lacks.
             fork = self.fork([*more_tips, *(copies[0] for copies in branches)], "the main branch")
-        if fork == self.head and (before := ci.pushed_onto(self.head)):
-            return self.fork([self._present(before)], "the branch before this push")
+        # Files that a job has written do not make its push any less of a change.
+        if fork == self._last_commit and (before := ci.pushed_onto(fork)):
+            return self._before_push(before)
+        if fork == self.head:
+            self._refuse_other_bases(names)
         return fork
+
+    def _before_push(self, before: str) -> str:
+        fork = self.fork([self._present(before)], "the branch before this push")
+        if fork == self._last_commit != before:
+            raise BadInput(
+                f"This push only takes commits away. Give --base, or measure what it undoes with "
+                f"`perfbisect compare {before[:9]} {fork[:9]}`."
+            )
+        return fork
+
+    def _refuse_other_bases(self, names: Sequence[str]) -> None:
+        """To find no change is a pass. But the first remote may be a fork, and any other one the project."""
+        repository = self.repository
+        fetched = (f"refs/remotes/{remote.name}/{name}" for remote in self._remotes[:1] for name in names)
+        if not any(ref in repository.refs for ref in fetched) and self._unreachable:
+            raise BadInput(f"Cannot tell which commits are published. {self._unreachable} {_NAME_IT}")
+        for remote in self._remotes[1:]:
+            candidates = [*names, remote.head, *chain(*_USUAL_NAMES)]
+            copies = (f"{remote.name}/{name}" for name in candidates if name)
+            copy = next((each for each in copies if f"refs/remotes/{each}" in repository.refs), None)
+            if not copy:
+                raise BadInput(
+                    f"The main branch of the remote {remote.name} is not fetched, and may lack commits of "
+                    f"this checkout. Run `git fetch {remote.name}`, or give --base."
+                )
+            fork = fork_point(repository, self.head, [repository.refs[f"refs/remotes/{copy}"]])
+            if fork == self.head and remote.name == "upstream":
+                return
+            if fork != self.head and (fork or repository.shallow):
+                raise BadInput(
+                    f"{self._remotes[0].name} has every commit of this checkout, but {copy} does not. "
+                    f"If the change is for that branch, give --base {copy}."
+                )
 
     def fork(self, tips: Sequence[str], name: str) -> str:
         fork = fork_point(self.repository, self.head, tips)
@@ -152,17 +193,19 @@ class BaseFinder:
     def _copies(self, name: str, *, with_local: bool = True) -> list[str]:
         """Return the tips of a branch that are at hand, the project's own first."""
         refs = self.repository.refs
-        places = dict.fromkeys(["upstream", "origin", *(remote.name for remote in self._remotes[:1])])
-        tips = [refs.get(f"refs/remotes/{place}/{name}") for place in places]
+        first = [remote.name for remote in self._remotes[:1]]
+        followed = [remote.name for remote in self._remotes if name in remote.followers]
+        places = dict.fromkeys(["upstream", "origin", *first, *followed])
+        tips = [tip for place in places if (tip := refs.get(f"refs/remotes/{place}/{name}"))]
         local = refs.get(f"refs/heads/{name}")
         # Commits on a main branch that are not pushed yet are a change too, whichever branch is checked out.
-        holds_change = bool(local and self.repository.is_ancestor(self._last_commit, local))
-        if holds_change and not any(tips):
-            tips.append(self._on_remote(name))
+        if tips or not local:
+            return tips
+        if published := self._on_remote(name):
+            return [published]
         # A shallow fetch of any commit may have been put on the branch that `git init` made.
-        if with_local and not (holds_change and (any(tips) or self.repository.shallow)):
-            tips.append(local)
-        return [tip for tip in tips if tip]
+        may_be_the_change = self.repository.shallow and self.repository.is_ancestor(self._last_commit, local)
+        return [local] if with_local and not may_be_the_change else []
 
     def _fetched(self, name: str) -> str:
         if tip := self._on_remote(name):

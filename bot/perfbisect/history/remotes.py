@@ -14,6 +14,7 @@ class Remote(NamedTuple):
     url: str
     head: str | None  # the branch that its HEAD named, if the clone has noted that
     settings: tuple[tuple[str, str], ...]  # the clone's own for reaching it, such as a CI job's token
+    followers: tuple[str, ...]  # the local branches that pull from it
 
     @property
     def is_working_clone(self) -> bool:
@@ -42,6 +43,11 @@ def remotes_of(repository: Repository) -> list[Remote]:
     ]
     settings = tuple((key, value) for key, value in own if TRANSPORT.match(key) and "=" not in key)
     top = theirs.parent if theirs.name == ".git" else theirs
+    pulls_from = {
+        key.removeprefix("branch.").removesuffix(".remote"): value
+        for key, value in own
+        if key.startswith("branch.") and key.endswith(".remote")
+    }
     remotes = []
     for key, url in own:
         if key.startswith("remote.") and key.endswith(".url"):
@@ -50,7 +56,8 @@ def remotes_of(repository: Repository) -> list[Remote]:
             head = (
                 target.removeprefix(f"refs/remotes/{name}/") if target in repository.refs and target else None
             )
-            remotes.append(Remote(name, absolute_url(url, top), head, settings))
+            followers = tuple(branch for branch, remote in pulls_from.items() if remote == name)
+            remotes.append(Remote(name, absolute_url(url, top), head, settings, followers))
     return sorted(remotes, key=lambda remote: (remote.name != "origin", remote.name != "upstream"))
 
 

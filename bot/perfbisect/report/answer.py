@@ -91,7 +91,8 @@ def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> 
         case "compared":
             return [_compared(result, target), _doubt(result, target)]
         case _ if result.kind == "compare":
-            return [strong("Inconclusive:"), " the comparison did not finish."]
+            gap = changes.so_far(target.metrics, result)
+            return [strong("Inconclusive:"), " the comparison did not finish.", gap]
         case _ if target.look_back and not target.look_back.good:
             return [strong("Inconclusive:"), " no older commit has differed from ", bad, " yet."]
         case _ if target.obstacle:

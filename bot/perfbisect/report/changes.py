@@ -68,6 +68,13 @@ def phrase(changes: Sequence[Change], result: Result) -> Line:
     )
 
 
+def so_far(measured: Sequence[Change], result: Result) -> Line:
+    """A sentence on the gaps of a run that reached no answer. A few rounds may leave a large one unclear."""
+    gaps = [change for change in measured if abs(change.change) >= result.min_effect]
+    shown = [change for change in gaps if worse(change)] or gaps
+    return [" So far, unconfirmed: ", phrase(shown, result), "."] if shown else ""
+
+
 def brief(changes: Sequence[Change], result: Result) -> Line:
     """Each metric's change alone, saying which are not clear of the noise."""
     ordered = largest_first(changes) if len(changes) > 4 else changes

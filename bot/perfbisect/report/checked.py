@@ -39,7 +39,9 @@ def answer(result: Result, *, is_whole: bool) -> Line:
     for target in (target for target in targets if target.verdict == "error"):
         return [strong("Failed"), on(target), ": ", (target.error or "").strip().partition("\n")[0]]
     for target in (target for target in targets if target.verdict != "not_reproduced"):
-        return [strong("Undecided"), on(target), ": ", pair, ". ", target.stopped or ""]
+        is_doubt = any(doubt.summary == target.stopped for doubt in target.doubts)
+        gap = "" if is_doubt else changes.so_far(target.metrics, result)
+        return [strong("Undecided"), on(target), ": ", pair, ".", gap, " ", target.stopped or ""]
     if not is_whole:
         return [strong("No slowdown so far:"), " ", pair, ".", _slower_rows(result)]
     if not any(target.metrics for target in targets):

@@ -5,6 +5,7 @@ from itertools import compress
 
 import numpy as np
 
+from perfbisect.errors import OutOfBudget
 from perfbisect.stats.compare import MIN_ROUNDS
 from perfbisect.stats.estimate import Z_LIKELY, Z_SURE, Estimate, Mask
 from perfbisect.stats.protocol import EndFailed, Goal, Measurer, Node, Outcome
@@ -35,8 +36,13 @@ def check(
     samples.require(before, after)
     if samples.same(before, after):
         return Outcome("not_reproduced")
-    _look(samples, before, after, harmless, least_rounds)
-    outcome = _judge(samples, before, after, harmless, least_rounds)
+    samples.open(before, after, "compare")
+    try:
+        _look(samples, before, after, harmless, least_rounds)
+        outcome = _judge(samples, before, after, harmless, least_rounds)
+    except OutOfBudget as spent:
+        so_far = samples.shifts(before, after)
+        return Outcome("inconclusive", so_far, remaining=[(before, after)], stopped=spent.advice)
     found = doubts(samples, before, after, _sought(samples))
     if found and not outcome.steps:
         outcome = replace(outcome, verdict="inconclusive", remaining=[(before, after)])
@@ -114,7 +120,6 @@ def _measure(samples: Samples, before: Node, after: Node) -> None:
 
 def _look(samples: Samples, before: Node, after: Node, harmless: float, least_rounds: int) -> None:
     """Launch until a slowdown is suspected or ruled out. It names nobody, so it spends no `false_blame`."""
-    samples.open(before, after, "compare")
     goal, patience = samples.goal, PATIENCE
     while True:
         rounds = len(samples.rounds(before, after))
