@@ -72,6 +72,9 @@ class SimulatedMeasurer:
             f"m{column}": 10 ** (math.floor(math.log10(x)) + 1 - digits) / (2 * x) for column, x in amounts
         }
 
+    def zero_rows(self, node: Node) -> set[str]:
+        return set()
+
     def failed_launches(self, node: Node) -> int:
         return 0
 

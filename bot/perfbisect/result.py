@@ -13,7 +13,9 @@ MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
 Kind = Literal["bisect", "compare", "check", "watch"]
 Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # why running again would not help
-DoubtKind = Literal["huge_gap", "failures", "lost_rows", "slow_launches", "digits", "left_out", "output"]
+DoubtKind = Literal[
+    "huge_gap", "failures", "lost_rows", "from_zero", "slow_launches", "digits", "left_out", "output"
+]
 OpenKind = DoubtKind | Literal["broken", "noise", "history", "no_device"]
 
 

@@ -57,6 +57,7 @@ def notices(
     drift = {metric: math.expm1(cost) for metric, cost in (whole or _fit(seen, ends)).drift.items()}
     return [
         *_one_sided(seen, ends, names),
+        *_summaries(seen),
         *_few_digits(seen, ends, min_effect),
         *_moved_settings(seen, ends, names),
         *drift_notice(drift, min_effect),
@@ -101,6 +102,9 @@ def _summary(seen: Observations, ends: Sequence[Node], names: Sequence[str], dou
             )
         case "lost_rows":
             return f"{counts} gave no reading of {rows}, against {other_counts}."
+        case "from_zero":
+            reading = seen.usual(ends[1], doubt.metrics[0])
+            return f"{rows} rose from zero at {first}, to {reading:.4g} at {second}."
         case "slow_launches":
             change = seen.value(doubt.metrics[0], doubt.size) - 1
             return f"{counts} were slow ({rows} {change:+.1%}), and {other_counts}."
@@ -131,6 +135,11 @@ def _one_sided(seen: Observations, ends: Sequence[Node], names: Sequence[str]) -
         for end, name in zip(ends, names, strict=True):
             if own := [metric for metric in seen.costs[end] if metric not in shared]:
                 yield f"Not compared, as only {name} has a reading: {listed(own)}."
+
+
+def _summaries(seen: Observations) -> Iterator[str]:
+    if seen.summaries:
+        yield f"Not compared, as spreads or summaries of other rows: {listed(sorted(seen.summaries))}."
 
 
 def _few_digits(seen: Observations, ends: Sequence[Node], min_effect: float) -> Iterator[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from perfbisect.builds.patches import Patches
 from perfbisect.commands.release_steps import in_commits
 from perfbisect.commands.run import Run
-from perfbisect.commands.safeguards import describe_doubts, largest_possible, notices, slow_launches
+from perfbisect.commands.safeguards import describe_doubts, largest_possible, listed, notices, slow_launches
 from perfbisect.errors import EndBroken, PerfbisectError
 from perfbisect.events import Event, Found, Speed, Withdrawn
 from perfbisect.history.bisect_log import Word, write_bisect_log
@@ -166,7 +166,13 @@ def _result(
 def end_failed(seen: Observations, node: Node, role: str, folder: Path) -> PerfbisectError:
     failure = seen.failures.get(node)
     if not failure:
-        return PerfbisectError(f"{role} ({node[:9]}) gives none of the metrics that the other end gives.")
+        own = seen.costs.get(node, {})
+        others = {metric for costs in seen.costs.values() for metric in costs} - own.keys()
+        return PerfbisectError(
+            f"{role} ({node[:9]}) gives none of the metrics that the other end gives. "
+            f"It gives {listed(sorted(own)) or 'none'}, and lacks {listed(sorted(others)) or 'none'}. "
+            "Have both print the same rows, each with a name."
+        )
     fault = f"{role} ({node[:9]}) {failure.reason}"
     return EndBroken(fault, _keep_log(seen, node, folder), log_tail(failure.log))
 

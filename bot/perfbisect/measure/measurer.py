@@ -1,6 +1,6 @@
 """The search's `Measurer`, on real builds and launches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
 from itertools import compress
@@ -20,6 +20,7 @@ from perfbisect.measure.rounds import Rounds, Subject, shuffled
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.stats.protocol import Costs, EndFailed, Node, Purpose, Rewrite, Stage, Trial
+from perfbisect.workloads.row_notes import with_renamed_zeros
 
 _CHEAP_BUILD_SECONDS = 30
 
@@ -122,6 +123,9 @@ class JournaledMeasurer:
     def failed_launches(self, node: Node) -> int:
         return len(self.seen.failed_launches[node])
 
+    def zero_rows(self, node: Node) -> Set[str]:
+        return self.seen.zeros.get(node, set()) - self.seen.costs.get(node, {}).keys()
+
     def identical(self, first: Node, second: Node) -> bool:
         def compare_now() -> bool:
             one, other = self._subject(first), self._subject(second)
@@ -214,12 +218,17 @@ class JournaledMeasurer:
     def _under_known_names(self, launches: list[Launch], nodes: Sequence[Node]) -> list[Launch]:
         """The last node goes first, so that metrics are named as at BAD."""
         ordered = sorted(launches, key=lambda launch: -nodes.index(launch.node))
-        names = {each.node: self._runner.workload.known_names(each.metrics) for each in ordered}
+        workload = self._runner.workload
+        names = {each.node: workload.known_names(each.metrics, each.settings) for each in ordered}
         if renamed := self._ends and not self._shorter and names.get(self._ends[0]):
             old, new = (name.replace("`", "'") for name in min(renamed.items()))
             self._runner.progress.notice(f"Some metrics changed their names: `{old}` is taken to be `{new}`.")
         return [
-            replace(each, metrics={names[each.node].get(name, name): x for name, x in each.metrics.items()})
+            replace(
+                each,
+                metrics={names[each.node].get(name, name): x for name, x in each.metrics.items()},
+                settings=with_renamed_zeros(each.settings, names[each.node]),
+            )
             for each in launches
         ]
 

@@ -14,6 +14,7 @@ from perfbisect.events import Speed
 from perfbisect.journal.records import Launch
 from perfbisect.result import Change
 from perfbisect.stats.protocol import Costs, Node, Shift
+from perfbisect.workloads.row_notes import names_of_summaries, names_of_zeros, without_notes
 from perfbisect.workloads.units import in_unit_of
 from perfbisect.workloads.workload import Value
 
@@ -52,6 +53,8 @@ class Observations:
     settings: dict[Node, Mapping[str, str]] = field(default_factory=dict)
     seconds: dict[Node, float] = field(default_factory=dict)  # of its slowest launch
     costs: dict[Node, dict[str, "array[float]"]] = field(default_factory=dict)  # of each launch, by metric
+    zeros: dict[Node, set[str]] = field(default_factory=dict)  # rows that read zero, where lower is better
+    summaries: set[str] = field(default_factory=set)  # rows that were left out
     _units: dict[str, tuple[str, Literal["higher", "lower"]]] = field(default_factory=dict)
     _digits: dict[str, dict[str, Digits]] = field(default_factory=dict)  # by metric and printed unit
     _first_with_unit: dict[str, Value] = field(default_factory=dict)
@@ -67,7 +70,9 @@ class Observations:
             self.failed_launches[launch.node].append(launch.failure)
             return {}
         self.launches[launch.node] = self.launches.get(launch.node, 0) + 1
-        self.settings[launch.node] = launch.settings
+        self.settings[launch.node] = without_notes(launch.settings)
+        self.zeros.setdefault(launch.node, set()).update(names_of_zeros(launch.settings))
+        self.summaries |= names_of_summaries(launch.settings)
         self.seconds[launch.node] = max(launch.seconds, self.seconds.get(launch.node, 0))
         self.failures.pop(launch.node, None)
         costs, earlier = {}, self.costs.setdefault(launch.node, {})

@@ -144,6 +144,8 @@ class Runner:
         held, lacked = Parts.read(build.folder), set[str]()
         try:
             reading = self._launch(build, timeout, args, lacked)
+            while not reading.is_settled:
+                reading = self._launch(build, timeout, args, lacked)
         except Broken as failure:
             is_suspect = self.may_lack_code(build, args) and _MAY_BE_LEANNESS.search(
                 failure.reason + failure.log

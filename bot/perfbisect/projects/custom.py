@@ -1,7 +1,8 @@
 """A project that config.toml describes: a build command, the files to keep, and a workload command."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from glob import glob
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from perfbisect.projects.project import Project
 from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
+from perfbisect.workloads.recurring import Recurring
+from perfbisect.workloads.row_notes import KnownRows
 from perfbisect.workloads.workload import Reading, Workload
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
@@ -77,7 +80,9 @@ class CommandWorkload(Workload):
         words = [*self.options.args, *args]
         shell = _with_own_libraries(shell, build)
         try:
-            return launch_command(self.config.workload, build.folder, shell, timeout, words)
+            return launch_command(
+                self.config.workload, build.folder, shell, timeout, words, self._recurring, build.identity
+            )
         except Broken as failure:
             if _MISSING.search(failure.log):
                 raise Broken(f"{failure.reason} (does project.keep lack a file?)", failure.log) from failure
@@ -85,6 +90,17 @@ class CommandWorkload(Workload):
 
     def describe(self, commit: str) -> str:
         return command_line(self.config.workload, self.shown_args())
+
+    def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
+        return self._known_rows.names(settings)
+
+    @cached_property
+    def _recurring(self) -> Recurring:
+        return Recurring()
+
+    @cached_property
+    def _known_rows(self) -> KnownRows:
+        return KnownRows()
 
 
 class CommandCheck(Workload):

@@ -25,6 +25,7 @@ _AGAINST_DOUBT: dict[DoubtKind, str] = {
     "huge_gap": "If both sides do the same work and print the same unit, add `--allow-huge-gap`.",
     "failures": "Launch the workload repeatedly by hand, to see why it fails.",
     "lost_rows": "Have both sides print the same rows, or judge one that they share with `--metric`.",
+    "from_zero": "If that rise is meant, judge another row with `--metric`.",
     "slow_launches": (
         "To bisect slow launches, have the workload repeat its work some 20 times and report the mean."
     ),

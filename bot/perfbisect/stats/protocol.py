@@ -4,7 +4,7 @@ Every number is a *cost*: the natural log of a metric, signed so that higher is 
 The search is deterministic, so replaying a measurer's recorded answers rebuilds its state.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ Direction = Literal["slower", "faster"]
 Purpose = Literal["reproduce", "search", "confirm", "compare"]
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive"]
 Obstacle = Literal["digits", "variation", "masked"]  # why more launches would not settle it
-DoubtKind = Literal["huge_gap", "failures", "lost_rows", "slow_launches", "digits"]
+DoubtKind = Literal["huge_gap", "failures", "lost_rows", "from_zero", "slow_launches", "digits"]
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,9 @@ class Measurer(Protocol):
 
     def failed_launches(self, node: Node) -> int:
         """How often it has failed so far, also where another attempt then worked."""
+
+    def zero_rows(self, node: Node) -> Set[str]:
+        """The rows where lower is better that have only ever read zero, and so have no cost."""
 
     def identical(self, first: Node, second: Node) -> bool:
         """Whether two built nodes are the same program."""

@@ -41,6 +41,7 @@ def doubts(samples: Samples, before: Node, after: Node, sought: Mask) -> list[Do
     """Return all that the launches so far hold against a pass, the gravest first. It launches nothing."""
     found = [
         huge_gap(samples, before, after, sought),
+        _from_zero(samples, before, after, sought),
         *(sign.doubt for sign in _signs(samples, before, after, sought) if sign.stands),
         _few_digits(samples, before, after, sought),
     ]
@@ -62,6 +63,16 @@ def huge_gap(samples: Samples, before: Node, after: Node, sought: Mask) -> Doubt
     names = compress(samples.metrics, sought)
     apart = tuple(name for name in names if name in shifts and abs(shifts[name].change) > HUGE_GAP)
     return Doubt("huge_gap", apart) if apart else None
+
+
+def _from_zero(samples: Samples, before: Node, after: Node, sought: Mask) -> Doubt | None:
+    """No ratio measures a rise from zero. A row that only flickers above it is left alone."""
+    if samples.goal.find != "slower":
+        return None
+    zeros = samples.measurer.zero_rows(before)
+    is_usually_read = np.isfinite(samples.costs(after, samples.rounds(before, after))).mean(axis=0) > 1 / 2
+    risen = tuple(name for name in compress(samples.metrics, sought & is_usually_read) if name in zeros)
+    return Doubt("from_zero", risen) if risen else None
 
 
 def _signs(samples: Samples, before: Node, after: Node, sought: Mask) -> Iterator[_Sign]:

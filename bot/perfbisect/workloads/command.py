@@ -3,15 +3,18 @@
 import math
 import re
 import statistics
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfbisect.config.workload import MetricTable, WorkloadTable
 from perfbisect.errors import Broken
 from perfbisect.system.native import native
 from perfbisect.system.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text
-from perfbisect.workloads.repetitions import repetitions
+from perfbisect.workloads.recurring import Recurring, Rows
+from perfbisect.workloads.repetitions import sort_rows
+from perfbisect.workloads.row_notes import Identity, RowNotes
 from perfbisect.workloads.rows import Row, find_rows
 from perfbisect.workloads.units import conversion, in_metric_unit, in_unit_of
 from perfbisect.workloads.workload import Reading, Value
@@ -25,10 +28,40 @@ def command_line(table: WorkloadTable, args: Sequence[str]) -> str:
     return f"{(table.command or '').strip()} {native.join_words(args)}".rstrip()
 
 
+@dataclass(frozen=True)
+class _Output:
+    rows: Rows
+    seconds: float
+    log: str
+
+
 def launch_command(
-    table: WorkloadTable, folder: Path, shell: Shell, timeout: float, args: Sequence[str]
+    table: WorkloadTable,
+    folder: Path,
+    shell: Shell,
+    timeout: float,
+    args: Sequence[str],
+    recurring: Recurring | None = None,
+    build: str = "",
 ) -> Reading:
-    """One launch in `folder`. Raises `Broken` unless every metric has a believable value."""
+    """One launch in `folder`. Raises `Broken` unless every metric has a believable value.
+
+    `recurring` learns from it. Without that, the rows are named by this launch alone.
+    """
+    output = _run(table, folder, shell, timeout, args)
+    is_settled = not recurring or recurring.learn((build, *args), output.rows)
+    values: dict[str, Value] = {}
+    notes = RowNotes()
+    for metric in table.metrics:
+        with _reading(metric, output.log):
+            if metric.wall_time:
+                values[metric.name] = Value(_believable(metric, output.seconds), metric.unit, metric.better)
+            else:
+                values |= _values(metric, output.rows[metric.name], recurring, notes)
+    return Reading(values, notes.as_settings(), is_settled=is_settled)
+
+
+def _run(table: WorkloadTable, folder: Path, shell: Shell, timeout: float, args: Sequence[str]) -> _Output:
     files = {metric.file: _cleared(folder, metric.file) for metric in table.metrics if metric.file}
     finished = shell.run(command_line(table, args), folder, timeout=timeout).checked("the workload")
     output = _STRAY.sub("", f"{finished.stdout}\n{finished.stderr}")
@@ -38,16 +71,20 @@ def launch_command(
     texts = [output, *written.values()]
     if table.must_match and not any(re.search(table.must_match, text, re.MULTILINE) for text in texts):
         raise Broken(f"the output lacks `{table.must_match}` (must_match)", log)
-    values: dict[str, Value] = {}
+    rows = {}
     for metric in table.metrics:
-        try:
-            if metric.wall_time:
-                values[metric.name] = Value(_believable(metric, finished.seconds), metric.unit, metric.better)
-            else:
-                values |= _values(metric, written[metric.file] if metric.file else output)
-        except ValueError as error:
-            raise Broken(f"metric `{metric.name}`: {error}", log) from error
-    return Reading(values)
+        if not metric.wall_time:
+            with _reading(metric, log):
+                rows[metric.name] = _rows(metric, written[metric.file] if metric.file else output)
+    return _Output(rows, finished.seconds, log)
+
+
+@contextmanager
+def _reading(metric: MetricTable, log: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Broken(f"metric `{metric.name}`: {error}", log) from error
 
 
 def _cleared(folder: Path, name: str) -> Path:
@@ -70,24 +107,42 @@ def _read(name: str, path: Path, log: str) -> str:
     return plain_text(path.read_bytes())
 
 
-def _values(metric: MetricTable, text: str) -> dict[str, Value]:
-    """Return one value for each thing measured. Its repetitions give their median."""
+def _rows(metric: MetricTable, text: str) -> list[Row]:
     rows = find_rows(metric, text)
     if not rows:
         pattern, path = " ".join((metric.pattern or "").splitlines()), ".".join(metric.json_path or ())
         wanted = f"the pattern `{pattern}`" if pattern else f"the JSON path `{path}`"
         raise ValueError(f"{wanted} matches nothing in {f'`{metric.file}`' if metric.file else 'the output'}")
-    things = repetitions(rows)
+    return rows
+
+
+def _values(
+    metric: MetricTable, rows: Sequence[Row], recurring: Recurring | None, notes: RowNotes
+) -> dict[str, Value]:
+    """Return one value for each thing measured, and add to `notes`. Repetitions give their median."""
+    found = sort_rows(recurring.without_passing_words(rows) if recurring else rows)
+    things = found.things
+    if recurring:
+        things = [part for thing in things for part in recurring.parted(metric.name, thing)]
     if len(things) > MAX_ROWS:
         raise ValueError(f"it has more than {MAX_ROWS} rows; label them by their settings only")
+    notes.summaries.update(_name(metric, labels) for labels in found.summaries)
     values = {}
-    for labels, repeated in things.items():
+    for thing in things:
+        name, stem = _name(metric, thing.name), _name(metric, thing.labels)
+        notes.identities[name] = Identity(stem, thing.marks, thing.telling, len(thing.rows), thing.is_mixed)
         # Harnesses print a zero for what did not run, or failed.
-        if measured := [_value(metric, row, labels) for row in repeated if row.number]:
-            values[f"{metric.name}:{labels}" if labels else metric.name] = _median(metric, measured)
+        if measured := [_value(metric, row, thing.name) for row in thing.rows if row.number]:
+            values[name] = _median(metric, measured)
+        elif metric.better == "lower":
+            notes.zeros.add(name)
     if not values:
         raise ValueError("0 is not a measurement: every value that was printed is zero")
     return values
+
+
+def _name(metric: MetricTable, labels: str) -> str:
+    return f"{metric.name}:{labels}" if labels else metric.name
 
 
 def _value(metric: MetricTable, row: Row, labels: str) -> Value:

@@ -65,7 +65,8 @@ def split_statistic(name: str) -> tuple[str, str]:
 def text_details(place: Place) -> list[str]:
     """Return what a row's line, section and table say of it, without all that may be counted or measured."""
     own = list(_line_details(place.before)) or list(_line_details("0 " + place.after.lstrip()))
-    details = [*_line_details(place.section), *own]
+    above = dict.fromkeys([*place.headings, place.section])
+    details = [*(detail for line in above for detail in _line_details(line)), *own]
     # criterion pads a name such as "fib 20" to its column.
     padded = re.match(r"([^\W\d]\S*) (\d{1,4})  ", place.before)
     if padded and padded[1] in own:
@@ -114,6 +115,22 @@ def field_integers(fields: Mapping[str, object]) -> dict[str, int]:
         if isinstance(field, float) and _is_whole(field) and _COUNTERS.isdisjoint(words_of(key))
         if _SETTINGS.isdisjoint(words_of(key))
     }
+
+
+def text_counter(place: Place) -> str:
+    """Return what counts a row as a repetition, such as `run 2` or `[2/5]`. It may be empty."""
+    text = " ".join([*place.headings, place.section, place.before])
+    counts = re.finditer(r"([^\W\d_]+)[ \t=#:_]*\d+(?![\d.])|\b\d+/\d+\b", text)
+    return " ".join(found[0] for found in counts if not found[1] or found[1].lower() in _COUNTERS)
+
+
+def field_counter(fields: Mapping[str, object]) -> str:
+    """Return the same of a JSON object."""
+    return " ".join(
+        label_text(field)
+        for key, field in fields.items()
+        if isinstance(field, float) and _is_whole(field) and set(words_of(key)) <= _COUNTERS
+    )
 
 
 def are_sizes(integers: Set[int]) -> bool:

@@ -9,10 +9,12 @@ from perfbisect.config.workload import MetricTable
 from perfbisect.workloads.json_text import documents
 from perfbisect.workloads.numbers import Printed, read_number
 from perfbisect.workloads.row_words import (
+    field_counter,
     field_details,
     field_integers,
     label_text,
     split_statistic,
+    text_counter,
     text_details,
     text_integers,
 )
@@ -36,6 +38,13 @@ class Row:
     details: Sequence[str]  # what else the output says of this row
     integers: Mapping[str, int]  # beside it, of which only the other rows tell whether they are sizes
     statistic: str | None = None  # where the harness states it; empty for a repetition
+    counter: str = ""  # what counts it as a repetition
+    above: str = ""  # the last line before it that is no row
+
+    @property
+    def hints(self) -> dict[str, str]:
+        """What could name it, if it turns out to be no repetition of its neighbours."""
+        return {**{key: str(integer) for key, integer in self.integers.items()}, "under": self.above[:80]}
 
 
 def find_rows(metric: MetricTable, text: str) -> list[Row]:
@@ -54,8 +63,8 @@ def find_rows(metric: MetricTable, text: str) -> list[Row]:
 
 
 def _text_rows(metric: MetricTable, pattern: str, text: str) -> Iterator[Row]:
-    layout = Layout(text)
     matches = list(re.finditer(pattern, text, re.MULTILINE))
+    layout = Layout(text, [match.start("value") for match in matches if match["value"] is not None])
     unit_is_label = _has_several_kinds_of_unit(matches)
     for match in matches:
         labels = {name: found.strip() for name, found in match.groupdict().items() if found is not None}
@@ -78,7 +87,8 @@ def _text_rows(metric: MetricTable, pattern: str, text: str) -> Iterator[Row]:
             is_the_unit = label == unit and match.start(name) >= number.span[1] and name != "unit"
             if is_the_unit and conversion(unit, metric.unit):
                 del labels[name]
-        yield Row(labels, number, unit, text_details(place), text_integers(place))
+        details, integers = text_details(place), text_integers(place)
+        yield Row(labels, number, unit, details, integers, counter=text_counter(place), above=place.above)
 
 
 def _has_several_kinds_of_unit(matches: Sequence[re.Match[str]]) -> bool:
@@ -151,6 +161,7 @@ def _json_row(metric: MetricTable, labels: Mapping[str, str], holders: Holders, 
     details: list[str] = []
     integers: dict[str, int] = {}
     statistic = None
+    counter = ""
     for fields, way_on in holders:
         others = {key: field for key, field in fields.items() if key != way_on and not names_unit(key)}
         if "run_type" in others:
@@ -159,7 +170,8 @@ def _json_row(metric: MetricTable, labels: Mapping[str, str], holders: Holders, 
                 others.pop(key, None)
         details += field_details(others)
         integers |= field_integers(others)
-    return Row(labels, number, unit, details, integers, statistic)
+        counter += field_counter(others)
+    return Row(labels, number, unit, details, integers, statistic, counter)
 
 
 def _google_statistic(fields: Mapping[str, object]) -> str | None:

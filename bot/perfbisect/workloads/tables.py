@@ -3,12 +3,17 @@
 import csv
 import re
 from bisect import bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
 
 # A line that is longer is no row of a table, and searching all of it for each match would take too long.
 _REACH = 400
+_MOST_HEADINGS = 30
 _STANDALONE_NUMBER = re.compile(r"(?<![^\s,|;(\[=:])[-+]?\d[\d.,]*(?![^\s,|;)\]])")
 _WORD = re.compile(r"[^\W\d_]{2}")
+# "== encode ==", "# Benchmark: encode", "[encode]" or "encode:". The group that matches says what kind it is.
+_HEADING = re.compile(r"(#+ *[^\W\d][^:\d]*:|#+|[-=*~_+>━─═]{2,})(?=.*\w).*|(\[)[^]]+\]\s*|\w[^:]*(:)\s*")
 _ALIGNED_CELL = re.compile(r"\S+(?: \S+)*")
 
 
@@ -26,23 +31,35 @@ class Place:
     section: str  # the line that it is indented under, or empty
     columns: list[Column]
     title: str  # of its own column, or empty
+    headings: tuple[str, ...]  # that it stands under, outermost first
+    above: str  # the last line before it that has words and is no row
 
 
 class Layout:
     """Reads a text once, and then says where in it each number stands."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, values: Collection[int]) -> None:
+        """`values` are the places where the rows' numbers start."""
         self._text = text
         self._starts: list[int] = []
         self._headers: list[str] = []
         self._sections: list[str] = []
-        header = outer = package = ""
+        self._headings: list[tuple[str, ...]] = []
+        self._above: list[str] = []
+        row_starts = {text.rfind("\n", max(0, value - _REACH), value) + 1 for value in values}
+        headings: dict[str, str] = {}
+        header = outer = package = above = ""
         for found in re.finditer(r"^.*", text, re.MULTILINE):
             line = found[0][:_REACH]
             is_indented = line.startswith((" ", "\t"))
             self._starts.append(found.start())
             self._headers.append(header)
             self._sections.append(outer if is_indented else package)
+            self._headings.append(tuple(headings.values()))
+            self._above.append(above)
+            if found.start() not in row_starts and _WORD.search(line):
+                above = line.strip()
+                headings = _under_heading(headings, line)
             if not line.strip():
                 header = ""
             elif _is_header(line):
@@ -58,7 +75,18 @@ class Layout:
         after = self._text[end : end + _REACH].partition("\n")[0]
         header = self._headers[index]
         columns, title = _columns(header, before, self._text[start:end], after)
-        return Place(before, after, header, self._sections[index], columns, title)
+        section, headings, above = self._sections[index], self._headings[index], self._above[index]
+        return Place(before, after, header, section, columns, title, headings, above)
+
+
+def _under_heading(headings: dict[str, str], line: str) -> dict[str, str]:
+    """A heading ends the last one of its kind, and all that came after that."""
+    found = _HEADING.fullmatch(line)
+    if not found:
+        return headings
+    kind = found[1] or found[2] or found[3]
+    outer = takewhile(lambda heading: heading[0] != kind, headings.items())
+    return dict([*outer, (kind, line)][-_MOST_HEADINGS:])
 
 
 def _is_header(line: str) -> bool:

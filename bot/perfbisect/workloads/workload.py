@@ -60,8 +60,10 @@ class Value:
 class Reading:
     values: Mapping[str, Value] = field(default_factory=dict)
     # The settings that the program says it ran with. A moved default shows here.
+    # A custom workload gives its `RowNotes`.
     settings: Settings = field(default_factory=dict)
     output: str = ""  # what an output check computed
+    is_settled: bool = True  # otherwise it takes another launch to name the values
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,7 @@ class Workload(ABC):
         """Arguments that make a launch end with this metric's work, where it would not."""
         return ()
 
-    def known_names(self, metrics: Collection[str]) -> Mapping[str, str]:
+    def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
         """For those of one launch's metrics that earlier launches gave under another name, that name."""
         return {}
 

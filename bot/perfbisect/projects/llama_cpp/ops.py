@@ -82,7 +82,7 @@ class BackendOps(Workload):
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         return ("-o", metric) if _CASE.fullmatch(metric) else ()
 
-    def known_names(self, metrics: Collection[str]) -> Mapping[str, str]:
+    def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
         """A case keeps the text that it first had in this run."""
         known = self._known_names
         taken = {known[name] for name in metrics if name in known}
