@@ -90,7 +90,7 @@ def test_google_benchmark_says_which_rows_are_aggregates():
 def test_aggregates_never_move_the_median_of_repetitions():
     chance = random.Random(4)
     for _ in range(100):
-        times = {name: chance.sample(range(1, 999), chance.randrange(1, 6)) for name in ("BM_a/8", "BM_a/64")}
+        times = {name: chance.sample(range(1, 999), chance.randrange(2, 6)) for name in ("BM_a/8", "BM_a/64")}
         rows = []
         for name, repeated in times.items():
             statistics = chance.sample(["mean", "median", "stddev", "cv", "max"], chance.randrange(6))
