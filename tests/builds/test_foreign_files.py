@@ -107,3 +107,39 @@ def test_a_healthy_project_passes(project, repo, cli, build, command, change):
     project(build, command, change=change)
     ran = cli("check", "--repo", repo.path)
     assert ran.status == 0, ran.err
+
+
+@pytest.mark.parametrize(
+    ("changed", "installed", "module", "status"),
+    [
+        ("pkg/__init__.py", "pkg/__init__.py", "pkg", 2),
+        ("tools/random.py", "other.py", "random", 0),
+        ("src/pkg/new.py", "pkg/__init__.py", "pkg", 2),
+        ("src/single.py", "single.py", "single", 2),
+        ("spaced/core.py", "spaced/core.py", "spaced.core", 2),
+        ("utils/__init__.py", "other/utils/__init__.py", "other.utils", 0),
+        ("pkg/unused.py", "other/__init__.py", "other", 0),
+    ],
+)
+@pytest.mark.slow(keep=2)
+def test_an_installed_release_is_told_from_a_namesake(
+    project, repo, cli, tmp_path, changed, installed, module, status
+):
+    packages = {"pkg/__init__.py": "", "src/pkg/__init__.py": ""} if "pkg" in changed else {}
+    benchmark = f"import {module}\nprint('speed: 100.00')\n"
+    repo.commit("Add a benchmark", packages | {changed: "size = 1\n", "benchmarks/b.py": benchmark})
+    for name in (installed, "other/__init__.py"):
+        (tmp_path / "outside" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "outside" / name).write_text("release = 0.9\n")
+    project("true", f"PYTHONPATH=$OUT {PYTHON} benchmarks/b.py", change={changed: "size = 2\n"})
+    ran = cli("check", "--repo", repo.path)
+    assert ran.status == status, ran.err
+    assert (f"own {changed}" in ran.err) == (status == 2)
+
+
+def test_an_earlier_release_of_any_file_is_refused(project, repo, cli, tmp_path):
+    repo.commit("Release", sources(90))
+    (tmp_path / "outside/bench.sh").write_text(sources(90)["bench.sh"])
+    project("true", "cd $OUT; sh bench.sh")
+    ran = cli("check", "--repo", repo.path)
+    assert ran.status == 2 and "own bench.sh" in ran.err

@@ -1,6 +1,7 @@
 """Files that a launch takes from elsewhere, in place of those in which two builds differ."""
 
 import filecmp
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -50,12 +51,20 @@ class Differences:
         for path in (*self._changed, *(file.relative_to(first.folder) for file in first.folder.rglob("*"))):
             self._by_name[path.name].add(path)
         self._is_checkout = cache(self._holds_the_project)
+        self._earlier_blobs = cache(self._list_earlier_blobs)
 
     def has(self, path: Path) -> bool:
         if not self._changed.isdisjoint((path, *path.parents)):  # a submodule changes as a whole
             return True
         first, second = (build.folder / path for build in self._builds)
         return first.is_file() and not (second.is_file() and filecmp.cmp(first, second, shallow=False))
+
+    def paths(self) -> set[Path]:
+        return {path for paths in self._by_name.values() for path in paths if self.has(path)}
+
+    def exists(self, path: Path) -> bool:
+        first = self._builds[0]
+        return (first.folder / path).exists() or self._repository.exists(first.tree, path.as_posix())
 
     def in_a_checkout(self, file: Path) -> Path | None:
         """Return the file that differs, if `file` is that one in a working copy of the project."""
@@ -73,11 +82,32 @@ class Differences:
                 return path
         return None
 
+    def released_as(self, file: Path) -> Path | None:
+        """Return the file that differs, if `file` has its name and a content that it had earlier."""
+        for path in self._changed.intersection(self._by_name.get(file.name, ())):
+            if file.stat().st_size and self._blob_of(file) in self._earlier_blobs(path):
+                return path
+        return None
+
     def replaced_by(self, file: Path) -> Path | None:
         """Return the kept program or library that differs, if `file` is another of that name."""
         if not is_code(file):
             return None
         return next((path for path in self._namesakes(file) if is_code(self._builds[0].folder / path)), None)
+
+    def _blob_of(self, file: Path) -> str:
+        with file.open("rb") as content:
+            header = f"blob {file.stat().st_size}\0".encode()
+            return hashlib.file_digest(
+                content, lambda: hashlib.sha1(header, usedforsecurity=False)
+            ).hexdigest()
+
+    def _list_earlier_blobs(self, path: Path) -> set[str]:
+        options = "--format=", "--raw", "--no-abbrev", "--no-renames", "--root"
+        rows = self._repository.git(
+            "log", *options, self._builds[0].commit, "--", f":(literal){path.as_posix()}"
+        )
+        return {row.split()[3] for row in rows.splitlines() if row.startswith(":")}
 
     def _namesakes(self, file: Path) -> Collection[Path]:
         return sorted(filter(self.has, self._by_name.get(file.name, ())))

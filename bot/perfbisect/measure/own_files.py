@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perfbisect.builds.foreign import Differences, written_since
+from perfbisect.builds.installed import imported_instead
 from perfbisect.builds.source import Build
 from perfbisect.builds.surroundings import named_paths
 from perfbisect.digest import file_hash
@@ -16,6 +17,10 @@ from perfbisect.system.tracing import CAN_TRACE
 _INSTALL_INSIDE = (
     "Have project.build write inside the checkout, as `pip install --target out .` and "
     "`make install PREFIX=$PWD/out` do, keep those files, and have workload.command use them."
+)
+_IMPORT_KEPT_FILES = (
+    "Put that file's folder in project.keep, and first on Python's path in workload.command, as "
+    "`PYTHONPATH=. python ...` or `PYTHONPATH=src python ...` does."
 )
 _USE_KEPT_FILES = (
     "Put that file in project.keep, and have workload.command reach it by a relative path: not through "
@@ -43,10 +48,21 @@ def refuse_foreign_files(runner: Runner, good: Build, bad: Build, journal: Journ
         if not path and file in launch.foreign:
             path = differences.copied_to(file) or (None if uses_own else differences.replaced_by(file))
         if path and path not in launch.own:
-            raise BadInput(
-                f"The workload reads {file} in place of each build's own {path.as_posix()}, so it cannot "
-                f"show what changed in that file. {_USE_KEPT_FILES}"
-            )
+            raise _read_instead(file, path)
+
+    # What lies beside a script that the command names belongs to that script.
+    beside_named = {file.parent for file in named if file.is_file()}
+    unnamed = {file for file in launch.foreign if file.parent not in beside_named}
+    if found := imported_instead(differences, unnamed, launch.own):
+        file, path = found
+        raise BadInput(
+            f"The workload imports {file}, an installed copy, and never reads each build's own "
+            f"{path.as_posix()}, so it cannot show what changed in that file. {_IMPORT_KEPT_FILES}"
+        )
+    own_names = {path.name for path in launch.own}
+    for file in sorted(unnamed):
+        if file.name not in own_names and (path := differences.released_as(file)):
+            raise _read_instead(file, path)
 
     for place in sorted(named_paths([workload.config.project.build or ""], workload.target)):
         if not uses_own and differences.is_within(place):
@@ -54,6 +70,13 @@ def refuse_foreign_files(runner: Runner, good: Build, bad: Build, journal: Journ
                 f"project.build uses {place}, of a working copy, so every commit is built from the same "
                 "files. It runs in a checkout of each commit: give it relative paths."
             )
+
+
+def _read_instead(file: Path, path: Path) -> BadInput:
+    return BadInput(
+        f"The workload reads {file} in place of each build's own {path.as_posix()}, so it cannot "
+        f"show what changed in that file. {_USE_KEPT_FILES}"
+    )
 
 
 def _refuse_overwritten(runner: Runner, written: Mapping[Path, str], good: Build, bad: Build) -> None:
