@@ -38,6 +38,9 @@ class Pass(ResultModel):
     measured: str | None = None  # the commit that `levels` are of
     commit: Commit | None = None
     levels: list[Level] = Field(default_factory=list)
+    config_name: str = ""  # of the file, without its folder
+    benchmark: str = ""  # a digest of the config's build and workload
+    follows: str = ""  # the other watch from whose last judged commit this first pass starts
     run: str | None = None
     result: Result | None = None  # only if there is something to tell
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 
+from perfbisect.commands.watch.branch import find_branch
 from perfbisect.commands.watch.start import is_on
-from perfbisect.commands.watch.watch import find_branch
 from perfbisect.config.tables import Config
 from perfbisect.errors import PerfbisectError
 from perfbisect.github.actions import WorkflowRun, append_to
@@ -39,7 +39,7 @@ def announce(config: Config) -> str:
     tracker, jobs, uploads = Tracker(run.api, run.repository), run.jobs(), run.uploads()
     lines, failures = [], []
     with closing(open_history(config, run.repository, None)) as history:
-        _, tip = find_branch(history, config.watch.branch)
+        tip = find_branch(history, config.watch.branch).tip
         for target in needed_targets(config):
             if not (upload := uploads.get(f"perfbisect-{target}")):
                 lines.append(_warn(f"{target} uploaded nothing. Its next pass covers these commits."))

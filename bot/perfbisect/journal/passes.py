@@ -1,5 +1,7 @@
 """The passes of one watch."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from perfbisect.errors import MachineFailure
@@ -23,6 +25,11 @@ class Passes:
                 f"The journal's record of this watch is damaged. `perfbisect clean --run {self.watch}` "
                 "forgets it, and --base then says where to start again."
             ) from error
+
+    def of_other_watches(self) -> Iterator[tuple[str, list[Pass]]]:
+        for (name,) in self.journal.sql("SELECT DISTINCT watch FROM passes WHERE watch != ?", self.watch):
+            with suppress(MachineFailure):  # A damaged record stops only its own watch.
+                yield name, Passes(self.journal, name).read()
 
     def write(self, record: Pass) -> None:
         values = record.number or None, self.watch, hide_within(record).model_dump_json()

@@ -16,6 +16,7 @@ class Start:
     anchor: str
     open_spans: list[OpenSpan] = field(default_factory=list)  # before `commit`, and to be tried again
     remarks: list[str] = field(default_factory=list)
+    follows: str = ""  # the other watch that got there
 
 
 def is_on(repository: Repository, commit: str, tip: str) -> bool:

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from perfbisect.commands.fresh import anew_if_outdated
+from perfbisect.commands.watch.branch import Branch, find_branch
 from perfbisect.commands.watch.one_series import make_pass
+from perfbisect.commands.watch.predecessor import start_after_another
 from perfbisect.commands.watch.start import Start, is_on, start_of
 from perfbisect.commands.watch.summary import add_passes
 from perfbisect.commands.watch.watched import Watched, series_count, watched
@@ -42,45 +45,47 @@ def open_watch(request: Request) -> Iterator["Watch"]:
         with suppress(BadInput):  # Commits that a shallow clone then lacks are reported as not judged.
             repository = with_whole_history(repository)
         held.enter_context(closing(repository))
-        branch, tip = find_branch(repository, request.bad or request.config.watch.branch)
-        config = options.config and str(options.config.resolve())
-        # By its origin where it has one, so that a new checkout goes on with the same watch.
-        origin = without_credentials(repository.clone.submodule_bases[0]).rstrip("/").removesuffix(".git")
-        name = f"watch-{digest(origin, branch, config)[:10]}"
+        branch = find_branch(repository, request.bad or request.config.watch.branch)
         Journal().close()  # an upgrade needs the home to itself
         held.enter_context(locked(home(), shared=True))  # against `perfbisect clean`
+        journal = held.enter_context(closing(Journal()))
+        name = _name(repository, branch, options.config, journal)
         try:
             held.enter_context(locked(claim_folder(name), lambda _: budget.check()))
         except OutOfBudget as spent:
             raise PerfbisectError(
                 "Another pass of this watch is going on, and outlasted the budget."
             ) from spent
-        passes = Passes(held.enter_context(closing(Journal())), name)
-        yield Watch(request, repository, branch, tip, passes, budget)
+        yield Watch(request, repository, branch, Passes(journal, name), budget)
 
 
-def find_branch(repository: Repository, asked: str | None) -> tuple[str, str]:
-    """Its name and its tip."""
-    branch = (asked or repository.default_branch or "").strip().removeprefix("refs/heads/")
-    if not (
-        tip := repository.branch_tip(branch)
-        or repository.branch_tip(branch := branch.removeprefix("origin/"))
-    ):
-        known = sorted(ref[11:] for ref in repository.refs if ref.startswith("refs/heads/"))
-        some = f" It has: {', '.join(known[:10])}." * bool(known)
-        raise BadInput(f"{repository.name} has no branch {branch!r}. Name the branch to watch.{some}")
-    return branch, tip
+def _name(repository: Repository, branch: Branch, config: Path | None, journal: Journal) -> str:
+    """By its origin, and its config's place in the repository, so that a new checkout is the same watch."""
+    origin = without_credentials(repository.clone.submodule_bases[0]).rstrip("/").removesuffix(".git")
+
+    def with_config(path: Path | None) -> str:
+        return f"watch-{digest(origin, branch.name, path and str(path))[:10]}"
+
+    path = config and config.resolve()
+    if path and repository.clone.theirs and not Passes(journal, with_config(path)).read():
+        top = repository.clone.theirs.parent
+        if path.is_relative_to(top) and repository.exists(branch.tip, path.relative_to(top).as_posix()):
+            return with_config(path.relative_to(top))
+    return with_config(path)
 
 
 @dataclass
 class Watch:
     request: Request
     repository: Repository
-    branch: str
-    tip: str
+    branch: Branch
     passes: Passes
     budget: Budget
     had_bad_input: bool = False
+
+    @property
+    def tip(self) -> str:
+        return self.branch.tip
 
     def run(self, listener: Listener) -> Result:
         """Its news is all that has not been told, whichever pass confirmed it."""
@@ -96,9 +101,11 @@ class Watch:
         for notice in absent.values():
             listener(Notice(notice))
         made, targets = list[Pass](), []
+        divergence = self._divergence()
         for done, each in enumerate(todo):
             with self.budget.share(1 / (len(todo) - done)):
                 targets.append(self._catch_up(each, base, accepted, made, listener))
+        targets[0].notices += divergence
         targets += self._no_longer_served(absent, accepted)
         good = made[0].start if made else self.tip
         result = Result(
@@ -108,7 +115,7 @@ class Watch:
             bad=self.tip,
             targets=targets,
             kind="watch",
-            branch=self.branch,
+            branch=self.branch.name,
             project=commits.project.kind,
             web_url=self.repository.web_url,
             min_effect=request.config.search.min_effect,
@@ -125,13 +132,23 @@ class Watch:
                 each.result = each.result if each.result and each.result.news else None
                 self.passes.write(each)
 
+    def _divergence(self) -> list[str]:
+        """It is told when the watch turns to the remote, and for as long as that leaves commits unjudged."""
+        if not self.branch.left_behind:
+            return []
+        tips = [each.judged for each in self.passes.read() if each.judged]
+        has_turned = bool(tips) and is_on(self.repository, tips[-1], self.tip)
+        if has_turned and any(is_on(self.repository, self.branch.left_behind, tip) for tip in tips):
+            return []
+        return [self.branch.divergence]
+
     def _commit_named(self, option: str, version: str | None, naming: Naming) -> str:
         """Return its hash, or nothing if none is named."""
         if not version:
             return ""
         commit = resolve(self.repository, version, naming).sha
         if not is_on(self.repository, commit, self.tip):
-            raise BadInput(f"{option} {version} is not on {self.branch}.")
+            raise BadInput(f"{option} {version} is not on {self.branch.name}.")
         return commit
 
     def _no_longer_served(self, absent: Mapping[str, str], accepted: str) -> Iterator[TargetResult]:
@@ -183,20 +200,37 @@ class Watch:
         is_on_branch = left and all(is_on(self.repository, end, self.tip) for end in (left.start, left.tip))
         if left and is_on_branch and not left.has_failed:
             return left, []
-        start = Start(base or self.tip, base or self.tip)
-        if stored and not base:
-            start = start_of(self.repository, stored, self.tip, accepted)
+        config, path = self.request.config, self.request.options.config
         record = Pass(
             number=left.number if left else 0,
             target=series.target,
             workload=series.workload,
             at=now(),
-            start=start.commit,
+            start=self.tip,
             tip=self.tip,
-            anchor=start.anchor,
-            open_spans=start.open_spans,
+            anchor=self.tip,
+            config_name=path.name if path else "config.toml",
+            benchmark=digest(config.project.build, config.workload.model_dump_json()),
         )
+        if base:
+            start = Start(base, base)
+        elif stored:
+            start = start_of(self.repository, stored, self.tip, accepted)
+            start.follows = left.follows if left else ""
+        else:
+            start = self._first_start(record, accepted)
+        record.start = start.commit
+        record.anchor = start.anchor
+        record.open_spans = start.open_spans
+        record.follows = start.follows
         return record, start.remarks
+
+    def _first_start(self, record: Pass, accepted: str) -> Start:
+        """A series that joins a watch on a later night has no commits to catch up on."""
+        start = None
+        if all(each.tip == self.tip or each.follows for each in self.passes.read()):
+            start = start_after_another(self.repository, record, self.passes.of_other_watches(), accepted)
+        return start or Start(self.tip, self.tip)
 
     def _finish(
         self, series: Watched, record: Pass, earlier: Sequence[Pass], remarks: list[str], listener: Listener
@@ -221,15 +255,16 @@ class Watch:
         record, more = anew_if_outdated(passing, request)
         remarks = [*remarks, *more]
         assert record.result and record.commit and record.measured
-        if not earlier and not self.request.good:
+        if not earlier and not self.request.good and not record.follows:
             # The watch begins at the first commit that works, so those before it are not its concern.
             record.open_spans = [
                 span for span in record.open_spans if span.kind != "broken" or span.good == record.judged
             ]
         if not earlier:
-            remarks.append(
-                f"Now watching `{self.branch}`, which is at {record.commit.label or record.measured[:9]}."
-            )
+            label = record.commit.label or record.measured[:9]
+            remarks.append(f"Now watching `{self.branch.name}`, which is at {label}.")
+        if record.follows and record.start != record.tip:
+            remarks.append(f"It goes on from {record.start[:9]}, which {record.follows} judged last.")
         record.result.targets[0].notices = remarks
         self.passes.write(record)
         if earlier and earlier[-1].is_told and not earlier[-1].result:
