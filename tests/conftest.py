@@ -42,6 +42,14 @@ def pytest_xdist_auto_num_workers():
     return os.cpu_count() + 1  # the tests often wait for another process
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """Keep fixtures that outlive a test out of the developer's own home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERFBISECT_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Give each test its own home, config folder and measuring lock, and no token."""
