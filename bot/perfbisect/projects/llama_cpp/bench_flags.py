@@ -121,7 +121,10 @@ def _option(parser: BenchParser, name: str) -> Option:
     if name == "-ub" and "-b" in parser.options:
         return Option("integers")
     if name == "-lm" and "-mmp" in parser.options:
-        return Option("text", frozenset({"mmap", "none", *["dio"] * ("-dio" in parser.options)}))
+        modes = {"mmap", "none"}
+        if "-dio" in parser.options:
+            modes.add("dio")
+        return Option("text", frozenset(modes))
     if name in ("-mmp", "-dio") and "-lm" in parser.options:
         return Option("switch")
     nearest = get_close_matches(name, parser.names, n=1, cutoff=0.8)
