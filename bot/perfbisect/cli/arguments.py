@@ -40,7 +40,7 @@ _DESCRIPTIONS = {
 }
 _OWN_EXITS = {
     "check": "exit codes: 0 no slowdown, 1 slower or other output, 2 bad input, 3 a failure, 4 undecided",
-    "watch": "exit codes: 0 the pass finished, 2 bad input, 3 a failure, 4 the budget ran out",
+    "watch": "exit codes: 0 every commit was judged, 2 bad input, 3 a failure, 4 some were not judged",
     "init": "",
 }
 _EXITS = """exit codes: 0 a commit was confirmed, 1 no single commit is to blame, 2 bad input,
