@@ -20,7 +20,7 @@ _URL = re.compile(r"(https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|\w[\w-]*(\.[\w
 _GITHUB = re.compile(
     r"(?:\w+://)?(?:[^/@]+@)?(?:www\.|ssh\.)?github\.com(?::\d+)?[:/]([\w.-]+/[\w.-]+)", re.I
 )
-TRANSPORT = re.compile(r"(credential|http|url|protocol|ssh)\.|core\.sshcommand")
+_TRANSPORT = re.compile(r"(credential|http|url|protocol|ssh)\.|core\.sshcommand")
 _LENDERS = "info/lenders"  # lists our whole clones of the remotes, which hold what the user's clone lacks
 
 Settings = Sequence[tuple[str, str]]
@@ -169,8 +169,10 @@ def _point_at(git_dir: Path, lender: Path, refs: bytes, head: str | None) -> Non
     write_whole(git_dir / "objects/info/alternates", b"".join(folders))
     write_whole(git_dir / "packed-refs", refs)
     write_whole(git_dir / "HEAD", f"{head or 'ref: refs/heads/master'}\n".encode())
-    cut = [sha for sha in _cut(lender) if not any(_has_parents(each, git_dir, sha) for each in others)]
-    cut += [sha for each in others for sha in _cut(each)] if _cut(lender) else []
+    lender_cut = _cut(lender)
+    cut = [sha for sha in lender_cut if not any(_has_parents(each, git_dir, sha) for each in others)]
+    if lender_cut:
+        cut += [sha for each in others for sha in _cut(each)]
     if cut:
         write_whole(git_dir / "shallow", "".join(f"{sha}\n" for sha in cut).encode())
     else:
@@ -225,6 +227,11 @@ def absolute_url(url: str, top: Path) -> str:
     return url if ":" in url else str(top / url)
 
 
+def transport_settings(config: Settings) -> tuple[tuple[str, str], ...]:
+    """Return those that say how to reach a remote."""
+    return tuple((key, value) for key, value in config if _TRANSPORT.match(key) and "=" not in key)
+
+
 def _web_url(url: str) -> str | None:
     found = _GITHUB.match(url)
     return f"https://github.com/{found[1].removesuffix('.git')}" if found else None
@@ -256,7 +263,7 @@ def _promisor_settings(config: list[tuple[str, str]], top: Path) -> tuple[tuple[
     if not (url := values.get(f"remote.{remote}.url")):
         return ()
     return (
-        *((key, value) for key, value in config if TRANSPORT.match(key) and "=" not in key),
+        *transport_settings(config),
         ("remote.origin.url", absolute_url(url, top)),
         ("remote.origin.promisor", "true"),
         ("remote.origin.partialCloneFilter", "blob:none"),

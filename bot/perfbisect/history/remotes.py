@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from perfbisect.history.clones import TRANSPORT, absolute_url
+from perfbisect.history.clones import absolute_url, transport_settings
 from perfbisect.history.process import Git
 from perfbisect.history.repository import Repository
 
@@ -41,7 +41,7 @@ def remotes_of(repository: Repository) -> list[Remote]:
         for scope, entry in zip(fields[::2], fields[1::2], strict=False)
         if scope in ("local", "worktree")
     ]
-    settings = tuple((key, value) for key, value in own if TRANSPORT.match(key) and "=" not in key)
+    settings = transport_settings(own)
     top = theirs.parent if theirs.name == ".git" else theirs
     pulls_from = {
         key.removeprefix("branch.").removesuffix(".remote"): value
