@@ -12,6 +12,7 @@ from perfbisect.quantities import parse_duration
 
 Backend = Literal["cpu", "cuda", "hip", "vulkan", "metal", "sycl"]
 Direction = Literal["slower", "faster"]
+OPPOSITE: dict[Direction, Direction] = {"slower": "faster", "faster": "slower"}
 Kind = Literal["llama.cpp", "koboldcpp", "custom"]
 _OTHER_NAMES = {"rocm": "hip", "llama_cpp": "llama.cpp", "llama-cpp": "llama.cpp", "embedding": "embeddings"}
 # Where an option appears: in commands, in the bot's comments, and in the command that reproduces a run.

@@ -17,6 +17,7 @@ from perfbisect.commands.verdict import search_line
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
 from perfbisect.measure.runner import Runner
+from perfbisect.options import OPPOSITE
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.result import LookBack, Result, Span, Sweep, TargetResult
@@ -45,8 +46,7 @@ def bisect(request: Request, listener: Listener) -> Result:
         )
         ways = ["sweep"] * options.sweep + ["look back"] * request.looks_back
         terms = [goal.min_effect, goal.false_blame, *ways]
-        other_way = "faster" if goal.find == "slower" else "slower"
-        runners = run.start([goal.find, *terms], same_ends=None if ways else [other_way, *terms])
+        runners = run.start([goal.find, *terms], same_ends=None if ways else [OPPOSITE[goal.find], *terms])
         bisection = _Bisection(run, run.request, runners, goal, upstream_allowance, source_allowance)
         for done, runner in enumerate(runners):
             with run.budget.share(1 / (len(runners) - done)):

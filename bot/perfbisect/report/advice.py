@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Iterator
 
+from perfbisect.options import OPPOSITE
 from perfbisect.report import changes
-from perfbisect.report.answer import Findings, sought, steps, upstream_steps
+from perfbisect.report.answer import Findings, contrary, sought, steps, upstream_steps
 from perfbisect.report.escape import one_line
 from perfbisect.report.findings import explanations
 from perfbisect.report.models import options_of
@@ -118,8 +119,7 @@ def _after_step(result: Result, step: Findings) -> Iterator[Line]:
 
 
 def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
-    same_way = sought(target.metrics, result)
-    if any(changes.moved(change, result) and change not in same_way for change in target.metrics):
+    if contrary(target.metrics, result):
         command = Fragment(one_line(_other_search(result), _LONGEST_COMMAND), code=True)
         yield ["The ends differ the other way. ", command, " looks for that commit."]
     if any(other.findings for other in result.targets):
@@ -147,8 +147,7 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
 def _other_search(result: Result) -> str:
     """Return the run's own command, turned to the opposite direction."""
     own, separator, workload = (result.command or f"perfbisect {_ends(result)}").partition(" -- ")
-    opposite = "faster" if result.find == "slower" else "slower"
-    return f"{own.replace(' --find faster', '')} --find {opposite}{separator}{workload}"
+    return f"{own.replace(' --find faster', '')} --find {OPPOSITE[result.find]}{separator}{workload}"
 
 
 def _after_comparison(result: Result, target: TargetResult) -> Iterator[Line]:

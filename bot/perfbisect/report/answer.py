@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from perfbisect.options import OPPOSITE
 from perfbisect.report import changes
 from perfbisect.report.caveats import leading_doubt, leads_with_slow_launches, slow_launches
 from perfbisect.report.names import Names
@@ -69,7 +70,7 @@ def joint_answer(result: Result) -> Line:
         by_state.setdefault(STATES[target.verdict] + _on_generated(target), []).append(literal(target.name))
     states = ([f"{state}: ", series(names, most=4)] for state, names in by_state.items())
     lead = "No commit is named" if result.kind == "bisect" else "No comparison finished"
-    return [strong(lead), " (", series(states, "; "), ").", _largest_move(result, result.targets)]
+    return [strong(lead), " (", series(states, "; "), ").", _where_ends_differ(result)]
 
 
 def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
@@ -107,7 +108,7 @@ def _not_reproduced(result: Result, target: TargetResult) -> Line:
     good, bad = names.name(result.good), names.name(result.bad)
     lead = strong(f"Not reproduced{_on_generated(target)}:")
     same_way = sought(target.metrics, result)
-    other_way = [each for each in target.metrics if changes.moved(each, result) and each not in same_way]
+    other_way = contrary(target.metrics, result)
     # With --metric, the table has rows that were not searched.
     searched = target.largest_possible.keys()
     unsearched = [each for each in same_way if each.metric not in searched]
@@ -133,8 +134,7 @@ def _not_reproduced(result: Result, target: TargetResult) -> Line:
             ".",
         ]
     if other_way:
-        opposite = "faster" if result.find == "slower" else "slower"
-        claim = [claim, f" It is {opposite}: ", changes.phrase(other_way, result), "."]
+        claim = [claim, f" It is {OPPOSITE[result.find]}: ", changes.phrase(other_way, result), "."]
     if target.slow_launches and leads_with_slow_launches(result, target):
         return [lead, " a usual launch of ", claim, " ", slow_launches(target.slow_launches, result)]
     settled = {each.metric for each in other_way}
@@ -147,11 +147,16 @@ def _doubt(result: Result, target: TargetResult) -> Line:
     return [" ", doubt.summary] if doubt else ""
 
 
-def _largest_move(result: Result, targets: Sequence[TargetResult]) -> Line:
+def _largest_move(result: Result, targets: Sequence[TargetResult]) -> tuple[Change, TargetResult] | None:
     moves = [(c, target) for target in targets for c in target.metrics if changes.moved(c, result)]
-    if not moves:
+    return max(moves, key=lambda move: changes.size(move[0]), default=None)
+
+
+def _where_ends_differ(result: Result) -> Line:
+    move = _largest_move(result, result.targets)
+    if not move:
         return ""
-    change, target = max(moves, key=lambda move: changes.size(move[0]))
+    change, target = move
     return [" The ends differ most on ", literal(target.name), ": ", changes.phrase([change], result), "."]
 
 
@@ -164,6 +169,12 @@ def still_open(result: Result, target: TargetResult) -> Line:
 def sought(measured: Sequence[Change], result: Result) -> list[Change]:
     """Those that moved in the direction that the run looks for."""
     return [c for c in measured if changes.moved(c, result) and changes.worse(c) == (result.find == "slower")]
+
+
+def contrary(measured: Sequence[Change], result: Result) -> list[Change]:
+    """Those that moved the other way."""
+    same_way = sought(measured, result)
+    return [change for change in measured if changes.moved(change, result) and change not in same_way]
 
 
 def identify(step: Findings, names: Names, *, link: bool) -> Line:
@@ -260,16 +271,16 @@ def _compared(result: Result, target: TargetResult) -> Line:
 
 
 def _compared_targets(result: Result, compared: Sequence[TargetResult]) -> Line:
-    moves = [(c, target) for target in compared for c in target.metrics if changes.moved(c, result)]
+    move = _largest_move(result, compared)
     doubts = [[" On ", literal(t.name), ":", _doubt(result, t)] for t in compared if t.doubts][:1]
-    if not moves and doubts:
+    if not move and doubts:
         return [strong("Compared:"), " the usual figures show no clear difference.", doubts]
-    if not moves:
+    if not move:
         quiet = series((literal(target.name) for target in compared), most=4)
         if any(target.stopped for target in compared):
             return [strong("No clear difference so far"), " on ", quiet, "."]
         return [strong("No clear difference"), " on ", quiet, "."]
-    change, target = max(moves, key=lambda move: changes.size(move[0]))
+    change, target = move
     where: Line = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
     largest = changes.phrase([change], result)
     return [strong("Compared:"), " the largest change is on ", where, ", ", largest, ".", doubts]
