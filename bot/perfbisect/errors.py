@@ -1,5 +1,14 @@
 """The ways in which work can fail, told apart by who has to act."""
 
+from enum import StrEnum
+
+
+class FailureKind(StrEnum):
+    """What went wrong with a build or a launch. The journal stores these values."""
+
+    FAILED = "failed"
+    TIME_LIMIT = "time_limit"
+
 
 class PerfbisectError(Exception):
     """Ends the command with one message, which names the cause and the fix."""
@@ -35,8 +44,9 @@ class EndBroken(PerfbisectError):
 class Broken(Exception):
     """One tree does not build, or one launch of it failed. The search goes around it."""
 
-    def __init__(self, reason: str, log: str = "") -> None:
+    def __init__(self, reason: str, log: str = "", kind: FailureKind = FailureKind.FAILED) -> None:
         super().__init__(reason)
+        self.kind = kind
         self.reason = reason
         self.log = log
 

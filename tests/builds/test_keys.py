@@ -4,7 +4,7 @@ import pytest
 
 from perfbisect.builds.keys import build_keys, build_surroundings
 from perfbisect.config.tables import ProjectTable, TargetTable
-from perfbisect.history.repository import open_repository
+from perfbisect.git.repository import open_repository
 from perfbisect.journal.journal import Journal
 from perfbisect.machine.targets import resolve_target
 from perfbisect.projects.koboldcpp.build import MakeBuild

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from perfbisect.history.process import Git
+from perfbisect.git.process import Git
 from tests.support.toy import CONFIG
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from perfbisect.history.repository import open_repository
+from perfbisect.git.repository import open_repository
 from perfbisect.profiles.names import short_name
 from perfbisect.profiles.sources import sources
 from perfbisect.profiles.vulkan import operation_name

@@ -4,7 +4,7 @@ import pytest
 
 from perfbisect.builds.source import Build, BuildContext
 from perfbisect.errors import Broken
-from perfbisect.history.checkout import checkout
+from perfbisect.git.checkout import checkout
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.project import KOBOLDCPP
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities

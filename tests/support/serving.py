@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from perfbisect.config.tables import Config, TargetTable
-from perfbisect.history.repository import open_repository
+from perfbisect.git.repository import open_repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.resolve import ModelFile
 from perfbisect.options import WorkloadOptions

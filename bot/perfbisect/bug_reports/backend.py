@@ -8,7 +8,7 @@ from perfbisect.bug_reports.reading import OwnWords, Reading
 from perfbisect.bug_reports.tables import Table
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.flags import Flag
-from perfbisect.history.packages import named_backend
+from perfbisect.git.packages import named_backend
 from perfbisect.options import Backend
 
 _WORDS = {

@@ -9,7 +9,7 @@ from perfbisect.bug_reports.tables import Table
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.config.tables import Config
 from perfbisect.flags import words_of
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.models.choice import GENERATED, Room, choose_model
 from perfbisect.models.lookalike import generated_like, has_experts, lookalike, quantisations_in
 from perfbisect.projects.llama_cpp.model_support import lacked_by

@@ -17,8 +17,8 @@ from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.builds.store import SHARED, Stamp, Store, read_stamp, write_stamp
 from perfbisect.digest import digest, file_hash
 from perfbisect.errors import Broken, PerfbisectError
-from perfbisect.history.checkout import checkout
-from perfbisect.history.process import GitFailed
+from perfbisect.git.checkout import checkout
+from perfbisect.git.process import GitFailed
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import BuildOutcome
 from perfbisect.machine import faults

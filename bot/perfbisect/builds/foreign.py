@@ -11,8 +11,8 @@ from pathlib import Path
 from perfbisect.builds.kept import is_code
 from perfbisect.builds.source import Build
 from perfbisect.builds.store import read_stamp
-from perfbisect.history.process import Git
-from perfbisect.history.repository import Repository
+from perfbisect.git.process import Git
+from perfbisect.git.repository import Repository
 from perfbisect.journal.journal import Journal
 
 _CLOCK_TICK = 0.01  # seconds; the times of files are no finer

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 
 # CMake does not record the files that it reads this way.
 _READ_BY_CMAKE = re.compile(r"file\s*\(\s*(?:READ|STRINGS)\s+\"?[^\s\")]*?([\w.-]+)[\"\s]", re.IGNORECASE)

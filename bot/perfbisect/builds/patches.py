@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from perfbisect.history.repository import Repository
-from perfbisect.history.trees import check_patch, patched
+from perfbisect.git.repository import Repository
+from perfbisect.git.trees import check_patch, patched
 
 
 class Patches:

@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol
 
 from perfbisect.builds.parts import Parts
 from perfbisect.config.tables import ProjectTable
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell
 

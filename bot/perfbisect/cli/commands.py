@@ -23,7 +23,7 @@ from perfbisect.commands.plan import ModelPlan, make_plan
 from perfbisect.config.load import clones_config, find_config, load_config
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
-from perfbisect.history.versions import split_range
+from perfbisect.git.versions import split_range
 from perfbisect.machine.targets import resolve_targets
 from perfbisect.options import Options
 from perfbisect.quantities import format_duration, format_size

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from perfbisect.config.tables import Config
 from perfbisect.digest import digest
-from perfbisect.history.process import Git
+from perfbisect.git.process import Git
 from perfbisect.machine.toolchain import required_versions
 from perfbisect.options import Options
 from perfbisect.request import Request

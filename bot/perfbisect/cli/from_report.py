@@ -8,9 +8,9 @@ from perfbisect.cli.arguments import Invocation, parse
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of
+from perfbisect.git.versions import split_range
 from perfbisect.github.from_report import read_report
 from perfbisect.github.issues import names_an_issue, read_issue
-from perfbisect.history.versions import split_range
 from perfbisect.options import field_name
 from perfbisect.pasted.command import read_command
 from perfbisect.projects.pasted import file_here

@@ -10,11 +10,11 @@ from perfbisect.config.environment import users_token
 from perfbisect.config.load import is_ours, load_config
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.git.clones import is_url
+from perfbisect.git.process import Git, GitFailed
+from perfbisect.git.repository import open_repository
 from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.issues import repository_at
-from perfbisect.history.clones import is_url
-from perfbisect.history.process import Git, GitFailed
-from perfbisect.history.repository import open_repository
 from perfbisect.options import Options
 from perfbisect.projects.kinds import KINDS, KNOWN
 from perfbisect.setup.files import new_config, shipped_files, target_tables

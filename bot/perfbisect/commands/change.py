@@ -8,16 +8,16 @@ from pathlib import Path
 
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
-from perfbisect.history.bases import BaseFinder, LacksHistory
-from perfbisect.history.clones import is_url, uncommitted
-from perfbisect.history.deepen import with_history_of
-from perfbisect.history.naming import HASH, Naming
-from perfbisect.history.pages import split_range
-from perfbisect.history.pulls import fetch_pull, pull_number
-from perfbisect.history.refs import by_ref
-from perfbisect.history.repository import Repository, open_repository
-from perfbisect.history.versions import resolve
-from perfbisect.history.working_tree import snapshot
+from perfbisect.git.bases import BaseFinder, LacksHistory
+from perfbisect.git.clones import is_url, uncommitted
+from perfbisect.git.deepen import with_history_of
+from perfbisect.git.naming import HASH, Naming
+from perfbisect.git.pages import split_range
+from perfbisect.git.pulls import fetch_pull, pull_number
+from perfbisect.git.refs import by_ref
+from perfbisect.git.repository import Repository, open_repository
+from perfbisect.git.versions import resolve
+from perfbisect.git.working_tree import snapshot
 from perfbisect.projects.commit_range import KOBOLDCPP_BRANCH, open_repository_for, project_at
 from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KNOWN

@@ -21,7 +21,7 @@ from perfbisect.commands.safeguards import (
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener
-from perfbisect.history.working_tree import left_out_of
+from perfbisect.git.working_tree import left_out_of
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.runner import Runner
 from perfbisect.request import Request

@@ -4,7 +4,7 @@ from perfbisect.commands.reach import strides
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import Broken, PerfbisectError
-from perfbisect.history.published import NEAR
+from perfbisect.git.published import NEAR
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import LookBack, OlderCommit, TargetResult

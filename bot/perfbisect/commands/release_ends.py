@@ -8,8 +8,8 @@ from perfbisect.builds.published import PublishedBuild
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.history.advice import fetch_advice
-from perfbisect.history.published import NEAR, releases_around
+from perfbisect.git.advice import fetch_advice
+from perfbisect.git.published import NEAR, releases_around
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Releases, Span, TargetResult

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from perfbisect.history.working_tree import is_snapshot
+from perfbisect.git.working_tree import is_snapshot
 from perfbisect.machine.variables import HIDDEN, publishable
 from perfbisect.models.choice import HUB, TWIN, spelled
 from perfbisect.options import SYNTAX, Options, field_name

@@ -12,10 +12,10 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.safeguards import describe_doubts, largest_possible, listed, notices, slow_launches
 from perfbisect.errors import EndBroken, PerfbisectError
 from perfbisect.events import Event, Found, Speed, Withdrawn
-from perfbisect.history.bisect_log import Word, write_bisect_log
-from perfbisect.history.repository import Repository
-from perfbisect.history.rewrites import first_landing
-from perfbisect.history.versions import describe
+from perfbisect.git.bisect_log import Word, write_bisect_log
+from perfbisect.git.repository import Repository
+from perfbisect.git.rewrites import first_landing
+from perfbisect.git.versions import describe
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.rounds import log_tail
 from perfbisect.measure.runner import Runner

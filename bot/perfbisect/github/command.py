@@ -10,7 +10,7 @@ from typing import Literal
 from markdown_it import MarkdownIt
 
 from perfbisect.errors import BadInput
-from perfbisect.history.versions import split_range
+from perfbisect.git.versions import split_range
 from perfbisect.options import SYNTAX, Syntax, plain_choice, read_options
 from perfbisect.system.secrets import shown_command
 

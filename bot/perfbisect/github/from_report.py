@@ -19,9 +19,9 @@ from perfbisect.bug_reports.topics import check_topics
 from perfbisect.bug_reports.versions import NamedVersions, Version, look_up
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.git.versions import resolve
 from perfbisect.github.report_workload import check_other_project, read_workload
 from perfbisect.github.trust import allowed_tips
-from perfbisect.history.versions import resolve
 from perfbisect.pasted.command import KOBOLDCPP
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.request import Request

@@ -9,6 +9,7 @@ from perfbisect.commands.watch.branch import find_branch
 from perfbisect.commands.watch.start import is_on
 from perfbisect.config.tables import Config
 from perfbisect.errors import PerfbisectError
+from perfbisect.git.repository import Repository
 from perfbisect.github.actions import WorkflowRun, append_to
 from perfbisect.github.outcomes import check_renders, read_upload
 from perfbisect.github.plan import minutes_for
@@ -16,7 +17,6 @@ from perfbisect.github.planning import needed_targets
 from perfbisect.github.tracker import Tracker
 from perfbisect.github.trust import open_history
 from perfbisect.github.uploads import Refused, check_findings, name_culprits
-from perfbisect.history.repository import Repository
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.result import News, Result
 from perfbisect.series import series_name

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from perfbisect.config.tables import Config
 from perfbisect.errors import PerfbisectError
+from perfbisect.git.repository import Repository
 from perfbisect.github.actions import Job, Upload, WorkflowRun
 from perfbisect.github.api import ApiError
 from perfbisect.github.plan import JobPlan
@@ -19,7 +20,6 @@ from perfbisect.github.uploads import (
     receipt,
     unpack_result,
 )
-from perfbisect.history.repository import Repository
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.report.markdown import render_markdown
 from perfbisect.result import Result, TargetResult

@@ -9,6 +9,8 @@ from perfbisect.commands.benchmarks import check_ends as check_benchmark
 from perfbisect.commands.opening import open_versions, with_pasted_command
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.git.bases import fork_point
+from perfbisect.git.repository import Repository
 from perfbisect.github.api import GitHubClient
 from perfbisect.github.arguments import allowed_arguments
 from perfbisect.github.command import ACCEPT, Command, choose
@@ -16,8 +18,6 @@ from perfbisect.github.plan import JobPlan
 from perfbisect.github.pull_requests import accepted_commits, named_pull_request, pull_request_to_check
 from perfbisect.github.trigger import Trigger
 from perfbisect.github.trust import allowed_tips, check_ends, open_history
-from perfbisect.history.bases import fork_point
-from perfbisect.history.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import GENERATED, TWIN, plainly
 from perfbisect.options import Options, read_options

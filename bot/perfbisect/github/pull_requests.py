@@ -7,12 +7,12 @@ from datetime import datetime, timedelta
 
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.git.repository import Repository
 from perfbisect.github.actions import web_address
 from perfbisect.github.api import GitHubClient
 from perfbisect.github.command import ACCEPT, Command
 from perfbisect.github.trigger import Trigger
 from perfbisect.github.trust import unmerged
-from perfbisect.history.repository import Repository
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.report.escape import code, fence, one_line
 from perfbisect.report.text import plural

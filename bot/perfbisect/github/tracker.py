@@ -8,12 +8,12 @@ from typing import Any
 
 from perfbisect.config.environment import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
+from perfbisect.git.likeness import likeness
+from perfbisect.git.repository import Repository
+from perfbisect.git.rewrites import first_landing
 from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.issues import parse_repository
 from perfbisect.github.thread import IssueThread, marker, own_login
-from perfbisect.history.likeness import likeness
-from perfbisect.history.repository import Repository
-from perfbisect.history.rewrites import first_landing
 from perfbisect.report.markdown import render_line, render_markdown
 from perfbisect.report.text import literal
 from perfbisect.report.watched import headline, title

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from perfbisect.config.tables import Config
 from perfbisect.errors import BadInput
+from perfbisect.git.clones import fetch_commit
+from perfbisect.git.process import GitFailed
+from perfbisect.git.repository import Repository
 from perfbisect.github.actions import web_address
 from perfbisect.github.plan import JobPlan
-from perfbisect.history.clones import fetch_commit
-from perfbisect.history.process import GitFailed
-from perfbisect.history.repository import Repository
 from perfbisect.projects.commit_range import KOBOLDCPP_BRANCH, open_repository_for
 from perfbisect.request import Request
 

@@ -7,9 +7,9 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
+from perfbisect.git.repository import Repository
+from perfbisect.git.versions import Naming, describe
 from perfbisect.github.plan import JobPlan
-from perfbisect.history.repository import Repository
-from perfbisect.history.versions import Naming, describe
 from perfbisect.result import Commit, Finding, Result, TargetResult, with_upstream
 
 MAX_UPLOAD = 100 * 1024 * 1024

@@ -9,8 +9,8 @@ from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
-from perfbisect.history.line import sides
-from perfbisect.history.trees import reverted
+from perfbisect.git.line import sides
+from perfbisect.git.trees import reverted
 from perfbisect.journal.records import Launch
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.probes import ProbePicker

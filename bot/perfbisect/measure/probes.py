@@ -6,9 +6,9 @@ from perfbisect.builds.builder import Builder
 from perfbisect.builds.inputs import Inputs
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
-from perfbisect.history.line import changes_along
-from perfbisect.history.numbering import pull_request_of
-from perfbisect.history.rewrites import mentioning, overlaps
+from perfbisect.git.line import changes_along
+from perfbisect.git.numbering import pull_request_of
+from perfbisect.git.rewrites import mentioning, overlaps
 from perfbisect.stats.protocol import Rewrite
 
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from perfbisect.history.definitions import definitions, file_named
-from perfbisect.history.repository import Repository
+from perfbisect.git.definitions import definitions, file_named
+from perfbisect.git.repository import Repository
 from perfbisect.profiles.names import stem
 from perfbisect.result import Source
 

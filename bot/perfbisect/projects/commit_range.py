@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfbisect.errors import BadInput
-from perfbisect.history.clones import uncommitted
-from perfbisect.history.ends import resolve_ends
-from perfbisect.history.labels import label
-from perfbisect.history.line import line_between
-from perfbisect.history.published import note_asked_tag
-from perfbisect.history.repository import Repository, open_repository
+from perfbisect.git.clones import uncommitted
+from perfbisect.git.ends import resolve_ends
+from perfbisect.git.labels import label
+from perfbisect.git.line import line_between
+from perfbisect.git.published import note_asked_tag
+from perfbisect.git.repository import Repository, open_repository
 from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KINDS, KNOWN
 from perfbisect.projects.project import Project

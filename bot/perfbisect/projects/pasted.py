@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from perfbisect.errors import PerfbisectError
-from perfbisect.history.packages import named_backend
+from perfbisect.git.packages import named_backend
 from perfbisect.machine.variables import is_private
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB

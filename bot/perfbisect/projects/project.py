@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import BuildSource
 from perfbisect.errors import BadInput
-from perfbisect.history.repository import Repository
-from perfbisect.history.versions import Naming
+from perfbisect.git.repository import Repository
+from perfbisect.git.versions import Naming
 from perfbisect.options import BuildOptions, Kind, Options, WorkloadOptions
 from perfbisect.pasted.command import PastedCommand
 from perfbisect.system import host

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from perfbisect.history.line import changes_along
-from perfbisect.history.repository import Repository
+from perfbisect.git.line import changes_along
+from perfbisect.git.repository import Repository
 from perfbisect.options import Backend
 
 _NEVER = re.compile(

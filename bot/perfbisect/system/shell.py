@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from perfbisect.errors import Broken, CannotStart, MachineFailure
+from perfbisect.errors import Broken, CannotStart, FailureKind, MachineFailure
 from perfbisect.system import output, processes
 from perfbisect.system.budget import Budget
 from perfbisect.system.files import remove
@@ -158,7 +158,8 @@ class Process:
             if time.perf_counter() - self._heard_at >= 1:
                 self._pass_on()
             if time.perf_counter() - self.started > self._timeout:
-                raise Broken(f"it passed its time limit of {self._timeout:.0f} s", self.log())
+                reason = f"it passed its time limit of {self._timeout:.0f} s"
+                raise Broken(reason, self.log(), FailureKind.TIME_LIMIT)
         return ended
 
     def log(self) -> str:

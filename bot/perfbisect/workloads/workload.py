@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 from perfbisect.builds.source import Build
 from perfbisect.config.tables import Config
 from perfbisect.digest import digest
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.journal.records import Work
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice

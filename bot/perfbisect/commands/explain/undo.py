@@ -5,7 +5,7 @@ from functools import partial
 from perfbisect.commands.explain.culprit import Culprit, step_of
 from perfbisect.commands.run import Run
 from perfbisect.errors import Broken, PerfbisectError
-from perfbisect.history.trees import reverted
+from perfbisect.git.trees import reverted
 from perfbisect.result import Check
 
 

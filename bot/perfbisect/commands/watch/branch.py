@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from perfbisect.errors import BadInput
-from perfbisect.history.process import Git
-from perfbisect.history.repository import Repository
+from perfbisect.git.process import Git
+from perfbisect.git.repository import Repository
 
 
 @dataclass(frozen=True)

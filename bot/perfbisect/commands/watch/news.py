@@ -7,7 +7,7 @@ from perfbisect.commands.explain.steps import always, on_request
 from perfbisect.commands.upstream import follow_upstream
 from perfbisect.commands.watch.bench import RunBench
 from perfbisect.commands.watch.start import is_on
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.journal.records import now
 from perfbisect.result import Finding, News, Result, TargetResult
 from perfbisect.stats.fixes import Slowdown, fixed_by

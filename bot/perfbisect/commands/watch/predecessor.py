@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from perfbisect.commands.watch.start import Start, is_on, start_of
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.series import Pass, by_series
 
 

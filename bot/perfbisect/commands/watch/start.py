@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.result import OpenSpan
 from perfbisect.series import Pass
 

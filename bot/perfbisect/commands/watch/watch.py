@@ -16,10 +16,10 @@ from perfbisect.commands.watch.watched import Watched, series_count, watched
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice
-from perfbisect.history.deepen import with_whole_history
-from perfbisect.history.naming import Naming
-from perfbisect.history.repository import Repository
-from perfbisect.history.versions import resolve
+from perfbisect.git.deepen import with_whole_history
+from perfbisect.git.naming import Naming
+from perfbisect.git.repository import Repository
+from perfbisect.git.versions import resolve
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.passes import Passes
 from perfbisect.journal.records import now

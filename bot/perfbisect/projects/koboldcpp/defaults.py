@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.projects.koboldcpp.known import SWITCHES, VALUED
 from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptOptions, declared_options

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags, words_of
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.options import Options
 from perfbisect.pasted.command import KOBOLDCPP, SETTINGS_FILES, PastedCommand
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion

@@ -8,9 +8,9 @@ from pathlib import Path
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
 from perfbisect.errors import Broken
-from perfbisect.history.naming import Naming, VersionFile
-from perfbisect.history.published import release_tags
-from perfbisect.history.repository import Repository
+from perfbisect.git.naming import Naming, VersionFile
+from perfbisect.git.published import release_tags
+from perfbisect.git.repository import Repository
 from perfbisect.projects.koboldcpp.api import READY_PATH
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.releases.hosts import Asset

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from perfbisect.errors import BadInput
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.options import WorkloadOptions
 from perfbisect.projects.koboldcpp.bench_settings import WITHOUT_EFFECT, bench_flags
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion

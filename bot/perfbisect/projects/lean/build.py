@@ -8,7 +8,7 @@ from pathlib import Path
 
 from perfbisect.builds.parts import Parts
 from perfbisect.builds.source import BuildContext
-from perfbisect.errors import Broken
+from perfbisect.errors import Broken, FailureKind
 from perfbisect.projects.lean import instances, placeholders
 from perfbisect.projects.lean.definitions import Definitions
 from perfbisect.projects.lean.kernel_files import KernelFiles
@@ -51,7 +51,7 @@ class LeanBuild:
                     continue
             except Broken as failure:
                 is_link = not _COMPILE_ERROR.search(failure.log)
-                if "time limit" in failure.reason or not (is_link or parts.by_instance):
+                if failure.kind is FailureKind.TIME_LIMIT or not (is_link or parts.by_instance):
                     raise
                 parts = None if is_link else replace(parts, by_instance=False)
                 continue
@@ -68,7 +68,7 @@ class LeanBuild:
         try:
             compile_and_link()
         except Broken as failure:
-            if _COMPILE_ERROR.search(failure.log) or "time limit" in failure.reason:
+            if _COMPILE_ERROR.search(failure.log) or failure.kind is FailureKind.TIME_LIMIT:
                 raise
             unlinked = failure
         owners, lacking = {}, set()

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal, Self
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.projects.llama_cpp.branches import branches, compared_words, takes_a_value
 
 SOURCE_FOLDERS = ("tools/llama-bench/", "examples/llama-bench/")

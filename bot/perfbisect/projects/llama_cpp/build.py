@@ -7,7 +7,7 @@ from functools import partial
 from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
 from perfbisect.pasted.command import OPS
 from perfbisect.projects.lean.build import LeanBuild

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.pasted.command import OPS
 from perfbisect.system import host

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.models.header import Header
 from perfbisect.models.tensor_types import TYPES
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of

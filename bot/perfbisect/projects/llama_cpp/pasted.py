@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags, words_of
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
 from perfbisect.pasted.command import KOBOLDCPP, OPS, PastedCommand

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
-from perfbisect.history.naming import Naming
-from perfbisect.history.packages import llama_packages_in
+from perfbisect.git.naming import Naming
+from perfbisect.git.packages import llama_packages_in
 from perfbisect.releases.archives import unpack
 from perfbisect.releases.download import fetched
 from perfbisect.releases.hosts import Asset

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.options import Backend
 from perfbisect.workloads.workload import Workload
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.projects.llama_cpp.row_split import check_row_split
 from perfbisect.projects.llama_cpp.server_flags import SWITCHES, ServerFlags

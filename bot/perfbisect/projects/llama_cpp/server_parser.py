@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.projects.llama_cpp.branches import branches, compared_words, takes_a_value
 from perfbisect.projects.llama_cpp.build import program_name
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from perfbisect.errors import Broken
-from perfbisect.history.repository import Repository
+from perfbisect.git.repository import Repository
 from perfbisect.projects.llama_cpp.server_flags import SPELLINGS, STATES, SWITCHES
 from perfbisect.projects.llama_cpp.server_parser import ServerOption, server_at
 from perfbisect.workloads.server_log import ALL_LAYERS

@@ -1,0 +1,102 @@
+import pytest
+
+from perfbisect.errors import BadInput
+from perfbisect.git.line import changes_along, count_candidates, line_between, sides
+
+
+def anything(commit):
+    return True
+
+
+def branch(repo, name, start, *subjects):
+    repo.git("checkout", "-q", "-b", name, start)
+    commits = [repo.commit(subject, {subject: subject}) for subject in subjects]
+    repo.git("checkout", "-q", "main")
+    return commits
+
+
+def test_a_straight_line_asks_nothing_about_its_commits(repo, opened):
+    commits = [repo.commit("0"), repo.commit("1", {"a": "1", "A": "1"}), repo.commit("empty")]
+    commits.append(repo.commit("3", {"a": None, "b\nc": "1"}))
+    repository = opened(repo)
+    line = line_between(repository, commits[0], commits[-1], pytest.fail)
+    assert (line.commits, line.total, line.notices) == (commits, 3, [])
+    assert count_candidates(repository, commits[0], commits[-1], pytest.fail) == 3
+    changes = changes_along(repository, commits)
+    assert list(changes) == commits[1:]
+    assert (changes[commits[2]], changes[commits[3]]) == ({}, {"a": "D", "b\nc": "A"})
+
+
+def test_first_parents_unless_good_is_off_their_line(repo, opened):
+    root = repo.commit("root")
+    side = branch(repo, "side", root, "s1", "s2")
+    before = repo.commit("before", {"before": ""})
+    merge, after = repo.merge("side"), repo.commit("after")
+    repository = opened(repo)
+    line = line_between(repository, root, after, anything)
+    assert (line.commits, line.total) == ([root, before, merge, after], 5)
+    assert sides(repository, before, merge, anything) == [[root, *side]]
+    assert sides(repository, merge, after, anything) == []
+    off_line = line_between(repository, side[0], after, anything).commits
+    assert off_line == [*side, merge, after]
+    assert changes_along(repository, off_line)[merge] == {"before": "A"}
+    assert sides(repository, side[1], merge, anything) == [[root, before]]
+
+
+def test_another_projects_commits_are_never_candidates(repo, opened):
+    root = repo.commit("upstream")
+    upstream = branch(repo, "upstream", root, "u1", "u2", "u3")
+    good = repo.commit("fork", {"ours": ""})
+    first_sync = repo.merge(upstream[0])
+    repo.git("checkout", "-q", "-b", "development")
+    development = [repo.commit("d1"), repo.merge("upstream"), repo.commit("d2")]
+    repo.git("checkout", "-q", "main")
+    fix = repo.commit("fix")
+    release = repo.merge("development")
+    repository = opened(repo)
+
+    def is_own(commit):
+        return repository.exists(commit, "ours")
+
+    line = line_between(repository, good, release, is_own)
+    assert (line.commits, line.total) == ([good, first_sync, fix, release], 9)
+    assert count_candidates(repository, good, release, is_own) == 6
+    assert sides(repository, good, first_sync, is_own) == []
+    assert sides(repository, fix, release, is_own) == [[first_sync, *development]]
+    with pytest.raises(BadInput, match="another project"):
+        line_between(repository, upstream[1], release, is_own)
+
+
+def test_a_side_with_no_merge_base_starts_at_its_oldest_commit(repo, opened):
+    parent = repo.commit("main")
+    repo.git("checkout", "-q", "--orphan", "other")
+    other = [repo.commit("o1"), repo.commit("o2")]
+    repo.git("checkout", "-q", "main")
+    repo.git("merge", "-q", "--allow-unrelated-histories", "-m", "join", "other")
+    assert sides(opened(repo), parent, repo.git("rev-parse", "HEAD"), anything) == [other]
+
+
+def test_diverged_ends_start_from_their_merge_base(repo, opened):
+    base = repo.commit("base")
+    (good,) = branch(repo, "release", base, "backport")
+    bad = repo.commit("bad")
+    line = line_between(opened(repo), good, bad, anything)
+    assert line.commits == [base, bad] and base[:9] in line.notices[0]
+
+
+def test_ends_that_make_no_range(repo, opened, tmp_path):
+    first, _, last = (repo.commit(subject) for subject in "abc")
+    repo.git("branch", "old", first)
+    repo.git("checkout", "-q", "--orphan", "other")
+    other = repo.commit("unrelated")
+    repository = opened(repo)
+    for good, bad, message in (
+        (first, first, "same"),
+        (last, first, "older.*first"),
+        (other, last, "in common"),
+    ):
+        with pytest.raises(BadInput, match=message):
+            line_between(repository, good, bad, anything)
+    repo.git("clone", "-q", "--depth=1", "--no-single-branch", repo.path.as_uri(), str(tmp_path / "shallow"))
+    with pytest.raises(BadInput, match="--unshallow"):
+        line_between(opened(tmp_path / "shallow"), first, last, anything)
