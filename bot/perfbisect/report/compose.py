@@ -32,15 +32,12 @@ from perfbisect.report.models import sweep_summary
 from perfbisect.report.names import Names
 from perfbisect.report.text import Line, capped, literal, plural, series, strong
 from perfbisect.result import OtherArguments, Result, TargetResult
-from perfbisect.scale.drift import tells_of_drift
-from perfbisect.scale.rescale import on_one_scale
 
 MAX_STEPS = 10
 MAX_COLUMNS = 5
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
-    result = on_one_scale(result)  # an earlier release stored its figures as they were measured
     if result.kind == "check":
         return _check(result, pending)
     if result.kind == "watch":
@@ -88,7 +85,7 @@ def _watch(result: Result) -> list[Block]:
             found = news.result
             blocks += [*_evidence(found, found.targets[0]), *_closing(found)]
         else:
-            blocks += map(Paragraph, filter(tells_of_drift, news.result.targets[0].notices))
+            blocks += map(Paragraph, news.result.targets[0].notices)
     return blocks or [Paragraph(watched.no_news(result), Rank.ANSWER)]
 
 
