@@ -11,9 +11,22 @@ class FailureKind(StrEnum):
 
 
 class PerfbisectError(Exception):
-    """Ends the command with one message, which names the cause and the fix."""
+    """A failure that ends the command with one message, which names the cause and the fix.
+
+    Give the fix by itself where a caller shows the two apart. Both are whole sentences.
+    """
 
     exit_code = 3
+
+    def __init__(self, problem: str, fix: str | None = None) -> None:
+        super().__init__(f"{problem} {fix}" if fix else problem)
+        self.problem = problem
+        self.fix = fix
+
+    @property
+    def in_brief(self) -> str:
+        """Return the message in one line, without any output that it quotes."""
+        return str(self).partition("\n")[0]
 
 
 class BadInput(PerfbisectError):
@@ -23,22 +36,32 @@ class BadInput(PerfbisectError):
 
 
 class MachineFailure(PerfbisectError):
-    """The disk, memory or a GPU failed. Never recorded against a commit."""
+    """The disk, memory or a GPU failed. This is never recorded against a commit."""
 
 
 class CannotStart(MachineFailure):
+    """The system could not start a program, and `cause` is its reason."""
+
     def __init__(self, program: str, error: OSError) -> None:
         super().__init__(f"Cannot start {program}: {error.strerror}.")
-        self.program, self.cause = program, error.strerror
+        self.cause = error.strerror
 
 
 class EndBroken(PerfbisectError):
     """GOOD or BAD does not build or run."""
 
     def __init__(self, fault: str, log: str | None, tail: str) -> None:
-        ending = f"The log, {log}, ends:\n{tail}" if log else ""
-        super().__init__(f"{fault}. Fix that, or choose another version. {ending}")
-        self.in_brief = f"{fault}." + f" The log is {log}." * bool(log)
+        fix = "Fix that, or choose another version."
+        if log:
+            fix += f" The log, {log}, ends:\n{tail}"
+        super().__init__(f"{fault}.", fix)
+        self.log = log
+
+    @property
+    def in_brief(self) -> str:
+        if self.log:
+            return f"{self.problem} The log is {self.log}."
+        return self.problem
 
 
 class Broken(Exception):
@@ -64,5 +87,6 @@ class OutOfBudget(Exception):
 
     @property
     def advice(self) -> str:
+        """Return why the work stopped and how to go on, for the user."""
         reason = str(self).rstrip(".") or "The budget is spent"
         return f"{reason[0].upper()}{reason[1:]}. Run the same command again to go on."
