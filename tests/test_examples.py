@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from perfbisect.cli.main import main
-from perfbisect.config.load import load_config
+from perfbisect.config import load_config
 from perfbisect.errors import Broken
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import launch_command

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.options import Options
 from perfbisect.result import Reported
@@ -12,22 +12,27 @@ from perfbisect.system.secrets import note_secrets
 
 @dataclass(frozen=True)
 class Request:
+    """Two versions to measure, with the config and the options. Options that conflict raise `BadInput`."""
+
     good: str
     bad: str
     config: Config
     options: Options = field(default_factory=Options)
-    words: tuple[str, ...] = ()  # the command as it was given, after `perfbisect`
-    resumes: str | None = None  # the id of the run that this has to be
-    was_interrupted: bool = False  # only gather what it had found
-    outdated: tuple[str, ...] = ()  # notices of the stored launches that this command has given up
-    looks_back: bool = False  # GOOD is yet to be found: `good` is the oldest to try, or else `bad`
-    made_command: str = ""  # from a bug report. With the user's own options, so it is not for the result
-    notices: tuple[str, ...] = ()  # of reading a bug report
-    reported: tuple[Reported, ...] = ()  # its figures
+    # This is the command as it was given, after `perfbisect`.
+    words: tuple[str, ...] = ()
+    # The request must turn out to be the stored run with this id.
+    resumes: str | None = None
+    # Nothing more is to be measured. The run only gathers what it had found.
+    was_interrupted: bool = False
+    # These notices tell of the stored launches that this command has given up.
+    outdated: tuple[str, ...] = ()
+    # A good version is yet to be found. Then `good` is the oldest to try, or equals `bad` for no limit.
+    looks_back: bool = False
 
-    @property
-    def of_the_report(self) -> list[str]:
-        return [self.made_command, *self.notices] if self.made_command else []
+    # The rest comes from a bug report. This command has the user's own options, so no result may hold it.
+    made_command: str = ""
+    notices: tuple[str, ...] = ()
+    reported: tuple[Reported, ...] = ()
 
     def __post_init__(self) -> None:
         note_secrets([self.words, self.options.args, self.options.repo, self.options.cmake, os.environ])
@@ -38,3 +43,10 @@ class Request:
             raise BadInput("--asset takes part of a published binary's name, and goes with --releases.")
         if self.options.releases and self.options.patch:
             raise BadInput("A published binary cannot be patched. Leave out --patch or --releases.")
+
+    @property
+    def bug_report_notices(self) -> list[str]:
+        """Return what the user is told of how the bug report was read, if the request came from one."""
+        if not self.made_command:
+            return []
+        return [self.made_command, *self.notices]

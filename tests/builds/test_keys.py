@@ -3,7 +3,7 @@
 import pytest
 
 from perfbisect.builds.keys import build_keys, build_surroundings
-from perfbisect.config.tables import ProjectTable, TargetTable
+from perfbisect.config import ProjectTable, TargetTable
 from perfbisect.git.repository import open_repository
 from perfbisect.journal.journal import Journal
 from perfbisect.machine.targets import resolve_target

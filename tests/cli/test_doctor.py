@@ -10,7 +10,7 @@ import pynvml
 import pytest
 
 from perfbisect.cli import doctor
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.doctor import timing
 from perfbisect.result import Result, TargetResult

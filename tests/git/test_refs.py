@@ -1,6 +1,6 @@
 import pytest
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.versions import Naming, resolve
 from perfbisect.github.trust import check_ends

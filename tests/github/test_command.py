@@ -1,6 +1,6 @@
 import pytest
 
-from perfbisect.config.github import GithubTable
+from perfbisect.config import GithubTable
 from perfbisect.errors import BadInput
 from perfbisect.github.arguments import allowed_arguments
 from perfbisect.github.command import Command, command_line, parse_command

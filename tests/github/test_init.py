@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfbisect.config.load import load_config
+from perfbisect.config import load_config
 from tests.support import llama_standin as llama
 from tests.support.act import ROOT
 

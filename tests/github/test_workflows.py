@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from perfbisect.config.load import load_config
+from perfbisect.config import load_config
 from tests.support.act import ROOT
 from tests.support.bot import CULPRIT, plant_slowdown
 

@@ -8,7 +8,7 @@ import time
 import pytest
 import yaml
 
-from perfbisect.config.tables import TargetTable
+from perfbisect.config import TargetTable
 from perfbisect.machine.disturbance import watching
 from perfbisect.machine.gpus import amd
 from perfbisect.machine.targets import resolve_target

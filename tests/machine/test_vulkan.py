@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from perfbisect.config.tables import TargetTable
+from perfbisect.config import TargetTable
 from perfbisect.errors import BadInput
 from perfbisect.machine.disturbance import watching
 from perfbisect.machine.facts import describe_machine

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from perfbisect.config.tables import TargetTable
+from perfbisect.config import TargetTable
 from perfbisect.errors import Broken
 from perfbisect.machine.gpus.device import Gpu
 from perfbisect.machine.targets import Target

@@ -8,7 +8,7 @@ from functools import cache
 
 import pynvml
 
-from perfbisect.config.tables import TargetTable
+from perfbisect.config import TargetTable
 from perfbisect.machine import disturbance
 from perfbisect.machine.gpus import amd, nvidia
 from perfbisect.machine.targets import resolve_target

@@ -3,7 +3,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from perfbisect.config.workload import WorkloadTable
+from perfbisect.config import WorkloadTable
 from perfbisect.workloads.command import launch_command
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from perfbisect.config.tables import Config, TargetTable
+from perfbisect.config import Config, TargetTable
 from perfbisect.git.repository import open_repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.resolve import ModelFile

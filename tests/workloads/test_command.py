@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from perfbisect.config.load import load_config
-from perfbisect.config.workload import WorkloadTable
+from perfbisect.config import WorkloadTable, load_config
 from perfbisect.errors import BadInput, Broken
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import launch_command

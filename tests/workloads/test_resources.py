@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from perfbisect.config.tables import TargetTable
+from perfbisect.config import TargetTable
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch

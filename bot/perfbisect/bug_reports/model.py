@@ -7,7 +7,7 @@ from perfbisect.bug_reports.reading import OwnWords, Reading, listed
 from perfbisect.bug_reports.settings import Settings
 from perfbisect.bug_reports.tables import Table
 from perfbisect.bug_reports.text import ReportText
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.flags import words_of
 from perfbisect.git.repository import Repository
 from perfbisect.models.choice import GENERATED, Room, choose_model

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 from perfbisect.builds.parts import Parts
-from perfbisect.config.tables import ProjectTable
+from perfbisect.config import ProjectTable
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell

@@ -20,8 +20,7 @@ from perfbisect.commands.change import in_own_clone
 from perfbisect.commands.check import check
 from perfbisect.commands.compare import compare
 from perfbisect.commands.plan import ModelPlan, make_plan
-from perfbisect.config.load import clones_config, find_config, load_config
-from perfbisect.config.tables import Config
+from perfbisect.config import Config, find_config, find_config_of_clone, load_config
 from perfbisect.errors import BadInput
 from perfbisect.git.versions import split_range
 from perfbisect.machine.targets import resolve_targets
@@ -111,7 +110,7 @@ def _doctor(options: Options) -> int:
 
 def _of_a_branch(invocation: Invocation) -> Request:
     options = invocation.options
-    path = options.config or clones_config()
+    path = options.config or find_config_of_clone()
     config = load_config(find_config(path)) if invocation.command == "watch" else _config(path)
     name = "".join(invocation.operands)
     if invocation.operands and not name.strip():

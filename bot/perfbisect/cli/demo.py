@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.digest import digest
 from perfbisect.git.process import Git
 from perfbisect.machine.toolchain import required_versions

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput, MachineFailure
 from perfbisect.machine.doctor.building import check_building
 from perfbisect.machine.doctor.diagnosis import Diagnosis

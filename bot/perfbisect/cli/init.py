@@ -6,9 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from perfbisect.cli.failures import printable
-from perfbisect.config.environment import users_token
-from perfbisect.config.load import is_ours, load_config
-from perfbisect.config.tables import Config
+from perfbisect.config import Config, is_our_config, load_config, users_token
 from perfbisect.errors import BadInput
 from perfbisect.git.clones import is_url
 from perfbisect.git.process import Git, GitFailed
@@ -34,7 +32,7 @@ def run_init(options: Options) -> int:
     git, top = _work_tree(options.repo)
     files, has_config = shipped_files(), os.path.lexists(top / _CONFIG)
     names = [*files, _CONFIG]
-    if has_config and not is_ours(top / _CONFIG) and (top / _CONFIG).read_bytes().strip():
+    if has_config and not is_our_config(top / _CONFIG) and (top / _CONFIG).read_bytes().strip():
         raise BadInput(
             f"{top / _CONFIG} is another program's, and the workflows read perfbisect's from there. "
             "Set the bot up in a repository of its own."

@@ -6,7 +6,7 @@ from pathlib import Path
 from perfbisect.cli.drafts import writing_in
 from perfbisect.cli.progress import showing_progress
 from perfbisect.commands.model import room_on
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import resolve_targets
 from perfbisect.models.choice import (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from perfbisect.config.load import find_config, load_config
+from perfbisect.config import find_config, load_config
 from perfbisect.errors import BadInput
 from perfbisect.models.choice import HUB, TWIN, Room, choose_model, location_of, plainly
 from perfbisect.models.stored import StoredModel, twin_of

@@ -100,7 +100,7 @@ def make_plan(request: Request) -> Plan:
                 seconds=sum(known) if len(known) == len(targets) else None,
             ),
             targets=targets,
-            notices=[*request.of_the_report, *commits.resolutions, *commits.notices, *notices],
+            notices=[*request.bug_report_notices, *commits.resolutions, *commits.notices, *notices],
             looks_back=request.looks_back,
             reported=list(request.reported),
         )

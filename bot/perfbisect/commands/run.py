@@ -71,7 +71,7 @@ class Run:
         if request.outdated:
             self._say(request.outdated[-1])
         else:
-            self._say(*request.of_the_report, *self.commits.resolutions, *self.commits.notices)
+            self._say(*request.bug_report_notices, *self.commits.resolutions, *self.commits.notices)
         self.patches = Patches(self.commits.repository, request.options.patch)
         if orphans := reap_orphans():
             self._say(f"Ended {orphans} processes that a killed run had left behind.")

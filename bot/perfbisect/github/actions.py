@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 import requests
 from pydantic import BaseModel
 
-from perfbisect.config.environment import read_token
+from perfbisect.config import read_token
 from perfbisect.errors import BadInput
 from perfbisect.github.api import PAGE, ApiError, GitHubClient
 

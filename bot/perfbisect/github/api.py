@@ -11,7 +11,7 @@ from requests import RequestException
 from requests.utils import parse_header_links
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential_jitter
 
-from perfbisect.config.environment import api_url
+from perfbisect.config import api_url
 from perfbisect.errors import PerfbisectError
 from perfbisect.system.secrets import hide
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from perfbisect.config.github import GithubTable
+from perfbisect.config import GithubTable
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags
 from perfbisect.pasted.command import OPS

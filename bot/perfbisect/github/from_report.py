@@ -17,7 +17,7 @@ from perfbisect.bug_reports.tables import of_first_model, tables_in
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.bug_reports.topics import check_topics
 from perfbisect.bug_reports.versions import NamedVersions, Version, look_up
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.versions import resolve
 from perfbisect.github.report_workload import check_other_project, read_workload

@@ -3,8 +3,7 @@
 import json
 import re
 
-from perfbisect.config.load import find_config, load_config
-from perfbisect.config.tables import Config
+from perfbisect.config import Config, find_config, load_config
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.github.actions import WorkflowRun, append_to, variable
 from perfbisect.github.admission import admit

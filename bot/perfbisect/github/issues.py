@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from perfbisect.config.environment import api_url, users_token
+from perfbisect.config import api_url, users_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.github.api import ApiError, GitHubClient
 

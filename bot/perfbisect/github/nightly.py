@@ -7,7 +7,7 @@ from contextlib import closing
 
 from perfbisect.commands.watch.branch import find_branch
 from perfbisect.commands.watch.start import is_on
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import PerfbisectError
 from perfbisect.git.repository import Repository
 from perfbisect.github.actions import WorkflowRun, append_to

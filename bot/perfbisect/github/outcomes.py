@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import PerfbisectError
 from perfbisect.git.repository import Repository
 from perfbisect.github.actions import Job, Upload, WorkflowRun

@@ -7,7 +7,7 @@ from dataclasses import replace
 from perfbisect.commands.benchmarks import benchmark_on
 from perfbisect.commands.benchmarks import check_ends as check_benchmark
 from perfbisect.commands.opening import open_versions, with_pasted_command
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.bases import fork_point
 from perfbisect.git.repository import Repository

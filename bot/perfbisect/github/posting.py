@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 
-from perfbisect.config.environment import TOKENS, read_token
+from perfbisect.config import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.events import Event, Found, Progress, Started, Withdrawn
 from perfbisect.github.api import ApiError, GitHubClient

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.repository import Repository
 from perfbisect.github.actions import web_address

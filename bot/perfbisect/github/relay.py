@@ -4,7 +4,7 @@ import re
 import time
 from contextlib import suppress
 
-from perfbisect.config.environment import read_token
+from perfbisect.config import read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.github.actions import WorkflowRun, variable
 from perfbisect.github.admission import admit

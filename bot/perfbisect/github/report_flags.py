@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from perfbisect.bug_reports.settings import Settings
-from perfbisect.config.github import GithubTable
+from perfbisect.config import GithubTable
 from perfbisect.errors import BadInput
 from perfbisect.flags import Flag
 from perfbisect.github.arguments import allowed_arguments, is_allowed

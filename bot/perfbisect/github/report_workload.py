@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from perfbisect.bug_reports.reading import OwnWords, Reading, listed
 from perfbisect.bug_reports.settings import BENCH, Settings, SettingsFinder
 from perfbisect.bug_reports.text import RULED_OUT, ReportText
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.flags import split_flags
 from perfbisect.github.report_flags import PassingFlags, passing_flags
 from perfbisect.pasted.command import KOBOLDCPP, OPS

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.github.actions import WorkflowRun, append_to
 from perfbisect.github.answer import Answer, write_answer
 from perfbisect.github.failures import replying_on_failure

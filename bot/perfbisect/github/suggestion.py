@@ -3,7 +3,7 @@
 from typing import get_args
 
 from perfbisect.bug_reports.reading import OwnWords
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.github.command import Command, parse_command
 from perfbisect.github.from_report import read_report

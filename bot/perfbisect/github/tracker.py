@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from perfbisect.config.environment import TOKENS, read_token
+from perfbisect.config import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.git.likeness import likeness
 from perfbisect.git.repository import Repository

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.clones import fetch_commit
 from perfbisect.git.process import GitFailed

@@ -3,7 +3,7 @@
 import time
 from contextlib import closing, suppress
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.github.actions import WorkflowRun
 from perfbisect.github.api import ApiError
 from perfbisect.github.failures import replying_on_failure

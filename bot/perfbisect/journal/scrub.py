@@ -9,7 +9,7 @@ from contextlib import suppress
 from html import escape, unescape
 from pathlib import Path
 
-from perfbisect.config.load import find_config, load_config
+from perfbisect.config import find_config, load_config
 from perfbisect.errors import BadInput
 from perfbisect.system.home import home
 from perfbisect.system.ledger import owned, write_own

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from perfbisect.config.tables import Config, TargetTable
+from perfbisect.config import Config, TargetTable
 from perfbisect.errors import BadInput
 from perfbisect.machine.gpus import amd, nvidia, vram_used_on, vulkan
 from perfbisect.machine.gpus.device import Gpu

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from perfbisect.builds.source import Build
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import Broken, MachineFailure, OutOfBudget
 from perfbisect.journal.records import Launch, now
 from perfbisect.machine import faults

@@ -8,8 +8,9 @@ from perfbisect.builds.source import BuildSource
 from perfbisect.errors import BadInput
 from perfbisect.git.repository import Repository
 from perfbisect.git.versions import Naming
-from perfbisect.options import BuildOptions, Kind, Options, WorkloadOptions
+from perfbisect.options import BuildOptions, Options, WorkloadOptions
 from perfbisect.pasted.command import PastedCommand
+from perfbisect.projects.names import Kind
 from perfbisect.system import host
 from perfbisect.workloads.resources import RESOURCE_METRICS
 from perfbisect.workloads.workload import Settings, Workload

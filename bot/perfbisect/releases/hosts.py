@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 import requests
 from pydantic import BaseModel, ValidationError
 
-from perfbisect.config.environment import PUBLIC_API, api_url, users_token
+from perfbisect.config import PUBLIC_API, api_url, users_token
 from perfbisect.errors import BadInput
 from perfbisect.system.secrets import without_credentials
 

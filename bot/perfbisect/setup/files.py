@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.machine.targets import check_devices, resolve_targets
 from perfbisect.options import Options
 

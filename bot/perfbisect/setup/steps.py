@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 from urllib.parse import quote
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.issues import repository_at
 from perfbisect.system.secrets import without_credentials

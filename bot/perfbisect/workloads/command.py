@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from perfbisect.config.workload import MetricTable, WorkloadTable
+from perfbisect.config import MetricTable, WorkloadTable
 from perfbisect.errors import Broken
 from perfbisect.system.native import native
 from perfbisect.system.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text

@@ -7,7 +7,7 @@ captured text only says where the number is, and the text around it says where t
 import re
 from decimal import Decimal
 
-from perfbisect.config.workload import NumberStyle
+from perfbisect.config import NumberStyle
 
 _LONGEST = 64
 _GROUP_MARKS = "'’_\u00a0\u2009\u202f"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from perfbisect.config.workload import MetricTable
+from perfbisect.config import MetricTable
 from perfbisect.workloads.json_text import documents
 from perfbisect.workloads.numbers import Printed, read_number
 from perfbisect.workloads.row_words import (

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from perfbisect.builds.source import Build
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.digest import digest
 from perfbisect.git.repository import Repository
 from perfbisect.journal.records import Work

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import check_devices, resolve_targets
 from perfbisect.options import BuildOptions, Options, WorkloadOptions

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 
-from perfbisect.config.tables import Config
+from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.doctor.diagnosis import Diagnosis, Status
 from perfbisect.machine.doctor.runners import check_runners

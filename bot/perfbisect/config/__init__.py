@@ -1,1 +1,0 @@
-"""config.toml: its tables, and how the file is found and read."""
