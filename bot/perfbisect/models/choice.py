@@ -67,6 +67,39 @@ class ModelChoice:
     notices: list[str] = field(default_factory=list)
 
     @property
+    def is_written(self) -> bool:
+        return isinstance(self.maker, Header | DefaultShape)
+
+    @property
+    def is_users_file(self) -> bool:
+        return self.maker is None
+
+    @property
+    def lacks_experts(self) -> bool:
+        return bool(self.header and not self.header.count("expert_count"))
+
+    @property
+    def lacks_mtp_layers(self) -> bool:
+        return bool(self.header and not self.header.count("nextn_predict_layers"))
+
+    @property
+    def lacks_pooling(self) -> bool:
+        return bool(self.header and not self.header.count("pooling_type"))
+
+    @property
+    def trained_context(self) -> int:
+        return self.header.count("context_length") if self.header else 0
+
+    def notices_on_experts(self, flags: list[str]) -> list[str]:
+        if not flags or not self.lacks_experts:
+            return []
+        names = " or ".join(dict.fromkeys(flags))
+        return [
+            f"{self.name} has no experts, so this run cannot show what {names} does. "
+            "Give a mixture of experts, such as `--model generated:moe-q4_k_m`."
+        ]
+
+    @property
     def is_here(self) -> bool:
         """A twin that has been cut short is written again."""
         path = next((path for path in self.parts if path.is_file()), None)

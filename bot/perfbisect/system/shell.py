@@ -96,8 +96,17 @@ class Shell:
             return None
         return None if finished.status else (finished.stdout or finished.stderr).strip()
 
-    def run(self, command: CommandLine, cwd: Path, *, timeout: float, watch: Watch | None = None) -> Finished:
+    def run(
+        self,
+        command: CommandLine,
+        cwd: Path,
+        *,
+        timeout: float,
+        on_poll: Watch | None = None,
+        watch: Watch | None = None,
+    ) -> Finished:
         """Run to the end, calling `watch` with the pid 20 times a second. Raises `Broken` past a limit."""
+        watch = watch or on_poll
         with self.start(command, cwd, timeout=timeout) as process:
             while not process.wait(_POLL_SECONDS):
                 if watch:
