@@ -9,6 +9,7 @@ from pathlib import Path
 from perfbisect.builds.kept import keep_libraries, keep_path, shadowed_folders
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
+from perfbisect.flags import FlagTable, KnownFlag
 from perfbisect.machine.toolchain import TOOLS, Tool
 from perfbisect.options import BuildOptions
 from perfbisect.projects.project import Project
@@ -63,6 +64,8 @@ class CommandBuild(BuildSource):
 
 
 class CommandWorkload(Workload):
+    flag_table = FlagTable[KnownFlag]("the workload")
+
     def check(self, commits: Sequence[str]) -> list[str]:
         options = self.options
         sizes = options.prompt_tokens, options.gen_tokens, options.prompt_file, options.concurrency

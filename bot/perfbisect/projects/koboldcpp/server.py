@@ -16,6 +16,7 @@ from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.koboldcpp.api import READY_PATH, RESERVED_FIELDS, KoboldApi
 from perfbisect.projects.koboldcpp.build import library_name
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion
+from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS
 from perfbisect.projects.koboldcpp.known import CUDA_ONLY, GPU_ONLY, SWITCHES
 from perfbisect.projects.koboldcpp.notices import dropped_notices
 from perfbisect.projects.koboldcpp.releases import PROGRAM, check_version
@@ -41,6 +42,7 @@ _GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would gener
 
 
 class KoboldServer(Workload):
+    flag_table = KOBOLDCPP_FLAGS
     revision = 2
     source_folders = (SCRIPT, "gpttype_adapter.cpp", "expose.cpp")
 

@@ -23,6 +23,7 @@ from perfbisect.projects.llama_cpp.bench_flags import (
 from perfbisect.projects.llama_cpp.bench_output import read_bench
 from perfbisect.projects.llama_cpp.bench_parser import SOURCE_FOLDERS, parser_at
 from perfbisect.projects.llama_cpp.bench_rows import load_mode_of
+from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS
 from perfbisect.projects.llama_cpp.row_split import check_row_split, rows_are_a_choice
 from perfbisect.projects.llama_cpp.server_parser import server_at
 from perfbisect.system.shell import Shell
@@ -52,6 +53,7 @@ _SETTINGS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 class LlamaBench(Workload):
+    flag_table = BENCH_FLAGS
     source_folders = SOURCE_FOLDERS
 
     @property

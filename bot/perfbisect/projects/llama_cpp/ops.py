@@ -11,6 +11,7 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of
+from perfbisect.projects.llama_cpp.flag_tables import OPS_FLAGS
 from perfbisect.projects.llama_cpp.ops_cases import counterparts, operation
 from perfbisect.projects.llama_cpp.ops_flags import OpsFlags, read_flags
 from perfbisect.projects.llama_cpp.ops_output import times
@@ -25,6 +26,7 @@ _MOST_KEPT = 0.75  # of the cases: those that are left out have to be measured a
 
 
 class BackendOps(Workload):
+    flag_table = OPS_FLAGS
     source_folders = (SOURCE,)
     needs_model = False
 

@@ -11,6 +11,7 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.llama_cpp import blind_spots
+from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS
 from perfbisect.projects.llama_cpp.row_split import rows_are_a_choice
 from perfbisect.projects.llama_cpp.server_api import RESERVED_FIELDS, LlamaApi
 from perfbisect.projects.llama_cpp.server_command import (
@@ -47,6 +48,7 @@ _OTHER_VALUES = {"flash_attn": ("off", "on"), "split_mode": ("layer", "row")}
 
 
 class LlamaServer(Workload):
+    flag_table = SERVER_FLAGS
     revision = 3
     source_folders = tuple(f"{folder}/" for folder in SERVER_FOLDERS)
 
