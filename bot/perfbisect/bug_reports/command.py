@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.flags import is_flag, split_flags
-from perfbisect.pasted.command import ONLY_PRINT, PastedCommand, command_in
-from perfbisect.pasted.words import split_words
+from perfbisect.inputs.pasted_command import ONLY_PRINT, PastedCommand
+from perfbisect.projects.kinds import COMMAND_READER
 
 # A line, with those that set its variables, those that continue it, and those that start with a flag.
 _STATEMENT = re.compile(
@@ -39,7 +39,7 @@ def _commands(text: str, least_flags: int, is_known: Callable[[str], bool]) -> I
     text = _YAML_LIST.sub(lambda items: re.sub(r"(?:^|\n)[ \t]*- +", " ", items[0]), text)
     statements = [each for each in _STATEMENT.findall(text) if re.search(r"(?<!\w)--?[a-z]|\.gguf", each)]
     for statement in statements[:_MOST_STATEMENTS]:
-        in_code = (command_in(split_words(code)) for code in _INLINE_CODE.findall(statement))
+        in_code = (COMMAND_READER.read_text(code) for code in _INLINE_CODE.findall(statement))
         commands = [command for command in in_code if command.program] or [_command_of(statement)]
         for command in commands:
             flags = [flag.name.rstrip("`.,)") for flag in split_flags(command.args) if flag.name]
@@ -50,14 +50,14 @@ def _commands(text: str, least_flags: int, is_known: Callable[[str], bool]) -> I
 
 
 def _command_of(statement: str) -> PastedCommand:
-    command = command_in(split_words(statement))
+    command = COMMAND_READER.read_text(statement)
     if command.program:
         return command
     flags_alone = _FLAGS_ALONE.search(statement)
     # Code that a sentence goes on after is part of that sentence.
     if not flags_alone or re.search(r"\S`+[^`\n]*\w", flags_alone[1]):
         return PastedCommand(())
-    return command_in(split_words(flags_alone[1].rstrip("`. ")))
+    return COMMAND_READER.read_text(flags_alone[1].rstrip("`. "))
 
 
 def _starts_well(command: PastedCommand) -> bool:

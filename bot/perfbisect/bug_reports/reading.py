@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from perfbisect.options import Options
-from perfbisect.pasted.command import read_command
+from perfbisect.projects.kinds import read_command
 from perfbisect.result import Reported
 
 _MOST_NAMED = 8

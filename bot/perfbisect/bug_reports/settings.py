@@ -10,8 +10,9 @@ from perfbisect.bug_reports.tables import COLUMNS, Table, alike_tables, bench_ar
 from perfbisect.bug_reports.text import ReportText
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags
-from perfbisect.pasted.command import KOBOLDCPP, ONLY_PRINT, PastedCommand, program_named
+from perfbisect.inputs.pasted_command import ONLY_PRINT, PastedCommand
 from perfbisect.projects.commit_range import CommitRange
+from perfbisect.projects.kinds import COMMAND_READER
 from perfbisect.projects.koboldcpp.known import BACKEND_FLAGS, SPELLINGS
 from perfbisect.projects.koboldcpp.pasted import without_models
 from perfbisect.projects.koboldcpp.printed import printed_flags
@@ -19,6 +20,7 @@ from perfbisect.projects.llama_cpp.bench_parser import parser_at
 from perfbisect.projects.llama_cpp.pasted import WORKLOADS, take_models
 from perfbisect.projects.llama_cpp.presets import preset_flags
 from perfbisect.projects.llama_cpp.server_parser import server_at
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM
 
 BENCH = "llama-bench"
 SERVER = "llama-server"
@@ -52,14 +54,14 @@ class SettingsFinder:
         self._tables = tables
         self._history = history
         self._bad = bad
-        self._is_koboldcpp = history.project.kind == KOBOLDCPP
+        self._is_koboldcpp = history.project.kind == KOBOLDCPP_PROGRAM
 
     def candidates(self) -> list[Settings]:
         """Return one for each command. Without a command there is one, which may have no flags."""
         commands = [
             command
             for command in commands_in(self._report, self._is_known)
-            if not command.program or (command.program == KOBOLDCPP) == self._is_koboldcpp
+            if not command.program or (command.program == KOBOLDCPP_PROGRAM) == self._is_koboldcpp
         ]
         if self._is_koboldcpp:
             return self._of_koboldcpp(commands)
@@ -111,8 +113,8 @@ class SettingsFinder:
             flags, models = without_models(flags)
             if "GenerationSpeed:" in self._report.whole:
                 flags.append(Flag("--benchmark", []))
-            candidates.append(Settings(KOBOLDCPP, flags, models, command))
-        return candidates or [Settings(KOBOLDCPP)]
+            candidates.append(Settings(KOBOLDCPP_PROGRAM, flags, models, command))
+        return candidates or [Settings(KOBOLDCPP_PROGRAM)]
 
     def _completed(self, settings: Settings) -> Settings:
         if not settings.program:
@@ -129,7 +131,7 @@ class SettingsFinder:
         """Where both could be meant it is the server, which runs all the code that llama-bench does."""
         report = self._report
         words = re.findall(r"[\w-]+", f"{report.title}\n{report.field('module')}")
-        named = [program for word in words if "-" in word and (program := program_named(word))]
+        named = [program for word in words if "-" in word and (program := COMMAND_READER.program_named(word))]
         if named and not set(named) & {BENCH, SERVER, "llama-cli"}:
             return named[0]
         if not all(map(self._bench_takes, flags)):

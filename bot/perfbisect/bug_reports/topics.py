@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perfbisect.bug_reports.reading import OwnWords, Reading, listed
 from perfbisect.bug_reports.settings import Settings
 from perfbisect.bug_reports.text import RULED_OUT, ReportText
-from perfbisect.pasted.command import KOBOLDCPP
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM
 
 
 class Topic(NamedTuple):
@@ -81,7 +81,7 @@ def check_topics(report: ReportText, settings: Settings, own: OwnWords, reading:
             deciding = report.conditions
         else:
             deciding = report.complaints if topic.is_minor else f"{report.conditions}\n{in_use}"
-        has_no_flag = topic is _KERNELS and settings.program != KOBOLDCPP
+        has_no_flag = topic is _KERNELS and settings.program != KOBOLDCPP_PROGRAM
         if own.has_flags or has_no_flag or not _word_for(topic, deciding):
             unused.append(word)
         elif option:

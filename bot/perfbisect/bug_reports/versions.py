@@ -7,7 +7,7 @@ from functools import cached_property
 
 from perfbisect.bug_reports.mentions import Form, Mention
 from perfbisect.errors import BadInput
-from perfbisect.git.versions import resolve
+from perfbisect.inputs.versions import resolve
 from perfbisect.projects.commit_range import CommitRange
 
 _MOST_LOOKED_UP = 60

@@ -10,7 +10,7 @@ from typing import ClassVar, get_args
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import Broken
 from perfbisect.git.naming import Naming
-from perfbisect.git.published import release_tags
+from perfbisect.git.releases import release_tags
 from perfbisect.options import Backend
 from perfbisect.releases.download import fetched
 from perfbisect.releases.hosts import Asset, ReleaseHost, open_host

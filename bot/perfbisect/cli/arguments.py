@@ -60,7 +60,7 @@ class Invocation:
 
     @property
     def looks_back(self) -> bool:
-        from perfbisect.git.pages import split_range
+        from perfbisect.inputs.addresses import split_range
 
         return (
             self.command in ("run", "plan") and len(self.operands) == 1 and not split_range(self.operands[0])

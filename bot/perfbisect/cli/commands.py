@@ -22,7 +22,7 @@ from perfbisect.commands.compare import compare
 from perfbisect.commands.plan import ModelPlan, make_plan
 from perfbisect.config import Config, find_config, find_config_of_clone, load_config
 from perfbisect.errors import BadInput
-from perfbisect.git.versions import split_range
+from perfbisect.inputs.addresses import split_range
 from perfbisect.machine.targets import resolve_targets
 from perfbisect.options import Options
 from perfbisect.quantities import format_duration, format_size

@@ -1,5 +1,6 @@
-"""--from: the command that a bug report stands for, with the user's own options on top."""
+"""Makes the command that `--from` stands for: the bug report's, with the user's own words on top."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from perfbisect.bug_reports.reading import OwnWords, Reading
@@ -8,69 +9,95 @@ from perfbisect.cli.arguments import Invocation, parse
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of
-from perfbisect.git.versions import split_range
 from perfbisect.github.from_report import read_report
 from perfbisect.github.issues import names_an_issue, read_issue
-from perfbisect.options import field_name
-from perfbisect.pasted.command import read_command
+from perfbisect.inputs.addresses import split_range
+from perfbisect.options import Options, field_name
+from perfbisect.projects.kinds import read_command
 from perfbisect.projects.pasted import file_here
+from perfbisect.system.files import read_input_text
 from perfbisect.system.secrets import shown_command
 
 
 def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, Reading]:
-    text, written = _read(str(given.options.from_).strip())
-    versions = [end for operand in given.operands for end in split_range(operand) or [operand]]
-    reading = read_report(text, written, config, OwnWords(given.options, versions, "--" in given.words))
-    words = _words(given, reading)
+    words, reading = command_from_report(given.words, given.operands, given.options, config)
+    return parse(words), reading
+
+
+def command_from_report(
+    words: Sequence[str], operands: Sequence[str], options: Options, config: Config
+) -> tuple[list[str], Reading]:
+    """Return the words of the command without `--from`, and how the report was read.
+
+    Raises `BadInput`, with the command to complete, if a part of it would be a guess.
+    """
+    text, written = _load_report(str(options.from_).strip())
+    versions: list[str] = []
+    for operand in operands:
+        versions += split_range(operand) or [operand]
+    reading = read_report(text, written, config, OwnWords(options, versions, has_flags="--" in words))
+    command = _combined_command(words, options, reading)
     if reading.doubts:
         lines = [
             "The report cannot be read without a guess.",
             *(f"- {doubt}" for doubt in reading.doubts),
             "Add that to your command, or complete this one:",
-            f"  {shown_command(['perfbisect', *words])}",
+            f"  {shown_command(['perfbisect', *command])}",
             *reading.notices,
         ]
         raise BadInput("\n".join(lines))
-    return parse(words), reading
+    return command, reading
 
 
-def _read(source: str) -> tuple[str, str | None]:
+def _load_report(source: str) -> tuple[str, str | None]:
+    """Return the text of a file or an issue, and the date of an issue."""
     path = file_here(source)
-    if names_an_issue(source) and not path:
+    if not path and names_an_issue(source):
         return read_issue(source)
-    try:
-        with (path or Path(source)).open(encoding="utf-8-sig") as file:
-            return file.read(MAX_BYTES + 1), None
-    except OSError as error:
+    if not path and not Path(source).exists():
         raise BadInput(
-            f"Cannot read the report {source[:200]}: {error.strerror}. Give a text file, "
-            "OWNER/REPO#NUMBER or the URL of an issue."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{source} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
+            f"There is no report at {source[:200]}. Give a text file, OWNER/REPO#NUMBER or the URL of an issue."
+        )
+    return read_input_text(path or Path(source), "report", MAX_BYTES), None
 
 
-def _words(given: Invocation, made: Reading) -> list[str]:
-    own = list(given.words[: given.words.index("--")] if "--" in given.words else given.words)
-    own = [
-        word
-        for before, word in zip(["", *own], own, strict=False)
-        if "--from" not in (before, word.partition("=")[0])
-    ]
-    verb = [own.pop(0)] if own[:1] in (["run"], ["plan"]) else []
-    unset = {flag: x for flag, x in made.options.items() if getattr(given.options, field_name(flag)) is None}
-    if read_command(given.options.args).program:
-        unset.pop("--workload", None)  # the user's own program chooses it
-    args = _merged(made.args_to_show, list(given.options.args))
-    words = [*verb, *made.versions, *own, *(word for pair in unset.items() for word in pair)]
-    return [*words, "--", *args] if args else words
+def _combined_command(words: Sequence[str], options: Options, reading: Reading) -> list[str]:
+    own = _without_from(words)
+    command = []
+    if own and own[0] in ("run", "plan"):
+        command.append(own.pop(0))
+    command += [*reading.versions, *own]
+
+    has_own_program = bool(read_command(options.args).program)
+    for option, value in reading.options.items():
+        is_given = getattr(options, field_name(option)) is not None
+        is_implied = option == "--workload" and has_own_program
+        if not is_given and not is_implied:
+            command += [option, value]
+
+    # A whole command of the user's replaces all of the report's flags.
+    args = list(options.args) if has_own_program else _merged_flags(reading.args_to_show, options.args)
+    if args:
+        command += ["--", *args]
+    return command
 
 
-def _merged(theirs: list[str], own: list[str]) -> list[str]:
-    """The user's flags replace the report's of the same name, and a whole command replaces all."""
-    if read_command(own).program:
-        return own
-    leading = next((at for at, word in enumerate(own) if is_flag(word)), len(own))
-    names = {flag.name for flag in split_flags(own)}
-    kept = words_of(flag for flag in split_flags(theirs) if flag.name not in names)
-    return [*own[:leading], *kept, *own[leading:]]
+def _without_from(words: Sequence[str]) -> list[str]:
+    """Return the words before `--`, without `--from` and its value."""
+    kept = []
+    previous = ""
+    for word in words:
+        if word == "--":
+            break
+        if previous != "--from" and word.partition("=")[0] != "--from":
+            kept.append(word)
+        previous = word
+    return kept
+
+
+def _merged_flags(of_report: Sequence[str], own: Sequence[str]) -> list[str]:
+    """Return both, but the user's flags replace the report's of the same name. Variables stay in front."""
+    first_flag = next((position for position, word in enumerate(own) if is_flag(word)), len(own))
+    own_names = {flag.name for flag in split_flags(own)}
+    kept = words_of(flag for flag in split_flags(of_report) if flag.name not in own_names)
+    return [*own[:first_flag], *kept, *own[first_flag:]]

@@ -12,12 +12,12 @@ from perfbisect.git.bases import BaseFinder, LacksHistory
 from perfbisect.git.clones import is_url, uncommitted
 from perfbisect.git.deepen import with_history_of
 from perfbisect.git.naming import HASH, Naming
-from perfbisect.git.pages import split_range
 from perfbisect.git.pulls import fetch_pull, pull_number
-from perfbisect.git.refs import by_ref
 from perfbisect.git.repository import Repository, open_repository
-from perfbisect.git.versions import resolve
 from perfbisect.git.working_tree import snapshot
+from perfbisect.inputs.addresses import split_range
+from perfbisect.inputs.lookup import by_ref
+from perfbisect.inputs.versions import resolve
 from perfbisect.projects.commit_range import KOBOLDCPP_BRANCH, open_repository_for, project_at
 from perfbisect.projects.custom import CUSTOM
 from perfbisect.projects.kinds import KNOWN

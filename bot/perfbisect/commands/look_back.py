@@ -4,7 +4,7 @@ from perfbisect.commands.reach import strides
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import Broken, PerfbisectError
-from perfbisect.git.published import NEAR
+from perfbisect.git.releases import MOST_SUBSTITUTES
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import LookBack, OlderCommit, TargetResult
@@ -59,7 +59,7 @@ class Lookout:
     def _nearest_published(self, distance: int) -> int:
         """A tag need not have a file for this machine."""
         line, is_published = self._commits.line, self._runner.builder.source.is_published
-        near = range(distance, min(distance + NEAR, len(line))) if is_published else ()
+        near = range(distance, min(distance + MOST_SUBSTITUTES, len(line))) if is_published else ()
         return next((each for each in near if all(self._measurer.build([line[-1 - each]]))), distance)
 
     def _retreat(self, works: int, failed: OlderCommit) -> None:

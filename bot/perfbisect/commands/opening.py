@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from perfbisect.commands.reach import within_reach
 from perfbisect.errors import BadInput
-from perfbisect.pasted.command import read_command
 from perfbisect.projects.commit_range import CommitRange, open_range
+from perfbisect.projects.kinds import read_command
 from perfbisect.request import Request
 
 

@@ -17,7 +17,7 @@ from perfbisect.commands.cells import stages
 from perfbisect.commands.opening import open_request
 from perfbisect.commands.reach import strides
 from perfbisect.git.line import count_candidates
-from perfbisect.git.published import releases_around
+from perfbisect.git.releases import releases_around
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.tables import finished_builds, latest_launches
 from perfbisect.machine.facts import fingerprint, machine_key

@@ -9,7 +9,7 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.git.advice import fetch_advice
-from perfbisect.git.published import NEAR, releases_around
+from perfbisect.git.releases import MOST_SUBSTITUTES, releases_around
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Releases, Span, TargetResult
@@ -121,4 +121,4 @@ def note_ends(found: TargetResult, asked: CommitRange, used: CommitRange, notice
 
 def _thinned(commits: Sequence[str]) -> Iterator[str]:
     """Then the 16th, the 32nd and so on: a fault may last a hundred releases, and each try is a request."""
-    return (each for at, each in enumerate(commits, 1) if at <= NEAR or at.bit_count() == 1)
+    return (each for at, each in enumerate(commits, 1) if at <= MOST_SUBSTITUTES or at.bit_count() == 1)

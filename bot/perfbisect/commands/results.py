@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from perfbisect.git.versions import describe
+from perfbisect.git.naming import describe
 from perfbisect.journal.journal import Journal
 from perfbisect.machine.facts import describe_machine
 from perfbisect.measure.runner import Runner

@@ -13,9 +13,9 @@ from perfbisect.commands.safeguards import describe_doubts, largest_possible, li
 from perfbisect.errors import EndBroken, PerfbisectError
 from perfbisect.events import Event, Found, Speed, Withdrawn
 from perfbisect.git.bisect_log import Word, write_bisect_log
+from perfbisect.git.naming import describe
 from perfbisect.git.repository import Repository
 from perfbisect.git.rewrites import first_landing
-from perfbisect.git.versions import describe
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.rounds import log_tail
 from perfbisect.measure.runner import Runner

@@ -13,8 +13,8 @@ from perfbisect.git.naming import HASH, Naming
 from perfbisect.git.process import GitFailed
 from perfbisect.git.remotes import Listing, Remote, list_remote, remotes_of
 from perfbisect.git.repository import Repository
-from perfbisect.git.versions import resolve
 from perfbisect.git.working_tree import is_snapshot
+from perfbisect.inputs.versions import resolve
 
 # What a main branch is called where no server says it. The second names count only without the first.
 _USUAL_NAMES = ("master", "main"), ("trunk", "develop", "development", "dev")

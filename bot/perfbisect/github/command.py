@@ -10,7 +10,7 @@ from typing import Literal
 from markdown_it import MarkdownIt
 
 from perfbisect.errors import BadInput
-from perfbisect.git.versions import split_range
+from perfbisect.inputs.addresses import split_range
 from perfbisect.options import SYNTAX, Syntax, plain_choice, read_options
 from perfbisect.system.secrets import shown_command
 

@@ -19,11 +19,11 @@ from perfbisect.bug_reports.topics import check_topics
 from perfbisect.bug_reports.versions import NamedVersions, Version, look_up
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
-from perfbisect.git.versions import resolve
 from perfbisect.github.report_workload import check_other_project, read_workload
 from perfbisect.github.trust import allowed_tips
-from perfbisect.pasted.command import KOBOLDCPP
+from perfbisect.inputs.versions import resolve
 from perfbisect.projects.commit_range import CommitRange, open_range
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM
 from perfbisect.request import Request
 
 _OF_LLAMA_CPP = re.compile(r"\bllama-(server|bench|cli)\b|\bversion: \d+ \(")
@@ -73,7 +73,7 @@ def _read(
 
 
 def _versions_in(report: ReportText, newest: CommitRange, config: Config) -> NamedVersions:
-    mentions = mentions_in(report, of_koboldcpp=newest.project.kind == KOBOLDCPP)
+    mentions = mentions_in(report, of_koboldcpp=newest.project.kind == KOBOLDCPP_PROGRAM)
     tips = [*allowed_tips(newest.repository, config).values(), newest.bad]
     return look_up(list(islice(mentions, _MOST_MENTIONS)), newest, tips)
 
@@ -87,7 +87,7 @@ def _check_project(report: ReportText, newest: CommitRange) -> None:
         raise BadInput("Only reports of llama.cpp and KoboldCpp can be read. Give GOOD and BAD instead.")
     of_llama_cpp = bool(report.field("version") or _OF_LLAMA_CPP.search(report.whole))
     of_koboldcpp = "kobold" in report.whole.lower() and not report.field("version")
-    meant = KOBOLDCPP if of_koboldcpp else "llama.cpp"
+    meant = KOBOLDCPP_PROGRAM if of_koboldcpp else "llama.cpp"
     kind = newest.project.kind
     if of_llama_cpp != of_koboldcpp and meant != kind:
         raise BadInput(f"The report is of {meant}, and this repository is {kind}. Add --project {meant}.")

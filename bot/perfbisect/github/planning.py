@@ -21,11 +21,11 @@ from perfbisect.github.trust import allowed_tips, check_ends, open_history
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import GENERATED, TWIN, plainly
 from perfbisect.options import Options, read_options
-from perfbisect.pasted.command import OPS
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.ops import BackendOps
 from perfbisect.projects.llama_cpp.server import LlamaServer
+from perfbisect.projects.names import OPS
 from perfbisect.projects.project import Project
 from perfbisect.quantities import format_duration, parse_duration
 from perfbisect.request import Request

@@ -11,11 +11,11 @@ from perfbisect.errors import BadInput
 from perfbisect.flags import Flag
 from perfbisect.github.arguments import allowed_arguments, is_allowed
 from perfbisect.options import Options
-from perfbisect.pasted.command import KOBOLDCPP
 from perfbisect.projects.koboldcpp.known import SPELLINGS
 from perfbisect.projects.koboldcpp.pasted import BENCHMARK_TOKENS
 from perfbisect.projects.llama_cpp.blind_spots import SPECULATION, names_a_draft
 from perfbisect.projects.llama_cpp.pasted import BENCH_SIZES, MOST_GENERATED, WORKLOADS, without_sizes
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM
 
 Chosen = tuple[dict[str, str], list[Flag], list[str]]  # perfbisect's options, the other flags, and notices
 
@@ -35,7 +35,7 @@ class PassingFlags:
 
 def passing_flags(settings: Settings, given: Options, table: GithubTable) -> PassingFlags:
     flags = list(_until_prose(settings.flags[:_MOST_FLAGS]))
-    if settings.program == KOBOLDCPP:
+    if settings.program == KOBOLDCPP_PROGRAM:
         options, flags, notices = _of_koboldcpp(flags)
         program = "koboldcpp.py"
     else:

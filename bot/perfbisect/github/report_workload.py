@@ -9,10 +9,10 @@ from perfbisect.bug_reports.text import RULED_OUT, ReportText
 from perfbisect.config import Config
 from perfbisect.flags import split_flags
 from perfbisect.github.report_flags import PassingFlags, passing_flags
-from perfbisect.pasted.command import KOBOLDCPP, OPS
 from perfbisect.projects.koboldcpp.known import SPELLINGS
 from perfbisect.projects.llama_cpp.pasted import WORKLOADS
 from perfbisect.projects.llama_cpp.server_flags import first_spelling
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM, OPS
 
 _VARIABLE = re.compile(r"\b((?:GGML|RADV|HSA|ROCBLAS|OMP|CUDA|HIP)_[A-Z_\d]{1,50})=(?!ON|OFF)")
 _BUILD_OPTION = re.compile(r"-D((?:GGML|LLAMA)_\w{1,40}=\w{1,20})\b")
@@ -67,7 +67,7 @@ def check_other_project(report: ReportText, own: OwnWords, reading: Reading, *, 
 
 
 def _check_program(report: ReportText, settings: Settings, own: OwnWords, reading: Reading) -> None:
-    if settings.program == OPS or settings.program not in (*WORKLOADS, KOBOLDCPP):
+    if settings.program == OPS or settings.program not in (*WORKLOADS, KOBOLDCPP_PROGRAM):
         _doubt_workload(f"The report ran {settings.program}, which --from does not run.", own, reading)
     elif settings.program == BENCH and any(map(_BENCH_IS_BLIND.search, report.sentences)):
         _doubt_workload("The report seems to say that llama-bench does not show it.", own, reading)

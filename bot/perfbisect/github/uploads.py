@@ -7,8 +7,8 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
+from perfbisect.git.naming import Naming, describe
 from perfbisect.git.repository import Repository
-from perfbisect.git.versions import Naming, describe
 from perfbisect.github.plan import JobPlan
 from perfbisect.result import Commit, Finding, Result, TargetResult, with_upstream
 

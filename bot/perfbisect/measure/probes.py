@@ -7,7 +7,7 @@ from perfbisect.builds.inputs import Inputs
 from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
 from perfbisect.git.line import changes_along
-from perfbisect.git.numbering import pull_request_of
+from perfbisect.git.naming import pull_request_of
 from perfbisect.git.rewrites import mentioning, overlaps
 from perfbisect.stats.protocol import Rewrite
 

@@ -66,6 +66,11 @@ MODEL_LIBRARY = "llama.cpp"
 VARIABLE_PREFIX = "LLAMA"
 FLAG_VARIABLE_PREFIX = "LLAMA_ARG_"
 
+# These are the programs' names in a pasted command, and the endings of KoboldCpp's files of settings.
+KOBOLDCPP_PROGRAM = "koboldcpp"
+OPS = "test-backend-ops"
+SETTINGS_FILES = (".kcpps", ".kcppt")
+
 WORKLOAD_HELP = (
     "ops is test-backend-ops; default: by the program after --, else bench, or server for KoboldCpp"
 )

@@ -8,12 +8,12 @@ from pathlib import Path, PureWindowsPath
 
 from perfbisect.errors import PerfbisectError
 from perfbisect.git.packages import named_backend
+from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.machine.variables import is_private
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
 from perfbisect.models.lookalike import lookalike
 from perfbisect.options import Options
-from perfbisect.pasted.command import PastedCommand
 
 # They would load another build's programs or libraries in place of the candidate's.
 _FINDS_CODE = re.compile(r"PATH|(DY)?LD_LIBRARY_PATH|GGML_BACKEND_PATH|PYTHONPATH")

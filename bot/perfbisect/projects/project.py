@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import BuildSource
 from perfbisect.errors import BadInput
+from perfbisect.git.naming import Naming
 from perfbisect.git.repository import Repository
-from perfbisect.git.versions import Naming
+from perfbisect.inputs.pasted_command import PastedCommand, Programs
 from perfbisect.options import BuildOptions, Options, WorkloadOptions
-from perfbisect.pasted.command import PastedCommand
 from perfbisect.projects.names import Kind
 from perfbisect.system import host
 from perfbisect.workloads.resources import RESOURCE_METRICS
@@ -44,6 +44,7 @@ class Project:
     tolerance: float = 0.01  # numbers that the output check gives are the same if they are this close
     markers: tuple[str, ...] = ()  # each of its commits has one of these files
     naming: Naming = field(default_factory=Naming)
+    programs: Programs | None = None
     home_url: str | None = None  # cloned when the user names no repository
     needs_model: bool = True
     upstream: Upstream | None = None

@@ -10,7 +10,7 @@ from perfbisect.commands.watch.news import news_of
 from perfbisect.commands.watch.open_spans import Coverage
 from perfbisect.commands.watch.start import some_ancestors
 from perfbisect.events import Listener
-from perfbisect.git.versions import describe
+from perfbisect.git.naming import describe
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.measure.observations import Observations
 from perfbisect.request import Request

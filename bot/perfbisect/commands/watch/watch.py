@@ -19,7 +19,7 @@ from perfbisect.events import Listener, Notice
 from perfbisect.git.deepen import with_whole_history
 from perfbisect.git.naming import Naming
 from perfbisect.git.repository import Repository
-from perfbisect.git.versions import resolve
+from perfbisect.inputs.versions import resolve
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.passes import Passes
 from perfbisect.journal.records import now

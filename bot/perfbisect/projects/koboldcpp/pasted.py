@@ -5,11 +5,12 @@ from dataclasses import replace
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags, words_of
 from perfbisect.git.repository import Repository
+from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.options import Options
-from perfbisect.pasted.command import KOBOLDCPP, SETTINGS_FILES, PastedCommand
 from perfbisect.projects.koboldcpp.defaults import ScriptVersion
 from perfbisect.projects.koboldcpp.printed import is_printed, printed_flags
 from perfbisect.projects.koboldcpp.user_settings import read_settings
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM, SETTINGS_FILES
 from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings
 
 BENCHMARK_TOKENS = 100
@@ -19,7 +20,7 @@ def pasted_options(
     command: PastedCommand, options: Options, repository: Repository, bad: str
 ) -> tuple[Options, list[str]]:
     """With a notice of all that is not passed on as it was."""
-    if command.program not in ("", KOBOLDCPP):
+    if command.program not in ("", KOBOLDCPP_PROGRAM):
         raise BadInput(
             f"That is a command of {command.program}, and this is KoboldCpp. Add --project llama.cpp."
         )

@@ -7,6 +7,7 @@ from perfbisect.projects.koboldcpp.releases import KoboldReleases
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
 from perfbisect.projects.koboldcpp.upstream import merged_llama_cpp
+from perfbisect.projects.koboldcpp.version_names import NAMING, PROGRAMS
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Project, Upstream, is_lean
 from perfbisect.workloads.workload import Workload
@@ -29,7 +30,8 @@ KOBOLDCPP = Project(
     published=KoboldReleases,
     tolerance=0.1,
     markers=(SCRIPT,),
-    naming=KoboldReleases.naming,
+    naming=NAMING,
+    programs=PROGRAMS,
     read_pasted=pasted_options,
     home_url=KoboldReleases.home_url,
     upstream=Upstream(LLAMA_CPP, merged_llama_cpp),

@@ -9,7 +9,7 @@ from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
 from perfbisect.errors import Broken
 from perfbisect.git.naming import Naming, VersionFile
-from perfbisect.git.published import release_tags
+from perfbisect.git.releases import release_tags
 from perfbisect.git.repository import Repository
 from perfbisect.projects.koboldcpp.api import READY_PATH
 from perfbisect.projects.koboldcpp.script import SCRIPT

@@ -10,7 +10,7 @@ from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.git.versions import Naming, label
+from perfbisect.git.naming import Naming, label
 from perfbisect.models import traits
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.koboldcpp.api import READY_PATH, RESERVED_FIELDS, KoboldApi

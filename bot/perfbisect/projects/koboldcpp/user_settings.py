@@ -11,8 +11,8 @@ from pathlib import Path
 
 from perfbisect.errors import BadInput
 from perfbisect.flags import SECRET_FLAGS, Flag, split_flags
-from perfbisect.pasted.command import SETTINGS_FILES
 from perfbisect.projects.koboldcpp.known import BACKEND_FLAGS, CUDA_FLAGS, SWITCHES, VALUED
+from perfbisect.projects.names import SETTINGS_FILES
 from perfbisect.system.secrets import note_secrets
 
 _MAX_FILE = 16 * 1024 * 1024  # a template may embed a story

@@ -9,7 +9,6 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.repository import Repository
 from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
-from perfbisect.pasted.command import OPS
 from perfbisect.projects.lean.build import LeanBuild
 from perfbisect.projects.lean.placeholders import LINKER_FLAGS
 from perfbisect.projects.llama_cpp.build_inputs import proven_inputs
@@ -22,6 +21,7 @@ from perfbisect.projects.llama_cpp.cmake_options import (
 )
 from perfbisect.projects.llama_cpp.host_files import model_files, optional_files
 from perfbisect.projects.llama_cpp.ninja import NinjaBuild
+from perfbisect.projects.names import OPS
 from perfbisect.system import host
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from perfbisect.errors import Broken
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
-from perfbisect.pasted.command import OPS
+from perfbisect.projects.names import OPS
 from perfbisect.system import host
 
 # Newest first: old names linger as deprecated ones.

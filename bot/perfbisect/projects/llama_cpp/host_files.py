@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from perfbisect.pasted.command import OPS
+from perfbisect.projects.names import OPS
 
 _FOR_ANY_PROGRAM = r"(src|tools/mtmd)/models/.*|src/llama-(quant|model-saver)"
 _FOR_BENCH = r"common/(?!common\.|log\.|build-info\.).*|vendor/.*|src/llama-(chat|grammar|sampler|sampling)"

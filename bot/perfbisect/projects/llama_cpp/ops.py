@@ -9,13 +9,13 @@ from functools import cached_property
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of
 from perfbisect.projects.llama_cpp.flag_tables import OPS_FLAGS
 from perfbisect.projects.llama_cpp.ops_cases import counterparts, operation
 from perfbisect.projects.llama_cpp.ops_flags import OpsFlags, read_flags
 from perfbisect.projects.llama_cpp.ops_output import times
 from perfbisect.projects.llama_cpp.ops_program import SOURCE, OpsProgram, takes_pattern
+from perfbisect.projects.names import OPS
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import MEMORY_METRICS, MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Reading, Workload

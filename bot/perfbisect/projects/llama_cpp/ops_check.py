@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
-from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.ops import BackendOps
 from perfbisect.projects.llama_cpp.ops_cases import operation
 from perfbisect.projects.llama_cpp.ops_program import SOURCE, OpsProgram
+from perfbisect.projects.names import OPS
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Reading
 

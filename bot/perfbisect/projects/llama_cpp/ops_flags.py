@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from perfbisect.errors import BadInput
+from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.options import Options, field_name
-from perfbisect.pasted.command import OPS, PastedCommand
+from perfbisect.projects.names import OPS
 from perfbisect.projects.pasted import with_surroundings
 
 _SELECTION = re.compile(r"(\w+)(\([^()]*\))?")

@@ -7,11 +7,11 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
-from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of
 from perfbisect.projects.llama_cpp.ops_cases import fits, operation, parameter_text, pattern_for
 from perfbisect.projects.llama_cpp.ops_flags import OpsFlags
 from perfbisect.projects.llama_cpp.ops_output import Listing, Row
+from perfbisect.projects.names import OPS
 from perfbisect.system.native import native
 from perfbisect.system.shell import Shell, Watch
 from perfbisect.workloads.server_log import emulated_gpu

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, split_flags, words_of
 from perfbisect.git.repository import Repository
+from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
-from perfbisect.pasted.command import KOBOLDCPP, OPS, PastedCommand
 from perfbisect.projects.llama_cpp.bench_parser import parser_at
 from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
 from perfbisect.projects.llama_cpp.ops_flags import ops_options
@@ -18,6 +18,7 @@ from perfbisect.projects.llama_cpp.presets import flags_of, preset_flags, read_p
 from perfbisect.projects.llama_cpp.server_command import SAMPLING
 from perfbisect.projects.llama_cpp.server_flags import first_spelling
 from perfbisect.projects.llama_cpp.server_parser import ServerSource, server_at
+from perfbisect.projects.names import KOBOLDCPP_PROGRAM, OPS
 from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings
 
 WORKLOADS = {"llama-bench": "bench", "llama-server": "server", "llama-embedding": "embeddings", OPS: "ops"}
@@ -89,7 +90,7 @@ def _nearest(program: str, repository: Repository, bad: str) -> str:
 
 
 def _with_workload(options: Options, program: str, repository: Repository, bad: str) -> Options:
-    if program == KOBOLDCPP:
+    if program == KOBOLDCPP_PROGRAM:
         raise BadInput("That is a command of KoboldCpp, and this is llama.cpp. Add --project koboldcpp.")
     if program and program not in WORKLOADS:
         nearest = _nearest(program, repository, bad)

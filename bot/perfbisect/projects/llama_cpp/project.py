@@ -2,7 +2,6 @@
 
 from perfbisect.flags import split_flags
 from perfbisect.options import BuildOptions, WorkloadOptions
-from perfbisect.pasted.command import OPS
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
 from perfbisect.projects.llama_cpp.ops import BackendOps
@@ -11,6 +10,8 @@ from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.releases import LlamaReleases
 from perfbisect.projects.llama_cpp.server import LlamaServer
+from perfbisect.projects.llama_cpp.version_names import NAMING, PROGRAMS
+from perfbisect.projects.names import OPS
 from perfbisect.projects.project import Project, is_lean
 from perfbisect.workloads.workload import Workload
 
@@ -43,7 +44,8 @@ LLAMA_CPP = Project(
     compiled=_build_source,
     published=LlamaReleases,
     markers=("include/llama.h", "llama.h"),
-    naming=LlamaReleases.naming,
+    naming=NAMING,
+    programs=PROGRAMS,
     read_pasted=pasted_options,
     home_url=LlamaReleases.home_url,
 )

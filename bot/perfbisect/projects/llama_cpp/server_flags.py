@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from perfbisect.errors import BadInput
 from perfbisect.flags import split_flags
-from perfbisect.pasted.command import ONLY_PRINT
+from perfbisect.inputs.pasted_command import ONLY_PRINT
 
 # The flags that perfbisect itself reads or sets. It knows each by its first spelling.
 SPELLINGS = [

@@ -6,12 +6,15 @@ from datetime import UTC, datetime
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.git.dates import moment
+from perfbisect.git.naming import Naming, describe, label
 from perfbisect.git.repository import open_repository
-from perfbisect.git.versions import Naming, describe, label, resolve, split_range
+from perfbisect.inputs.addresses import split_range
+from perfbisect.inputs.dates import parse_moment
+from perfbisect.inputs.versions import resolve
+from perfbisect.projects.kinds import KINDS
 from tests.support.repos import Repo
 
-BUILDS = Naming(build_numbers=True)
+BUILDS = KINDS["llama.cpp"].naming
 PAGE = "https://github.com/org/project"
 
 
@@ -303,6 +306,6 @@ def test_a_relative_date_means_the_same_all_day():
     for hour in (0, 23):
         now = datetime(2024, 3, 22, hour, tzinfo=UTC)
         for text in ("three weeks ago", "3.weeks.ago", "21 days ago"):
-            assert moment(text, now) == datetime(2024, 3, 1, 23, 59, 59, tzinfo=UTC)
-        assert moment("last week", now).day == 15
-        assert moment("9999 years ago", now) is None
+            assert parse_moment(text, now) == datetime(2024, 3, 1, 23, 59, 59, tzinfo=UTC)
+        assert parse_moment("last week", now).day == 15
+        assert parse_moment("9999 years ago", now) is None

@@ -1,7 +1,7 @@
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.git.versions import resolve
+from perfbisect.inputs.versions import resolve
 from perfbisect.projects.koboldcpp.project import KOBOLDCPP
 
 NAMING = KOBOLDCPP.naming

@@ -2,8 +2,9 @@ import pytest
 
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
-from perfbisect.git.versions import Naming, resolve
+from perfbisect.git.naming import Naming
 from perfbisect.github.trust import check_ends
+from perfbisect.inputs.versions import resolve
 
 
 def files_of(repo):

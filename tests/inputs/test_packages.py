@@ -1,6 +1,6 @@
 import pytest
 
-from perfbisect.git.packages import named_backend
+from perfbisect.projects.kinds import named_backend
 
 IMAGE = "ghcr.io/ggml-org/llama.cpp"
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfbisect.pasted.command import read_command
+from perfbisect.projects.kinds import read_command
 from perfbisect.system.secrets import shown_command
 
 ARGS = ("-c", "4096", "-ot", r"blk\.(1|2)\.=CPU", "--json", '{"a": 1}')

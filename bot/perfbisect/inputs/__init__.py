@@ -1,0 +1,1 @@
+"""Turns text into a request: versions, pasted commands and bug reports, as people write them."""

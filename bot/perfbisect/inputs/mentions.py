@@ -1,0 +1,260 @@
+"""Finds the names of versions in other text: in a line that a user typed, or in a whole bug report.
+
+A typed line is meant to name a version, so every word of it has to be understood. A report is mostly about
+other things, so there only the forms that are rarely anything else count.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from enum import Enum, auto
+
+from perfbisect.errors import BadInput
+from perfbisect.git.naming import HASH, Naming
+from perfbisect.git.repository import Repository
+from perfbisect.inputs.addresses import name_in_url
+from perfbisect.inputs.dates import parse_moment, parse_month
+from perfbisect.inputs.lookup import (
+    LATEST,
+    RefKind,
+    any_of,
+    by_ref,
+    is_local_ref,
+    is_pull_ref,
+    project_names,
+    split_ancestry,
+)
+from perfbisect.inputs.packages import packages_in
+
+
+class Form(Enum):
+    """How a version is written, which tells how surely it is meant as one."""
+
+    PRINTED = auto()  # A program printed it, as a build with its hash or in a greeting.
+    HASH = auto()
+    NAME = auto()  # It is a build, a release or a tag.
+    PULL_REQUEST = auto()
+    LATEST = auto()
+    LOOSE = auto()  # It is a number, a branch or a date, which may well describe something else.
+    FOREIGN = auto()  # It is not in the project's numbering.
+
+
+@dataclass(frozen=True)
+class Mention:
+    name: str  # On its own, this names the same version.
+    form: Form
+    is_relative: bool = False  # It stands as in "before b123", which is not b123.
+
+
+# In a typed line
+
+_DECORATION = r"(?:HEAD -> |tag: )?[\w./+-]+"
+_URL = re.compile(r"(?:https?://|(?<![\w./])github\.com/)[^\s<>()\[\]`'\"]+")
+_WORD = re.compile(r"[<>]=?|[^\s()\[\]<>,;|*`'\"“”‘’]+")
+_VARIANT = (
+    r"cuda[\d.]*|cu\d+|nocuda|vulkan|rocm|hip|sycl|cpu|metal|git|bin|dirty|source"
+    r"|win(?:dows)?|linux|ubuntu|mac(?:os)?|x64|x86_64|amd64|arm64|aarch64"
+)
+_FILLER = (
+    r"a|the|this|my|i|it|is|was|as|of|on|in|at|by|from|since|with|using|around|about"
+    r"|up|starting|onwards?|later|newer|earlier|older|above|below|tip|head|branch|tag|commit|hash|sha"
+    r"|build|version|release|stable|official|good|bad|first|last|known|works|working|worked|fine|ok"
+    r"|broken|fast|slow|still|tested|update|updated|updating|upgrading|welcome|[@#]"
+)
+# These stand between two versions, or between a version and "later".
+_JOINING = re.compile(r"[-+/&]|to|vs|versus|or|and|through|thru|until|plus", re.I)
+# After one of these, a version stands for another one near it.
+_RELATION = re.compile(
+    r"before|prior|pre|preceding|previous|parent|without|except|not|revert\w*|<|after|post|following|than|>",
+    re.I,
+)
+_MOST_WORDS_IN_A_DATE = 4
+
+
+def mentions_in_line(repository: Repository, text: str, naming: Naming) -> list[Mention]:
+    """Return the versions that a typed line names, each once."""
+    return _LineReader(repository, naming).mentions(text)
+
+
+class _LineReader:
+    """Rewrites each form of several words as one name, and then reads the line word by word.
+
+    A word counts only if all of it is understood: `b123-mix` is some fork's build, not b123.
+    """
+
+    def __init__(self, repository: Repository, naming: Naming) -> None:
+        self._repository = repository
+        self._naming = naming
+        project = project_names(naming)
+        program = rf"{project}(?:[-_](?:{_VARIANT}|server|bench|cli))*(?:\.exe|\.py)?"
+        self._filler = re.compile(rf"{program}|{_VARIANT}|{_FILLER}", re.I)
+        self._fork = re.compile(any_of(spelling.forks for spelling in naming.spellings), re.I)
+        # Packagers put these around a version, from the outside in.
+        self._packaging = (
+            r"\.(?:zip|7z|tgz|exe|deb|rpm|(?:pkg\.)?tar(?:\.\w+)?)$",
+            rf"[/\\](?:build[/\\])?(?:bin[/\\])?{program}$",
+            rf"^(?:.*[/\\])?{project}(?:[-_](?:{_VARIANT}))*[-_/@=:]+",
+            rf"(?:[-_.](?:{_VARIANT}))+$",
+            r"(?:\+dfsg\d*)?(?:-r?\d{1,2}(?:\.fc\d+)?)?\+?$",
+            rf"^(?:master-|\S+\.r\d+\.g?)(?={HASH}$)",
+        )
+
+    def mentions(self, text: str) -> list[Mention]:
+        words = self._words(text)
+        found = []
+        joined = []  # These stand beside a word such as "to", or cast doubt on the others.
+        is_understood = True
+        for start, end, mention in self._phrases(words):
+            before = words[:start]
+            after = words[end:]
+            if not mention:
+                is_understood = is_understood and self._means_nothing(words[start])
+                continue
+            if mention.form != Form.HASH and before and self._may_belong_to(before[-1], mention.name):
+                is_understood = False
+                mention = Mention(mention.name, Form.LOOSE)
+                is_joined = True
+            else:
+                mention = replace(mention, is_relative=self._is_relative(before, after))
+                is_joined = any(map(_JOINING.fullmatch, before[-1:] + after[:1]))
+            found.append(mention)
+            if is_joined or mention.form != Form.LOOSE:
+                joined.append(mention)
+        if any(mention.form in (Form.HASH, Form.NAME) for mention in found):
+            # Beside a sure name, a date or a branch mostly describes it.
+            return list(dict.fromkeys(joined))
+        if not is_understood:
+            return []  # "The current driver" names no version.
+        return list(dict.fromkeys(found))
+
+    def _words(self, text: str) -> list[str]:
+        text = _URL.sub(_name_of_page, text)
+        for package in packages_in(text, self._naming.spellings):
+            if package.is_understood:
+                with_its_path = rf"[^\s(\[]*{re.escape(package.name)}(?![\w-])([/\\]\S*)?"
+                text = re.sub(with_its_path, f" {package.version or ''}", text)
+        for pattern, replacement in _rewrites(project_names(self._naming)):
+            text = re.sub(pattern, replacement, text, flags=re.I)
+        words = [word.rstrip(".:!?…").lstrip(":=~≈") for word in _WORD.findall(text)]
+        return [word for word in words if word]
+
+    def _phrases(self, words: list[str]) -> Iterator[tuple[int, int, Mention | None]]:
+        """Yield where each name starts and ends. Each other word comes with None."""
+        start = 0
+        while start < len(words):
+            length, mention = self._first_phrase(words[start : start + _MOST_WORDS_IN_A_DATE])
+            yield start, start + length, mention
+            start += length
+
+    def _first_phrase(self, words: list[str]) -> tuple[int, Mention | None]:
+        """Return how many of the words belong together, and the version that they name."""
+        if re.fullmatch(LATEST, words[0], re.I):
+            what = words[1] if len(words) > 1 else ""
+            ref = by_ref(self._repository, what)
+            is_a_branch = ref is not None and ref.ref_kind == RefKind.BRANCH
+            if is_a_branch or re.fullmatch("release|stable|master|main", what, re.I):
+                return 2, Mention(f"{words[0]} {what}", Form.LATEST)
+            return 1, Mention(words[0], Form.LATEST)
+        for length in range(len(words), 0, -1):
+            phrase = " ".join(words[:length])
+            if parse_month(phrase) or parse_moment(phrase, datetime.now(UTC)):
+                return length, Mention(phrase, Form.LOOSE)
+        return 1, self._mention_in_word(words[0])
+
+    def _mention_in_word(self, word: str) -> Mention | None:
+        name, ancestry = split_ancestry(word)
+        form = self._form_of(name)
+        for pattern in self._packaging:
+            if form:
+                break
+            name = re.sub(pattern, "", name, count=1, flags=re.I)
+            form = self._form_of(name)
+        if not form:
+            return None
+        if ancestry and form == Form.LOOSE:
+            form = Form.NAME
+        return Mention(name + ancestry, form)
+
+    def _form_of(self, name: str) -> Form | None:
+        lower = name.lower()
+        if name == "HEAD":
+            return Form.LOOSE
+        if self._means_nothing(name):
+            return None
+        if ref := by_ref(self._repository, name):
+            is_a_numbered_tag = ref.ref_kind == RefKind.TAG and re.search(r"\d", name)
+            return Form.NAME if is_a_numbered_tag else Form.LOOSE
+        if re.fullmatch(rf"b\d{{1,6}}-{HASH}|\S+-\d+-g{HASH}", lower):
+            return Form.HASH
+        if re.fullmatch(HASH, lower):
+            # Digits alone may be a size, and letters alone a word.
+            is_mixed = not (lower.isdigit() or lower.isalpha())
+            return Form.HASH if is_mixed or self._repository.find_commit(lower) else None
+        if re.fullmatch(r"#\d{1,9}|b\d{1,6}|v\d{3,6}|v\d+(\.\w+)+", lower):
+            return Form.NAME
+        if by_ref(self._repository, f"v{name}") or is_local_ref(name) or is_pull_ref(name):
+            return Form.NAME
+        if re.fullmatch(r"\d+(\.\d+)+", name):
+            own_prefix = "0.0." if self._naming.build_numbers else f"{self._naming.major}."
+            return Form.NAME if name.startswith(own_prefix) else Form.LOOSE
+        # A number may be a build, a short release or a short hash, but 2026 is a year.
+        if re.fullmatch(r"(?!20[23]\d$)(?=.*\d)[0-9a-f]{2,6}", lower):
+            return Form.LOOSE
+        return None
+
+    def _may_belong_to(self, word: str, name: str) -> bool:
+        """Tell whether the name after this word may be the version of something else, as in "Vulkan 1.3"."""
+        if not re.match(r"v?\d+\.", name):
+            return bool(self._fork.fullmatch(word))
+        if re.fullmatch(_VARIANT, word, re.I):
+            return True
+        is_known = self._means_nothing(word) or re.fullmatch(LATEST, word, re.I)
+        return not is_known and not self._mention_in_word(word)
+
+    def _means_nothing(self, word: str) -> bool:
+        """Tell whether the word is a known one that names no version."""
+        return any(words.fullmatch(word) for words in (self._filler, _JOINING, _RELATION))
+
+    def _is_relative(self, before: list[str], after: list[str]) -> bool:
+        for word in reversed(before):
+            if _RELATION.fullmatch(word):
+                return True
+            if not (self._filler.fullmatch(word) or word.lower() == "to"):
+                break
+        return bool(after) and after[0].lower() in ("reverted", "parent")
+
+
+def _rewrites(project: str) -> list[tuple[str, str]]:
+    """Return the substitutions that turn each form of several words into one word, in their order."""
+    ref_names = rf"\((?=[^()]*(?:HEAD|tag: |origin/|upstream/)){_DECORATION}(?:, {_DECORATION})*\)"
+    pull_request = r"\b(?:pr|pull request)"
+    return [
+        # git prints these.
+        (r"\b(?:HEAD is now at|Previous HEAD position was|HEAD detached at)\b", ""),
+        (rf"\b({HASH}) {ref_names}", r"\1"),
+        # GitHub links these.
+        (rf"(?:[\w.-]+/[\w.-]+|{project}|{pull_request} ?)#(?=\d)|{pull_request}[ -]?(?=\d)", " #"),
+        (rf"[\w.-]+(?:/[\w.-]+)?@(?={HASH}\b)", ""),
+        # The programs print these, and they also print them as one word.
+        (rf"(?:v?\d[\w.-]* \()?\bbuild[ :=]*b?(\d{{1,6}}),? commit:? ({HASH})\b\)?", r" b\1-\2"),
+        (rf"(?:\b(?:build|version) ?[:=] ?b|(?<![\w.#/-]))(\d{{1,6}}) \(({HASH})\)", r" b\1-\2"),
+        (rf"\b({HASH}) \((\d{{1,6}})\)", r"b\2-\1"),
+        (r"\bbuild[ :=#]+(?!20\d\d[-/]\d\d\b)b?(\d{1,6})\b(?!\.\d)", r"b\1"),
+        (r"\bversion[ :=]+(?=\d{3,6}\b(?!-)|\d+\.\d)", "version v"),
+        # These hold two versions in one word.
+        (rf"(?<![\w./-])(b\d{{1,6}})[-/](b\d{{1,5}}|\d{{3,6}}|{LATEST})\b(?!-)", r"\1 - \2"),
+        (r"(?<![\w./-])(v?\d+\.[\d.]+)[-/](v?\d+\.[\d.]+)", r"\1 - \2"),
+        (r"[-=]+>|[→–—]", " - "),
+        # These are other ways to write a known word.
+        (r"\b(pre|post)-", r"\1 "),
+        (r"\bmost recent\b", "latest"),
+        (r"['’]s\b", ""),
+    ]
+
+
+def _name_of_page(url: re.Match[str]) -> str:
+    try:
+        return name_in_url(url[0]) or ""
+    except BadInput:
+        return ""  # It links to an issue, say.

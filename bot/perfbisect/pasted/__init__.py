@@ -1,1 +1,0 @@
-"""Commands as people paste them, from any shell. Nothing here is ever run."""

@@ -1,0 +1,3 @@
+from tests.git.conftest import lose, opened
+
+__all__ = ["lose", "opened"]
