@@ -1,12 +1,14 @@
 """A launch reaches its own build, as it was built, and nothing of any other."""
 
 import json
+import tarfile
 from contextlib import closing
 
 import pytest
 
 from perfbisect.builds.store import Stamp, Store
 from perfbisect.system.home import home
+from tests.release.scene import HERE
 
 CONFIG = """[project]
 repo = "repo"
@@ -78,14 +80,35 @@ def test_a_library_that_each_build_overwrites_elsewhere_stops_the_run(bisect, to
     assert ran.status == 3 and "outside its checkout" in ran.target["error"]
 
 
-def test_a_verdict_on_a_releases_builds_that_name_the_checkout_is_not_replayed(bisect):
-    project = 'echo "cat $PWD/said" > run', "run said", "sh run"
+def test_builds_of_another_key_version_are_freed_and_made_again(bisect):
+    project = "true", "said", "cat said"
     first = bisect(*project)
     for path in home().glob("builds/*/*/stamp.json"):
-        path.write_text(json.dumps({**json.loads(path.read_text()), "slot": None}))
-    second, third = bisect(*project), bisect(*project)
-    assert first.result["run"] != second.result["run"] == third.result["run"]
-    assert (second.target["builds"], speeds(second)) == (2, (100, 80))
+        stamp = json.loads(path.read_text())
+        del stamp["key_version"]
+        path.write_text(json.dumps(stamp))
+        (path.parent / "files/said").write_text("speed: 111\n"[: stamp["sizes"]["said"]])
+    second = bisect(*project)
+    assert (second.result["run"], speeds(second)) == (first.result["run"], (100, 80))
+    assert len(list(home().glob("builds/*/*"))) == 2
+
+
+@pytest.mark.parametrize("release", ["66031b0", "6fc568c"])
+def test_the_builds_of_an_earlier_release_are_evicted(bisect, release):
+    with tarfile.open(HERE / release / "home.tar.gz") as archive:
+        archive.extractall(home(), filter="data")
+    earlier = list(home().glob("builds/*/*"))
+    assert bisect("true", "said", "cat said").status == 0
+    assert earlier and not any(entry.exists() for entry in earlier)
+
+
+def test_a_home_that_has_moved_writes_nothing_where_it_was(bisect, tmp_path, monkeypatch):
+    project = 'echo "cat $PWD/said" > run', "run said", "sh run"
+    bisect(*project)
+    old_home = home()
+    monkeypatch.setenv("PERFBISECT_HOME", str(old_home.rename(tmp_path / "moved")))
+    assert speeds(bisect(*project)) == (100, 80)
+    assert not old_home.exists()
 
 
 def test_a_build_that_is_replaced_stays_for_the_run_that_has_it():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfbisect.builds.keys import build_keys, build_surroundings
+from perfbisect.builds.keys import build_keys, external_build_inputs
 from perfbisect.config import ProjectTable, TargetTable
 from perfbisect.git.repository import open_repository
 from perfbisect.journal.journal import Journal
@@ -52,7 +52,7 @@ def test_a_targets_variables_set_builds_apart_unless_they_only_steer_a_launch(so
 
     def key(**env):
         made = source(repository, resolve_target("t", TargetTable(backend="cpu", env=env)), ProjectTable())
-        return build_keys(made, build_surroundings(made, journal))[0]
+        return build_keys(made, external_build_inputs(made, journal)).builds
 
     assert key() == key(OMP_NUM_THREADS="2", CUDA_VISIBLE_DEVICES="1", GGML_CUDA_DISABLE_GRAPHS="1")
     assert len({key(), key(NVCC_APPEND_FLAGS="-G"), key(NVCC_APPEND_FLAGS="-O3"), key(UNKNOWN="1")}) == 4

@@ -10,8 +10,8 @@ import pytest
 
 from perfbisect.errors import BadInput, MachineFailure
 from perfbisect.git.checkout import checkout
-from perfbisect.git.file_counts import changed_files
 from perfbisect.git.naming import Naming, describe
+from perfbisect.git.repository import changed_files
 from perfbisect.inputs.versions import resolve
 from tests.support.repos import Repo
 

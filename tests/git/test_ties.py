@@ -2,9 +2,9 @@ from contextlib import closing
 
 import pytest
 
-from perfbisect.git.hunks import split_hunks
 from perfbisect.git.repository import open_repository
-from perfbisect.git.ties import ties
+from perfbisect.git.source_code import ties
+from perfbisect.git.trees import split_hunks
 
 BLOCK = "    total += weights[row] * inputs[row];\n    total -= offsets[row];\n    outputs[row] = total;\n"
 OTHER = BLOCK.replace("total", "sum")

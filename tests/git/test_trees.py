@@ -4,8 +4,7 @@ import itertools
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.git.hunks import split_hunks, with_pieces
-from perfbisect.git.trees import MAX_PATCH, check_patch, diff, patched, reverted
+from perfbisect.git.trees import MAX_PATCH, check_patch, diff, patched, reverted, split_hunks, with_pieces
 
 
 def text(end="\n", **lines):
@@ -20,7 +19,7 @@ def test_a_patch_works_however_it_was_saved(repo, opened, tmp_path, end):
     after = repo.commit("two", {"src/a": text(end, l7="fixed ")})
     repository = opened(repo)
     clean = diff(repository, before, after)
-    windows = clean.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
+    windows = clean.replace(b"\n", b"\r\n")
     no_prefix = clean.replace(b" a/src", b" src").replace(b" b/src", b" src")
     for saved in (clean, codecs.BOM_UTF8 + clean, windows, clean.rstrip(b"\n"), windows[:-2], no_prefix):
         (tmp_path / "fix.patch").write_bytes(saved)
@@ -49,10 +48,10 @@ def test_what_is_no_patch(repo, opened, tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(MAX_PATCH + 1)
     for name, message in (
-        ("page", "not a patch"),
-        ("empty", "not a patch"),
+        ("page", "git diff"),
+        ("empty", "git diff"),
         ("huge", "MiB"),
-        ("no", "Cannot read"),
+        ("no", "No such file"),
     ):
         with pytest.raises(BadInput, match=message):
             check_patch(repository, tmp_path / name)

@@ -1,7 +1,7 @@
 import pytest
 import tenacity
 
-from perfbisect.releases import download
+from perfbisect.builds import downloads
 from tests.support import llama_standin as llama
 from tests.support.published import Published
 from tests.support.release_server import ReleaseServer
@@ -9,7 +9,7 @@ from tests.support.release_server import ReleaseServer
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(download, "BACKOFF", tenacity.wait_none())
+    monkeypatch.setattr(downloads, "BACKOFF", tenacity.wait_none())
     with ReleaseServer() as started:
         monkeypatch.setenv("GITHUB_API_URL", started.url)
         yield started

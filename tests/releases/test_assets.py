@@ -2,9 +2,9 @@
 
 import pytest
 
+from perfbisect.builds.published import Platform
 from perfbisect.projects.koboldcpp.releases import KoboldReleases
 from perfbisect.projects.llama_cpp.releases import LlamaReleases
-from perfbisect.releases.platform import Platform
 
 ERAS = {
     "b1400": "win-noavx-x64 win-avx-x64 win-avx2-x64 win-avx512-x64 win-openblas-x64 win-clblast-x64 "

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from perfbisect.builds import published
 from perfbisect.errors import Broken
-from perfbisect.releases import archives
 from perfbisect.system.native import native
 from tests.support.gpus import Card, Machine
 from tests.support.published import program, tarred, zipped
@@ -137,7 +137,7 @@ def test_cudas_runtime_is_fetched_once_and_a_launch_without_it_is_caught(
 def test_every_layout_unpacks_alike(tmp_path, top, pack, name):
     files = {f"llama-bench{native.PROGRAM_SUFFIX}": program("pass"), "rocblas/library/x.dat": b"data"}
     (tmp_path / name).write_bytes(pack({top + path: data for path, data in files.items()}))
-    archives.unpack(tmp_path / name, name, tmp_path / "out", re.compile(r"llama-bench(\.exe)?"))
+    published.unpack(tmp_path / name, name, tmp_path / "out", re.compile(r"llama-bench(\.exe)?"))
     assert {path: (tmp_path / "out" / path).read_bytes() for path in files} == files
     assert native.is_executable(tmp_path / "out" / next(iter(files)))
 
@@ -151,7 +151,7 @@ def test_a_chain_of_links_leads_to_its_library(tmp_path):
         "t/lib.so.0.1": b"code",
     }
     (tmp_path / "a").write_bytes(tarred(files))
-    archives.unpack(tmp_path / "a", "a.tar.gz", tmp_path / "out", PROGRAM)
+    published.unpack(tmp_path / "a", "a.tar.gz", tmp_path / "out", PROGRAM)
     assert (tmp_path / "out/lib.so").samefile(tmp_path / "out/lib.so.0.1")
 
 
@@ -176,13 +176,13 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, files):
         tarred({"llama-bench": b"", **{placed(x): placed(y) for x, y in files.items()}})
     )
     with pytest.raises(Broken):
-        archives.unpack(tmp_path / "a", "a.tar.gz", out, PROGRAM)
+        published.unpack(tmp_path / "a", "a.tar.gz", out, PROGRAM)
     assert list(out.parent.iterdir()) == [out] and not (tmp_path / "x").exists()
 
 
 def test_an_archive_past_the_limit_is_refused_before_anything_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_BYTES", 1000)
+    monkeypatch.setattr(published, "MAX_UNPACKED_BYTES", 1000)
     (tmp_path / "a").write_bytes(zipped({"llama-bench": b"", "large": bytes(2000)}))
     with pytest.raises(Broken, match="holds over"):
-        archives.unpack(tmp_path / "a", "a.zip", tmp_path / "out", PROGRAM)
+        published.unpack(tmp_path / "a", "a.zip", tmp_path / "out", PROGRAM)
     assert not (tmp_path / "out").exists()

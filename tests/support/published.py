@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from perfbisect.releases.platform import Platform
+from perfbisect.builds.published import Platform
 from perfbisect.system.native import native
 from tests.support import llama_standin as llama
 from tests.support.gpus import target

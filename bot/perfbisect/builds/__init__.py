@@ -1,1 +1,1 @@
-"""Where a build comes from, what it is keyed by, and where it is kept."""
+"""Builds: where one comes from, compiled or published, what it is keyed by, and where it is kept."""

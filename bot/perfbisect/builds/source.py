@@ -1,19 +1,61 @@
-"""Where a build comes from."""
+"""The interface through which a project makes builds, and the builds that come of it."""
 
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
-from perfbisect.builds.parts import Parts
 from perfbisect.config import ProjectTable
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell
 
+MARK = "perfbisect lacks"  # A placeholder prints this, and then the parts that it stands for in <>.
+_PARTS_FILE = "lean-parts.json"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a lean build holds of the parts that could be left out.
+
+    A part is a source file, named by its path, or one instance within a CUDA file, named `FILE:INSTANCE`.
+    Each part that is left out has a placeholder, which prints its name when a launch reaches it.
+    """
+
+    compiled: frozenset[str] = frozenset()
+    by_instance: bool = False  # If not, the files that are compiled are whole.
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Return the parts of the build in this folder, or None if it is a whole build."""
+        if not (folder / _PARTS_FILE).exists():
+            return None
+        compiled, by_instance = json.loads((folder / _PARTS_FILE).read_text())
+        return cls(frozenset(compiled), by_instance)
+
+    def write(self, folder: Path) -> None:
+        (folder / _PARTS_FILE).write_text(json.dumps([sorted(self.compiled), self.by_instance]))
+
+
+def lacked_in(output: str) -> set[str]:
+    """Return the parts whose placeholders reported themselves in a launch's output."""
+    lacked = set()
+    for names in re.findall(rf"{MARK} <([^\n]*)>", output):
+        lacked.update(names.split())
+    return lacked
+
+
+def is_kernel(part: str) -> bool:
+    """Return whether the part is a kernel, which unlike a file or a launcher can need no further part."""
+    return part.rpartition(":")[2].isdecimal()
+
 
 class BuildWatcher(Protocol):
+    """Shows the user how a build is going."""
+
     def count(self, how_far: str) -> None: ...
 
     def notice(self, text: str) -> None: ...
@@ -21,33 +63,40 @@ class BuildWatcher(Protocol):
 
 @dataclass(frozen=True)
 class BuildContext:
+    """All that a `BuildSource` is given to make one build."""
+
     source: Path  # a clean checkout of `tree`, unless the build is a published one
-    scratch: Path  # beside `source`, and at the same path from build to build
-    keep: Path  # empty; put here all that a launch needs. It is moved afterwards
+    scratch: Path  # a folder beside `source`, which has the same path from build to build
+    keep: Path  # an empty folder for all that a launch needs, which is moved afterwards
     tree: str
-    shell: Shell  # carries ccache's settings
+    shell: Shell  # It carries ccache's settings.
     ccache: bool
     jobs: int
     commit: str
     watcher: BuildWatcher
-    # From a name and a way to fill its folder, if it is not stored yet: libraries for `BuildInfo`.
+    # `share(name, fill)` stores libraries that several builds need, calling `fill` with a folder unless they
+    # are stored already. It returns the value for `BuildInfo.libraries`.
     share: Callable[[str, Callable[[Path], None]], str | None]
-    parts: Parts | None = None  # what a lean build is to hold. None: all
+    parts: Parts | None = None  # what a lean build is to hold, or None for a whole build
 
 
 @dataclass(frozen=True)
 class BuildInfo:
-    # Equal for two builds that are the same program. None: compare the kept files.
+    """What a `BuildSource` knows of a build that it has made."""
+
+    # It is equal for two builds that are the same program. If it is None, the kept files are compared.
     identity: str | None = None
-    # Every path of the tree that the build read, by the compiler's own lists. Empty: not known.
+    # These are all the paths of the tree that the build read, by the compiler's own lists, if they are known.
     inputs: frozenset[str] = frozenset()
-    libraries: str | None = None  # that it needs, and shares with other builds
+    libraries: str | None = None  # the libraries that it shares with other builds
     asset: str = ""  # the name that it was published under
     origin: str = ""  # what else tells that file from another of its name
 
 
 @dataclass(frozen=True)
 class Build:
+    """A finished build in the store. The fields after `commit` are those of its `BuildInfo`."""
+
     folder: Path  # the kept files
     tree: str
     commit: str  # the commit that it was built at, and reports
@@ -60,48 +109,56 @@ class Build:
 
 @dataclass(frozen=True)
 class BuildSource(ABC):
-    """Makes a project's builds for one target."""
+    """Makes a project's builds for one target.
+
+    `kind`, `settings`, `settings_tell_lean`, `toolchain` and the two patterns of variables go into the ids
+    of stored runs, so their values are a stored format. See `keys.py`.
+    """
 
     kind: ClassVar[str]
     # Its commands are the user's, so its builds may name the checkout, and its launches may write files.
     is_arbitrary: ClassVar[bool] = False
-    is_published: ClassVar[bool] = False  # it downloads them
-    failure: ClassVar[str] = "does not build"
+    is_published: ClassVar[bool] = False  # It downloads its builds.
+    failure: ClassVar[str] = "does not build"  # what is said of a commit that gives no build
+    # These are regular expressions for the names of the project's own environment variables.
+    option_variables: ClassVar[str] = ""  # those that its build reads as options
+    launch_variables: ClassVar[str] = ""  # those that only a launch reads
     repository: Repository
     target: Target
     table: ProjectTable
-    lean: bool = False  # its builds hold only the parts that they are asked for
+    lean: bool = False  # Its builds hold only the parts that they are asked for.
     left_out: tuple[str, ...] = ()  # gitignore patterns of files that no build needs
 
     @property
     def lacks_kernels(self) -> bool:
+        """Return whether its builds leave out GPU kernels."""
         return self.lean and self.target.backend in ("cuda", "hip")
 
     @property
     def settings_tell_lean(self) -> bool:
-        """Stored runs go by `settings`, so it cannot gain this where an earlier release's lacked it."""
+        """Return whether `settings` already differs between lean and whole builds."""
         return False
 
     def likely_parts(self, architecture: str) -> set[str]:
-        """What a model of this GGUF architecture will probably need of a lean build."""
+        """Return the parts of a lean build that a model of this GGUF architecture will probably need."""
         return set()
 
     def is_outdated(self, build: Build, *, fresh: bool) -> bool:
-        """Whether a stored build is no longer the one that it would give. With `fresh`, or may not be."""
+        """Return whether it would now give another build than this one. With `fresh`, doubt is enough."""
         return False
 
     @abstractmethod
     def settings(self) -> object:
-        """All but the tree and the toolchain that decides what a build is, as JSON values."""
+        """Return all that decides what a build is, apart from its tree and toolchain, as JSON values."""
 
     @abstractmethod
     def toolchain(self) -> Mapping[str, str]:
-        """The version of each build tool, or `BadInput` naming the one that is missing."""
+        """Return the version of each build tool. Raise `BadInput` if one is missing."""
 
     @abstractmethod
     def check(self, commits: Sequence[str]) -> list[str]:
-        """Notices, or `BadInput` if these commits cannot be built as asked. Needs no compiler."""
+        """Return notices, or raise `BadInput` if these commits cannot be built as asked. Run no compiler."""
 
     @abstractmethod
     def build(self, context: BuildContext) -> BuildInfo:
-        """Raises `Broken` if the tree does not build."""
+        """Make a build in `context.keep`. Raise `Broken` if the tree does not build."""

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from perfbisect.builds.downloads import open_host
 from perfbisect.config import Config
 from perfbisect.errors import BadInput, MachineFailure
 from perfbisect.machine.doctor.building import check_building
@@ -17,7 +18,6 @@ from perfbisect.machine.doctor.diagnosis import Diagnosis
 from perfbisect.machine.doctor.timing import check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
-from perfbisect.releases.hosts import open_host
 from perfbisect.report.escape import one_line
 from perfbisect.result import FORMAT
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.bases import BaseFinder, LacksHistory
-from perfbisect.git.clones import is_url, uncommitted
-from perfbisect.git.deepen import with_history_of
+from perfbisect.git.clones import is_url
 from perfbisect.git.naming import HASH, Naming
-from perfbisect.git.pulls import fetch_pull, pull_number
+from perfbisect.git.remotes import fetch_pull, pull_number, with_history_of
 from perfbisect.git.repository import Repository, open_repository
-from perfbisect.git.working_tree import snapshot
+from perfbisect.git.working_tree import snapshot, uncommitted
 from perfbisect.inputs.addresses import split_range
 from perfbisect.inputs.lookup import by_ref
 from perfbisect.inputs.versions import resolve

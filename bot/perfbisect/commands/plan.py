@@ -9,15 +9,15 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from perfbisect.builds.keys import settings_key
-from perfbisect.builds.patches import Patches
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import Checked, checked_benchmarks
 from perfbisect.commands.cells import stages
 from perfbisect.commands.opening import open_request
 from perfbisect.commands.reach import strides
-from perfbisect.git.line import count_candidates
+from perfbisect.git.history import count_candidates
 from perfbisect.git.releases import releases_around
+from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.tables import finished_builds, latest_launches
 from perfbisect.machine.facts import fingerprint, machine_key

@@ -8,8 +8,8 @@ from perfbisect.builds.published import PublishedBuild
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.git.advice import fetch_advice
 from perfbisect.git.releases import MOST_SUBSTITUTES, releases_around
+from perfbisect.git.remotes import fetch_advice
 from perfbisect.measure.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Releases, Span, TargetResult

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from perfbisect.builds.builder import Builder
-from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
 from perfbisect.builds.store import Store
 from perfbisect.commands.benchmarks import Checked, checked_benchmarks
@@ -16,6 +15,7 @@ from perfbisect.commands.results import named_commits, with_facts
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Outdated, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started
+from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Question, StoredRun, now
 from perfbisect.machine.facts import describe_machine

@@ -9,7 +9,7 @@ from perfbisect.commands.explain.culprit import Culprit, culprits_of
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import search_line
 from perfbisect.errors import OutOfBudget, PerfbisectError
-from perfbisect.git.line import line_between
+from perfbisect.git.history import line_between
 from perfbisect.projects.project import Merged, Project, Upstream
 from perfbisect.request import Request
 from perfbisect.result import Finding, TargetResult

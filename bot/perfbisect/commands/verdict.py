@@ -6,16 +6,16 @@ from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 
-from perfbisect.builds.patches import Patches
 from perfbisect.commands.release_steps import in_commits
 from perfbisect.commands.run import Run
 from perfbisect.commands.safeguards import describe_doubts, largest_possible, listed, notices, slow_launches
 from perfbisect.errors import EndBroken, PerfbisectError
 from perfbisect.events import Event, Found, Speed, Withdrawn
 from perfbisect.git.bisect_log import Word, write_bisect_log
+from perfbisect.git.history import first_landing
 from perfbisect.git.naming import describe
 from perfbisect.git.repository import Repository
-from perfbisect.git.rewrites import first_landing
+from perfbisect.git.trees import Patches
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.rounds import log_tail
 from perfbisect.measure.runner import Runner

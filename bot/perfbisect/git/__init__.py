@@ -1,1 +1,1 @@
-"""Git: versions as people write them, candidates, trees and the bisect log."""
+"""Git: clones and their remotes, lines of commits, trees and their checkouts, and the bisect log."""

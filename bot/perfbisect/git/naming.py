@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from perfbisect.git.file_counts import changed_files
-from perfbisect.git.repository import Repository
+from perfbisect.git.repository import Repository, changed_files
 from perfbisect.git.working_tree import is_snapshot
 from perfbisect.options import Backend
 from perfbisect.result import WORKING_TREE, Commit

@@ -5,19 +5,23 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
 from perfbisect.system.native import native
 from perfbisect.system.secrets import without_credentials
 
-# Without git, importing GitPython would raise; `_version` gives the better message.
+# Without git, importing GitPython would raise. `_git_version` gives a better message.
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
 import git
 
+Settings = Sequence[tuple[str, str]]  # keys and values of git's config
+
 OLDEST_GIT = (2, 30)
+_FIRST_WITH_GIT_CONFIG_GLOBAL = (2, 32)
 _NO_FILE = "/dev/null"  # git knows it by this name on Windows too
 _SETTINGS = (
     *native.GIT_SETTINGS,
@@ -39,62 +43,78 @@ _NO_PROMPTS = {
     "SSH_ASKPASS": "false",
     "SSH_ASKPASS_REQUIRE": "force",
 }
-# The inherited variables that say how to find git, the user's settings or a server.
-_KEPT = re.compile(r"GIT_(SSH|SSL|PROXY|HTTP|EXEC_PATH|CONFIG_|ALLOW_PROTOCOL|PYTHON_)")
+_NO_USER_CONFIG = {
+    "GIT_CONFIG_GLOBAL": _NO_FILE,
+    "GIT_CONFIG_COUNT": "0",
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ATTR_NOSYSTEM": "1",
+}
+# These variables say how to find git, the user's settings or a server, so git may inherit them.
+_INHERITED = re.compile(r"GIT_(SSH|SSL|PROXY|HTTP|EXEC_PATH|CONFIG_|ALLOW_PROTOCOL|PYTHON_)")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class GitFailed(PerfbisectError):
-    def __init__(self, command: str, status: int, stdout: bytes, stderr: str) -> None:
+    """A git command exited with a status other than 0."""
+
+    def __init__(self, command: str, status: int, stderr: str) -> None:
         self.status = status
-        self.stdout = stdout
         self.stderr = without_credentials(stderr.strip())
         super().__init__(f"git {command} failed: {self.reason}")
 
     @property
     def reason(self) -> str:
-        """Git's first complaint."""
-        found = re.search(r"^(?:fatal|error): (.*)", self.stderr, re.MULTILINE)
-        return found[1] if found else self.stderr.partition("\n")[0] or f"status {self.status}"
+        """Return git's first complaint."""
+        if complaint := re.search(r"^(?:fatal|error): (.*)", self.stderr, re.MULTILINE):
+            return complaint[1]
+        if self.stderr:
+            return self.stderr.partition("\n")[0]
+        return f"status {self.status}"
 
 
 class Git(git.Git):
-    """GitPython's command runner, sealed off. `as_user` lets the user's credentials and proxies in."""
+    """GitPython's command runner, sealed off from the user's settings.
+
+    `folder` is a git folder, or with `bare=False` any folder of a clone. `as_user` lets the user's own
+    config in, with their credentials and proxies.
+    """
 
     def __init__(
-        self,
-        folder: Path,
-        *,
-        bare: bool = True,
-        as_user: bool = False,
-        settings: Sequence[tuple[str, str]] = (),
+        self, folder: Path, *, bare: bool = True, as_user: bool = False, settings: Settings = ()
     ) -> None:
         super().__init__(folder)
-        parameters = " ".join(_quoted(f"{key}={value}") for key, value in (*_SETTINGS, *settings))
-        env = _NO_PROMPTS | ({"GIT_DIR": str(folder)} if bare else {})
-        version = _version()
+        version = _git_version()
+        parameters = [_quoted(f"{key}={value}") for key, value in (*_SETTINGS, *settings)]
+        env = dict(_NO_PROMPTS)
+        if bare:
+            env["GIT_DIR"] = str(folder)
         if as_user:
-            parameters = f"{os.environ.get('GIT_CONFIG_PARAMETERS', '')} {parameters}".lstrip()
+            if inherited := os.environ.get("GIT_CONFIG_PARAMETERS", "").strip():
+                parameters.insert(0, inherited)
         else:
-            env |= {"GIT_CONFIG_GLOBAL": _NO_FILE, "GIT_CONFIG_COUNT": "0"}
-            env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
-            if version < (2, 32):  # which brought GIT_CONFIG_GLOBAL
+            env |= _NO_USER_CONFIG
+            if version < _FIRST_WITH_GIT_CONFIG_GLOBAL:
                 env |= {"HOME": _NO_FILE, "XDG_CONFIG_HOME": _NO_FILE}
-        self.update_environment(**env, GIT_CONFIG_PARAMETERS=parameters)
+        self.update_environment(**env, GIT_CONFIG_PARAMETERS=" ".join(parameters))
 
     def execute(self, command: Any, **options: Any) -> Any:  # type: ignore[override]
-        ours = self.environment().keys() | options.get("env", {}).keys()
-        unset = [n for n in os.environ if n.startswith("GIT_") and not _KEPT.match(n) and n not in ours]
+        """Start a command as GitPython does, but without the user's `GIT_*` variables."""
+        set_by_us = self.environment().keys() | options.get("env", {}).keys()
+        unwanted = [
+            name
+            for name in os.environ
+            if name.startswith("GIT_") and not _INHERITED.match(name) and name not in set_by_us
+        ]
         if options.get("as_process"):
-            options["start_new_session"] = True  # the object reader outlives Ctrl-C, for the last report
-        return super().execute(native.without_variables(command, unset), **options)
+            options["start_new_session"] = True  # The object reader outlives Ctrl-C, for the last report.
+        return super().execute(native.without_variables(command, unwanted), **options)
 
     def run(self, *args: str, stdin: bytes | None = None, env: Mapping[str, str] | None = None) -> bytes:
-        with tempfile.TemporaryFile() as stream:
-            stream.write(stdin or b"")
-            stream.seek(0)
+        """Return a command's output. Raise `GitFailed`, or `MachineFailure` if the machine is at fault."""
+        with _as_file(stdin or b"") as input_file:
             status, stdout, stderr = self.execute(
                 ["git", *args],
-                istream=stream,
+                istream=input_file,
                 env=env or {},
                 with_extended_output=True,
                 with_exceptions=False,
@@ -103,16 +123,19 @@ class Git(git.Git):
             )
         if status == 0:
             return bytes(stdout)
-        failure = GitFailed(args[0], status, stdout, as_text(os.fsencode(stderr)))
-        if status < 0 or any(os.strerror(n) in stderr for n in (errno.ENOSPC, errno.EDQUOT, errno.EIO)):
+        failure = GitFailed(args[0], status, as_text(os.fsencode(stderr)))
+        was_killed = status < 0
+        # Git has no exit code for an error of the disk, but it prints the system's own text for it.
+        if was_killed or any(os.strerror(number) in stderr for number in _DISK_ERRORS):
             raise MachineFailure(f"{failure}. Check the disk and the memory, and run the command again.")
         raise failure
 
     def text(self, *args: str, stdin: bytes | None = None, env: Mapping[str, str] | None = None) -> str:
+        """Return a command's output as text, without its last newline."""
         return as_text(self.run(*args, stdin=stdin, env=env)).removesuffix("\n")
 
     def ask(self, *args: str) -> str | None:
-        """For the commands that say no with status 1."""
+        """Return a command's output as text, or None if the command says no by exiting with status 1."""
         try:
             return self.text(*args)
         except GitFailed as failure:
@@ -120,17 +143,48 @@ class Git(git.Git):
                 raise
             return None
 
+    @contextmanager
+    def stream(self, *args: str, stdin: bytes) -> Iterator[IO[bytes]]:
+        """Yield a command's output while it runs. A failure shows only as an early end of the output."""
+        with _as_file(stdin) as input_file:
+            running = self.execute(["git", *args], istream=input_file, as_process=True)
+            with running.proc as process:
+                process.stderr.close()  # Nobody reads it, and a full pipe would block the command.
+                yield process.stdout
+
 
 def as_text(data: bytes) -> str:
+    """Decode what git printed. Bytes that are not UTF-8 become backslash escapes."""
     return data.decode(errors="backslashreplace")
 
 
+def split_at_nuls(output: bytes) -> list[bytes]:
+    """Return the fields of a command's output with `-z`, each of which ends in a NUL."""
+    return output.split(b"\0")[:-1]
+
+
+def parse_setting(entry: str) -> tuple[str, str]:
+    """Return the key and the value of one entry of `git config --list -z`."""
+    key, _, value = entry.partition("\n")
+    return key, value
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.seek(0)
+        yield file
+
+
 def _quoted(text: str) -> str:
+    """Quote the text as `GIT_CONFIG_PARAMETERS` needs it, which is always in single quotes."""
     return "'" + text.replace("'", "'\\''") + "'"
 
 
 @functools.cache
-def _version() -> tuple[int, ...]:
+def _git_version() -> tuple[int, ...]:
+    """Return git's major and minor version. Raise `BadInput` if git is missing or too old."""
     try:
         printed = str(git.Git().execute(["git", "version"]))
     except git.CommandError:

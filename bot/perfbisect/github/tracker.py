@@ -8,9 +8,8 @@ from typing import Any
 
 from perfbisect.config import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.git.likeness import likeness
+from perfbisect.git.history import first_landing, likeness
 from perfbisect.git.repository import Repository
-from perfbisect.git.rewrites import first_landing
 from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.issues import parse_repository
 from perfbisect.github.thread import IssueThread, marker, own_login

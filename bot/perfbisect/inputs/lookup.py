@@ -10,10 +10,10 @@ from datetime import UTC, datetime, timedelta
 from enum import Enum
 
 from perfbisect.errors import BadInput
-from perfbisect.git.advice import fetch_advice, old_clone_advice
 from perfbisect.git.naming import HASH, Naming, VersionFile, build_numbers, pull_request_of
 from perfbisect.git.process import Git, GitFailed
 from perfbisect.git.releases import LONGEST_GAP, stated_versions
+from perfbisect.git.remotes import fetch_advice, old_clone_advice
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.dates import parse_moment, parse_month
 

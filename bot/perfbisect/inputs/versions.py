@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from perfbisect.errors import BadInput
-from perfbisect.git.advice import old_clone_advice, unknown_version
 from perfbisect.git.naming import HASH, Naming
+from perfbisect.git.remotes import old_clone_advice, unknown_version
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.addresses import WRAPPING, name_in_url, split_range
 from perfbisect.inputs.lookup import Resolved, any_of, look_up

@@ -107,10 +107,10 @@ class Journal:
     def add_build(self, outcome: BuildOutcome) -> None:
         self._insert("builds", *outcome._replace(failure=hide_within(outcome.failure), log=hide(outcome.log)))
 
-    def last_failure(self, build_key: str, clone_key: str, tree: str) -> Broken | None:
+    def last_failure(self, build_key: str, setup_digest: str, tree: str) -> Broken | None:
         """Unless the tree has built since."""
         where = "build_key IN (?, ?) AND tree = ? ORDER BY rowid"
-        rows = self.sql(f"SELECT failure, log FROM builds WHERE {where}", build_key, clone_key, tree)
+        rows = self.sql(f"SELECT failure, log FROM builds WHERE {where}", build_key, setup_digest, tree)
         return Broken(*rows[-1]) if rows and rows[-1][0] else None
 
     def build_seconds(self, build_key: str) -> dict[str, float]:

@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import compress
 
-from perfbisect.builds.patches import Patches
 from perfbisect.builds.source import Build
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
-from perfbisect.git.line import sides
-from perfbisect.git.trees import reverted
+from perfbisect.git.history import sides
+from perfbisect.git.trees import Patches, reverted
 from perfbisect.journal.records import Launch
 from perfbisect.measure.observations import Observations
 from perfbisect.measure.probes import ProbePicker

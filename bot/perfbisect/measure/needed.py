@@ -2,8 +2,7 @@
 
 from collections.abc import Set
 
-from perfbisect.builds.parts import Parts
-from perfbisect.builds.source import BuildSource
+from perfbisect.builds.source import BuildSource, Parts
 from perfbisect.digest import digest
 from perfbisect.system.home import home
 from perfbisect.system.ledger import write_own

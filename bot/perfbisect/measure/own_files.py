@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from perfbisect.builds.foreign import Differences, written_since
-from perfbisect.builds.installed import imported_instead
+from perfbisect.builds.foreign_files import Differences, imported_instead, written_since
+from perfbisect.builds.keys import named_paths
 from perfbisect.builds.source import Build
-from perfbisect.builds.surroundings import named_paths
 from perfbisect.digest import file_hash
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal

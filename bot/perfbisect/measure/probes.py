@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from perfbisect.builds.builder import Builder
-from perfbisect.builds.inputs import Inputs
-from perfbisect.builds.patches import Patches
+from perfbisect.builds.builder import Builder, Inputs
 from perfbisect.builds.source import Build
-from perfbisect.git.line import changes_along
+from perfbisect.git.history import changes_along, mentioning, overlaps
 from perfbisect.git.naming import pull_request_of
-from perfbisect.git.rewrites import mentioning, overlaps
+from perfbisect.git.trees import Patches
 from perfbisect.stats.protocol import Rewrite
 
 

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from perfbisect.builds.builder import Builder
-from perfbisect.builds.parts import Parts, is_kernel, lacked_in
-from perfbisect.builds.patches import Patches
-from perfbisect.builds.source import Build
-from perfbisect.builds.surroundings import Surroundings
+from perfbisect.builds.keys import ExternalInputs
+from perfbisect.builds.source import Build, Parts, is_kernel, lacked_in
 from perfbisect.digest import digest
 from perfbisect.errors import Broken, CannotStart
+from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import Journal
 from perfbisect.machine import faults
 from perfbisect.machine.facts import fingerprint, machine_key
@@ -78,7 +77,7 @@ class Runner:
         target = workload.target
         texts = [workload.config.workload.command, workload.options.args, target.table.wrapper, target.env]
         libraries = {name: os.environ[name] for name in _LIBRARY_PATHS if name in os.environ}
-        self._surroundings = Surroundings(texts, libraries, target, journal)
+        self._external_inputs = ExternalInputs(texts, libraries, target, journal)
 
     def for_sweep(self) -> "Runner":
         """Its variations pool the parts that they need, apart from those of a plain run."""
@@ -113,7 +112,7 @@ class Runner:
         """All that could change a launch."""
         workload, asked = self.workload, self.workload.options
         return digest(
-            self.builder.clone_key,
+            self.builder.setup_digest,
             self._fingerprint,
             workload.target.env,
             workload.config.workload.model_dump(exclude={"check", "timeout"}, exclude_defaults=True),
@@ -126,7 +125,7 @@ class Runner:
             *[{"prompt": workload.prompt_text}] * bool(asked.prompt_file),
             *[{"revision": workload.revision}] * bool(workload.revision),
             *[{"doubts": self.builder.doubts}] * bool(self.builder.doubts),
-            *self._surroundings.key,
+            *self._external_inputs.key,
         )
 
     def obtain(self, commits: Mapping[str, str], *, retry_failure: bool = False) -> list[Build | Broken]:
@@ -231,7 +230,7 @@ class Runner:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        with self._surroundings.watching(), self.builder.surroundings.watching():
+        with self._external_inputs.watching(), self.builder.external_inputs.watching():
             yield
 
     def _compile(self, commits: Mapping[str, str]) -> None:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from perfbisect.git.definitions import definitions, file_named
 from perfbisect.git.repository import Repository
+from perfbisect.git.source_code import definitions, files_named
 from perfbisect.profiles.names import stem
 from perfbisect.result import Source
 
@@ -18,7 +18,7 @@ def sources(
     defined, found = definitions(repository, commit, functions), {}
     for name, places in candidates.items():
         for place in places:
-            every = defined[place] if place in defined else file_named(repository, commit, place)
+            every = defined[place] if place in defined else files_named(repository, commit, place)
             if own := [each for each in every if each.path in inputs] or every:
                 if len({each.path for each in own}) == 1:
                     found[name] = max(own, key=lambda each: each.lines)  # the others are mostly stubs

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfbisect.errors import BadInput
-from perfbisect.git.clones import uncommitted
-from perfbisect.git.line import line_between
+from perfbisect.git.history import line_between
 from perfbisect.git.naming import label
 from perfbisect.git.releases import note_asked_tag
 from perfbisect.git.repository import Repository, open_repository
+from perfbisect.git.working_tree import uncommitted
 from perfbisect.inputs.versions import resolve_ends
 from perfbisect.projects.kinds import KINDS, detect_project
 from perfbisect.projects.names import built_in_titles

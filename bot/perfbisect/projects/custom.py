@@ -6,7 +6,7 @@ from functools import cached_property
 from glob import glob
 from pathlib import Path
 
-from perfbisect.builds.kept import keep_libraries, keep_path, shadowed_folders
+from perfbisect.builds.isolation import keep_libraries, keep_path, shadowed_folders
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import FlagTable, KnownFlag

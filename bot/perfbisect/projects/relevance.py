@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from perfbisect.git.line import changes_along
+from perfbisect.git.history import changes_along
 from perfbisect.git.repository import Repository
 from perfbisect.options import Backend
 

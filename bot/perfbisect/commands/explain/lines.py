@@ -9,11 +9,9 @@ from perfbisect.commands.explain.culprit import Culprit, step_of
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import write_file
 from perfbisect.errors import OutOfBudget
-from perfbisect.git.definitions import definitions
-from perfbisect.git.file_counts import changed_files
-from perfbisect.git.hunks import Piece, split_hunks, with_pieces
-from perfbisect.git.ties import ties
-from perfbisect.git.trees import diff
+from perfbisect.git.repository import changed_files
+from perfbisect.git.source_code import definitions, ties
+from perfbisect.git.trees import Piece, diff, split_hunks, with_pieces
 from perfbisect.measure.measurer import JournaledMeasurer
 from perfbisect.profiles.sources import function_name
 from perfbisect.result import Check, Explanation, Hunk

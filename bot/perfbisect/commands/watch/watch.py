@@ -16,8 +16,8 @@ from perfbisect.commands.watch.watched import Watched, series_count, watched
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice
-from perfbisect.git.deepen import with_whole_history
 from perfbisect.git.naming import Naming
+from perfbisect.git.remotes import with_whole_history
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.versions import resolve
 from perfbisect.journal.journal import Journal

@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from perfbisect.builds.published import PublishedBuild
+from perfbisect.builds.downloads import Asset
+from perfbisect.builds.published import Platform, PublishedBuild
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
 from perfbisect.errors import Broken
 from perfbisect.git.naming import Naming, VersionFile
@@ -13,8 +14,6 @@ from perfbisect.git.releases import release_tags
 from perfbisect.git.repository import Repository
 from perfbisect.projects.koboldcpp.api import READY_PATH
 from perfbisect.projects.koboldcpp.script import SCRIPT
-from perfbisect.releases.hosts import Asset
-from perfbisect.releases.platform import Platform
 from perfbisect.system.native import native
 from perfbisect.workloads.server import Server
 

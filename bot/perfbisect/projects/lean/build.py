@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from perfbisect.builds.parts import Parts
-from perfbisect.builds.source import BuildContext
+from perfbisect.builds.source import BuildContext, Parts
 from perfbisect.errors import Broken, FailureKind
 from perfbisect.projects.lean import instances, placeholders
 from perfbisect.projects.lean.definitions import Definitions

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Set
 from pathlib import PurePosixPath
 
-from perfbisect.builds.parts import MARK
+from perfbisect.builds.source import MARK
 from perfbisect.digest import digest
 
 # Their host code, a launcher for each type and shape, costs more than all else in them.

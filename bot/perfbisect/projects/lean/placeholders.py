@@ -3,8 +3,7 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from perfbisect.builds.parts import MARK
-from perfbisect.builds.source import BuildContext
+from perfbisect.builds.source import MARK, BuildContext
 from perfbisect.machine.toolchain import TOOLS
 
 LIBRARY = "libperfbisect-placeholders.so"

@@ -6,14 +6,11 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from perfbisect.builds.published import PublishedBuild
+from perfbisect.builds.downloads import Asset, fetched
+from perfbisect.builds.published import Platform, PublishedBuild, unpack
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
 from perfbisect.git.naming import Naming
 from perfbisect.git.packages import llama_packages_in
-from perfbisect.releases.archives import unpack
-from perfbisect.releases.download import fetched
-from perfbisect.releases.hosts import Asset
-from perfbisect.releases.platform import Platform
 
 # What follows `llama-bN-bin-`, the newest first, with the versions that are known to stand for `*`.
 _VARIANTS: dict[tuple[str, str], dict[str, str]] = {

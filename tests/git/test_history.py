@@ -1,7 +1,7 @@
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.git.line import changes_along, count_candidates, line_between, sides
+from perfbisect.git.history import changes_along, count_candidates, line_between, sides
 
 
 def anything(commit):

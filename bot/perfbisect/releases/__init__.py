@@ -1,1 +1,0 @@
-"""Published binaries: where they are, which suits a machine, and how one gets into a folder."""
