@@ -25,9 +25,9 @@ from perfbisect.errors import BadInput
 from perfbisect.options import Backend, WorkloadKind, plain_choice
 from perfbisect.projects.names import Kind
 from perfbisect.quantities import parse_duration, parse_size
+from perfbisect.system import native
 from perfbisect.system.files import read_input_text
 from perfbisect.system.home import personal_config
-from perfbisect.system.native import native
 from perfbisect.system.secrets import note_secrets
 
 CONFIG_FILE = "config.toml"

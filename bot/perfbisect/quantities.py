@@ -1,4 +1,4 @@
-"""Durations and sizes as people write them."""
+"""Read and write durations and sizes as people do."""
 
 import re
 
@@ -12,9 +12,11 @@ _AMOUNT = r"(\d+(?:\.\d+)?) *([a-z]+) *"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `2h` or `1h30m`. A bare number is refused: its unit would be a guess."""
+    """Return the seconds in `90s`, `2h` or `1h30m`. A bare number is refused: its unit would be a guess."""
     lowered = text.strip().lower()
-    parts = re.findall(_AMOUNT, lowered) if re.fullmatch(f"(?:{_AMOUNT}){{1,4}}", lowered) else []
+    parts = []
+    if re.fullmatch(f"(?:{_AMOUNT}){{1,4}}", lowered):
+        parts = re.findall(_AMOUNT, lowered)
     if not parts or any(unit not in _SECONDS for _, unit in parts):
         raise ValueError(f"{text!r} is not a duration; write it with a unit, such as 90s, 20m or 1h30m")
     seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
@@ -24,30 +26,43 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `500MB` or `20 GiB`."""
+    """Return the bytes in `500MB` or `20 GiB`."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt])(i?)b?", text.strip().lower())
     if not match:
         raise ValueError(f"{text!r} is not a size; write it with a unit, such as 500MB or 20GB")
-    unit: int = (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1)
-    return int(float(match[1]) * unit)
+    amount, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    unit: int = base ** ("kmgt".index(prefix) + 1)
+    return int(float(amount) * unit)
 
 
 def format_size(size: float) -> str:
-    power = min(max(len(str(round(size * 1.0005))) - 1, 3) // 3, 4)
-    return f"{size / 1000**power:.3g} {' kMGT'[power]}B"
+    """Write a number of bytes with three digits, in a unit from kB to TB."""
+    for unit in ("kB", "MB", "GB"):
+        size /= 1000
+        if size < 999.5:  # From here on, three digits would round to 1000.
+            return f"{size:.3g} {unit}"
+    return f"{size / 1000:.3g} TB"
 
 
 def format_clock(seconds: float) -> str:
+    """Write a duration as `4:05` or `1:04:05`."""
     minutes, rest = divmod(int(seconds), 60)
-    return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}:{minutes:02}:{rest:02}"
+    return f"{minutes}:{rest:02}"
 
 
 def format_forecast(seconds: float) -> str:
-    """No more digits than a forecast deserves."""
-    return f"{round(seconds / 60)} min" if 100 <= seconds < 3600 else format_duration(seconds)
+    """Write a duration with no more digits than a forecast deserves."""
+    if 100 <= seconds < 3600:
+        return f"{round(seconds / 60)} min"
+    return format_duration(seconds)
 
 
 def format_duration(seconds: float) -> str:
+    """Write a duration as `45 s`, `4 min 5 s` or `1 h 4 min`."""
     whole = round(seconds)
     if whole < 100:
         return f"{whole} s"

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from perfbisect.system.native import native
+from perfbisect.system import native
 from tests.builds.test_isolation import LIBRARY, bisect, speeds  # noqa: F401
 from tests.releases.conftest import history, run, server  # noqa: F401
 from tests.support import llama_standin as llama

@@ -7,7 +7,7 @@ import pytest
 
 from perfbisect.builds import published
 from perfbisect.errors import Broken
-from perfbisect.system.native import native
+from perfbisect.system import native
 from tests.support.gpus import Card, Machine
 from tests.support.published import program, tarred, zipped
 

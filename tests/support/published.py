@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 from perfbisect.builds.published import Platform
-from perfbisect.system.native import native
+from perfbisect.system import native
 from tests.support import llama_standin as llama
 from tests.support.gpus import target
 

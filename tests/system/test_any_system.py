@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from perfbisect.errors import Broken
+from perfbisect.errors import Broken, FailureKind
+from perfbisect.system import native
 from perfbisect.system.files import remove
 from perfbisect.system.locks import try_lock
-from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 from tests.support.toy import finish, lives, spawn, wait_for
 
@@ -33,11 +33,12 @@ def family_in(file):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch, repo):
-    """A custom one, where no path is plain."""
+    """Make a custom project in which no path is plain, and give a function that commits benchmarks to it."""
     repo.path = repo.path.rename(tmp_path / "мой проект (性能) & co")
     monkeypatch.setenv("PERFBISECT_HOME", str(tmp_path / "дом of ö"))
     monkeypatch.setenv("HEARD", str(tmp_path / "heard"))
-    build, command = f"{PYTHON} -m py_compile bench.py\n{PYTHON} -c pass", f"{PYTHON} bench.py"
+    build = f"{PYTHON} -m py_compile bench.py\n{PYTHON} -c pass"
+    command = f"{PYTHON} bench.py"
     (tmp_path / "config.toml").write_text(
         f"[project]\nrepo = '{repo.path}'\nbuild = {json.dumps(build)}\nkeep = ['bench.py', 'данные/*']\n"
         f"[workload]\ncommand = {json.dumps(command)}\n"
@@ -55,7 +56,9 @@ def test_a_custom_project_is_bisected_with_its_arguments_intact(project, cli, tm
     )
     words = ["a b", 'say "x" & y', "100%", "$HOME", "^|<>", "C:\\dir with space\\", "ю", ""]
     # wine's cmd, unlike Microsoft's, expands a variable whose signs are escaped.
-    words += ["%PATH%"] * (sys.platform != "win32" or not hasattr(ctypes.cdll.ntdll, "wine_get_version"))
+    is_wine = sys.platform == "win32" and hasattr(ctypes.cdll.ntdll, "wine_get_version")
+    if not is_wine:
+        words.append("%PATH%")
     ran = cli(commits[0], commits[-1], "--json", "--out", "отчёт 1", "--", *words)
     assert (ran.status, ran.blamed) == (0, [[commits[4]]])
     assert {*(tmp_path / "heard").read_text().splitlines()} == {json.dumps(words)}
@@ -65,7 +68,8 @@ def test_a_custom_project_is_bisected_with_its_arguments_intact(project, cli, tm
 
 
 def test_a_killed_run_leaves_no_process_and_no_lock(project, cli, tmp_path):
-    commits, noted = project(FAMILY, FAMILY), tmp_path / "pids"
+    commits = project(FAMILY, FAMILY)
+    noted = tmp_path / "pids"
     process = spawn(*commits, "--", noted)
     pids = family_in(noted)
     assert cli("clean").status == 2
@@ -83,8 +87,9 @@ def test_a_time_limit_ends_the_whole_tree(tmp_path):
     with Shell().start([sys.executable, "-c", FAMILY, str(noted)], tmp_path, timeout=0) as process:
         pids = family_in(noted)
         assert set(map(int, pids)) <= {process.pid, *native.descendants(process.pid)}
-        with pytest.raises(Broken, match="time limit"):
+        with pytest.raises(Broken) as raised:
             process.wait(0.01)
+    assert raised.value.kind is FailureKind.TIME_LIMIT
     wait_for(lambda: not any(map(lives, pids)))
 
 
@@ -98,7 +103,8 @@ def test_much_output_arrives_whole_and_a_crash_is_named(tmp_path):
 
 
 def test_shared_locks_keep_out_an_exclusive_one_and_not_a_rename(tmp_path):
-    (folder := tmp_path / "held").mkdir()
+    folder = tmp_path / "held"
+    folder.mkdir()
     with try_lock(folder, shared=True), try_lock(folder, shared=True):
         assert try_lock(folder) is None
     with try_lock(folder):

@@ -18,12 +18,12 @@ from perfbisect.config import PUBLIC_API, api_url, users_token
 from perfbisect.digest import digest, file_hash
 from perfbisect.errors import BadInput, Broken, MachineFailure
 from perfbisect.quantities import format_size
-from perfbisect.system.budget import Budget
 from perfbisect.system.home import downloads
 from perfbisect.system.ledger import delete, own_folder, own_folder_like
 from perfbisect.system.locks import locked
 from perfbisect.system.receipts import DOWNLOAD_FILES
 from perfbisect.system.secrets import without_credentials
+from perfbisect.system.shell import Budget
 
 BACKOFF = tenacity.wait_exponential(max=8)
 _MAX_BYTES = 4 * 1024**3  # This is twice what GitHub allows.

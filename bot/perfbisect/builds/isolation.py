@@ -18,11 +18,11 @@ from functools import cached_property
 from pathlib import Path
 
 from perfbisect.digest import digest, file_hash
+from perfbisect.system import native
 from perfbisect.system.files import remove
 from perfbisect.system.home import home
 from perfbisect.system.ledger import own_folder
 from perfbisect.system.locks import Waiting, free_slot, locked
-from perfbisect.system.native import native
 from perfbisect.system.receipts import EVERYTHING
 
 CHECKOUT_FOLDER = "source"

@@ -21,8 +21,7 @@ from perfbisect.digest import digest, file_hash
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Question
 from perfbisect.machine.targets import Target
-from perfbisect.system import host
-from perfbisect.system.native import native
+from perfbisect.system import host, native
 
 KEY_VERSION = 1
 

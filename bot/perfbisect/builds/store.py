@@ -15,11 +15,11 @@ from perfbisect.builds.isolation import WorkingCopies
 from perfbisect.builds.keys import KEY_VERSION
 from perfbisect.builds.source import Build
 from perfbisect.models.stored import evictable, written
+from perfbisect.system import native
 from perfbisect.system.files import leaves, remove_abandoned_drafts, write_whole
 from perfbisect.system.home import downloads, home
 from perfbisect.system.ledger import delete, is_ours, make_folder, record
 from perfbisect.system.locks import try_lock
-from perfbisect.system.native import native
 from perfbisect.system.receipts import folder_receipt, literally
 
 SHARED = "shared"  # It stands in place of a build key, for the libraries that several builds load.

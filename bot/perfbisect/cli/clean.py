@@ -18,9 +18,8 @@ from perfbisect.journal.journal import is_damaged
 from perfbisect.models.stored import stored_models
 from perfbisect.options import Options
 from perfbisect.quantities import format_size
-from perfbisect.system.databases import JOURNAL_FILES
 from perfbisect.system.files import set_aside
-from perfbisect.system.home import home, run_folder
+from perfbisect.system.home import JOURNAL_FILES, home, run_folder
 from perfbisect.system.ledger import delete, end_ledger
 from perfbisect.system.locks import locked, try_lock
 

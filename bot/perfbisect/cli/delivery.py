@@ -24,8 +24,8 @@ from perfbisect.request import Request
 from perfbisect.result import Result
 from perfbisect.system.home import home, run_folder
 from perfbisect.system.ledger import is_ours
+from perfbisect.system.processes import interruptible
 from perfbisect.system.secrets import hide, hide_in_bytes
-from perfbisect.system.signals import interruptible
 
 
 def run_and_deliver(work: Callable[[Request, Listener], Result], request: Request) -> int:

@@ -10,11 +10,10 @@ from perfbisect.git.process import Git
 from perfbisect.machine.toolchain import required_versions
 from perfbisect.options import Options
 from perfbisect.request import Request
-from perfbisect.system import host
+from perfbisect.system import host, native
 from perfbisect.system.home import home
 from perfbisect.system.ledger import own_folder_like
 from perfbisect.system.locks import locked
-from perfbisect.system.native import native
 from perfbisect.system.receipts import GIT_FILES
 from perfbisect.system.shell import Shell
 

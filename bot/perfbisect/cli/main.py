@@ -7,8 +7,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from perfbisect.cli.arguments import parse
 from perfbisect.cli.failures import fail
 from perfbisect.cli.streams import flush_streams, prepare_streams, without_secrets_in
+from perfbisect.system.processes import interruptible
 from perfbisect.system.secrets import forget_secrets, note_secrets
-from perfbisect.system.signals import interruptible
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -11,8 +11,7 @@ from perfbisect.cli.drafts import drafts_left, places_of_notes
 from perfbisect.models.stored import stored_models
 from perfbisect.quantities import format_size
 from perfbisect.report.escape import one_line
-from perfbisect.system.databases import JOURNAL_FILES
-from perfbisect.system.home import home
+from perfbisect.system.home import JOURNAL_FILES, home
 from perfbisect.system.ledger import owned
 
 PLAIN, MODELS, RUN, ALL = "clean", "clean --models, or --model NAME", "clean --run RUN", "clean --all"

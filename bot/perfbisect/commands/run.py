@@ -36,11 +36,11 @@ from perfbisect.projects.project import Project
 from perfbisect.request import Request
 from perfbisect.result import Kind, News, Reported, Result, TargetResult
 from perfbisect.scale.rescale import on_one_scale
-from perfbisect.system.budget import Budget
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import MachineLock, locked
 from perfbisect.system.processes import reap_orphans
 from perfbisect.system.secrets import hide, hide_within, shown_command
+from perfbisect.system.shell import Budget
 from perfbisect.workloads.workload import Workload
 
 SEARCH = "search"  # the topic of a bisect's own search
@@ -136,7 +136,7 @@ class Run:
         builder = Builder(
             source,
             self.request,
-            replace(shell, hear=progress.hear_build),
+            replace(shell, on_lines=progress.hear_build),
             self._store,
             self._journal,
             progress,

@@ -12,8 +12,8 @@ from perfbisect.git.clones import is_url, make_git_dir
 from perfbisect.git.process import GitFailed, as_text, parse_setting
 from perfbisect.git.repository import SUBMODULE, Repository, open_repository
 from perfbisect.git.trees import parse_index
+from perfbisect.system import native
 from perfbisect.system.files import remove
-from perfbisect.system.native import native
 
 # This index records what we last wrote. A build's own git commands get a copy, so they cannot spoil it.
 _OUR_INDEX = "perfbisect-index"

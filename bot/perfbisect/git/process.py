@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from perfbisect.errors import BadInput, MachineFailure, PerfbisectError
-from perfbisect.system.native import native
+from perfbisect.system import native
 from perfbisect.system.secrets import without_credentials
 
 # Without git, importing GitPython would raise. `_git_version` gives a better message.

@@ -11,8 +11,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.journal.records import BuildOutcome, Launch, Question, StoredRun, Work
 from perfbisect.journal.schema import migrate, migrate_copy, storable
-from perfbisect.system.databases import JOURNAL_FILES, open_read_only
-from perfbisect.system.home import home
+from perfbisect.system.home import JOURNAL_FILES, home, open_read_only
 from perfbisect.system.secrets import hide, hide_within, without_secrets
 
 LAUNCHES = "rounds JOIN launches ON round = rounds.id"

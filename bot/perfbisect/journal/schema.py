@@ -12,7 +12,7 @@ from typing import Any
 from perfbisect.errors import BadInput
 from perfbisect.journal.scrub import scrub
 from perfbisect.machine.facts import machine_key
-from perfbisect.system.databases import JOURNAL_FILES
+from perfbisect.system.home import JOURNAL_FILES
 from perfbisect.system.ledger import own_name, shutting_out_earlier_releases
 from perfbisect.system.locks import try_lock
 from perfbisect.system.secrets import noting_for_a_while, shown_command

@@ -11,7 +11,7 @@ from perfbisect.digest import file_hash
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal
 from perfbisect.measure.runner import Runner
-from perfbisect.system.tracing import CAN_TRACE
+from perfbisect.system.shell import CAN_TRACE
 
 _INSTALL_INSIDE = (
     "Have project.build write inside the checkout, as `pip install --target out .` and "

@@ -25,8 +25,7 @@ from perfbisect.measure.progress import TargetProgress
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.system.locks import MachineLock
 from perfbisect.system.secrets import hide, hide_within
-from perfbisect.system.shell import Shell, temporary_folder
-from perfbisect.system.tracing import Opened, tracing
+from perfbisect.system.shell import OpenedFiles, Shell, temporary_folder, tracing
 from perfbisect.workloads.workload import Reading, Workload
 
 T = TypeVar("T")
@@ -193,10 +192,10 @@ class Runner:
             raise Broken("the profiled launch needs code that the lean build lacks")
         return recording
 
-    def traced(self, build: Build) -> tuple[Path, Opened]:
+    def traced(self, build: Build) -> tuple[Path, OpenedFiles]:
         """Return the folder that one unmeasured launch ran in, and the files that it opened."""
         self.progress.say("finding the files that a launch reads")
-        opened = Opened()
+        opened = OpenedFiles()
         with (
             self._lock.hold(measuring=True),
             self._launching(build, set()) as (ready, shell),
@@ -217,11 +216,11 @@ class Runner:
     @contextmanager
     def _launching(self, build: Build, lacked: set[str]) -> Iterator[tuple[Build, Shell]]:
         """Adds to `lacked` each part whose placeholder is reached."""
-        hear = (lambda lines: lacked.update(lacked_in(lines))) if Parts.read(build.folder) else None
+        on_lines = (lambda lines: lacked.update(lacked_in(lines))) if Parts.read(build.folder) else None
         shell = self._shell.loading_from(build.libraries) if build.libraries else self._shell
         try:
             with self.builder.launching(build) as ready, self._watching():
-                yield ready, replace(shell, hear=hear)
+                yield ready, replace(shell, on_lines=on_lines)
         except CannotStart as error:
             program = Path(error.program)
             if not (build.asset and program.parent == build.folder):

@@ -40,7 +40,7 @@ class TimingLog(Profiler):
     def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
         chunks: list[tuple[float, bytes]] = []
         logging = shell.with_variables(GGML_VK_PERF_LOGGER="1", GGML_VK_PERF_LOGGER_FREQUENCY="1")
-        reading = launch(replace(logging, tap=lambda chunk: chunks.append((time.monotonic(), chunk))))
+        reading = launch(replace(logging, on_chunk=lambda chunk: chunks.append((time.monotonic(), chunk))))
         return reading, read_log(chunks)
 
 

@@ -13,7 +13,7 @@ from perfbisect.flags import FlagTable, KnownFlag
 from perfbisect.machine.toolchain import TOOLS, Tool
 from perfbisect.options import BuildOptions
 from perfbisect.projects.project import Project
-from perfbisect.system.native import native
+from perfbisect.system import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
 from perfbisect.workloads.recurring import Recurring

@@ -10,20 +10,19 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from perfbisect.digest import digest
-from perfbisect.system.databases import JOURNAL_FILES, open_read_only
 from perfbisect.system.files import head_of, leaves
+from perfbisect.system.home import JOURNAL_FILES, open_read_only
 from perfbisect.system.receipts import (
-    ANY_CONTENT,
     CCACHE_FILES,
     DOWNLOAD_FILES,
     EVERYTHING,
     GIT_FILES,
     Receipt,
+    changing_file_receipt,
     file_receipt,
     folder_receipt,
     literally,
@@ -33,19 +32,22 @@ _DIGEST = "[0-9a-f]{20}"
 _KEY = f"({_DIGEST}|shared)"
 _CLONE = "[A-Za-z0-9.-]+-[0-9a-f]{12}"
 _REPORT = r"result\.json|report\.md|report\.html|launches\.csv|trends\.html"
-_OF_A_TARGET = r"(bisect|[a-z]+(-[0-9a-f]{9})+)(-\d+)+\.log|undo-[0-9a-f]{9}\.patch"
+_TARGET_FILE = r"(bisect|[a-z]+(-[0-9a-f]{9})+)(-\d+)+\.log|undo-[0-9a-f]{9}\.patch"
 _LONGEST_HEADER = 64 * 1024 * 1024
 
 
 @dataclass(frozen=True)
 class _Journal:
+    """What the home's journal tells of the things beside it."""
+
     is_ours: bool = False
     runs: frozenset[str] = frozenset()
-    builds: frozenset[tuple[str, str]] = frozenset()  # by key and tree
-    text: str = ""  # the commands and results of its runs
+    builds: frozenset[tuple[str, str]] = frozenset()  # Each is a key and a tree.
+    text: str = ""  # This has the commands and the results of its runs.
 
 
 def earlier_receipts(home: Path) -> list[Receipt]:
+    """Return receipts for all that is known to be ours in a home without a ledger. Change nothing."""
     journal = _read_journal(home)
     found = [
         *_builds(home, journal),
@@ -54,29 +56,38 @@ def earlier_receipts(home: Path) -> list[Receipt]:
         *_reports(home, journal),
     ]
     if journal.is_ours:
-        found += [Receipt(home / name, False, marks={ANY_CONTENT}) for name in JOURNAL_FILES]
-        found += chain(_caches(home, journal), _notes(home), _fetched_models(home, journal))
-    parents = {folder for receipt in found for folder in receipt.path.parents if home in folder.parents}
+        found += [changing_file_receipt(home / name) for name in JOURNAL_FILES]
+        found += _caches(home, journal)
+        found += _notes(home)
+        found += _fetched_models(home, journal)
+    parents = set[Path]()
+    for receipt in found:
+        parents.update(folder for folder in receipt.path.parents if home in folder.parents)
     return found + [folder_receipt(folder) for folder in parents]
 
 
 def _named(folder: Path, *patterns: str) -> list[Path]:
     """Return the paths under a folder whose parts match the patterns in turn."""
-    paths = [folder]
-    for pattern in patterns:
-        paths = [path for each in paths for path in each.glob("*") if re.fullmatch(pattern, path.name)]
+    if not patterns:
+        return [folder]
+    paths = []
+    for child in folder.glob("*"):
+        if re.fullmatch(patterns[0], child.name):
+            paths += _named(child, *patterns[1:])
     return paths
 
 
 def _json_in(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        if isinstance(table := json.loads(file.read_bytes()), dict):
-            return table
-    return {}
+    """Return the object in a JSON file, or an empty one if the file holds anything else."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def _read_journal(home: Path) -> _Journal:
-    # By its bytes, so that a damaged one counts too.
+    # It is known by its bytes, so that a damaged one counts too.
     if not any(b"CREATE TABLE generations" in head_of(home / name, 1 << 20) for name in JOURNAL_FILES):
         return _Journal()
     with suppress(sqlite3.Error), closing(open_read_only(home / JOURNAL_FILES[0])) as db:
@@ -88,20 +99,21 @@ def _read_journal(home: Path) -> _Journal:
 
 def _builds(home: Path, journal: _Journal) -> Iterator[Receipt]:
     for entry in _named(home / "builds", _KEY, r"[0-9a-f]{20,40}(-\d+)?"):
-        stamp, tree = _json_in(entry / "stamp.json"), entry.name.partition("-")[0]
+        stamp = _json_in(entry / "stamp.json")
+        tree = entry.name.partition("-")[0]
         is_stamped = stamp.get("tree") == tree and "identity" in stamp
         if is_stamped or (entry.parent.name, tree) in journal.builds:
             yield folder_receipt(entry, literally(["stamp.json", *_files_of_build(entry, stamp)]))
     if journal.is_ours:
-        for entry in _named(home / "builds", _KEY, r"\.\w{8}", "entry"):  # an eviction was killed
+        for entry in _named(home / "builds", _KEY, r"\.\w{8}", "entry"):  # An eviction was killed.
             yield folder_receipt(entry.parent, ["entry"])
         yield from map(folder_receipt, _named(home / "builds", _KEY))
 
 
 def _files_of_build(entry: Path, stamp: dict[str, Any]) -> list[str]:
-    """Besides those that its stamp lists, launches may have left some."""
+    """Return the files that a build's stamp lists, and those that its launches may have left."""
     names = [path.relative_to(entry).as_posix() for path in leaves(entry / "files")]
-    if not stamp.get("slot"):  # the first release let any workload write there
+    if not stamp.get("slot"):  # The first release let any workload write there.
         return names
     built = {Path("files", name).as_posix() for name in stamp.get("sizes", ())}
     return [name for name in names if name in built or name.endswith(".log") or (entry / name).is_dir()]
@@ -110,14 +122,11 @@ def _files_of_build(entry: Path, stamp: dict[str, Any]) -> list[str]:
 def _clones_and_slots(home: Path) -> Iterator[Receipt]:
     clones = set()
     for clone in _named(home / "clones", _CLONE):
+        is_repository = (clone / "objects/pack").is_dir() and (clone / "refs").is_dir()
         # Ours are laid out by hand, and lack the config that git always writes.
-        if (
-            (clone / "objects/pack").is_dir()
-            and (clone / "refs").is_dir()
-            and not (clone / "config").exists()
-        ):
+        if is_repository and not (clone / "config").exists():
             clones.add(clone.name)
-            yield folder_receipt(clone, [*GIT_FILES, "in-use", "*.draft"])  # the first release had these too
+            yield folder_receipt(clone, [*GIT_FILES, "in-use", "*.draft"])  # The first release had these too.
     for slot in _named(home / "work", _CLONE, r"\d+"):
         if slot.parent.name in clones or any(slot.glob("*source/.git/perfbisect-index")):
             yield folder_receipt(slot, EVERYTHING)
@@ -143,7 +152,7 @@ def _reports(home: Path, journal: _Journal) -> Iterator[Receipt]:
         result = _json_in(run / "result.json")
         if run.name in journal.runs or (result.get("run") == run.name and "targets" in result):
             logs = _named(run, ".*", "logs", r"[0-9a-f][\w+-]{6,11}\.txt")
-            yield from _files([*_named(run, _REPORT), *_named(run, ".*", _OF_A_TARGET), *logs])
+            yield from _files([*_named(run, _REPORT), *_named(run, ".*", _TARGET_FILE), *logs])
     for shown in _named(home / "shown", _DIGEST):
         if shown.name == digest(head_of(shown / "result.json", -1).decode(errors="replace")):
             yield from _files(_named(shown, _REPORT))
@@ -173,7 +182,7 @@ def _notes(home: Path) -> Iterator[Receipt]:
 
 
 def _fetched_models(home: Path, journal: _Journal) -> Iterator[Receipt]:
-    """The folder may be the user's own cache, so only the models that a run asked for are taken."""
+    """Take only the models that a run asked for, since the folder may be the user's own cache."""
     cache = home / "models/hf"
     for repo in _named(cache, "models--.*"):
         models = sorted(repo.glob("snapshots/*/**/*.gguf"))
@@ -181,8 +190,10 @@ def _fetched_models(home: Path, journal: _Journal) -> Iterator[Receipt]:
         for model in ours:
             yield file_receipt(model)
             if model.is_symlink():
-                yield Receipt(repo / "blobs" / model.readlink().name, False, marks={ANY_CONTENT})
-        if ours == models and not cache.is_symlink() and (ours or _is_named(repo, journal)):
+                yield changing_file_receipt(repo / "blobs" / model.readlink().name)
+        if ours != models or cache.is_symlink():
+            continue
+        if ours or _has_unfinished_download(repo, journal):
             yield folder_receipt(repo, ["refs", ".no_exist"])
             yield folder_receipt(repo / "blobs", ["*.incomplete"])
             yield from map(folder_receipt, filter(Path.is_dir, repo.glob("snapshots/**")))
@@ -204,8 +215,8 @@ def _was_asked_for(model: Path, home: Path, journal: _Journal) -> bool:
     return first.name in journal.text or any(note.exists() for note in notes)
 
 
-def _is_named(repo: Path, journal: _Journal) -> bool:
-    """A download that never finished has left only a part of a file, or the command."""
+def _has_unfinished_download(repo: Path, journal: _Journal) -> bool:
+    """Tell whether a download has left a part of a file, or only the command that began it."""
     return _repo_name(repo.name) in journal.text or any(repo.glob("blobs/*.incomplete"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from perfbisect.errors import BadInput
-from perfbisect.system.native import native
+from perfbisect.system import native
 
 _DRAFT = re.compile(r"\.[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}\.draft")  # with a random UUID
 

@@ -1,4 +1,4 @@
-"""The CPU, the memory and the operating system."""
+"""Describe the CPU, the memory and the operating system."""
 
 import contextlib
 import getpass
@@ -17,11 +17,12 @@ PCI_DRIVERS = Path("/sys/bus/pci/drivers")
 IS_MACOS = platform.system() == "Darwin"
 IS_WINDOWS = platform.system() == "Windows"
 ARCHITECTURE = platform.machine()
-_WINDOWS_FEATURES = {"avx": 39, "avx2": 40}  # as IsProcessorFeaturePresent numbers them
+_WINDOWS_FEATURES = {"avx": 39, "avx2": 40}  # These are IsProcessorFeaturePresent's numbers.
 _CONTAINER_MARKS = {".dockerenv": "Docker", "run/.containerenv": "Podman", ".singularity.d": "Apptainer"}
 
 
 def describe_host(shell: Shell) -> dict[str, str]:
+    """Return the facts for a machine record. Those that cannot be found are empty."""
     huge_pages = re.search(r"\[(\w+)\]", read(ROOT / "sys/kernel/mm/transparent_hugepage/enabled"))
     reserved = read(ROOT / "proc/sys/vm/nr_hugepages")
     quota = cpu_quota()
@@ -43,21 +44,21 @@ def cpu_name() -> str:
     if sys.platform == "win32":
         import winreg
 
-        with winreg.OpenKey(
-            winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-        ) as key:
+        first_processor = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, first_processor) as key:
             return " ".join(winreg.QueryValueEx(key, "ProcessorNameString")[0].split())
     if IS_MACOS:
         return Shell().ask("sysctl", "-n", "machdep.cpu.brand_string") or ""
-    # On Arm, cpuinfo has only part numbers, and lscpu knows their names.
     text = read(ROOT / "proc/cpuinfo")
-    text = text if "model name" in text else Shell({"LC_ALL": "C"}).ask("lscpu") or ""
+    if "model name" not in text:
+        # On Arm, cpuinfo has only part numbers, and lscpu knows their names.
+        text = Shell({"LC_ALL": "C"}).ask("lscpu") or ""
     name = re.search(r"^\s*model name\s*:(.+)", text, re.MULTILINE | re.IGNORECASE)
     return " ".join(name[1].split()) if name else platform.machine()
 
 
 def has_instructions(extension: str) -> bool:
-    """avx or avx2. Never on macOS, whose releases come in one kind for each processor."""
+    """Tell whether the CPU has "avx" or "avx2". On macOS, where no release depends on it, say no."""
     if sys.platform == "win32":
         import ctypes
 
@@ -66,28 +67,35 @@ def has_instructions(extension: str) -> bool:
 
 
 def cpu_threads() -> int:
-    """Those that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of CPU threads that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def cpu_quota() -> float | None:
-    """How many threads' worth of time the container may use, if it is limited."""
+    """Return how many threads' worth of time the container may use, or None if it has no limit."""
     limit = re.fullmatch(r"(\d+) (\d+)", read(ROOT / "sys/fs/cgroup/cpu.max"))
     return int(limit[1]) / int(limit[2]) if limit else None
 
 
 def memory() -> int:
-    """Bytes that this process may use."""
+    """Return the bytes of memory that this process may use."""
+    installed = psutil.virtual_memory().total
     limit = read(ROOT / "sys/fs/cgroup/memory.max")
-    return min([psutil.virtual_memory().total, *([int(limit)] if limit.isdecimal() else [])])
+    if limit.isdecimal():
+        return min(installed, int(limit))
+    return installed
 
 
 def governors() -> list[str]:
+    """Return the names of the frequency governors that are in use."""
     files = ROOT.glob("sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
-    return sorted(set(map(read, files)) - {""})
+    return sorted({read(file) for file in files} - {""})
 
 
 def busy_threads(seconds: float) -> float:
+    """Measure for this long how many CPU threads are kept busy."""
     return sum(psutil.cpu_percent(seconds, percpu=True)) / 100
 
 
@@ -97,15 +105,15 @@ def on_battery() -> bool:
 
 
 def private_names() -> set[str]:
-    """Of the machine and the user."""
+    """Return the names of the machine and of the user, which a result must not show."""
     names = {platform.node(), platform.node().partition(".")[0]}
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
         names.add(getpass.getuser())
     return names - {""}
 
 
 def read(path: Path) -> str:
-    """A small file of the kernel's. Empty if it is missing, or its driver declines to answer."""
+    """Return the text of a small system file, or "" if it is missing or its driver declines to answer."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -117,7 +125,7 @@ def _operating_system(shell: Shell) -> str:
         return f"Windows {platform.version()}"
     if IS_MACOS and not shell.wrapper:
         return f"macOS {platform.mac_ver()[0]}"
-    # Through the shell, since a wrapper's container has a system of its own.
+    # This is asked through the shell, since a wrapper's container has a system of its own.
     name = re.search(r'^PRETTY_NAME="?([^"\n]+)', shell.ask("cat", "/etc/os-release") or "", re.MULTILINE)
     return name[1] if name else platform.system()
 
@@ -125,4 +133,7 @@ def _operating_system(shell: Shell) -> str:
 def _container() -> str:
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         return "Kubernetes"
-    return next((kind for mark, kind in _CONTAINER_MARKS.items() if (ROOT / mark).exists()), "none found")
+    for mark, kind in _CONTAINER_MARKS.items():
+        if (ROOT / mark).exists():
+            return kind
+    return "none found"

@@ -9,21 +9,20 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from perfbisect.digest import digest
 from perfbisect.system.earlier_homes import earlier_receipts
 from perfbisect.system.files import abandoned_drafts, remove, replacing, set_aside
 from perfbisect.system.home import home
-from perfbisect.system.receipts import ANY_CONTENT, Receipt, file_receipt, folder_receipt
+from perfbisect.system.receipts import Receipt, changing_file_receipt, file_receipt, folder_receipt
 
 LEDGER = "perfbisect-ledger"
-_BEGUN = "begun"  # this file exists once all that earlier releases wrote has its receipts
-_SHUT = "shut"  # and this one once they refuse the home
+_BEGUN = "begun"  # This file exists once all that earlier versions of perfbisect wrote has its receipts.
+_SHUT = "shut"  # This file exists once those versions refuse the home.
 
 
-def begin_ledger() -> None:
+def _begin_ledger() -> None:
     if not _has_begun():
         _adopt_earlier_files()
 
@@ -56,7 +55,7 @@ def end_ledger() -> None:
 
 def record(receipt: Receipt) -> None:
     """Say that something is ours. Do so before it appears, or a kill would leave it there for good."""
-    begin_ledger()
+    _begin_ledger()
     _append(receipt)
 
 
@@ -70,7 +69,7 @@ def make_folder(folder: Path) -> None:
 
 def own_folder(folder: Path, patterns: Iterable[str]) -> bool:
     """Make a folder in which all that matches the patterns is ours. Return False if it is someone else's."""
-    begin_ledger()
+    _begin_ledger()
     if os.path.lexists(folder) and not is_ours(folder):
         return False
     record(folder_receipt(folder, patterns))
@@ -80,23 +79,24 @@ def own_folder(folder: Path, patterns: Iterable[str]) -> bool:
 
 def own_folder_like(folder: Path, patterns: Iterable[str]) -> Path:
     """Return the folder, or the first of FOLDER-1, FOLDER-2 and so on that is not someone else's."""
-    for number in count():
-        candidate = folder.with_name(f"{folder.name}-{number}") if number else folder
-        if own_folder(candidate, patterns):
-            break
+    candidate = folder
+    number = 0
+    while not own_folder(candidate, patterns):
+        number += 1
+        candidate = folder.with_name(f"{folder.name}-{number}")
     return candidate
 
 
 def own_name(path: Path) -> None:
     """Take a file that may be changed in place."""
-    record(Receipt(path, False, marks={ANY_CONTENT}))
+    record(changing_file_receipt(path))
 
 
 @contextmanager
 def replacing_own(path: Path) -> Iterator[Path]:
     """Give a path to write, as `replacing` does. Someone else's file of that name is set aside."""
     make_folder(path.parent)
-    record(Receipt(path, False))  # so that `delete` looks here for a draft
+    record(Receipt(path, is_folder=False))  # This makes `delete` look here for a draft.
     with replacing(path) as draft:
         yield draft
         if os.path.lexists(path) and not is_ours(path):
@@ -105,6 +105,7 @@ def replacing_own(path: Path) -> Iterator[Path]:
 
 
 def write_own(path: Path, content: bytes) -> None:
+    """Write a file in the home, whole and with a receipt."""
     with replacing_own(path) as draft:
         draft.write_bytes(content)
 
@@ -129,10 +130,11 @@ def _own_as_it_is(path: Path) -> None:
     elif path.is_dir():
         record(folder_receipt(path))
     else:
-        own_name(path)  # the library may change it, and a download that is damaged must still go
+        own_name(path)  # The library may change it, and a download that is damaged must still go.
 
 
 def is_ours(path: Path) -> bool:
+    """Tell whether a receipt describes what is at this very path. Change nothing."""
     if _has_begun():
         receipt = _read(_file_of(path))
         return receipt is not None and receipt.holds()
@@ -142,7 +144,9 @@ def is_ours(path: Path) -> bool:
 def owned(*places: Path) -> list[Path]:
     """Return what `delete` would take at or under these paths, apart from empty folders. Change nothing."""
     receipts = _receipts(places)
-    found = {path for receipt in receipts for path in receipt.contents()}
+    found = set[Path]()
+    for receipt in receipts:
+        found.update(receipt.contents())
     for folder in _folders_of(receipts):
         found.update(abandoned_drafts(folder))
     return sorted(path for path in found if found.isdisjoint(path.parents))
@@ -152,12 +156,12 @@ def delete(*places: Path) -> None:
     """Delete what is ours at or under these paths, and nothing else."""
     if not home().is_dir():
         return
-    begin_ledger()
+    _begin_ledger()
     receipts = _receipts(places)
     for folder in _folders_of(receipts):
         for draft in abandoned_drafts(folder):
             remove(draft)
-    for receipt in sorted(receipts, key=lambda each: each.path, reverse=True):  # children first
+    for receipt in sorted(receipts, key=lambda each: each.path, reverse=True):  # Children go first.
         _delete(receipt)
 
 
@@ -168,13 +172,15 @@ def _delete(receipt: Receipt) -> None:
     if not (receipt.is_folder and receipt.holds()):
         _file_of(receipt.path).unlink(missing_ok=True)
         return
-    emptied = {folder for path in contents for folder in path.parents if receipt.path in folder.parents}
+    emptied = set[Path]()
+    for path in contents:
+        emptied.update(folder for folder in path.parents if receipt.path in folder.parents)
     for folder in sorted(emptied, reverse=True):
-        with suppress(OSError):  # someone else's files keep it
+        with suppress(OSError):  # Someone else's files keep it.
             folder.rmdir()
     with suppress(OSError):
         if not any(receipt.path.iterdir()):
-            # In this order, since another run may make the folder anew as soon as it has gone.
+            # The receipt goes first, since another run may make the folder anew as soon as it has gone.
             _file_of(receipt.path).unlink(missing_ok=True)
             receipt.path.rmdir()
 
@@ -185,10 +191,11 @@ def _folders_of(receipts: Iterable[Receipt]) -> set[Path]:
 
 
 def _receipts(places: Sequence[Path]) -> list[Receipt]:
+    """Return the receipts of the paths at or under these places."""
     receipts: Iterable[Receipt | None]
     if not _has_begun():
         receipts = earlier_receipts(home())
-    elif all(place.is_file() for place in places):  # which spares reading the whole ledger
+    elif all(place.is_file() for place in places):  # This spares reading the whole ledger.
         receipts = (_read(_file_of(place)) for place in places)
     else:
         receipts = map(_read, _receipt_files())
@@ -209,29 +216,34 @@ def _file_of(path: Path) -> Path:
 
 
 def _relative(path: Path) -> str:
-    """Receipts still hold when the home has moved."""
+    """Return the path as a receipt has it: relative, so that it still holds when the home has moved."""
     return Path(os.path.relpath(path, home())).as_posix()
 
 
 def _append(receipt: Receipt) -> None:
     file = _file_of(receipt.path)
     known = _read(file)
-    is_known = known and known.is_folder == receipt.is_folder
-    if known and is_known and receipt.patterns <= known.patterns and receipt.marks <= known.marks:
+    if known and _says_nothing_new(receipt, known):
         return
     line = [_relative(receipt.path), receipt.is_folder, sorted(receipt.patterns), sorted(receipt.marks)]
     with file.open("ab", buffering=0) as lines:
         lines.write(b"\n" + json.dumps(line).encode())
 
 
+def _says_nothing_new(receipt: Receipt, known: Receipt) -> bool:
+    is_same_kind = receipt.is_folder == known.is_folder
+    return is_same_kind and receipt.patterns <= known.patterns and receipt.marks <= known.marks
+
+
 def _read(file: Path) -> Receipt | None:
+    """Return what the lines of a receipt's file add up to, or None if there is no such file."""
     try:
         lines = file.read_bytes().split(b"\n")[1:]
     except FileNotFoundError:
         return None
     receipt = None
     for line in lines:
-        with suppress(ValueError, TypeError):  # a kill tore it
+        with suppress(ValueError, TypeError):  # A kill has torn the line.
             name, is_folder, patterns, marks = json.loads(line)
             if receipt is None or receipt.is_folder != is_folder:
                 receipt = Receipt(home() / name, is_folder)

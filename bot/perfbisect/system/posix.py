@@ -1,4 +1,4 @@
-"""Linux's and macOS's way to do what `windows` does in another."""
+"""The operations that differ between systems, for Linux and macOS. `windows` has the same names."""
 
 import contextlib
 import os
@@ -16,15 +16,17 @@ assert sys.platform != "win32"
 
 import fcntl
 
-PROGRAM_SUFFIX, LIBRARY_SUFFIX = "", ".so"
+PROGRAM_SUFFIX = ""
+LIBRARY_SUFFIX = ".so"
 LIBRARY_PATH = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 GIT_SETTINGS: tuple[tuple[str, str], ...] = ()
-join_words, split_words = shlex.join, shlex.split
+join_words = shlex.join
+split_words = shlex.split
 
 
 def open_locked(path: Path, *, shared: bool) -> int | None:
-    """A descriptor that holds the lock until it is closed. None if another holds it."""
+    """Return a descriptor that holds a lock on the path until it is closed, or None if another holds it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
@@ -37,28 +39,32 @@ def open_locked(path: Path, *, shared: bool) -> int | None:
 
 
 def shell_words(command: str) -> list[str]:
+    """Return the words that have the system's shell run a command."""
     return ["sh", "-c", command]
 
 
 def start(
     words: Sequence[str], cwd: Path, env: Mapping[str, str], out: int, err: int
 ) -> "subprocess.Popen[bytes]":
+    """Start a program so that `kill_tree` can end it together with all that it starts."""
     return subprocess.Popen(
         words, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
     )
 
 
 def kill_tree(pid: int) -> None:
-    """Of a process that `start` gave."""
+    """Kill a process that `start` gave, and all that it has started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
 
 
 def kill_stray(pid: int) -> bool:
-    """With its group, unless that is ours."""
-    if is_stray := (group := os.getpgid(pid)) != os.getpgrp():
-        kill_tree(group)
-    return is_stray
+    """Kill a process with its group, unless that group is ours. Tell whether it was killed."""
+    group = os.getpgid(pid)
+    if group == os.getpgrp():
+        return False
+    kill_tree(group)
+    return True
 
 
 def descendants(pid: int) -> set[int]:
@@ -69,29 +75,35 @@ def descendants(pid: int) -> set[int]:
 
 
 def abnormal_end(status: int) -> str | None:
-    return f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else None
+    """Say how a process with this status crashed, or return None if it exited by itself."""
+    if status < 0:
+        return f"was ended by a signal ({signal.strsignal(-status)})"
+    return None
 
 
 def without_variables(command: Sequence[str], names: Sequence[str]) -> Sequence[str]:
-    """For callers that can add variables to a command's environment, but not remove them."""
-    return ["env", *(f"-u{name}" for name in names), *command] if names else command
+    """Return a command that runs without these variables, for callers that can only add some."""
+    if not names:
+        return command
+    return ["env", *(f"-u{name}" for name in names), *command]
 
 
 def pipe() -> tuple[int, int]:
+    """Return the descriptors of a new pipe's two ends. The first is for `read_pipe`."""
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
     return reading, writing
 
 
 def await_pipe(reading: int) -> None:
-    """Returns when there may be something to read, and otherwise soon."""
+    """Wait until there may be something to read, but never for long."""
     with selectors.DefaultSelector() as selector:
         selector.register(reading, selectors.EVENT_READ)
         selector.select(0.5)
 
 
 def read_pipe(reading: int, most: int) -> bytes | None:
-    """None if nothing is waiting, and empty once every writer has closed its end."""
+    """Return the bytes that wait, None if there are none yet, or b"" once every writer has closed its end."""
     try:
         return os.read(reading, most)
     except BlockingIOError:
@@ -119,5 +131,5 @@ def is_executable(path: Path) -> bool:
 
 
 def spellings(path: Path, cwd: Path) -> list[str]:
-    """Those under which a C program that runs in `cwd` can open the file."""
+    """Return the paths under which a C program that runs in `cwd` can open the file."""
     return [str(path)]

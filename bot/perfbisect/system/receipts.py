@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from perfbisect.system import native
 from perfbisect.system.files import head_of
-from perfbisect.system.native import native
 
-# What is ours in a folder that another program fills for us, as glob patterns.
+# These glob patterns say what is ours in a folder that another program fills for us.
 EVERYTHING = ("*",)
 GIT_FILES = (
     *("HEAD", "FETCH_HEAD", "config", "description", "packed-refs", "packed-refs.new", "shallow", "*.lock"),
@@ -19,16 +19,18 @@ GIT_FILES = (
 CCACHE_FILES = ("[0-9a-f]", "tmp", "lock", "CACHEDIR.TAG", "stats")
 DOWNLOAD_FILES = ("file", "revision")
 
-ANY_CONTENT = "any"  # the mark of a file that is changed in place
+ANY_CONTENT = "any"  # This is the mark of a file that is changed in place.
 _HASHED_BYTES = 1024 * 1024
 
 
 @dataclass
 class Receipt:
+    """The record that perfbisect wrote a file, or made a folder and a part of what is in it."""
+
     path: Path
     is_folder: bool
-    patterns: set[str] = field(default_factory=set)  # of a folder: what in it is ours
-    marks: set[str] = field(default_factory=set)  # of a file: each version of it that we wrote
+    patterns: set[str] = field(default_factory=set)  # In a folder, what matches these is ours.
+    marks: set[str] = field(default_factory=set)  # A file has marks for each version that we wrote.
 
     def holds(self) -> bool:
         """Tell whether what is at the path now is what we put there."""
@@ -62,11 +64,18 @@ class Receipt:
 
 def file_receipt(path: Path, written: Path | None = None) -> Receipt:
     """Describe the file at `path`, or the one at `written` that is about to take its place."""
-    return Receipt(path, False, marks={_time_mark(written or path), _content_mark(written or path)})
+    file = written or path
+    return Receipt(path, is_folder=False, marks={_time_mark(file), _content_mark(file)})
+
+
+def changing_file_receipt(path: Path) -> Receipt:
+    """Describe a file that is ours whatever it holds, since it is changed in place."""
+    return Receipt(path, is_folder=False, marks={ANY_CONTENT})
 
 
 def folder_receipt(path: Path, patterns: Iterable[str] = ()) -> Receipt:
-    return Receipt(path, True, patterns=set(patterns))
+    """Describe a folder in which all that matches the patterns is ours."""
+    return Receipt(path, is_folder=True, patterns=set(patterns))
 
 
 def literally(names: Iterable[str]) -> list[str]:
@@ -80,6 +89,6 @@ def _time_mark(path: Path) -> str:
 
 
 def _content_mark(path: Path) -> str:
-    """This one still holds when the home has been copied."""
+    """Return a mark that, unlike the time's, still holds when the home has been copied."""
     start = os.fsencode(path.readlink()) if path.is_symlink() else head_of(path, _HASHED_BYTES)
     return f"{path.lstat().st_size} bytes of {hashlib.sha256(start).hexdigest()[:20]}"

@@ -13,13 +13,17 @@ from typing import BinaryIO
 
 assert sys.platform == "linux"
 
-_TRACEME, _DETACH, _SYSCALL, _SETOPTIONS, _GET_SYSCALL_INFO = 0, 17, 24, 0x4200, 0x420E
-_OPTIONS = 0x1F  # mark the stops at system calls, and follow fork, vfork, clone and exec
+_TRACEME = 0
+_DETACH = 17
+_SYSCALL = 24
+_SETOPTIONS = 0x4200
+_GET_SYSCALL_INFO = 0x420E
+_OPTIONS = 0x1F  # These mark the stops at system calls, and follow fork, vfork, clone and exec.
 _AT_SYSCALL = signal.SIGTRAP | 0x80
 _AT_EXIT_OF_SYSCALL = 2
 _EVENT_EXEC = 4
 _ALL_THREADS = 0x40000000  # __WALL
-# Each stop takes time, and a program opens its code early. After these it runs on unwatched.
+# Each stop takes time, and a program opens its code early. After these it runs on untraced.
 _MOST_STOPS = 500_000
 
 
@@ -45,7 +49,7 @@ class _Tracer:
         child = os.fork()
         if not child:
             self._ptrace(_TRACEME, 0, 0, 0)
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that.
             os.execvp(command[0], command)
         stops = 0
         while True:
@@ -68,7 +72,8 @@ class _Tracer:
             self._ptrace(_SYSCALL if stops < _MOST_STOPS else _DETACH, pid, 0, passed_on)
 
     def _note_result(self, pid: int) -> None:
-        """Each processor numbers the calls in its own way, so every result is tried as a descriptor."""
+        """List the file that a system call has opened, if any."""
+        # Each processor numbers the calls in its own way, so every result is tried as a descriptor.
         info = _SyscallInfo()
         self._ptrace(_GET_SYSCALL_INFO, pid, ctypes.sizeof(info), ctypes.addressof(info))
         if info.op == _AT_EXIT_OF_SYSCALL and info.returned >= 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from perfbisect.config import MetricTable, WorkloadTable
 from perfbisect.errors import Broken
-from perfbisect.system.native import native
+from perfbisect.system import native
 from perfbisect.system.shell import LOG_TAIL, MAX_OUTPUT, Shell, plain_text
 from perfbisect.workloads.recurring import Recurring, Rows
 from perfbisect.workloads.repetitions import sort_rows

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from perfbisect.digest import digest
+from perfbisect.system import native
 from perfbisect.system.home import home
 from perfbisect.system.ledger import own_folder_like
-from perfbisect.system.native import native
 
 # llama-bench takes a comma for the start of another model, and until late 2024 it stopped at a space.
 _CUTS = re.compile(r"[\s,]")

@@ -16,7 +16,7 @@ from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.resolve import ModelFile
 from perfbisect.options import WorkloadOptions
-from perfbisect.system.native import native
+from perfbisect.system import native
 from perfbisect.system.secrets import without_secrets
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.model_path import model_argument

@@ -29,11 +29,11 @@ from perfbisect.result import OpenSpan, Result, Span, TargetResult
 from perfbisect.series import Pass, by_series
 from perfbisect.stats.protocol import Goal
 from perfbisect.stats.watch import FALSE_BLAME_A_PASS
-from perfbisect.system.budget import Budget
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.ledger import delete
 from perfbisect.system.locks import locked
 from perfbisect.system.secrets import hide_within, without_credentials
+from perfbisect.system.shell import Budget
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from perfbisect.machine.gpus import nvidia
 from perfbisect.machine.gpus.device import tally
 from perfbisect.machine.targets import Target, check_devices
 from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, short_version, toolkit
+from perfbisect.system import native
 from perfbisect.system.home import home
-from perfbisect.system.native import native
 from perfbisect.system.shell import Shell
 
 _GB = 1000**3

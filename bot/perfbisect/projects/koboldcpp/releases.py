@@ -14,7 +14,7 @@ from perfbisect.git.releases import release_tags
 from perfbisect.git.repository import Repository
 from perfbisect.projects.koboldcpp.api import READY_PATH
 from perfbisect.projects.koboldcpp.script import SCRIPT
-from perfbisect.system.native import native
+from perfbisect.system import native
 from perfbisect.workloads.server import Server
 
 PROGRAM = f"koboldcpp{native.PROGRAM_SUFFIX}"

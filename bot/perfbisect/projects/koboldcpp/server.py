@@ -23,7 +23,7 @@ from perfbisect.projects.koboldcpp.releases import PROGRAM, check_version
 from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.koboldcpp.spelling import joined, plainly, spell
 from perfbisect.projects.koboldcpp.user_settings import UserSettings, read_settings
-from perfbisect.system.native import native
+from perfbisect.system import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Server, serving

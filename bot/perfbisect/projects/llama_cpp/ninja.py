@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from perfbisect.builds.source import BuildContext
 from perfbisect.errors import Broken
+from perfbisect.system import native
 from perfbisect.system.files import write_whole
-from perfbisect.system.native import native
 
 TRACE = "cmake-trace.json"  # every CMake command of the last configuration, with its arguments
 _CACHE, _DETECTED = "CMakeCache.txt", "CMakeFiles/[0-9]*/CMake*.cmake"

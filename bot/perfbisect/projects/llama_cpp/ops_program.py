@@ -12,8 +12,8 @@ from perfbisect.projects.llama_cpp.ops_cases import fits, operation, parameter_t
 from perfbisect.projects.llama_cpp.ops_flags import OpsFlags
 from perfbisect.projects.llama_cpp.ops_output import Listing, Row
 from perfbisect.projects.names import OPS
-from perfbisect.system.native import native
-from perfbisect.system.shell import Shell, Watch
+from perfbisect.system import native
+from perfbisect.system.shell import PidCallback, Shell
 from perfbisect.workloads.server_log import emulated_gpu
 
 SOURCE = f"tests/{OPS}.cpp"
@@ -32,7 +32,7 @@ class OpsProgram:
     build: Build
     shell: Shell
     timeout: float
-    watch: Watch | None = None
+    watch: PidCallback | None = None
     log: str = ""
 
     def rows(self, mode: str, flags: OpsFlags) -> list[Row]:
