@@ -5,7 +5,8 @@ import re
 import pytest
 from pandas import DataFrame
 
-from perfbisect.report.files import write_reports
+from perfbisect.errors import BadInput
+from perfbisect.report.files import read_result, write_reports
 from perfbisect.report.html import render_html
 from perfbisect.result import Probe, Result
 from tests.support import results
@@ -30,6 +31,21 @@ def test_result_json_leaves_out_what_is_not_there(tmp_path):
     target = json.loads((tmp_path / "result.json").read_text())["targets"][0]
     assert "error" not in target
     assert not {"upstream", "explanation"} & set(target["findings"][0])
+
+
+def test_a_result_that_powershell_saved_is_read(tmp_path):
+    file = tmp_path / "result.json"
+    file.write_text(results.culprit().model_dump_json(), encoding="utf-16")
+    assert read_result(file) == results.culprit()
+
+
+@pytest.mark.parametrize("content", [None, "", "{}", "[" + "{}," * 5000 + "{}]"], ids=range(4))
+def test_a_file_that_is_no_result_is_refused_by_name(tmp_path, content):
+    file = tmp_path / "other.json"
+    if content is not None:
+        file.write_text(content)
+    with pytest.raises(BadInput, match=r"other\.json"):
+        read_result(file)
 
 
 def test_launches_hold_no_formulas(tmp_path):

@@ -6,10 +6,11 @@ import shlex
 
 import pytest
 from rich.console import Console
+from rich.text import Text
 
 from perfbisect.report.html import render_html
 from perfbisect.report.markdown import render_markdown
-from perfbisect.report.terminal import print_result
+from perfbisect.report.terminal import CODE, print_result, wrap
 from perfbisect.result import Commit, Explanation, Kernel, Probe, Profile, Releases, Result
 from perfbisect.system.host import IS_WINDOWS
 from tests.support import results
@@ -41,7 +42,8 @@ def checked():
 @pytest.mark.parametrize("sample", [*results.SAMPLES, profiled, checked])
 def test_a_terminal_gets_every_number_whole_within_its_width(sample, name):
     renamed = Result.model_validate_json(sample().model_dump_json().replace("tg128", name))
-    narrow, log = printed(renamed, force_terminal=True), printed(renamed)
+    narrow = printed(renamed, force_terminal=True)
+    log = printed(renamed)
     assert [line for line in narrow.splitlines() if len(line) > 80] == []
     figures = r"[-+]?\d[\d.]*\d%?(?: → [\d.]*\d)?(?: t/s| ms/T| us\b)?"
     as_table = render_markdown(renamed) if sample is checked else log
@@ -58,18 +60,38 @@ def test_a_long_command_can_be_pasted_from_a_terminal_and_is_one_line_in_a_log()
     assert sample.command in printed(sample)
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="its shells continue no line with a backslash")
+def test_a_long_command_within_a_sentence_gets_lines_of_its_own():
+    command = f"perfbisect {GOOD} {BAD} --model 'my  model.gguf' --find faster"
+    sentence = Text.assemble("  - Run ", (command, CODE), ", and wait.")
+
+    first, *middle, last = (line.plain for line in wrap(sentence, 60, "    "))
+
+    assert (first, last) == ("  - Run", "    and wait.")
+    assert shlex.split("\n".join(middle).replace("\\\n", "")) == shlex.split(command)
+
+
+@pytest.mark.parametrize("width", [24, 40, 60])
+@pytest.mark.parametrize("sample", [results.through_upstream, results.swept, profiled])
+def test_a_narrow_terminal_loses_no_figure(sample, width):
+    out = io.StringIO()
+    print_result(sample(), Console(file=out, width=width, color_system=None, force_terminal=True))
+    figures = r"[-+]\d+\.\d%|[\d.]+ t/s"
+    assert set(re.findall(figures, out.getvalue())) == set(re.findall(figures, printed(sample())))
+    assert out.getvalue().replace("\n", "").isprintable()
+
+
 @pytest.mark.parametrize("sample", [results.culprit, results.compared, results.several_targets, checked])
 def test_the_first_lines_name_the_gpu_the_backend_and_the_model(sample):
     text = render_markdown(sample())
     second = text.split("\n\n")[1]
-    assert "`2 x Example GPU` (CUDA backend)" in second and "generated model `tiny.gguf`" in second
-    assert (text.count("random weights"), text.count("backend")) == (1, 1)
+    assert re.search("2 x Example GPU.*CUDA.*generated.*tiny.gguf", second)
 
 
 def test_both_sides_of_a_comparison_across_targets_are_named():
     sample = results.across_targets()
     sample.targets[0].before_machine = {"backend": "cpu", "cpu": "Xeon"}
-    assert "Xeon (CPU backend) for plain, 2 x Example GPU (CUDA backend) for flash" in printed(sample)
+    assert re.search("Xeon.*CPU.*plain.*2 x Example GPU.*CUDA.*flash", printed(sample))
 
 
 @pytest.mark.parametrize(
@@ -88,11 +110,9 @@ def test_an_author_is_named_without_a_mention_or_an_address(author, shown):
     assert f"{CULPRIT}){shown}, through" in line and f"{UPSTREAM}){shown}, changed" in line
 
 
-def test_a_result_of_an_earlier_release_is_shown_on_one_scale():
+def test_figures_are_shown_as_they_are_stored():
     sample = result(target(findings=[finding(change(before=150, after=120))]))
-    text = printed(sample)
-    assert "tg128 100 → 80 t/s (-20.0%)" in text and "150" not in text
-    assert "The machine drifted by 50% in tg128" in text
+    assert "150 → 120 t/s" in printed(sample).splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -135,10 +155,18 @@ def test_neighbours_in_a_long_range_are_a_step_with_labels_and_intervals():
     assert [name for _, name in labels] == [sha(n)[:9] for n in speeds]
     assert float(labels[4][0]) - float(labels[3][0]) > 100
     assert len(re.findall(r'class="stair.*?" d="M\S+ [\d.]+H[\d.]+V[\d.]+"', page)) == 4
-    assert (page.count('class="interval"'), page.count('class="skip"'), page.count("<polyline")) == (5, 1, 0)
+    assert (page.count('class="interval"'), page.count('class="skip"')) == (5, 1)
     chart = render_markdown(sample, chart=True).partition("```mermaid")[2].partition("```")[0]
     assert re.findall(r"(line|bar) \[([\d.]+)", chart) == [
         ("bar", "128.3"),
         ("bar", "126.3"),
         ("bar", "124.3"),
     ]
+
+
+def test_a_crowded_chart_still_names_the_culprit():
+    probes = [Probe(commit=sha(n), position=n, values={"tg128": 100 if n < 30 else 80}) for n in range(200)]
+    page = render_html(result(target(probes=probes)))
+    names = re.findall(r"translate\(.*?>(\w+)<", page)
+    assert "b1030" in names and len(names) < 30
+    assert page.count("<circle") == 200

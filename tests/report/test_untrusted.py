@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from perfbisect.report.escape import cell, code, fence, prose
 from perfbisect.report.html import render_html
-from perfbisect.report.markdown import render_markdown
+from perfbisect.report.markdown import cell, code, fence, prose, render_markdown
 from perfbisect.report.terminal import print_result
 from perfbisect.result import Hunk, Probe, Result
 from tests.support import results
@@ -28,7 +27,7 @@ CHOICES = {"verdict", "kind", "better", "find", "status", "project"}
 
 
 def spoiled(value, text, key=""):
-    """Every string of a result with `text` in it. Equal strings stay equal, so all is still rendered."""
+    """Put `text` into every string of a result. Equal strings stay equal, so all is still rendered."""
     if isinstance(value, dict):
         free = key in ("commits", "machine", "seconds", "values", "other_targets", "largest_possible")
         return {text + name if free else name: spoiled(item, text, name) for name, item in value.items()}
@@ -53,7 +52,8 @@ def assert_inert(tokens):
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.attributes = set(), set()
+        self.tags = set()
+        self.attributes = set()
         self.feed(html)
 
     def handle_starttag(self, tag, attrs):
@@ -81,13 +81,14 @@ def test_every_string_stays_text_in_a_comment(sample, text):
 @pytest.mark.parametrize("sample", [results.explained, results.several_targets, results.swept])
 def test_every_string_stays_text_on_the_page_and_in_a_terminal(sample):
     text = "".join(HOSTILE)
-    page, clean = Page(render_html(hostile(sample, text))), Page(render_html(sample()))
+    page = Page(render_html(hostile(sample, text)))
+    clean = Page(render_html(sample()))
     assert page.tags <= clean.tags
     assert page.attributes <= clean.attributes - {"href"}
 
     out = io.StringIO()
     print_result(hostile(sample, text), Console(file=out))
-    assert "[red]i[/]" in out.getvalue()
+    assert "[red]i[/]" in out.getvalue() and ":x:" in out.getvalue()
     assert out.getvalue().replace("\n", "").isprintable()
 
 
@@ -160,5 +161,5 @@ def test_a_huge_result_fits_with_its_answer():
     sample.commits[results.CULPRIT].subject = "`" * 100_000
     text = render_markdown(sample, chart=True)
     assert len(text.encode()) <= 60_000
-    assert text.startswith("**Culprit:**")
+    assert results.CULPRIT[:9] in text.splitlines()[0]
     assert "| `gpu29` |" in text

@@ -98,7 +98,7 @@ def explained():
     diff = "@@ -10,3 +10,3 @@\n-    split = ROW;\n+    split = LAYER;\n"
     explanation = Explanation(
         same_output=Check(status="no", summary="The output differs from the parent's."),
-        revert=Check(status="yes", summary="Reverting it on b1040 undoes the step.", recovers=0.96),
+        revert=Check(status="yes", summary="Reverting it on b1040 undoes 96% of the step.", recovers=0.96),
         tip=Check(status="yes", summary="The tip is still slow.", commit=sha(99), measured=change(after=81)),
         lines=Check(status="yes", summary="One hunk of 30 carries the step."),
         hunks=[Hunk(path="src/split mode.cpp", start=10, lines=3, diff=diff)],

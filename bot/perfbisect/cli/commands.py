@@ -26,7 +26,7 @@ from perfbisect.inputs.addresses import split_range
 from perfbisect.machine.targets import resolve_targets
 from perfbisect.options import Options
 from perfbisect.quantities import format_duration, format_size
-from perfbisect.report.text import plural
+from perfbisect.report.document import plural
 from perfbisect.request import Request
 from perfbisect.system.secrets import shown_command
 

@@ -18,7 +18,7 @@ from perfbisect.machine.doctor.diagnosis import Diagnosis
 from perfbisect.machine.doctor.timing import check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
-from perfbisect.report.escape import one_line
+from perfbisect.report.document import one_line
 from perfbisect.result import FORMAT
 
 MAX_BYTES = 64 * 1024 * 1024

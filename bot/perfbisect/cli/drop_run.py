@@ -6,8 +6,7 @@ from perfbisect.cli.space import run_folders
 from perfbisect.cli.stored import run_id_of
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal
-from perfbisect.report.escape import one_line
-from perfbisect.report.text import plural
+from perfbisect.report.document import one_line, plural
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.ledger import delete, make_folder
 from perfbisect.system.locks import locked, try_lock

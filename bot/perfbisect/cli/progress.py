@@ -11,9 +11,9 @@ from rich.text import Text
 
 from perfbisect.events import Event, Found, Listener, Notice, Progress, Started, Withdrawn, Writing
 from perfbisect.quantities import format_clock, format_forecast, format_size
-from perfbisect.report.changes import speeds_text
-from perfbisect.report.text import plural
-from perfbisect.report.wrapping import CODE, wrap
+from perfbisect.report.document import plural
+from perfbisect.report.phrases import speeds_text
+from perfbisect.report.terminal import CODE, wrap
 
 _WIDTH, _BAR = 80, 10
 _INDENT = " " * 8

@@ -9,9 +9,8 @@ from rich.text import Text
 
 from perfbisect.cli.failures import printable
 from perfbisect.cli.run_summary import UNFINISHED, UNREADABLE, NamedCommit, RunSummary, Step, TargetChange
-from perfbisect.report.changes import figure, percent, size, unit_of
-from perfbisect.report.escape import one_line
-from perfbisect.report.text import MAX_NAME, plural
+from perfbisect.report.document import MAX_NAME, one_line, plural
+from perfbisect.report.phrases import figure, magnitude, percent, unit_of
 
 WIDTH = 80
 _MARGIN = 12  # a row's name, with the space around it
@@ -75,7 +74,7 @@ def _commit(commit: NamedCommit) -> str:
 
 
 def _changes(changes: list[TargetChange], *, with_target: bool) -> Iterator[Row]:
-    shown = sorted([each for each in changes if each.clear] or changes, key=size, reverse=True)
+    shown = sorted([each for each in changes if each.clear] or changes, key=magnitude, reverse=True)
     for index, each in enumerate(shown[:_MOST_CHANGES]):
         text = f"{each.metric} {figure(each.before)} → {figure(each.after)}{unit_of(each)}"
         text += f" ({percent(each.change)}{'' if each.clear else ', no clear change'})"

@@ -6,8 +6,7 @@ from pydantic import BaseModel, Field
 
 from perfbisect.journal.records import StoredRun
 from perfbisect.report.answer import steps_across, upstream_steps
-from perfbisect.report.changes import moved
-from perfbisect.report.names import Names
+from perfbisect.report.phrases import CommitNames, has_moved
 from perfbisect.result import Change, Finding, Model, Result
 from perfbisect.system.secrets import hide_within, note_secrets
 
@@ -101,12 +100,12 @@ def _step(findings: list[Finding], targets: list[str], result: Result) -> Step:
 def _changes(changes: Sequence[Change], target: str, result: Result) -> list[TargetChange]:
     return [
         TargetChange(
-            **each.model_dump(include={*Change.model_fields}), target=target, clear=moved(each, result)
+            **each.model_dump(include={*Change.model_fields}), target=target, clear=has_moved(each, result)
         )
         for each in changes
     ]
 
 
 def _named(sha: str, result: Result) -> NamedCommit:
-    commit = Names(result).commit(sha)
+    commit = CommitNames(result).commit(sha)
     return NamedCommit(sha=sha, label=commit.label, subject=commit.subject)

@@ -10,7 +10,7 @@ from pathlib import Path
 from perfbisect.cli.drafts import drafts_left, places_of_notes
 from perfbisect.models.stored import stored_models
 from perfbisect.quantities import format_size
-from perfbisect.report.escape import one_line
+from perfbisect.report.document import one_line
 from perfbisect.system.home import JOURNAL_FILES, home
 from perfbisect.system.ledger import owned
 

@@ -15,10 +15,10 @@ from perfbisect.commands.watch.watch import Watch, open_watch
 from perfbisect.errors import BadInput
 from perfbisect.github.tracker import Tracker, connect_tracker
 from perfbisect.report.files import render_json
+from perfbisect.report.html import render_trends
 from perfbisect.report.markdown import render_markdown
 from perfbisect.report.terminal import print_result
-from perfbisect.report.trends import render_trends
-from perfbisect.report.watched import has_news
+from perfbisect.report.watch_report import has_news
 from perfbisect.request import Request
 from perfbisect.result import Result
 from perfbisect.system.home import run_folder

@@ -7,7 +7,7 @@ from perfbisect.errors import PerfbisectError
 from perfbisect.github.actions import WorkflowRun, append_to
 from perfbisect.github.api import ApiError
 from perfbisect.github.thread import IssueThread
-from perfbisect.report.escape import prose
+from perfbisect.report.markdown import prose
 from perfbisect.system.secrets import hide
 
 

@@ -17,7 +17,7 @@ from perfbisect.github.suggestion import suggestion
 from perfbisect.github.thread import IssueThread
 from perfbisect.github.trigger import Trigger, commented, read_event, relayed
 from perfbisect.quantities import format_duration
-from perfbisect.report.escape import code, fence, prose
+from perfbisect.report.markdown import code, fence, prose
 from perfbisect.system.secrets import hide, note_secrets
 
 _REPOSITORY_LINE = re.compile(rb"""(?m)^[ \t]*(?:github\.)?repository *= *["']([\w.-]+/[\w.-]+)["']""")

@@ -10,9 +10,8 @@ from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.issues import parse_issue
 from perfbisect.github.thread import IssueThread
 from perfbisect.quantities import format_forecast
-from perfbisect.report.changes import speeds_text
-from perfbisect.report.escape import cell, code, fence
-from perfbisect.report.markdown import render_markdown
+from perfbisect.report.markdown import cell, code, fence, render_markdown
+from perfbisect.report.phrases import speeds_text
 from perfbisect.result import Result
 from perfbisect.system.secrets import hide, hide_within
 

@@ -14,8 +14,8 @@ from perfbisect.github.command import ACCEPT, Command
 from perfbisect.github.trigger import Trigger
 from perfbisect.github.trust import unmerged
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.report.escape import code, fence, one_line
-from perfbisect.report.text import plural
+from perfbisect.report.document import one_line, plural
+from perfbisect.report.markdown import code, fence
 
 MAX_SHOWN = 50
 STANDING = timedelta(minutes=10)

@@ -9,10 +9,9 @@ from perfbisect.github.failures import replying_on_failure
 from perfbisect.github.outcomes import Outcomes
 from perfbisect.github.plan import JobPlan
 from perfbisect.github.thread import IssueThread
-from perfbisect.report import checked
-from perfbisect.report.answer import STATES
-from perfbisect.report.escape import code
-from perfbisect.report.markdown import render_markdown
+from perfbisect.report import check_report
+from perfbisect.report.answer import VERDICT_WORDS
+from perfbisect.report.markdown import code, render_markdown
 from perfbisect.result import Result, TargetResult
 
 
@@ -54,5 +53,5 @@ def verdicts(result: Result) -> str:
 
 def _state(result: Result, target: TargetResult) -> str:
     if result.kind == "check":
-        return checked.state(target)
-    return STATES[target.verdict]
+        return check_report.state(target)
+    return VERDICT_WORDS[target.verdict]

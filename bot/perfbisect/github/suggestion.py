@@ -12,7 +12,7 @@ from perfbisect.github.planning import make_job_plan, served_targets
 from perfbisect.github.thread import IssueThread
 from perfbisect.github.trigger import Trigger
 from perfbisect.options import Backend
-from perfbisect.report.escape import fence, prose
+from perfbisect.report.markdown import fence, prose
 from perfbisect.system.secrets import hide
 
 

@@ -13,9 +13,9 @@ from perfbisect.git.repository import Repository
 from perfbisect.github.api import ApiError, GitHubClient
 from perfbisect.github.issues import parse_repository
 from perfbisect.github.thread import IssueThread, marker, own_login
+from perfbisect.report.document import literal
 from perfbisect.report.markdown import render_line, render_markdown
-from perfbisect.report.text import literal
-from perfbisect.report.watched import headline, title
+from perfbisect.report.watch_report import headline, issue_title
 from perfbisect.result import News
 from perfbisect.system.secrets import hide_within
 
@@ -83,7 +83,7 @@ class Tracker:
         head = marker(f"{kind} {' '.join(commits)} like {' '.join(like)}")
         seen = render_line(["`perfbisect watch` saw it first on ", literal(news.series), ".", _ELSEWHERE])
         body = f"{head}\n{render_markdown(news.result, limit=_MOST_BYTES, chart=True)}\n{seen}"
-        made = self.api.send("POST", f"/repos/{self.name}/issues", {"title": title(news), "body": body})
+        made = self.api.send("POST", f"/repos/{self.name}/issues", {"title": issue_title(news), "body": body})
         own = _Issue(made["number"], made["html_url"], kind, commits, like)
         first = self._find(news, history, tip) or own
         if first.number < own.number:  # another machine was a moment faster

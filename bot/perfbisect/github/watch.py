@@ -11,7 +11,7 @@ from perfbisect.github.outcomes import RUNNING, Outcomes
 from perfbisect.github.plan import JobPlan
 from perfbisect.github.reporting import comment_text, notify, verdicts, write_results
 from perfbisect.github.thread import IssueThread, marker
-from perfbisect.report.escape import code
+from perfbisect.report.markdown import code
 
 FIRST_PAUSE = 2.0
 LONGEST_PAUSE = 60.0  # two requests a look, of the token's 1,000 an hour

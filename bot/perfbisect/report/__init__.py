@@ -1,1 +1,1 @@
-"""One result as terminal text, Markdown, HTML and CSV."""
+"""Turn a result into a document, and render that as terminal text, Markdown or HTML."""

@@ -1,23 +1,37 @@
-"""What to do next."""
+"""What to do after a bisect or a comparison, and the commands that take it further."""
 
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
-from perfbisect.options import OPPOSITE
-from perfbisect.report import changes
-from perfbisect.report.answer import Findings, contrary, sought, steps, upstream_steps
-from perfbisect.report.escape import one_line
+from perfbisect.options import OPPOSITE, SYNTAX
+from perfbisect.projects.names import facts_of
+from perfbisect.report.answer import StepFindings, group_into_steps, upstream_steps
+from perfbisect.report.details import options_of_cell
+from perfbisect.report.document import Fragment, Listing, Rank, TextLine, literal, one_line
 from perfbisect.report.findings import explanations
-from perfbisect.report.models import options_of
-from perfbisect.report.names import Names
-from perfbisect.report.text import Fragment, Line, literal
-from perfbisect.result import DoubtKind, Result, SweepCell, TargetResult
+from perfbisect.report.phrases import (
+    CommitNames,
+    by_magnitude,
+    clear_changes,
+    contrary_changes,
+    is_worse,
+    list_percentages,
+    losses_or_all,
+    magnitude,
+    sought_changes,
+)
+from perfbisect.result import DoubtKind, Obstacle, Result, TargetResult
 
-WORTH_USING = 0.5  # the part of a step that a setting must bring back to be advised
-_MOST_GAPS = 2
+_LEAST_RECOVERY = 0.5  # A setting is advised only if it brings back this much of a step.
+_MAX_OTHER_GAPS = 2
+_MAX_SOURCE_COMMANDS = 5
 _LONGEST_COMMAND = 2000
-_AROUND = {
-    "digits": "Have the benchmark print more digits, or give it more work if it prints a time.",
+
+_MORE_DIGITS = "Have the benchmark print more digits, or give it more work if it prints a time."
+_AROUND_OBSTACLE: dict[Obstacle, str] = {
+    "digits": _MORE_DIGITS,
     "variation": "Build with `-falign-functions=64 -falign-loops=64`, which evens out code layout.",
     "masked": "Give `--patch FILE` with a revert of the withdrawn commit, to find the later one.",
     "unreleased": "Leave out `--releases`, to search those commits from source.",
@@ -30,42 +44,57 @@ _AGAINST_DOUBT: dict[DoubtKind, str] = {
     "slow_launches": (
         "To bisect slow launches, have the workload repeat its work some 20 times and report the mean."
     ),
-    "digits": _AROUND["digits"],
+    "digits": _MORE_DIGITS,
     "left_out": "`git add` or commit what belongs to the change, and list the rest in `.git/info/exclude`.",
     "output": "Run it again once the outputs can be compared, or leave out `--explain`.",
 }
 
+# The other options describe this machine, or name something that only its config has.
+_PORTABLE_OPTIONS = {
+    "--repo",
+    "--backend",
+    "--workload",
+    "--prompt-tokens",
+    "--gen-tokens",
+    "--prompt-file",
+    "--concurrency",
+    "--metric",
+    "--find",
+    "--sweep",
+    "--allow-huge-gap",
+    "--asset",
+}
+_REPORTERS_MODEL = "MODEL.gguf"
+_REPORTERS_FOLDER = "perfbisect-report"
+_MODEL_FROM_A_FILE = re.compile(r" --model (?!'?(twin:)?(hf|generated):)")
 
-def against_doubts(target: TargetResult) -> Iterator[Line]:
-    kinds = [doubt.kind for doubt in target.doubts]
+
+def advice_on_doubts(target: TargetResult) -> Iterator[TextLine]:
+    """Yield a way to settle each of a target's doubts."""
+    for doubt in target.doubts:
+        yield _AGAINST_DOUBT[doubt.kind]
     if target.slow_launches and target.slow_launches.beyond_chance:
-        kinds.append("slow_launches")
-    yield from (_AGAINST_DOUBT[kind] for kind in kinds)
+        yield _AGAINST_DOUBT["slow_launches"]
 
 
-def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
-    found, result = steps(target.findings), result.seen_from(target)
-    for step in found:
-        yield from _after_step(result, step)
-    parts = [part for step in found for part in (step, *upstream_steps(step))]
-    compiled = (part for part in parts if not part[0].releases or part[0].releases.from_source)
-    if any(part[0].kind == "commit" for part in compiled) and not any(map(explanations, parts)):
+def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
+    """Yield what to do next on one target of a bisect or a comparison."""
+    result = result.seen_from(target)
+    steps = group_into_steps(target.findings)
+    for step in steps:
+        yield from _to_narrow(step, CommitNames(result))
+        if result.find == "slower":
+            yield from _to_recover(step, CommitNames(result))
+    if _could_be_explained(steps):
         yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
     if target.look_back and target.look_back.good and target.verdict != "inconclusive":
-        command = literal(f"perfbisect {shlex.quote(Names(result).brief(result.good))}")
+        command = literal(f"perfbisect {shlex.quote(CommitNames(result).brief(result.good))}")
         yield ["If this is not all of the change, ", command, ", with the same options, looks further back."]
-    for cell in _other_gaps(result, target)[:_MOST_GAPS]:
-        gap = changes.brief(sought(cell.metrics, result), result)
-        yield [
-            "The sweep also saw ",
-            gap,
-            ". To bisect that, replace `--sweep` with ",
-            literal(options_of(cell)),
-            ".",
-        ]
-    yield from against_doubts(target)
+    yield from _other_gaps_of_the_sweep(result, target)
+    yield from advice_on_doubts(target)
+
     if target.obstacle:
-        yield _AROUND[target.obstacle]
+        yield _AROUND_OBSTACLE[target.obstacle]
     elif target.verdict == "not_reproduced":
         yield from _after_no_change(result, target)
     elif target.verdict == "gradual":
@@ -73,57 +102,91 @@ def next_steps(result: Result, target: TargetResult) -> Iterator[Line]:
     elif target.verdict == "error":
         yield "Fix the cause, then run the same command again: the work done is kept."
     elif target.verdict == "inconclusive" or target.remaining:
-        yield [
-            "Run the same command again, or ",
-            literal(f"perfbisect resume {result.run}"),
-            ": it goes on from here.",
-        ]
+        command = literal(f"perfbisect resume {result.run}")
+        yield ["Run the same command again, or ", command, ": it goes on from here."]
     elif target.verdict == "compared":
         yield from _after_comparison(result, target)
 
 
-def _other_gaps(result: Result, target: TargetResult) -> list[SweepCell]:
-    """The widest first. Their cause may be another commit."""
-    cells = target.sweep.cells if target.sweep and target.sweep.chosen else []
-    others = [cell for cell in cells if not cell.chosen and options_of(cell) and sought(cell.metrics, result)]
-    return sorted(others, key=lambda cell: -max(map(changes.size, sought(cell.metrics, result))))
+def _could_be_explained(steps: Sequence[StepFindings]) -> bool:
+    """Return whether a compiled commit is named, and --explain has said nothing so far."""
+    parts = list(steps)
+    for step in steps:
+        parts += upstream_steps(step)
+    if any(explanations(part) for part in parts):
+        return False
+    return any(part[0].kind == "commit" and _was_compiled(part) for part in parts)
 
 
-def _after_step(result: Result, step: Findings) -> Iterator[Line]:
-    name = Names(result).name(step[0].commits[-1])
-    if (released := step[0].releases) and not released.from_source:
-        if released.packaging:
+def _was_compiled(step: StepFindings) -> bool:
+    releases = step[0].releases
+    return releases is None or releases.from_source
+
+
+def _to_narrow(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
+    first = step[0]
+    if first.releases and not first.releases.from_source:
+        if first.releases.packaging:
             yield "Compare how the two releases were built: the compiler, its options and the libraries."
-    elif step[0].kind == "range":
+    elif first.kind == "range":
+        last = names.name(first.commits[-1])
         yield [
             "To narrow the range, give `--patch FILE` with a fix that lets the commits before ",
-            name,
+            last,
             " run.",
         ]
-    if result.find == "faster":
-        return
-    remedies = [remedy for finding in step for remedy in finding.remedies]
-    best = max(remedies, key=lambda remedy: remedy.recovers or 0, default=None)
-    if best and (best.recovers or 0) >= WORTH_USING:
+
+
+def _to_recover(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
+    """Yield the ways to get back the speed that a step lost."""
+    remedies = []
+    for finding in step:
+        remedies += [remedy for remedy in finding.remedies if (remedy.recovers or 0) >= _LEAST_RECOVERY]
+    if remedies:
+        best = max(remedies, key=lambda remedy: remedy.recovers or 0)
         yield ["As a workaround, run with ", literal(best.args), "."]
+
     for part in (step, *upstream_steps(step)):
-        name = Names(result).name(part[0].commits[-1])
+        culprit = names.name(part[0].commits[-1])
         for explanation in explanations(part):
             if explanation.same_output and explanation.same_output.status == "no":
-                yield ["Before reverting ", name, ", check which output is right: it may be a fix."]
+                yield ["Before reverting ", culprit, ", check which output is right: it may be a fix."]
             if explanation.tip and explanation.tip.status == "no":
-                yield ["Update: the branch tip no longer has the slowdown of ", name, "."]
+                yield ["Update: the branch tip no longer has the slowdown of ", culprit, "."]
             elif explanation.patch and explanation.has_lines:
                 command = literal(f"git apply {shlex.quote(explanation.patch)}")
-                yield ["To undo only those lines, run ", command, " on ", name, "."]
+                yield ["To undo only those lines, run ", command, " on ", culprit, "."]
 
 
-def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
-    if contrary(target.metrics, result):
-        command = Fragment(one_line(_other_search(result), _LONGEST_COMMAND), code=True)
-        yield ["The ends differ the other way. ", command, " looks for that commit."]
+def _other_gaps_of_the_sweep(result: Result, target: TargetResult) -> Iterator[TextLine]:
+    """Yield how to bisect the widest gaps that a sweep did not follow. Their cause may be another commit."""
+    if not target.sweep or not target.sweep.chosen:
+        return
+    others = []
+    for cell in target.sweep.cells:
+        gaps = sought_changes(cell.metrics, result)
+        options = options_of_cell(cell)
+        if gaps and options and not cell.chosen:
+            others.append((gaps, options))
+    others.sort(key=lambda other: -max(map(magnitude, other[0])))
+    for gaps, options in others[:_MAX_OTHER_GAPS]:
+        seen = list_percentages(gaps, result)
+        yield [
+            "The sweep also saw ",
+            seen,
+            ". To bisect that, replace `--sweep` with ",
+            literal(options),
+            ".",
+        ]
+
+
+def _after_no_change(result: Result, target: TargetResult) -> Iterator[TextLine]:
+    if contrary_changes(target.metrics, result):
+        opposite = Fragment(one_line(_opposite_search(result), _LONGEST_COMMAND), code=True)
+        yield ["The ends differ the other way. ", opposite, " looks for that commit."]
     if any(other.findings for other in result.targets):
-        return  # the report's change was reproduced, on another target
+        return  # The change was reproduced on another target.
+
     if result.project == "custom" and not target.metrics:
         yield "If the ends should differ, add what the workload reads to `keep` under `[project]`."
     if target.model and target.model.generated:
@@ -134,30 +197,112 @@ def _after_no_change(result: Result, target: TargetResult) -> Iterator[Line]:
     if target.model and target.model.twin:
         yield "Try the real model, with all its layers: a twin hides a change that depends on the weights."
     if result.runs_a_model and not target.sweep:
-        command = literal(
-            f"perfbisect {_ends(result)} --sweep" + " --find faster" * (result.find == "faster")
-        )
-        tries = "looks for the gap under other settings, and without `--model` under other models too"
-        yield [command, f", with the same options, {tries}."]
-    if result.project == "llama.cpp" and "llama-bench" in target.workload:
+        command = f"{_bare_bisect(result)} --sweep"
+        if result.find == "faster":
+            command += " --find faster"
+        yield [
+            literal(command),
+            ", with the same options, looks for the gap under other settings, "
+            "and without `--model` under other models too.",
+        ]
+    project = facts_of(result.project)
+    if project.server_program and project.benchmark_program and project.benchmark_program in target.workload:
         yield "If it showed in the server, add `--workload server`."
     yield "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."
 
 
-def _other_search(result: Result) -> str:
+def _after_comparison(result: Result, target: TargetResult) -> Iterator[TextLine]:
+    differing = [change for change in clear_changes(target.metrics, result) if not change.before_target]
+    if not differing or result.commit_count <= 1:  # One commit leaves nothing to search.
+        return
+    largest = by_magnitude(losses_or_all(differing))[0]
+    command = _bare_bisect(result)
+    if not is_worse(largest):
+        command += " --find faster"
+    if largest.setting:
+        command += f" -- {largest.setting}"
+    yield [literal(command), ", with the same options, finds the commit."]
+
+
+def _bare_bisect(result: Result) -> str:
+    names = CommitNames(result)
+    return shlex.join(["perfbisect", names.brief(result.good), names.brief(result.bad)])
+
+
+def _opposite_search(result: Result) -> str:
     """Return the run's own command, turned to the opposite direction."""
-    own, separator, workload = (result.command or f"perfbisect {_ends(result)}").partition(" -- ")
-    return f"{own.replace(' --find faster', '')} --find {OPPOSITE[result.find]}{separator}{workload}"
+    command = result.command or _bare_bisect(result)
+    own, separator, workload_args = command.partition(" -- ")
+    own = own.replace(" --find faster", "")
+    return f"{own} --find {OPPOSITE[result.find]}{separator}{workload_args}"
 
 
-def _after_comparison(result: Result, target: TargetResult) -> Iterator[Line]:
-    differing = [c for c in target.metrics if changes.moved(c, result) and not c.before_target]
-    if differing and result.commit_count > 1:  # one commit leaves nothing to search
-        largest = changes.largest_first([c for c in differing if changes.worse(c)] or differing)[0]
-        command = f"perfbisect {_ends(result)}" + " --find faster" * (not changes.worse(largest))
-        command += f" -- {largest.setting}" if largest.setting else ""
-        yield [literal(command), ", with the same options, finds the commit."]
+def command_options(result: Result) -> tuple[list[tuple[str, str]], list[str]]:
+    """Return the options of the run's command, each with its value, and the workload's arguments.
+
+    A switch has an empty value. A result from elsewhere may hold any text, which then gives nothing.
+    """
+    try:
+        words = shlex.split(result.command)
+    except ValueError:
+        return [], []
+    end = words.index("--") if "--" in words else len(words)
+    options = []
+    for word, following in pairwise([*words[:end], ""]):
+        flag, equals, attached = word.partition("=")
+        if flag not in SYNTAX:
+            continue
+        if not SYNTAX[flag].value:
+            options.append((flag, ""))
+        else:
+            options.append((flag, attached if equals else following))
+    return options, words[end + 1 :]
 
 
-def _ends(result: Result) -> str:
-    return shlex.join(map(Names(result).brief, (result.good, result.bad)))
+def commands_for_other_machines(result: Result) -> Iterator[Listing]:
+    """Yield the commands that go on where there is a compiler, or where the change was seen."""
+    findings = [finding for target in result.targets for finding in target.findings]
+    commands = [each.releases.command for each in findings if each.releases and each.releases.command]
+    for command in list(dict.fromkeys(commands))[:_MAX_SOURCE_COMMANDS]:
+        title = "To finish from source, where there is a compiler"
+        if _MODEL_FROM_A_FILE.search(command):
+            title += ", give the model's path in"
+        yield Listing(f"{title}:", command, "sh", Rank.CONCLUSION)
+
+    is_missed = not findings and any(target.verdict == "not_reproduced" for target in result.targets)
+    if is_missed and result.kind == "bisect" and result.runs_a_model and result.command:
+        yield _command_for_the_reporter(result)
+
+
+def _command_for_the_reporter(result: Result) -> Listing:
+    """Return the same search on published binaries, for the machine that showed the change."""
+    names = CommitNames(result)
+    words = ["perfbisect"]
+    if not any(target.look_back for target in result.targets):
+        words.append(names.brief(result.good))
+    words += [names.brief(result.bad), "--releases", "--project", result.project]
+
+    options, workload_args = command_options(result)
+    for flag, value in options:
+        if flag in _PORTABLE_OPTIONS:
+            words.append(flag)
+            if SYNTAX[flag].value:
+                words.append(value)
+
+    title: list[TextLine] = [
+        "On the machine that showed the change, this needs only perfbisect, Python and git."
+    ]
+    model = dict(options).get("--model", "").removeprefix("twin:")
+    if not model.startswith("hf:"):
+        model = _REPORTERS_MODEL
+        title += [" Give the model's path for ", literal(model), "."]
+    title += [
+        " Send back ",
+        literal(f"{_REPORTERS_FOLDER}/result.json"),
+        ", which `perfbisect report` renders:",
+    ]
+
+    words += ["--model", model, "--out", _REPORTERS_FOLDER]
+    if workload_args:
+        words += ["--", *workload_args]
+    return Listing(title, shlex.join(words), "sh", Rank.CONCLUSION)

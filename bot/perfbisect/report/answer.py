@@ -1,16 +1,30 @@
-"""The one line that answers the question, for a whole run and for each target."""
+"""The line that answers a bisect or a comparison, for a whole run and for each of its targets."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from perfbisect.options import OPPOSITE
-from perfbisect.report import changes
-from perfbisect.report.caveats import leading_doubt, leads_with_slow_launches, slow_launches
-from perfbisect.report.names import Names
-from perfbisect.report.text import Line, literal, plural, series, strong
-from perfbisect.result import Change, Finding, Result, TargetResult, Verdict
+from perfbisect.projects.names import UPSTREAM
+from perfbisect.report.document import TextLine, literal, plural, series, strong
+from perfbisect.report.phrases import (
+    CommitNames,
+    by_magnitude,
+    clear_changes,
+    contrary_changes,
+    describe_changes,
+    is_worse,
+    literal_or_as_given,
+    losses_or_all,
+    magnitude,
+    metric_and_percent,
+    shared_parts,
+    sought_changes,
+    split_error,
+    unconfirmed_gaps,
+)
+from perfbisect.result import Change, Doubt, Finding, Result, SlowLaunches, TargetResult, Verdict
 
-MAX_NAMED = 3
-STATES: dict[Verdict, str] = {
+VERDICT_WORDS: dict[Verdict, str] = {
     "culprit": "culprit found",
     "range": "a range of commits",
     "gradual": "gradual",
@@ -19,268 +33,367 @@ STATES: dict[Verdict, str] = {
     "error": "failed",
     "compared": "compared",
 }
+_MAX_NAMED_STEPS = 3
+_SIDE_NAMES = {"compare": ("the first side", "the second"), "check": ("the base", "the change")}
+_BETWEEN_FLAGS = r" (?=--?[a-z])"
 
-Findings = list[Finding]  # of one step, which is a commit or a range; one for each metric
+# A step lies in one commit or one range, and has a finding for each metric that it changed.
+StepFindings = list[Finding]
 
 
-def steps(findings: Iterable[Finding]) -> list[Findings]:
-    by_commits: dict[tuple[str, ...], Findings] = {}
+class SharedStep(NamedTuple):
+    """A step as its first target found it, with the names of all the targets that did."""
+
+    findings: StepFindings
+    targets: list[str]
+
+
+def group_into_steps(findings: Iterable[Finding]) -> list[StepFindings]:
+    """Group findings by the step that they belong to."""
+    steps: dict[object, StepFindings] = {}
     for finding in findings:
         if finding.commits:
-            by_commits.setdefault(_identity(finding), []).append(finding)
-    return list(by_commits.values())
+            steps.setdefault(_step_key(finding), []).append(finding)
+    return list(steps.values())
 
 
-def _identity(finding: Finding) -> tuple[str, ...]:
-    """A commit may make part of a step, and the packaging of its release the rest."""
-    return *finding.commits, *["packaging"] * is_packaging([finding])
+def upstream_steps(step: StepFindings) -> list[StepFindings]:
+    """Return the steps in the upstream project that a merge brought in."""
+    return group_into_steps(finding.upstream for finding in step if finding.upstream)
 
 
-def is_packaging(step: Findings) -> bool:
-    return bool(step[0].releases and step[0].releases.packaging)
+def steps_across(result: Result) -> list[SharedStep]:
+    """Return each step of a run once, however many targets found it."""
+    shared: dict[object, SharedStep] = {}
+    for target in result.targets:
+        for step in group_into_steps(target.findings):
+            shared.setdefault(_step_key(step[0]), SharedStep(step, [])).targets.append(target.name)
+    return list(shared.values())
 
 
-def upstream_steps(step: Findings) -> list[Findings]:
-    return steps(finding.upstream for finding in step if finding.upstream)
+def _step_key(finding: Finding) -> object:
+    # A commit may make one step, and the packaging of its release another.
+    return tuple(finding.commits), _is_packaging(finding)
 
 
-def names_a_commit(step: Findings) -> bool:
+def _is_packaging(finding: Finding) -> bool:
+    return finding.releases is not None and finding.releases.packaging
+
+
+def _names_a_commit(step: StepFindings) -> bool:
     return any(part[0].kind == "commit" for part in (step, *upstream_steps(step)))
 
 
-def steps_across(result: Result) -> list[tuple[Findings, list[str]]]:
-    """Each step as its first target found it, with the names of all the targets that did."""
-    seen: dict[tuple[str, ...], tuple[Findings, list[str]]] = {}
-    for target in result.targets:
-        for step in steps(target.findings):
-            seen.setdefault(_identity(step[0]), (step, []))[1].append(target.name)
-    return list(seen.values())
-
-
-def joint_answer(result: Result) -> Line:
-    """For a run on several targets."""
-    if found := steps_across(result):
-        return _found(result, found, first_line=True)
+def joint_answer(result: Result) -> TextLine:
+    """Return the answer of a run on several targets."""
+    steps = steps_across(result)
+    if steps:
+        return _steps_answer(result, steps, link_pull_requests=True)
     if not result.targets:
         return strong("No target has reported a result.")
-    if compared := [target for target in result.targets if target.verdict == "compared"]:
-        return _compared_targets(result, compared)
-    by_state: dict[str, list[Line]] = {}
+    compared = [target for target in result.targets if target.verdict == "compared"]
+    if compared:
+        return _joint_comparison_answer(result, compared)
+
+    by_state: dict[str, list[TextLine]] = {}
     for target in result.targets:
-        by_state.setdefault(STATES[target.verdict] + _on_generated(target), []).append(literal(target.name))
-    states = ([f"{state}: ", series(names, most=4)] for state, names in by_state.items())
+        state = VERDICT_WORDS[target.verdict] + _on_random_weights(target)
+        by_state.setdefault(state, []).append(literal(target.name))
+    states: list[TextLine] = [[f"{state}: ", series(names, most=4)] for state, names in by_state.items()]
     lead = "No commit is named" if result.kind == "bisect" else "No comparison finished"
-    return [strong(lead), " (", series(states, "; "), ").", _where_ends_differ(result)]
+    answer: list[TextLine] = [strong(lead), " (", series(states, "; "), ")."]
+    largest = _largest_clear_change(result, result.targets)
+    if largest:
+        change, target = largest
+        gap = describe_changes([change], result)
+        answer += [" The ends differ most on ", literal(target.name), ": ", gap, "."]
+    return answer
 
 
-def target_answer(result: Result, target: TargetResult, *, first_line: bool) -> Line:
-    names = Names(result := result.seen_from(target))
-    good, bad = names.name(result.good), names.name(result.bad)
-    if found := steps(target.findings):
-        return _found(result, [(step, []) for step in found], first_line=first_line)
-    match target.verdict:
-        case "not_reproduced":
-            return _not_reproduced(result, target)
-        case "gradual":
-            gap = changes.phrase(sought(target.metrics, result) or target.metrics, result)
-            step = f", but no step is seen to reach {result.min_effect * 100:g}%, so no commit is named."
-            ends: Line = [good, " and ", bad, " differ", [" in ", gap] if gap else ""]
-            return [strong("Gradual:"), " ", ends, step, _possible(target.largest_possible, "step")]
-        case "error":
-            cause = (target.error or "").strip().partition("\n")[0]
-            return [strong("Failed:"), " ", cause or "no cause given."]
-        case "compared":
-            return [_compared(result, target), _doubt(result, target)]
-        case _ if result.kind == "compare":
-            gap = changes.so_far(target.metrics, result)
-            return [strong("Inconclusive:"), " the comparison did not finish.", gap]
-        case _ if target.look_back and not target.look_back.good:
-            return [strong("Inconclusive:"), " no older commit has differed from ", bad, " yet."]
-        case _ if target.obstacle:
-            return [strong("Inconclusive:"), " ", target.stopped or "", " ", still_open(result, target)]
-        case _:
-            where = [" ", still_open(result, target)] if target.remaining else ""
-            return [strong("Inconclusive:"), " no commit is named yet.", where]
+def target_answer(result: Result, target: TargetResult, *, link_pull_requests: bool) -> TextLine:
+    """Return the answer of one target."""
+    result = result.seen_from(target)
+    steps = [SharedStep(step, []) for step in group_into_steps(target.findings)]
+    if steps:
+        return _steps_answer(result, steps, link_pull_requests=link_pull_requests)
+    if target.verdict == "not_reproduced":
+        return _not_reproduced_answer(result, target)
+    if target.verdict == "gradual":
+        return _gradual_answer(result, target)
+    if target.verdict == "error":
+        cause, _ = split_error(target)
+        return [strong("Failed:"), " ", cause or "no cause given."]
+    if target.verdict == "compared":
+        return [_comparison_answer(result, target), _doubt_sentence(result, target)]
+    return [strong("Inconclusive:"), " ", _why_inconclusive(result, target)]
 
 
-def _not_reproduced(result: Result, target: TargetResult) -> Line:
-    names = Names(result)
-    good, bad = names.name(result.good), names.name(result.bad)
-    lead = strong(f"Not reproduced{_on_generated(target)}:")
-    same_way = sought(target.metrics, result)
-    other_way = contrary(target.metrics, result)
-    # With --metric, the table has rows that were not searched.
-    searched = target.largest_possible.keys()
-    unsearched = [each for each in same_way if each.metric not in searched]
-    where: Line = [" in ", series(map(literal, searched), most=3)] if unsearched and searched else ""
-    claim: Line = [bad, f" is not measurably {result.find} than ", good, where, " here."]
-    if target.look_back and not target.look_back.good:
-        tried = plural(sum(not each.skipped for each in target.look_back.tried), "older commit")
-        claim = [
-            bad,
-            f" is not measurably {result.find} than any of {tried}",
-            where,
-            " here, back to ",
-            good,
-            ".",
-        ]
-    if target.variation and same_way:
-        claim = [good, " and ", bad, " differ by no more than builds of harmless commits do."]
-    elif same_way:
-        claim = [
-            claim,
-            f" Not confirmed, but measured {result.find}: ",
-            changes.phrase(same_way, result),
-            ".",
-        ]
-    if other_way:
-        claim = [claim, f" It is {OPPOSITE[result.find]}: ", changes.phrase(other_way, result), "."]
-    if target.slow_launches and leads_with_slow_launches(result, target):
-        return [lead, " a usual launch of ", claim, " ", slow_launches(target.slow_launches, result)]
-    settled = {each.metric for each in other_way}
-    bounds = {metric: bound for metric, bound in target.largest_possible.items() if metric not in settled}
-    return [lead, " ", claim, _doubt(result, target), _possible(bounds)]
+def identify_step(step: StepFindings, names: CommitNames, *, link_pull_requests: bool) -> TextLine:
+    """Say what made a step: a commit, a range, a release's packaging, or a merge of upstream commits."""
+    first = step[0]
+    merged_steps = [] if names.upstream else upstream_steps(step)
+    cause: TextLine
+    if first.releases and first.releases.packaging:
+        good = names.name(first.releases.good)
+        bad = names.name(first.releases.bad)
+        cause = ["how release ", bad, " was built, against ", good]
+    elif first.kind == "commit":
+        cause = names.culprit(first.commits[0], link_pull_request=link_pull_requests)
+        if merged_steps:
+            cause = ["merge ", cause]
+    else:
+        oldest = names.hash_and_label(first.commits[0])
+        newest = names.hash_and_label(first.commits[-1])
+        cause = [f"one of {plural(len(first.commits), 'commit')}, ", oldest, " to ", newest]
+    if not merged_steps:
+        return cause
+
+    upstream_names = CommitNames(names.result, upstream=True)
+    upstream_causes = []
+    for merged in merged_steps:
+        upstream_cause = identify_step(merged, upstream_names, link_pull_requests=link_pull_requests)
+        if merged[0].kind == "commit":
+            upstream_cause = ["commit ", upstream_cause]
+        upstream_causes.append(upstream_cause)
+    return [cause, f", through {UPSTREAM.title} ", series(upstream_causes, " and ", _MAX_NAMED_STEPS)]
 
 
-def _doubt(result: Result, target: TargetResult) -> Line:
-    doubt = leading_doubt(result, target)
-    return [" ", doubt.summary] if doubt else ""
+def side_names(result: Result, target: TargetResult) -> tuple[TextLine, TextLine]:
+    """Return what `before` and `after` of the target's own metrics stand for."""
+    if target.before_target:
+        return literal(target.before_target), literal(target.name)
+    names = CommitNames(result)
+    return names.name(result.good), names.name(result.bad)
 
 
-def _largest_move(result: Result, targets: Sequence[TargetResult]) -> tuple[Change, TargetResult] | None:
-    moves = [(c, target) for target in targets for c in target.metrics if changes.moved(c, result)]
-    return max(moves, key=lambda move: changes.size(move[0]), default=None)
-
-
-def _where_ends_differ(result: Result) -> Line:
-    move = _largest_move(result, result.targets)
-    if not move:
-        return ""
-    change, target = move
-    return [" The ends differ most on ", literal(target.name), ": ", changes.phrase([change], result), "."]
-
-
-def still_open(result: Result, target: TargetResult) -> Line:
-    names = Names(result)
-    spans = ((names.name(span.good), " and ", names.name(span.bad)) for span in target.remaining)
+def still_open(result: Result, target: TargetResult) -> TextLine:
+    """Return a sentence that lists the spans which remain to be searched."""
+    names = CommitNames(result)
+    spans: list[TextLine] = [
+        [names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining
+    ]
     return ["Still open: between ", series(spans, "; between ", 5), "."]
 
 
-def sought(measured: Sequence[Change], result: Result) -> list[Change]:
-    """Those that moved in the direction that the run looks for."""
-    return [c for c in measured if changes.moved(c, result) and changes.worse(c) == (result.find == "slower")]
+def doubt_in_answer(result: Result, target: TargetResult) -> Doubt | None:
+    """Return the doubt that a target's answer states, so that no notice needs to repeat it."""
+    if target.verdict not in ("not_reproduced", "compared") or answer_tells_of_slow_launches(result, target):
+        return None
+    return target.doubts[0] if target.doubts else None
 
 
-def contrary(measured: Sequence[Change], result: Result) -> list[Change]:
-    """Those that moved the other way."""
-    same_way = sought(measured, result)
-    return [change for change in measured if changes.moved(change, result) and change not in same_way]
+def answer_tells_of_slow_launches(result: Result, target: TargetResult) -> bool:
+    """Return whether the ends of a bisect differ only in how often a launch is slow."""
+    if not target.slow_launches or not target.slow_launches.beyond_chance:
+        return False
+    return result.kind == "bisect" and target.verdict == "not_reproduced"
 
 
-def identify(step: Findings, names: Names, *, link: bool) -> Line:
-    """Who did it: a commit, a range, or a merge through a commit of llama.cpp."""
-    first = step[0]
-    through = [] if names.upstream else upstream_steps(step)
-    who: Line
-    if first.releases and is_packaging(step):
-        good, bad = names.name(first.releases.good), names.name(first.releases.bad)
-        who = ["how release ", bad, " was built, against ", good]
-    elif first.kind == "commit":
-        who = ["merge " if through else "", names.culprit(first.commits[0], link_pull_request=link)]
-    else:
-        ends = [names.both(first.commits[0]), " to ", names.both(first.commits[-1])]
-        who = [f"one of {plural(len(first.commits), 'commit')}, ", ends]
-    merged = Names(names.result, upstream=True)
-    inner = (("commit " * (s[0].kind == "commit"), identify(s, merged, link=link)) for s in through)
-    return (who, ", through llama.cpp ", series(inner, " and ", MAX_NAMED)) if through else who
+def slow_launches_sentence(slow: SlowLaunches, result: Result) -> TextLine:
+    """Return a sentence that says how many launches were slow on each side."""
+    good, bad = _SIDE_NAMES.get(result.kind, ("GOOD", "BAD"))
+    counts = f"{slow.good[0]} of {slow.good[1]} at {good}, {slow.bad[0]} of {slow.bad[1]} at {bad}"
+    return ["Some launches were slow (", metric_and_percent(slow.metric, slow.change), f"): {counts}."]
 
 
-def sides(result: Result, target: TargetResult) -> tuple[Line, Line]:
-    """What `before` and `after` of the target's own metrics stand for."""
-    if target.before_target:
-        return literal(target.before_target), literal(target.name)
-    return Names(result).name(result.good), Names(result).name(result.bad)
-
-
-def _found(result: Result, found: list[tuple[Findings, list[str]]], *, first_line: bool) -> Line:
-    found = sorted(found, key=lambda entry: not names_a_commit(entry[0]))
-    named = sum(names_a_commit(step) for step, _ in found)
-    noun = "culprit" if result.find == "slower" else "speed-up"
-    if not named:
-        lead = "Packaging" if all(is_packaging(step) for step, _ in found) else "No single commit"
-    elif len(found) == 1:
-        lead = noun.capitalize()
-    else:
-        lead = plural(len(found), noun if named == len(found) else "step")
-    linked: set[str] = set()
-    parts: list[Line] = []
-    for step, targets in found:
-        # Two merges, or a merge and a range, may lead to one upstream commit.
+def _steps_answer(result: Result, steps: Sequence[SharedStep], *, link_pull_requests: bool) -> TextLine:
+    steps = sorted(steps, key=lambda step: not _names_a_commit(step.findings))
+    names = CommitNames(result)
+    already_named: set[str] = set()
+    clauses = []
+    for step, targets in steps:
+        # Two merges, or a merge and a range, may lead to one upstream commit, which is linked only once.
         commits = {part[0].commits[0] for part in (step, *upstream_steps(step))}
-        who = identify(step, Names(result), link=first_line and not commits & linked)
-        linked |= commits
-        where: Line = [" on ", literal(targets[0])] if targets else ""
-        also = [", also found on ", series(map(literal, targets[1:]), most=4)] if targets[1:] else ""
-        comma = "," if step[0].kind == "range" or upstream_steps(step) else ""
-        parts.append([who, f"{comma} changed ", changes.phrase(step, result), where, also])
-    return [strong(f"{lead}:"), " ", series(parts, "; ", MAX_NAMED), "."]
+        link = link_pull_requests and commits.isdisjoint(already_named)
+        already_named |= commits
+
+        clause = [identify_step(step, names, link_pull_requests=link)]
+        if step[0].kind == "range" or upstream_steps(step):
+            clause.append(",")
+        clause += [" changed ", describe_changes(step, result)]
+        if targets:
+            clause += [" on ", literal(targets[0])]
+        if len(targets) > 1:
+            clause += [", also found on ", series(map(literal, targets[1:]), most=4)]
+        clauses.append(clause)
+    lead = _steps_lead(result, [step.findings for step in steps])
+    return [strong(f"{lead}:"), " ", series(clauses, "; ", _MAX_NAMED_STEPS), "."]
 
 
-def _on_generated(target: TargetResult) -> str:
-    if target.verdict != "not_reproduced" or not (model := target.model):
+def _steps_lead(result: Result, steps: Sequence[StepFindings]) -> str:
+    """Return the first words of an answer that has steps, such as "Culprit" or "2 steps"."""
+    if not any(map(_names_a_commit, steps)):
+        if all(_is_packaging(step[0]) for step in steps):
+            return "Packaging"
+        return "No single commit"
+    noun = "culprit" if result.find == "slower" else "speed-up"
+    if len(steps) == 1:
+        return noun.capitalize()
+    if all(map(_names_a_commit, steps)):
+        return plural(len(steps), noun)
+    return plural(len(steps), "step")
+
+
+def _gradual_answer(result: Result, target: TargetResult) -> TextLine:
+    names = CommitNames(result)
+    good = names.name(result.good)
+    bad = names.name(result.bad)
+    answer: list[TextLine] = [strong("Gradual:"), " ", good, " and ", bad, " differ"]
+    gaps = sought_changes(target.metrics, result) or target.metrics
+    if gaps:
+        answer += [" in ", describe_changes(gaps, result)]
+    answer.append(f", but no step is seen to reach {result.min_effect * 100:g}%, so no commit is named.")
+    answer.append(_still_possible(target.largest_possible, "step"))
+    return answer
+
+
+def _why_inconclusive(result: Result, target: TargetResult) -> TextLine:
+    if result.kind == "compare":
+        return ["the comparison did not finish.", unconfirmed_gaps(target.metrics, result)]
+    if target.look_back and not target.look_back.good:
+        return ["no older commit has differed from ", CommitNames(result).name(result.bad), " yet."]
+    if target.obstacle:
+        return [target.stopped or "", " ", still_open(result, target)]
+    if target.remaining:
+        return ["no commit is named yet. ", still_open(result, target)]
+    return "no commit is named yet."
+
+
+def _not_reproduced_answer(result: Result, target: TargetResult) -> TextLine:
+    names = CommitNames(result)
+    same_way = sought_changes(target.metrics, result)
+    other_way = contrary_changes(target.metrics, result)
+    claim: list[TextLine]
+    if target.variation and same_way:
+        claim = [names.name(result.good), " and ", names.name(result.bad)]
+        claim.append(" differ by no more than builds of harmless commits do.")
+    else:
+        claim = [_no_difference_sentence(result, target)]
+        if same_way:
+            claim += [
+                f" Not confirmed, but measured {result.find}: ",
+                describe_changes(same_way, result),
+                ".",
+            ]
+    if other_way:
+        claim += [f" It is {OPPOSITE[result.find]}: ", describe_changes(other_way, result), "."]
+
+    lead = strong(f"Not reproduced{_on_random_weights(target)}:")
+    if target.slow_launches and answer_tells_of_slow_launches(result, target):
+        return [lead, " a usual launch of ", claim, " ", slow_launches_sentence(target.slow_launches, result)]
+    settled = {change.metric for change in other_way}
+    bounds = {metric: bound for metric, bound in target.largest_possible.items() if metric not in settled}
+    return [lead, " ", claim, _doubt_sentence(result, target), _still_possible(bounds, "change")]
+
+
+def _no_difference_sentence(result: Result, target: TargetResult) -> TextLine:
+    names = CommitNames(result)
+    # With --metric, the table has rows that were not searched, and one of those may have moved.
+    searched = target.largest_possible.keys()
+    in_metrics: TextLine = ""
+    if searched and any(change.metric not in searched for change in sought_changes(target.metrics, result)):
+        in_metrics = [" in ", series(map(literal, searched), most=3)]
+
+    start: TextLine = [names.name(result.bad), f" is not measurably {result.find} than "]
+    good = names.name(result.good)
+    if target.look_back and not target.look_back.good:
+        measured = [older for older in target.look_back.tried if not older.skipped]
+        older_commits = plural(len(measured), "older commit")
+        return [start, f"any of {older_commits}", in_metrics, " here, back to ", good, "."]
+    return [start, good, in_metrics, " here."]
+
+
+def _on_random_weights(target: TargetResult) -> str:
+    """Return the words that limit "not reproduced" to a model with random weights, if one was used."""
+    if target.verdict != "not_reproduced" or not target.model:
         return ""
-    return " on a twin" if model.twin else " on the generated model" * model.generated
+    if target.model.twin:
+        return " on a twin"
+    if target.model.generated:
+        return " on the generated model"
+    return ""
 
 
-def _possible(largest: Mapping[str, float], what: str = "change") -> Line:
-    bounds = sorted(largest.items(), key=lambda bound: -abs(bound[1]))
-    listed = series(([literal(metric), f" {changes.percent(bound)}"] for metric, bound in bounds), most=3)
-    return [f" The largest {what} still possible: ", listed, "."] if bounds else ""
+def _still_possible(bounds: Mapping[str, float], noun: str) -> TextLine:
+    if not bounds:
+        return ""
+    metrics = sorted(bounds, key=lambda metric: -abs(bounds[metric]))
+    listed = series((metric_and_percent(metric, bounds[metric]) for metric in metrics), most=3)
+    return [f" The largest {noun} still possible: ", listed, "."]
 
 
-def _compared(result: Result, target: TargetResult) -> Line:
-    before, after = sides(result, target)
-    across = target.before_target and result.good == result.bad
-    pair: Line = [after, " against ", before, [" at ", Names(result).name(result.bad)] if across else ""]
-    differing = [change for change in target.metrics if changes.moved(change, result)]
+def _doubt_sentence(result: Result, target: TargetResult) -> TextLine:
+    doubt = doubt_in_answer(result, target)
+    return [" ", doubt.summary] if doubt else ""
+
+
+def _comparison_answer(result: Result, target: TargetResult) -> TextLine:
     if not target.metrics:
         return [strong("Nothing to compare:"), " no metric was measured on both sides."]
-    if not differing and target.doubts:
-        return [strong("Compared:"), " ", pair, ". Their usual figures show no clear difference."]
-    if not differing and target.stopped:
-        return [strong("No clear difference so far:"), " ", pair, "."]
+    before, after = side_names(result, target)
+    pair = [after, " against ", before]
+    if target.before_target and result.good == result.bad:
+        pair += [" at ", CommitNames(result).name(result.bad)]
+
+    differing = clear_changes(target.metrics, result)
     if not differing:
+        if target.doubts:
+            return [strong("Compared:"), " ", pair, ". Their usual figures show no clear difference."]
+        if target.stopped:
+            return [strong("No clear difference so far:"), " ", pair, "."]
         return [strong("No clear difference:"), " ", pair, "."]
-    cells = {change.setting for change in target.metrics}
-    if len(cells) == 1:
-        return [strong("Compared:"), " ", pair, ", ", changes.phrase(differing, result), "."]
-    # A gap that is a loss matters more than a gain in another cell.
-    gap = [change for change in differing if changes.worse(change)] or differing
-    with_gap = {change.setting or "" for change in gap}
-    shared = changes.shared_parts(sorted(with_gap), r" (?=--?[a-z])")
-    everywhere = changes.shared_parts((cell or "" for cell in cells), r" (?=--?[a-z])")
-    telling = " ".join(part for part in shared if part not in everywhere)
-    largest = changes.largest_first(gap)[0]
-    return [
-        [strong("Compared:"), " ", pair, f" is {'worse' if changes.worse(largest) else 'better'}"],
-        f" in {len(with_gap)} of {len(cells)} settings",
-        [", all with ", literal(telling)] if telling and len(with_gap) > 1 else "",
-        [". The gap is largest ", "with " * bool(largest.setting), changes.setting_of(largest), ": "],
-        [changes.phrase([largest], result), "."],
-    ]
+    settings = {change.setting for change in target.metrics}
+    if len(settings) == 1:
+        return [strong("Compared:"), " ", pair, ", ", describe_changes(differing, result), "."]
+    return [strong("Compared:"), " ", pair, _where_a_sweep_differs(result, differing, settings)]
 
 
-def _compared_targets(result: Result, compared: Sequence[TargetResult]) -> Line:
-    move = _largest_move(result, compared)
-    doubts = [[" On ", literal(t.name), ":", _doubt(result, t)] for t in compared if t.doubts][:1]
-    if not move and doubts:
-        return [strong("Compared:"), " the usual figures show no clear difference.", doubts]
-    if not move:
-        quiet = series((literal(target.name) for target in compared), most=4)
-        if any(target.stopped for target in compared):
-            return [strong("No clear difference so far"), " on ", quiet, "."]
-        return [strong("No clear difference"), " on ", quiet, "."]
-    change, target = move
-    where: Line = [literal(target.name), [" with ", literal(change.setting)] if change.setting else ""]
-    largest = changes.phrase([change], result)
-    return [strong("Compared:"), " the largest change is on ", where, ", ", largest, ".", doubts]
+def _where_a_sweep_differs(
+    result: Result, differing: Sequence[Change], settings: set[str | None]
+) -> TextLine:
+    gaps = losses_or_all(differing)
+    largest = by_magnitude(gaps)[0]
+    with_gap = sorted({change.setting or "" for change in gaps})
+    direction = "worse" if is_worse(largest) else "better"
+    line: list[TextLine] = [f" is {direction} in {len(with_gap)} of {len(settings)} settings"]
+
+    in_every_cell = shared_parts((setting or "" for setting in settings), _BETWEEN_FLAGS)
+    common_flags = [flag for flag in shared_parts(with_gap, _BETWEEN_FLAGS) if flag not in in_every_cell]
+    if common_flags and len(with_gap) > 1:
+        line += [", all with ", literal(" ".join(common_flags))]
+
+    line.append(". The gap is largest ")
+    if largest.setting:
+        line.append("with ")
+    return [line, literal_or_as_given(largest.setting), ": ", describe_changes([largest], result), "."]
+
+
+def _joint_comparison_answer(result: Result, compared: Sequence[TargetResult]) -> TextLine:
+    doubted = [target for target in compared if target.doubts]
+    doubt: TextLine = ""
+    if doubted:
+        doubt = [" On ", literal(doubted[0].name), ":", _doubt_sentence(result, doubted[0])]
+
+    largest = _largest_clear_change(result, compared)
+    if largest:
+        change, target = largest
+        where: list[TextLine] = [literal(target.name)]
+        if change.setting:
+            where += [" with ", literal(change.setting)]
+        gap = describe_changes([change], result)
+        return [strong("Compared:"), " the largest change is on ", where, ", ", gap, ".", doubt]
+    if doubted:
+        return [strong("Compared:"), " the usual figures show no clear difference.", doubt]
+    lead = "No clear difference"
+    if any(target.stopped for target in compared):
+        lead += " so far"
+    return [strong(lead), " on ", series((literal(target.name) for target in compared), most=4), "."]
+
+
+def _largest_clear_change(
+    result: Result, targets: Sequence[TargetResult]
+) -> tuple[Change, TargetResult] | None:
+    candidates = []
+    for target in targets:
+        candidates += [(change, target) for change in clear_changes(target.metrics, result)]
+    return max(candidates, key=lambda candidate: magnitude(candidate[0]), default=None)

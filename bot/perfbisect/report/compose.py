@@ -1,228 +1,381 @@
-"""One result as one document: the wording and order that every format shares."""
+"""Put a result together as one document, in the order that every format shares."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from perfbisect.report import (
-    changes,
-    checked,
-    curves,
-    details,
-    kernels,
-    looking_back,
-    releases,
-    reported,
-    watched,
-)
-from perfbisect.report.advice import next_steps
+from perfbisect.report.advice import commands_for_other_machines, search_advice
 from perfbisect.report.answer import (
-    STATES,
+    VERDICT_WORDS,
+    answer_tells_of_slow_launches,
+    doubt_in_answer,
+    group_into_steps,
     joint_answer,
-    sides,
-    steps,
+    side_names,
+    slow_launches_sentence,
     steps_across,
     still_open,
     target_answer,
 )
-from perfbisect.report.caveats import caveats
-from perfbisect.report.document import Block, Bullets, Folded, Grid, Listing, Paragraph, Rank
-from perfbisect.report.escape import safe_label
-from perfbisect.report.findings import step_blocks
-from perfbisect.report.machines import measured_on
-from perfbisect.report.models import sweep_summary
-from perfbisect.report.names import Names
-from perfbisect.report.text import Line, capped, literal, plural, series, strong
-from perfbisect.result import OtherArguments, Result, TargetResult
+from perfbisect.report.check_report import check_advice, check_answer, check_evidence, doubt_in_check_answer
+from perfbisect.report.details import folded_details, look_back_summary, measured_on, sweep_summary
+from perfbisect.report.document import (
+    Block,
+    Bullets,
+    Folded,
+    Grid,
+    Listing,
+    Paragraph,
+    Rank,
+    TextLine,
+    capped,
+    group_by_line,
+    literal,
+    plural,
+    safe_label,
+    series,
+    strong,
+)
+from perfbisect.report.findings import profile_blocks, step_blocks
+from perfbisect.report.phrases import (
+    CommitNames,
+    by_magnitude,
+    changes_table,
+    figure,
+    marked_percent,
+    metric_and_percent,
+    percent,
+    split_error,
+)
+from perfbisect.report.plots import bar_table, plots_of
+from perfbisect.report.watch_report import headline, no_news_answer, trouble_blocks, untold_news
+from perfbisect.result import Dismissed, Reported, Result, TargetResult
 
-MAX_STEPS = 10
-MAX_COLUMNS = 5
+_MAX_STEPS = 10
+_MAX_METRIC_COLUMNS = 5
+_MAX_REPORTED_ROWS = 20
+_MAX_WORKLOADS = 4
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
+    """Return the blocks of a report. `pending` gives the state of each target that has no result yet."""
     if result.kind == "check":
-        return _check(result, pending)
+        return list(_check(result, pending))
     if result.kind == "watch":
-        return _watch(result)
+        return list(_watch(result)) or [Paragraph(no_news_answer(result), Rank.ANSWER)]
     if len(result.targets) == 1 and not pending:
-        target = result.targets[0]
-        return [
-            Paragraph(target_answer(result, target, first_line=True), Rank.ANSWER),
-            *measured_on([target], named=False),
-            *_evidence(result, target),
-            *_closing(result),
-            *details.folded(result, target),
-        ]
-    return [
-        Paragraph(joint_answer(result), Rank.ANSWER),
-        *measured_on(result.targets, named=True),
-        _overview(result, pending),
-        *_across_targets(result),
-        *_closing(result),
-        *(_folded_target(result, target) for target in result.targets),
-    ]
+        return list(_one_target(result, result.targets[0]))
+    return list(_several_targets(result, pending))
 
 
-def _check(result: Result, pending: Mapping[str, str]) -> list[Block]:
-    named = len(result.targets) + len(pending) > 1
-    blocks: list[Block] = [Paragraph(checked.answer(result, is_whole=not pending), Rank.ANSWER)]
+def _one_target(result: Result, target: TargetResult) -> Iterator[Block]:
+    yield Paragraph(target_answer(result, target, link_pull_requests=True), Rank.ANSWER)
+    yield from measured_on([target], name_targets=False)
+    yield from _evidence(result, target)
+    yield from _closing(result)
+    yield from folded_details(result, target)
+
+
+def _several_targets(result: Result, pending: Mapping[str, str]) -> Iterator[Block]:
+    """Yield each step once, and a line for each target that has none. The rest is folded."""
+    yield Paragraph(joint_answer(result), Rank.ANSWER)
+    yield from measured_on(result.targets, name_targets=True)
+    yield _overview(result, pending)
+
+    steps = steps_across(result)
+    for step, targets in steps[:_MAX_STEPS]:
+        lead: TextLine = ["On ", literal(targets[0]), ", "]
+        yield from step_blocks(step, CommitNames(result), lead, is_named_above=len(steps) == 1)
+    yield from _other_outcomes(result)
+    for target in result.targets:
+        plots = plots_of(result, target) if target.findings else []
+        if plots:
+            yield plots[0]
+            break
+
+    yield from _closing(result)
+    for target in result.targets:
+        blocks = list(_evidence(result, target))
+        for section in folded_details(result, target):
+            blocks += section.blocks
+        yield Folded(f"Details of {safe_label(target.name)}", blocks)
+
+
+def _check(result: Result, pending: Mapping[str, str]) -> Iterator[Block]:
+    yield Paragraph(check_answer(result, is_complete=not pending), Rank.ANSWER)
     if result.good == result.bad:
-        return [*blocks, *map(Paragraph, [*result.notices, checked.last_commit_alone(result)])]
-    blocks += measured_on(result.targets, named=named)
-    blocks += [block for target in result.targets for block in checked.evidence(result, target, named=named)]
-    blocks += [Paragraph([literal(name), f": {state}."]) for name, state in pending.items()]
-    return [
-        *blocks,
-        *_closing(result),
-        *(x for target in result.targets for x in details.folded(result, target)),
-    ]
+        yield from map(Paragraph, result.notices)
+        yield Paragraph(["To check that commit itself, add ", literal(f"--base {result.bad[:9]}~1"), "."])
+        return
+    has_several_targets = len(result.targets) + len(pending) > 1
+    yield from measured_on(result.targets, name_targets=has_several_targets)
+    for target in result.targets:
+        yield from check_evidence(result, target, name_target=has_several_targets)
+    for name, state in pending.items():
+        yield Paragraph([literal(name), f": {state}."])
+    yield from _closing(result)
+    for target in result.targets:
+        yield from folded_details(result, target)
 
 
-def _watch(result: Result) -> list[Block]:
-    blocks = list(watched.troubles(result))
-    for news in (each for each in result.news or () if each.is_new):
-        blocks.append(Paragraph(watched.headline(news), Rank.ANSWER))
-        blocks += measured_on(news.result.targets, named=False)
+def _watch(result: Result) -> Iterator[Block]:
+    yield from trouble_blocks(result)
+    for news in untold_news(result):
+        target = news.result.targets[0]
+        yield Paragraph(headline(news), Rank.ANSWER)
+        yield from measured_on(news.result.targets, name_targets=False)
         if news.kind in ("slowdown", "slide"):
-            found = news.result
-            blocks += [*_evidence(found, found.targets[0]), *_closing(found)]
+            yield from _evidence(news.result, target)
+            yield from _closing(news.result)
         else:
-            blocks += map(Paragraph, news.result.targets[0].notices)
-    return blocks or [Paragraph(watched.no_news(result), Rank.ANSWER)]
-
-
-def _across_targets(result: Result) -> Iterator[Block]:
-    """Each step once, and a line for each target that has none. The rest is folded."""
-    found = steps_across(result)
-    for step, targets in found[:MAX_STEPS]:
-        lead = ("On ", literal(targets[0]), ", ")
-        yield from step_blocks(step, Names(result), lead, named_above=len(found) == 1)
-    others = [(t, target_answer(result, t, first_line=False)) for t in result.targets if not t.findings]
-    others += [(t, still_open(result, t)) for t in result.targets if t.findings and t.remaining]
-    if others:
-        lines = [(literal(target.name), ": ", line) for target, line in others]
-        yield Bullets(strong("By target"), capped(lines, 20))
-    yield from [
-        plot for target in result.targets if target.findings for plot in curves.plots(result, target)
-    ][:1]
+            yield from map(Paragraph, target.notices)
 
 
 def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
-    """One commit often slows one GPU and speeds up another."""
-    names = Names(result)
-    measured = [change for target in result.targets for change in target.metrics]
-    columns = list(dict.fromkeys(change.metric for change in measured))
-    if len(columns) > MAX_COLUMNS:
-        columns = list(dict.fromkeys(c.metric for c in changes.largest_first(measured)))[:MAX_COLUMNS]
+    """Return a row for each target, since one commit often slows one GPU and speeds up another."""
+    changes = [change for target in result.targets for change in target.metrics]
+    metrics = list(dict.fromkeys(change.metric for change in changes))
+    if len(metrics) > _MAX_METRIC_COLUMNS:
+        metrics = list(dict.fromkeys(change.metric for change in by_magnitude(changes)))[:_MAX_METRIC_COLUMNS]
 
-    def row(target: TargetResult) -> list[Line]:
-        # Of a sweep's cells, the largest change of each metric is left standing.
-        own = {change.metric: change for change in reversed(changes.largest_first(target.metrics))}
-        cells = [changes.marked(own[name], result) if name in own else "" for name in columns]
-        found = [
-            ["range to " if step[0].kind == "range" else "", literal(step[0].commits[-1][:9])]
-            for step in steps(target.findings)
-        ]
-        return [literal(target.name), series(found, most=3) or STATES[target.verdict], *cells]
+    rows = [_overview_row(result, target, metrics) for target in result.targets]
+    for name, state in pending.items():
+        rows.append([literal(name), state, *[""] * len(metrics)])
 
-    rows = [row(target) for target in result.targets]
-    rows += [[literal(name), state, *[""] * len(columns)] for name, state in pending.items()]
-    baseline = next((change.before_target for change in measured if change.before_target), None)
-    title: Line = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
-    if len({result.seen_from(target).good for target in result.targets}) > 1:
+    names = CommitNames(result)
+    baselines = [target.before_target for target in result.targets if target.before_target]
+    title: TextLine
+    if baselines:
+        title = ["Against ", literal(baselines[0]), ":"]
+    elif len({result.seen_from(target).good for target in result.targets}) > 1:
         title = ["From each target's own GOOD to ", names.name(result.bad), ":"]
-    if baseline:
-        title = ["Against ", literal(baseline), ":"]
-    header: list[Line] = ["Target", "Result", *map(literal, columns)]
-    return Grid(title, header, "ll" + "r" * len(columns), rows, Rank.CONCLUSION)
+    else:
+        title = ["From ", names.name(result.good), " to ", names.name(result.bad), ":"]
+    header: list[TextLine] = ["Target", "Result", *map(literal, metrics)]
+    return Grid(title, header, "ll" + "r" * len(metrics), rows, Rank.CONCLUSION)
 
 
-def _folded_target(result: Result, target: TargetResult) -> Folded:
-    backing = (block for fold in details.folded(result, target) for block in fold.blocks)
-    return Folded(f"Details of {safe_label(target.name)}", [*_evidence(result, target), *backing])
+def _overview_row(result: Result, target: TargetResult, metrics: Sequence[str]) -> list[TextLine]:
+    found: list[TextLine] = []
+    for step in group_into_steps(target.findings):
+        commit = literal(step[0].commits[-1][:9])
+        found.append(["range to ", commit] if step[0].kind == "range" else commit)
+    # A sweep has a change of each metric in each cell, of which the largest is shown.
+    largest: dict[str, TextLine] = {}
+    for change in by_magnitude(target.metrics):
+        largest.setdefault(change.metric, marked_percent(change, result))
+    outcome = series(found, most=3) if found else VERDICT_WORDS[target.verdict]
+    return [literal(target.name), outcome, *(largest.get(metric, "") for metric in metrics)]
 
 
-def _evidence(result: Result, target: TargetResult) -> list[Block]:
-    swept = [sweep_summary(target.sweep, result)] if target.sweep else []
-    looked = looking_back.summary(target.look_back, result) if target.look_back else []
+def _other_outcomes(result: Result) -> Iterator[Block]:
+    """Yield the answers of the targets that found no step, and the open spans of those that found one."""
+    lines: list[TextLine] = []
+    for target in result.targets:
+        if not target.findings:
+            lines.append(
+                [literal(target.name), ": ", target_answer(result, target, link_pull_requests=False)]
+            )
+    for target in result.targets:
+        if target.findings and target.remaining:
+            lines.append([literal(target.name), ": ", still_open(result, target)])
+    if lines:
+        yield Bullets(strong("By target"), capped(lines, 20))
+
+
+def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
+    """Yield what one target of a bisect or a comparison found and measured."""
     result = result.seen_from(target)
-    ends = [*_ends(result, target), *reported.beside(result, target)]
-    return [*_findings(result, target), *swept, *looked, *ends, *curves.plots(result, target)]
+    yield from _search_outcome(result, target)
+    if target.sweep:
+        yield sweep_summary(target.sweep, result)
+    if target.look_back:
+        yield from look_back_summary(target.look_back, result)
+    if target.metrics:
+        yield changes_table(_ends_title(result, target), side_names(result, target), target.metrics, result)
+    yield from profile_blocks([target.explanation], CommitNames(result))
+    if target.dips:
+        yield _dips(target, CommitNames(result))
+    if result.reported:
+        yield _beside_the_bug_report(result.reported, target)
+    yield from plots_of(result, target)
 
 
-def _findings(result: Result, target: TargetResult) -> Iterator[Block]:
-    found = steps(target.findings)
-    cause, _, output = (target.error or "").strip().partition("\n")
-    if cause and (found or target.verdict != "error"):
+def _search_outcome(result: Result, target: TargetResult) -> Iterator[Block]:
+    """Yield a target's steps, and how its search ended unless its answer has said that."""
+    steps = group_into_steps(target.findings)
+    cause, output = split_error(target)
+    if cause and (steps or target.verdict != "error"):
         yield Paragraph([strong("Failed:"), " ", cause])
     if output:
         yield Listing("", output)
-    for step in found[:MAX_STEPS]:
-        yield from step_blocks(step, Names(result), "", named_above=len(found) == 1)
-    if found[MAX_STEPS:]:
-        yield Paragraph(f"result.json has {plural(len(found) - MAX_STEPS, 'more step')}.")
-    if target.remaining and (found or target.verdict != "inconclusive"):
+    for step in steps[:_MAX_STEPS]:
+        yield from step_blocks(step, CommitNames(result), "", is_named_above=len(steps) == 1)
+    if len(steps) > _MAX_STEPS:
+        yield Paragraph(f"result.json has {plural(len(steps) - _MAX_STEPS, 'more step')}.")
+    if target.remaining and (steps or target.verdict != "inconclusive"):
         yield Paragraph(still_open(result, target))
     if target.stopped and not target.obstacle:
-        yield Paragraph([target.stopped, " The rest may add a commit, or withdraw one." * bool(found)])
+        line = [target.stopped]
+        if steps:
+            line.append(" The rest may add a commit, or withdraw one.")
+        yield Paragraph(line)
     if target.verdict == "gradual":
-        yield from map(curves.bars, curves.plots(result, target)[:2])
+        yield from map(bar_table, plots_of(result, target)[:2])
 
 
-def _ends(result: Result, target: TargetResult) -> Iterator[Block]:
-    names = Names(result)
-    if target.metrics:
-        apart = f", {plural(result.commit_count, 'commit')} apart" if result.commit_count else ""
-        title = (
-            f"The two ends{' as published' * bool(target.releases)}{apart}:"
-            if result.kind == "bisect"
-            else ""
-        )
-        yield changes.table(title, sides(result, target), target.metrics, result)
-    yield from kernels.blocks([target.explanation], names)
-    if target.dips:
-        dips: list[Line] = [
-            [
-                [literal(dip.metric), f" {changes.percent(dip.change)}, first seen at "],
-                [names.name(dip.first_seen), " and gone by ", names.name(dip.gone_by), "."],
-            ]
-            for dip in target.dips
-        ]
-        yield Bullets("Changes on the way that did not last:", capped(dips, 5), Rank.EVIDENCE)
+def _ends_title(result: Result, target: TargetResult) -> str:
+    if result.kind != "bisect":
+        return ""
+    title = "The two ends"
+    if target.releases:
+        title += " as published"
+    if result.commit_count:
+        title += f", {plural(result.commit_count, 'commit')} apart"
+    return f"{title}:"
+
+
+def _dips(target: TargetResult, names: CommitNames) -> Bullets:
+    lines: list[TextLine] = []
+    for dip in target.dips:
+        change = metric_and_percent(dip.metric, dip.change)
+        first_seen = names.name(dip.first_seen)
+        lines.append([change, ", first seen at ", first_seen, " and gone by ", names.name(dip.gone_by), "."])
+    return Bullets("Changes on the way that did not last:", capped(lines, 5), Rank.EVIDENCE)
+
+
+def _beside_the_bug_report(reported: Sequence[Reported], target: TargetResult) -> Grid:
+    rows: list[list[TextLine]] = []
+    for theirs in reported[:_MAX_REPORTED_ROWS]:
+        # Some benchmarks name only the phase, such as "tg" for our "tg128".
+        ours = [change for change in target.metrics if theirs.metric in (change.metric, change.metric[:2])]
+        here = _figures_and_change(ours[0].before, ours[0].after) if ours else ["not measured", ""]
+        rows.append([literal(theirs.metric), *_figures_and_change(theirs.before, theirs.after), *here])
+    header = ["Test", "Reported, t/s", "Change", "Here, t/s", "Change"]
+    return Grid("The bug report's figures, and those of the two ends here:", header, "lrrrr", rows)
+
+
+def _figures_and_change(before: float | None, after: float | None) -> list[str]:
+    figures = ["?" if value is None else figure(value) for value in (before, after)]
+    change = percent(after / before - 1) if before and after else ""
+    return [" → ".join(figures), change]
 
 
 def _closing(result: Result) -> Iterator[Block]:
-    notices = _once(
-        result, [(line, t.name) for t in result.targets for line in (*caveats(result, t), *t.notices)]
-    )
-    if result.notices or notices:
-        yield Bullets(
-            strong("Notices"), capped([*dict.fromkeys(result.notices), *notices], 30), Rank.EVIDENCE
-        )
-    advise = checked.next_steps if result.kind == "check" else next_steps
-    if advice := _once(result, [(line, t.name) for t in result.targets for line in advise(result, t)]):
-        yield Bullets(strong("Next"), capped(advice))
-    yield from releases.commands(result)
+    """Yield what holds for the whole run: its notices, its advice, and the commands to repeat it."""
+    advise = check_advice if result.kind == "check" else search_advice
+    notices: list[tuple[TextLine, str]] = []
+    advice: list[tuple[TextLine, str]] = []
+    for target in result.targets:
+        notices += [(line, target.name) for line in (*_caveats(result, target), *target.notices)]
+        advice += [(line, target.name) for line in advise(result, target)]
+
+    all_notices = [*dict.fromkeys(result.notices), *_once_with_targets(notices, result)]
+    if all_notices:
+        yield Bullets(strong("Notices"), capped(all_notices, 30), Rank.EVIDENCE)
+    if advice:
+        yield Bullets(strong("Next"), capped(_once_with_targets(advice, result)))
+    yield from commands_for_other_machines(result)
     if result.command:
         yield Listing(strong("Reproduce"), result.command, "sh", Rank.CONCLUSION)
-    for workload in list(dict.fromkeys(t.workload for t in result.targets if t.workload))[:4]:
-        users = [literal(target.name) for target in result.targets if target.workload == workload]
-        where = [" on ", series(users, most=4)] if len(users) < len(result.targets) else ""
-        yield Listing(["A full launch", where, " ran:"], workload, "sh")
-    varied = [(_other_launches(each), t.name) for t in result.targets for each in t.other_arguments]
-    if varied:
-        yield Bullets("Some launches overrode these arguments:", capped(_once(result, varied), 8))
+    yield from _launch_commands(result)
 
 
-def _other_launches(other: OtherArguments) -> Line:
-    confirming = f", {other.confirming} of them to confirm a step" if other.confirming else ""
-    return [literal(other.args), f" in {plural(other.launches, 'launch')}{confirming}"]
+def _launch_commands(result: Result) -> Iterator[Block]:
+    workloads = dict.fromkeys(target.workload for target in result.targets if target.workload)
+    for workload in list(workloads)[:_MAX_WORKLOADS]:
+        title: list[TextLine] = ["A full launch"]
+        targets = [literal(target.name) for target in result.targets if target.workload == workload]
+        if len(targets) < len(result.targets):
+            title += [" on ", series(targets, most=4)]
+        yield Listing([title, " ran:"], workload, "sh")
+
+    overrides: list[tuple[TextLine, str]] = []
+    for target in result.targets:
+        for other in target.other_arguments:
+            count = f" in {plural(other.launches, 'launch')}"
+            if other.confirming:
+                count += f", {other.confirming} of them to confirm a step"
+            overrides.append(([literal(other.args), count], target.name))
+    if overrides:
+        yield Bullets(
+            "Some launches overrode these arguments:", capped(_once_with_targets(overrides, result), 8)
+        )
 
 
-def _once(result: Result, said: list[tuple[Line, str]]) -> list[Line]:
-    """Each line once, with the targets that it is for unless that is all of them."""
-    lines: dict[str, tuple[Line, dict[str, None]]] = {}
-    for line, name in said:
-        lines.setdefault(repr(line), (line, {}))[1][name] = None
-    return [
-        [[series(map(literal, names), most=4), ": "] if len(names) < len(result.targets) else "", line]
-        for line, names in lines.values()
-    ]
+def _once_with_targets(named_lines: Sequence[tuple[TextLine, str]], result: Result) -> list[TextLine]:
+    """Return each line once, led by the targets that it is for unless that is all of them."""
+    lines = []
+    for line, targets in group_by_line(named_lines):
+        if len(targets) < len(result.targets):
+            line = [series(map(literal, targets), most=4), ": ", line]
+        lines.append(line)
+    return lines
+
+
+def _caveats(result: Result, target: TargetResult) -> Iterator[TextLine]:
+    """Yield what a target saw and does not blame: luck, withdrawn steps, doubts and slow launches."""
+    names = CommitNames(result)
+    yield from _layout_luck(target, names)
+    for withdrawn in _dismissed_commits(target, "revert"):
+        yield [
+            [names.name(withdrawn.commit), " changed ", literal(withdrawn.metric)],
+            f" by {percent(withdrawn.change)}, but is withdrawn: reverting it on BAD recovers nothing.",
+        ]
+    yield from _pooled_commits(target, names)
+
+    stated = doubt_in_check_answer(target) if result.kind == "check" else doubt_in_answer(result, target)
+    yield from (doubt.summary for doubt in target.doubts if doubt is not stated)
+
+    slow = target.slow_launches
+    is_a_doubt = any(doubt.kind == "slow_launches" for doubt in target.doubts)
+    if slow and not is_a_doubt and not answer_tells_of_slow_launches(result, target):
+        line = [slow_launches_sentence(slow, result)]
+        if not slow.beyond_chance:
+            line.append(" That may be chance.")
+        yield line
+
+
+def _layout_luck(target: TargetResult, names: CommitNames) -> Iterator[TextLine]:
+    lucky = _dismissed_commits(target, "luck")
+    if target.variation:
+        metric, spread = max(target.variation.items(), key=lambda item: item[1])
+        line: list[TextLine] = [
+            f"Builds of harmless commits vary by about ±{spread:.1%} (one standard deviation) in ",
+            literal(metric),
+            ", as code layout alone can make them.",
+        ]
+        if lucky:
+            changes: list[TextLine] = [
+                [names.name(each.commit), f" {percent(each.change)}"] for each in lucky
+            ]
+            line += [" Within that, and so not named: ", series(changes, most=5), "."]
+        yield line
+    elif lucky:
+        commits = series((names.name(each.commit) for each in lucky), most=5)
+        yield ["Not named, as its change does not stand out from the other builds: ", commits, "."]
+
+
+def _dismissed_commits(target: TargetResult, reason: str) -> list[Dismissed]:
+    """Return the largest dismissed change of each commit that no finding blames, the largest first."""
+    blamed = {finding.commits[-1] for finding in target.findings if finding.commits}
+    largest: dict[str, Dismissed] = {}
+    for dismissed in sorted(target.dismissed, key=lambda each: -abs(each.change)):
+        if dismissed.reason == reason and dismissed.commit not in blamed:
+            largest.setdefault(dismissed.commit, dismissed)
+    return list(largest.values())
+
+
+def _pooled_commits(target: TargetResult, names: CommitNames) -> Iterator[TextLine]:
+    probes = list(target.probes)
+    if target.releases:
+        probes += target.releases.source_probes
+    pools: dict[str, list[str]] = {}
+    for probe in probes:
+        if probe.same_build_as:
+            pools.setdefault(probe.same_build_as, [probe.same_build_as]).append(probe.commit)
+    if pools:
+        equations = [series(map(names.name, commits), " = ", 4) for commits in pools.values()]
+        yield [
+            "Commits that build the same program were pooled, so they share launches and a speed: ",
+            series(equations, "; ", 4),
+            ".",
+        ]

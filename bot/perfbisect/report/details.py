@@ -1,88 +1,351 @@
-"""What backs a verdict up: the probes, the machine, and where the time went."""
+"""What a run tried and what it ran on: the machine, the model, a sweep's cells and the probed commits."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
-from perfbisect.quantities import format_duration
-from perfbisect.report import looking_back, machines
-from perfbisect.report.changes import figure
-from perfbisect.report.curves import in_order, telling
-from perfbisect.report.document import Block, Bullets, Folded, Grid
-from perfbisect.report.escape import one_line
-from perfbisect.report.models import sweep_table
-from perfbisect.report.names import Names
-from perfbisect.report.text import Line, capped, literal, plural, series
-from perfbisect.result import Probe, Result, TargetResult, with_upstream
+from perfbisect.options import OPPOSITE
+from perfbisect.projects.names import VARIABLE_PREFIX
+from perfbisect.quantities import format_duration, format_size
+from perfbisect.report.document import (
+    Block,
+    Bullets,
+    Folded,
+    Grid,
+    Paragraph,
+    TextLine,
+    capped,
+    group_by_line,
+    in_brackets,
+    literal,
+    one_line,
+    plural,
+    series,
+)
+from perfbisect.report.phrases import (
+    CommitNames,
+    by_magnitude,
+    clear_changes,
+    contrary_changes,
+    figure,
+    list_percentages,
+    literal_or_as_given,
+    marked_percent,
+)
+from perfbisect.report.plots import by_position, changes_worth_showing
+from perfbisect.result import (
+    Change,
+    LookBack,
+    Model,
+    OlderCommit,
+    Probe,
+    Result,
+    Sweep,
+    SweepCell,
+    TargetResult,
+    with_upstream,
+)
 
-MAX_PROBES = 150
-MAX_COLUMNS = 4
+_MAX_MACHINES = 8
+_MAX_SWEEP_CELLS = 80
+_MAX_OLDER_COMMITS = 40
+_MAX_PROBES = 150
+_MAX_METRIC_COLUMNS = 4
+
+_BACKEND_TITLES = {
+    "cpu": "CPU",
+    "cuda": "CUDA",
+    "hip": "HIP",
+    "vulkan": "Vulkan",
+    "metal": "Metal",
+    "sycl": "SYCL",
+}
+# Only some backends heed these facts and variables. The first pattern that matches counts.
+_HEEDED_BY = {
+    # These are a container's labels, which no program reads.
+    r"(CUDA|CUBLAS|NCCL|HIP)_(\w+_)?VERSION$": (),
+    # HIP builds are made from CUDA's sources.
+    rf"(GGML|{VARIABLE_PREFIX})_CUDA_|CUDA_VISIBLE_DEVICES|NCCL_": ("cuda", "hip"),
+    r"(CUDA|CUBLAS)_|cuda driver": ("cuda",),
+    r"(GGML_)?(HIP|HSA|ROCR|ROCM|ROCBLAS)_|GPU_MAX_HW_QUEUES|rocm": ("hip",),
+    r"(GGML_)?(VK|VULKAN|RADV)_": ("vulkan",),
+    r"(GGML_)?(SYCL|ZES?|UR_L0|ONEAPI)_": ("sycl",),
+    r"GGML_METAL_": ("metal",),
+    r"(HABANA|PT_HPU)_": ("gaudi",),
+    r"toolkit": ("cuda", "hip", "vulkan", "sycl"),
+}
+_FACTS_OF_COMPILING = {"compiler", "toolkit", "CC", "CXX", "CUDACXX"}
 
 
-def folded(result: Result, target: TargetResult) -> Iterator[Folded]:
+def measured_on(targets: Sequence[TargetResult], *, name_targets: bool) -> Iterator[Paragraph]:
+    """Yield the sentence below the answer that names the hardware and the model, if either is known."""
+    machines: list[tuple[TextLine, str]] = []
+    for target in targets:
+        if target.before_target and target.before_machine:
+            machines.append((_hardware(target.before_machine), target.before_target))
+            name_targets = True
+        hardware = _hardware({"backend": target.backend} | target.machine)
+        if hardware:
+            machines.append((hardware, target.name))
+    models = [(_model_phrase(target, target.model), target.name) for target in targets if target.model]
+
+    clauses: list[TextLine] = []
+    if machines:
+        clauses.append(["on ", _each_once(machines, name_targets=name_targets)])
+    if models:
+        is_shared = len(models) == len(targets) and len(group_by_line(models)) == 1
+        clauses.append(["with ", _each_once(models, name_targets=not is_shared)])
+    if clauses:
+        verb = "Tried " if all(target.verdict == "error" for target in targets) else "Measured "
+        yield Paragraph([verb, series(clauses, "; " if name_targets else ", "), "."])
+
+
+def _each_once(named_lines: Sequence[tuple[TextLine, str]], *, name_targets: bool) -> TextLine:
+    items = []
+    for line, targets in group_by_line(named_lines):
+        if name_targets:
+            line = [line, " for ", series(map(literal, targets), " and ", 4)]
+        items.append(line)
+    return series(items, most=_MAX_MACHINES)
+
+
+def _hardware(machine: Mapping[str, str]) -> TextLine:
+    """Name a machine's device and backend, as far as they are known."""
+    backend = machine.get("backend", "")
+    device = machine.get("gpus")
+    if not device and backend in ("cpu", "metal"):
+        device = machine.get("cpu")
+    if not backend:
+        return literal(device) if device else ""
+    title = _BACKEND_TITLES.get(backend, literal(backend))
+    if not device:
+        return ["the ", title, " backend"]
+    return [literal(device), " (", title, " backend)"]
+
+
+def _model_phrase(target: TargetResult, model: Model) -> TextLine:
+    swept = dict.fromkeys(change.model for change in target.metrics if change.model)
+    if len(swept) > 1:
+        return [f"{len(swept)} models: ", series(map(literal, swept), most=3)]
+    facts = [format_size(model.size)] if model.size else []
+    kind = "the model "
+    if model.twin:
+        kind = "a twin, "
+        facts.append("random weights in the shapes and types of the real model")
+    elif model.generated:
+        kind = "the generated model "
+        facts.append("random weights")
+    return [kind, literal(model.name), in_brackets(facts)]
+
+
+def sweep_summary(sweep: Sweep, result: Result) -> Paragraph:
+    """Say how much a sweep tried, and which gap it went on to bisect."""
+    measured = [cell for cell in sweep.cells if cell.metrics]
+    tried = f"`--sweep` compared the ends under {plural(len(measured), 'choice')} of model and settings"
+    if sweep.untried:
+        tried += f", and left {sweep.untried} untried"
+
+    chosen = sweep.chosen
+    if chosen:
+        gap = list_percentages([each for each in chosen.metrics if each.metric == chosen.metric], result)
+        options = options_of_cell(chosen)
+        where: TextLine = ["with ", literal(options)] if options else "as given"
+        bisected = "It bisected the clearest gap, seen again on fresh launches: "
+        return Paragraph([f"{tried}. {bisected}", gap, " ", where, "."])
+
+    wanted = "slowdown" if result.find == "slower" else "speed-up"
+    text = f"{tried}. None showed a {wanted} that lasted."
+    if any(contrary_changes(cell.metrics, result) for cell in measured):
+        text += f" Some differ the other way, which `--find {OPPOSITE[result.find]}` looks for."
+    return Paragraph(text)
+
+
+def options_of_cell(cell: SweepCell) -> str:
+    """Return the options that select a sweep's cell. The run's own cell needs none."""
+    options = []
+    if cell.model:
+        options.append(f"--model {cell.model}")
+    if cell.setting:
+        options.append(f"-- {cell.setting}")
+    return " ".join(options)
+
+
+def look_back_summary(look_back: LookBack, result: Result) -> Iterator[Paragraph]:
+    """Yield a paragraph on how far back a run with one version got, if it got anywhere."""
+    distance = _how_far_back(look_back.farthest, CommitNames(result))
+    if look_back.good:
+        yield Paragraph(["Looking back from BAD found a GOOD: ", distance, "."])
+        return
+    line: list[TextLine] = []
+    if look_back.farthest:
+        line += ["It looked as far as ", distance, ". "]
+    if look_back.limit:
+        line.append(f"It can go no further. {one_line(look_back.limit, 400)}")
+    if line:
+        yield Paragraph(line)
+
+
+def _how_far_back(farthest: OlderCommit | None, names: CommitNames) -> TextLine:
+    if not farthest:
+        return "no older commit has been measured yet"
+    line: list[TextLine] = [names.name(farthest.commit), f", {plural(farthest.distance, 'commit')} back"]
+    date = names.commit(farthest.commit).date
+    if date:
+        line.append(f" ({one_line(date, 10)})")
+    return line
+
+
+def folded_details(result: Result, target: TargetResult) -> Iterator[Folded]:
+    """Yield the folded sections that end a target's report."""
     if target.sweep:
-        yield sweep_table(target.sweep, result)
+        rows = [_sweep_row(cell, result) for cell in target.sweep.cells[:_MAX_SWEEP_CELLS]]
+        yield Folded(
+            "What the sweep tried", [Grid("", ["Model", "Setting", "Change", "Result"], "llll", rows)]
+        )
     if target.look_back and target.look_back.tried:
-        yield looking_back.table(target.look_back, result)
+        rows = [_older_commit_row(older, result) for older in target.look_back.tried[:_MAX_OLDER_COMMITS]]
+        yield Folded(
+            "Older commits against BAD", [Grid("", ["Back", "Commit", "Change to BAD"], "rll", rows)]
+        )
     if target.probes:
-        yield _probed(result, target, "{} probed", "release" if target.releases else "commit")
-    if target.releases and (compiled := target.releases.source_probes):
-        yield _probed(
-            result, target.model_copy(update={"probes": compiled}), "{} built from source", "commit"
+        count = plural(len(target.probes), "release" if target.releases else "commit")
+        yield _probes_section(f"{count} probed", target.probes, result, target)
+    if target.releases and target.releases.source_probes:
+        compiled = target.releases.source_probes
+        yield _probes_section(
+            f"{plural(len(compiled), 'commit')} built from source", compiled, result, target
         )
     summary = "Machine, model and time" if target.model else "Machine and time"
-    yield Folded(summary, [Bullets("", capped(list(_facts(result, target)), 60))])
+    facts = [*_run_facts(result, target), *_machine_facts(target)]
+    yield Folded(summary, [Bullets("", capped(facts, 60))])
 
 
-def _probed(result: Result, target: TargetResult, summary: str, noun: str) -> Folded:
-    skips = [_skip(probe, Names(result)) for probe in in_order(target) if probe.skipped]
-    blocks: list[Block] = [_probes(result, target)]
-    blocks += [Bullets("Skipped:", capped(skips, MAX_PROBES))] if skips else []
-    return Folded(
-        summary.format(plural(len(target.probes), noun)) + f", {len(skips)} skipped" * bool(skips), blocks
-    )
+def _sweep_row(cell: SweepCell, result: Result) -> list[TextLine]:
+    moved = clear_changes(cell.metrics, result)
+    if cell.skipped:
+        outcome = one_line(cell.skipped, 160)
+    elif cell.chosen:
+        outcome = "bisected"
+    elif cell.metric:
+        outcome = "did not last"
+    elif moved:
+        outcome = ""
+    else:
+        outcome = "no clear change"
+    shown = _marked_changes(moved or by_magnitude(cell.metrics)[:1], result, most=2)
+    return [literal_or_as_given(cell.model), literal_or_as_given(cell.setting), shown, outcome]
 
 
-def _facts(result: Result, target: TargetResult) -> Iterator[Line]:
+def _older_commit_row(older: OlderCommit, result: Result) -> list[TextLine]:
+    outcome: TextLine
+    if older.skipped:
+        outcome = literal(one_line(older.skipped, 100))
+    elif older.metrics:
+        outcome = _marked_changes(older.metrics, result, most=4)
+    else:
+        outcome = "the same build"
+    return [str(older.distance), CommitNames(result).hash_and_label(older.commit), outcome]
+
+
+def _marked_changes(changes: Sequence[Change], result: Result, most: int) -> TextLine:
+    items: list[TextLine] = [[literal(each.metric), " ", marked_percent(each, result)] for each in changes]
+    return series(items, most=most)
+
+
+def _probes_section(summary: str, probes: Sequence[Probe], result: Result, target: TargetResult) -> Folded:
+    names = CommitNames(result)
+    probes = by_position(probes)
+    blocks: list[Block] = [_probes_table(probes, result, target)]
+    skips = []
+    for probe in probes:
+        if probe.skipped:
+            skip = [names.hash_and_label(probe.commit), ": ", one_line(probe.skipped, 300)]
+            if probe.log:
+                skip += [" (", literal(probe.log), ")"]
+            skips.append(skip)
+    if skips:
+        summary += f", {len(skips)} skipped"
+        blocks.append(Bullets("Skipped:", capped(skips, _MAX_PROBES)))
+    return Folded(summary, blocks)
+
+
+def _probes_table(probes: Sequence[Probe], result: Result, target: TargetResult) -> Grid:
+    names = CommitNames(result)
+    metrics = _metric_columns(probes, result, target)
+    roles = {finding.parent: "before the step" for finding in target.findings}
+    roles |= {finding.commits[-1]: "after the step" for finding in target.findings if finding.commits}
+    roles |= {probe.commit: "skipped" for probe in probes if probe.skipped}
+
+    rows: list[list[TextLine]] = []
+    for probe in probes[:_MAX_PROBES]:
+        position = "side" if probe.position is None else str(probe.position)
+        values = [figure(probe.values[metric]) if metric in probe.values else "" for metric in metrics]
+        notes = _probe_notes(probe, roles.get(probe.commit), names)
+        rows.append([position, names.hash_and_label(probe.commit), *values, str(probe.launches), notes])
+
+    title = f"These are the first {_MAX_PROBES}; result.json has all." if len(probes) > _MAX_PROBES else ""
+    header: list[TextLine] = ["Position", "Commit", *map(literal, metrics), "Launches", "Note"]
+    return Grid(title, header, f"rl{'r' * len(metrics)}rl", rows)
+
+
+def _metric_columns(probes: Sequence[Probe], result: Result, target: TargetResult) -> list[str]:
+    """Return all the probes' metrics if they are few, and otherwise some that moved."""
+    measured: dict[str, float] = {}
+    for probe in probes:
+        measured |= probe.values
+    if len(measured) <= _MAX_METRIC_COLUMNS:
+        return list(measured)
+    moved = [change.metric for change in changes_worth_showing(result, target) if change.metric in measured]
+    return list(dict.fromkeys(moved or measured))[:_MAX_METRIC_COLUMNS]
+
+
+def _probe_notes(probe: Probe, role: str | None, names: CommitNames) -> TextLine:
+    notes: list[TextLine] = []
+    if role:
+        notes.append(role)
+    if probe.same_build_as:
+        notes.append(["pooled with ", names.name(probe.same_build_as)])
+    if probe.failed_launches:
+        notes.append(f"{plural(probe.failed_launches, 'more launch')} failed")
+    if probe.patched:
+        notes.append(["patched with ", series(map(literal, probe.patched), most=3)])
+    return series(notes)
+
+
+def _run_facts(result: Result, target: TargetResult) -> Iterator[TextLine]:
     yield ["Run: ", literal(result.run), " of ", literal(result.repo)]
-    work = f"{plural(target.builds, 'build')} and {plural(target.launches, 'launch')}"
+
+    work: list[TextLine] = [f"Work: {plural(target.builds, 'build')} and {plural(target.launches, 'launch')}"]
     spent = [f"{one_line(what, 40)} {format_duration(seconds)}" for what, seconds in target.seconds.items()]
-    yield [f"Work: {work}", ["; ", series(spent)] if spent else ""]
+    if spent:
+        work += ["; ", series(spent)]
+    yield work
+
     if target.lean:
         yield "Builds were lean: code that the workload does not run was left out. `--full-builds` keeps it."
-    findings = with_upstream(target.findings)
-    if logs := dict.fromkeys(finding.bisect_log for finding in findings if finding.bisect_log):
-        yield ["For `git bisect replay`: ", series(map(literal, logs), most=4)]
+    logs = [finding.bisect_log for finding in with_upstream(target.findings) if finding.bisect_log]
+    if logs:
+        yield ["For `git bisect replay`: ", series(map(literal, dict.fromkeys(logs)), most=4)]
     if target.model:
         yield ["Model: ", literal(target.model.name), ", SHA-256 ", literal(target.model.sha256)]
-    yield from machines.facts(target)
 
 
-def _probes(result: Result, target: TargetResult) -> Grid:
-    names = Names(result)
-    probes = in_order(target)
-    measured = dict.fromkeys(metric for probe in probes for metric in probe.values)
-    moved = dict.fromkeys(change.metric for change in telling(result, target) if change.metric in measured)
-    columns = list(moved if moved and len(measured) > MAX_COLUMNS else measured)[:MAX_COLUMNS]
-    marks = {finding.parent: "before the step" for finding in target.findings}
-    marks |= {sha: "after the step" for finding in target.findings for sha in finding.commits[-1:]}
-    marks |= {probe.commit: "skipped" for probe in probes if probe.skipped}
-
-    def row(probe: Probe) -> list[Line]:
-        notes: list[Line] = [marks[probe.commit]] if probe.commit in marks else []
-        if probe.same_build_as:
-            notes.append(["pooled with ", names.name(probe.same_build_as)])
-        if probe.failed_launches:
-            notes.append(f"{plural(probe.failed_launches, 'more launch')} failed")
-        if probe.patched:
-            notes.append(["patched with ", series(map(literal, probe.patched), most=3)])
-        values = [figure(probe.values[name]) if name in probe.values else "" for name in columns]
-        position = "side" if probe.position is None else str(probe.position)
-        return [position, names.both(probe.commit), *values, str(probe.launches), series(notes)]
-
-    title = f"The first {MAX_PROBES}; result.json has all." if len(probes) > MAX_PROBES else ""
-    header: list[Line] = ["Position", "Commit", *map(literal, columns), "Launches", "Note"]
-    return Grid(title, header, f"rl{'r' * len(columns)}rl", [row(probe) for probe in probes[:MAX_PROBES]])
+def _machine_facts(target: TargetResult) -> Iterator[TextLine]:
+    """Yield the facts that can matter to this run. result.json has all, for `doctor --against`."""
+    backend = target.backend
+    if backend == "cpu" and "gpus" in target.machine:
+        backend = "gaudi"  # These accelerators have no backend of their own.
+    left_out = {"backend"}  # The first lines of the report have it.
+    if target.releases and not target.releases.source_probes:
+        left_out |= _FACTS_OF_COMPILING
+    for name, value in target.machine.items():
+        if value and name not in left_out and _is_heeded(name, backend):
+            yield [f"{one_line(name, 60)}: ", literal(value)]
 
 
-def _skip(probe: Probe, names: Names) -> Line:
-    log: Line = [" (", literal(probe.log), ")"] if probe.log else ""
-    return [names.both(probe.commit), ": ", one_line(probe.skipped or "", 300), log]
+def _is_heeded(fact: str, backend: str) -> bool:
+    if not backend:
+        return True
+    for pattern, backends in _HEEDED_BY.items():
+        if re.match(pattern, fact):
+            return backend in backends
+    return True

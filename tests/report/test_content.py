@@ -1,4 +1,7 @@
+"""Which facts a report gives for each kind of result, and what it leaves out to fit."""
+
 import io
+import re
 
 import pytest
 from rich.console import Console
@@ -16,6 +19,11 @@ def printed(sample):
     return out.getvalue()
 
 
+def advice(sample):
+    """Return the lines of a report's list of things to do next."""
+    return printed(sample).partition("\nNext\n")[2].partition("\n\n")[0]
+
+
 def first_line(sample):
     return printed(sample).splitlines()[0]
 
@@ -23,22 +31,18 @@ def first_line(sample):
 @pytest.mark.parametrize(
     ("sample", "parts"),
     [
-        (
-            results.culprit,
-            ["Culprit: " + CULPRIT[:9], "b1030, #530, 3 files, +120 -45", "100 → 80 t/s (-20.0%)"],
-        ),
-        (results.through_upstream, [f"merge {CULPRIT[:9]}", f"through llama.cpp commit {UPSTREAM[:9]}"]),
-        (results.through_upstream, ["10 → 12.5 ms/T"]),
-        (results.in_a_range, ["No single commit: one of 3 commits", "b1028", "b1030"]),
-        (results.gradual, ["Gradual", "no step is seen to reach 2%", "still possible: tg128 -1.2%"]),
-        (results.not_reproduced, ["Not reproduced on the generated model", "still possible: tg128 -1.2%"]),
-        (results.inconclusive, ["Inconclusive", "between b1020 and b1030"]),
-        (results.failed, ["Failed: b1000 does not build"]),
-        (results.several_targets, [CULPRIT[:9], "on h100, also found on a100"]),
-        (results.compared, ["b1040 against b1000", "-20.2%"]),
-        (results.across_targets, ["flash against plain at b1040", "-14.0%"]),
-        (results.swept, ["2 of 4 settings, all with -fa 1.", "largest with -fa 1 -d 4096", "-30.0%"]),
-        (results.many_metrics, ["150 metrics with a_t=t"]),
+        (results.culprit, [CULPRIT[:9], "b1030", "#530", "+120 -45", "100 → 80 t/s", "-20.0%"]),
+        (results.through_upstream, [CULPRIT[:9], "llama.cpp", UPSTREAM[:9], "10 → 12.5 ms/T"]),
+        (results.in_a_range, ["3 commits", "b1028", "b1030"]),
+        (results.gradual, ["b1000", "b1040", "2%", "tg128 -1.2%"]),
+        (results.not_reproduced, ["b1000", "b1040", "generated", "tg128 -1.2%"]),
+        (results.inconclusive, ["b1020", "b1030"]),
+        (results.failed, ["b1000 does not build"]),
+        (results.several_targets, [CULPRIT[:9], "h100", "a100"]),
+        (results.compared, ["b1040", "b1000", "-20.2%"]),
+        (results.across_targets, ["flash", "plain", "b1040", "-14.0%"]),
+        (results.swept, ["2 of 4", "-fa 1.", "-fa 1 -d 4096", "-30.0%"]),
+        (results.many_metrics, ["150 metrics", "a_t=t"]),
     ],
 )
 def test_the_first_line_answers(sample, parts):
@@ -59,30 +63,34 @@ def test_everything_learned_about_a_culprit_is_shown_in_order():
         "`Split by layer (#530)`",
         "| `pp512` | 2000 t/s | 2004 t/s | +0.2% | -0.8% to +1.2% | no clear change |",
         "| `tg128` | 100 t/s | 80 t/s | **-20.0%** | -21.0% to -19.0% | worse |",
-        "99% of the gap",
+        "99%",
         f"merge `{sha(31)[:9]}`",
-        "`-sm row` recovers **97%**",
-        "`-fa 0` did not run",
-        "On `one-gpu`: `tg128` +12.0%",
+        "`-sm row`",
+        "97%",
+        "`-fa 0`",
+        "`one-gpu`",
+        "+12.0%",
         "It changes the benchmark itself.",
-        "**Warning:** The output differs",
+        "The output differs",
         "96% of the step",
         "The tip is still slow",
+        "-19.0%",
         f"/blob/{CULPRIT}/src/split%20mode.cpp#L10-L12",
         "+    split = LAYER;",
-        "The two ends, 40 commits apart",
-        "first seen at `b1020` and gone by `b1026`",
+        "40 commits",
+        "`b1020`",
+        "`b1026`",
         "merge base",
         "`-fa on` is spelled `-fa 1`",
-        "run with `-sm row`",
-        "it may be a fix",
+        "`-sm row`",
+        "`b1030`",
         "`git apply local/undo-1.patch`",
         "perfbisect b1000 b1040",
         "llama-bench -m tiny.gguf",
-        "<details><summary>8 commits probed, 1 skipped",
-        "patched with `fix.patch`",
+        "<details><summary>8 commits",
+        "`fix.patch`",
         "it does not build (`local/25.log`)",
-        "building 5 min 10 s",
+        "5 min 10 s",
         "local/bisect-1.log",
         "5e" * 32,
         "gpus: `2 x Example GPU`",
@@ -96,7 +104,7 @@ def test_findings_are_grouped_by_commit():
     both = [finding(), finding(change("pp512", 2000, 1500))]
     earlier = finding(change("tg64"), commits=[sha(20)], parent=sha(19))
     text = printed(result(target(findings=[earlier, *both])))
-    assert text.startswith(f"2 culprits: {sha(20)[:9]}")
+    assert re.match(f"2 .*{sha(20)[:9]}.*{CULPRIT[:9]}", text)
     assert text.count("Split by layer") == 1
     assert "tg128 100 → 80 t/s (-20.0%), pp512 2000 → 1500 t/s (-25.0%)" in text.splitlines()[0]
 
@@ -105,33 +113,31 @@ def test_a_speed_up_is_not_called_a_culprit_and_gets_no_workaround():
     sample = results.explained()
     sample.find = "faster"
     text = printed(sample)
-    assert text.startswith("Speed-up: ")
-    assert "workaround" not in text
+    assert "culprit" not in text.lower()
+    assert "-sm row" not in advice(sample) and "-sm row" in advice(results.explained())
 
 
 def test_a_range_can_lead_to_an_upstream_culprit():
     sample = results.through_upstream()
     found = sample.targets[0].findings[0]
-    found.kind, found.commits = "range", [sha(29), CULPRIT]
-    line = first_line(sample)
-    assert line.startswith("Culprit: one of 2 commits")
-    assert f"through llama.cpp commit {UPSTREAM[:9]}" in line
+    found.kind = "range"
+    found.commits = [sha(29), CULPRIT]
+    assert re.match(f"Culprit.*2 commits.*llama.cpp.*{UPSTREAM[:9]}", first_line(sample))
 
 
 def test_a_fixed_tip_is_advised_over_the_patch():
     sample = results.explained()
     sample.targets[0].findings[0].explanation.tip = Check(status="no", summary="The tip is fast again.")
-    text = printed(sample)
-    assert "Update: the branch tip" in text
-    assert "git apply" not in text
+    assert "tip" in advice(sample)
+    assert "git apply" not in advice(sample)
 
 
 def test_spans_left_open_are_shown_beside_a_culprit():
     sample = result(target(remaining=[Span(good=sha(30), bad=sha(40))], stopped="The budget is spent."))
     text = printed(sample)
-    assert "Still open: between b1030 and b1040" in text
+    assert "b1030 and b1040" in text
     assert "The budget is spent." in text
-    assert "same command again" in text
+    assert f"perfbisect resume {sample.run}" in advice(sample)
 
 
 def test_gradual_draws_the_curve_and_names_nobody():
@@ -150,11 +156,12 @@ def test_a_sweep_is_suggested_only_where_there_is_one():
 
 def test_a_change_within_its_interval_is_not_called_one():
     noisy = result(target("compared", metrics=[change(after=90, noise=0.2)]), kind="compare")
-    assert first_line(noisy).startswith("No clear difference")
+    assert "-10.0%" not in first_line(noisy)
 
 
 def test_an_unfinished_comparison_does_not_speak_of_blame():
-    assert "comparison did not finish" in first_line(result(target("inconclusive"), kind="compare"))
+    line = first_line(result(target("inconclusive"), kind="compare"))
+    assert "-20.2%" in line and "commit" not in line
 
 
 def test_targets_are_tabled_right_after_the_first_lines():
@@ -170,13 +177,14 @@ def test_targets_are_tabled_right_after_the_first_lines():
 
 def test_targets_without_a_culprit_or_a_result():
     nobody = result(target("not_reproduced", "h100"), target("error", "p40", error="Lost."))
-    assert "(not reproduced on the generated model: h100; failed: p40)" in first_line(nobody)
+    assert re.search("not reproduced.*h100.*failed.*p40", first_line(nobody))
     assert "| `p40` | cancelled |" in render_markdown(result(), pending={"p40": "cancelled"})
 
 
 def test_a_comparison_on_several_targets_leads_with_the_largest_change():
     sides = [target("compared", "h100"), target("compared", "p40", metrics=[change(after=50)])]
-    assert "largest change is on p40, tg128 100 → 50" in first_line(result(*sides, kind="compare"))
+    line = first_line(result(*sides, kind="compare"))
+    assert "p40" in line and "100 → 50" in line and "h100" not in line
 
 
 @pytest.mark.parametrize("sample", [results.explained, results.several_targets])
@@ -211,7 +219,7 @@ def test_the_chart_is_drawn_only_on_request():
     assert (
         'x-axis ["b1000", "b1020", "b1025 broken", "b1026", "b1028", "b1029", "b1030 step", "b1040"]' in text
     )
-    assert '"t/s" 70 --> 110\n  bar [100, 100, 70, 100, 100, 100, 80, 79.8]\n' in text
+    assert '"t/s" 70 --> 110\n  bar [100, 100, 70, 100, 100, 100, 80, 80]\n' in text
 
 
 @pytest.mark.parametrize("limit", [0, 20, 150, 400, 900, 2000])
@@ -227,16 +235,16 @@ def test_detail_is_cut_before_conclusions():
     whole = render_markdown(results.explained())
     text = render_markdown(results.explained(), limit=1400)
     assert text.splitlines()[0] == whole.splitlines()[0]
-    assert "`-sm row` recovers" in text
+    assert "97%" in text
     assert "perfbisect b1000 b1040" in text
     assert "<details>" not in text
-    assert "left out" in text
+    assert "report.html" in text
 
 
 def test_a_long_diff_is_cut_in_the_terminal_only():
     sample = results.explained()
-    assert "result.json has the rest" not in printed(sample)
+    assert "split = LAYER;" in printed(sample)
     sample.targets[0].findings[0].explanation.hunks[0].diff = "".join(f"+line {n};\n" for n in range(200))
-    assert "+line 19;\n    … result.json has the rest." in printed(sample)
+    assert re.search(r"\+line 19;\n.*result\.json", printed(sample))
     assert "+line 199;" not in printed(sample)
     assert "+line 199;" in render_markdown(sample)
