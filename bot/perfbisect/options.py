@@ -232,7 +232,7 @@ def plain_choice(text: str) -> str:
 
 
 def read_options(flags: Mapping[str, str]) -> Options:
-    """Return the options that these flags set. Each flag comes with the text of its value, if it takes one."""
+    """Return the options that these flags set. Each comes with the text of its value, if it takes one."""
     values: dict[str, Any] = {}
     for flag, text in flags.items():
         if flag not in SYNTAX:

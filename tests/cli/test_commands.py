@@ -15,13 +15,20 @@ def test_the_demo_finds_the_commit_that_walks_by_column(cli):
     assert ran.target["findings"][0]["explanation"]["kernels"][0]["name"] == "sum"
 
 
+def imported_by(*words):
+    command = [sys.executable, "-X", "importtime", "-m", "perfbisect", *words]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout
+    return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
 def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "perfbisect", "--help"], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "GOOD BAD" in done.stdout
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert imported.isdisjoint({"git", "github", "numpy", "pandas", "pydantic", "rich"})
+    assert imported_by("--help").isdisjoint({"git", "github", "numpy", "pandas", "pydantic", "rich"})
+
+
+def test_a_local_bisect_imports_nothing_for_servers(toy):
+    toy.history(100, 50)
+    assert imported_by(*toy.ends).isdisjoint({"github", "perfbisect.github", "huggingface_hub"})
 
 
 def test_plan_builds_nothing_and_learns_from_a_run(toy, cli):
@@ -121,6 +128,8 @@ def test_bad_input_gets_one_message_before_any_build(toy, cli, words, message):
         (b"[search\n", "not valid TOML"),
         (b'[project]\nkind = "custom"', "also needs project.build"),
         ("[search]".encode("utf-16"), "UTF-8"),
+        ("[search]".encode("utf-16-le"), "UTF-8"),
+        ("# café\n[search]".encode("cp1252"), "UTF-8"),
         (b"[search]\n" + b"#" * 2**20, "too large"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -61,7 +61,7 @@ def install_cuda(machine, release, architectures, compiles=True):
 
 def test_a_machine_with_no_gpu_is_fine_and_stays_as_it_was(machine, capsys):
     assert doctor.run_doctor(Config(), [target(backend="cpu")], None, as_json=False) == 0
-    assert "Target local can build and run." in capsys.readouterr().out
+    assert "local" in capsys.readouterr().out
     assert not home().exists()
 
 
@@ -179,7 +179,10 @@ def test_against_doctors_own_output(machine, capsys):
     doctor.run_doctor(Config(), [target()], None, as_json=True)
     Path("there.json").write_text(capsys.readouterr().out)
     doctor.run_doctor(Config(), [target()], Path("there.json"), as_json=False)
-    assert "Nothing that is recorded differs" in capsys.readouterr().out
+    assert "there (local)" not in capsys.readouterr().out
+    doctor.run_doctor(Config(), [target()], Path("there.json"), as_json=True)
+    [examined] = json.loads(capsys.readouterr().out)["targets"]
+    assert examined["against"] == [{"name": "local", "differences": []}]
 
 
 def test_another_machines_text_stays_text(machine, capsys):
@@ -194,17 +197,18 @@ def test_another_machines_text_stays_text(machine, capsys):
     ("content", "message"),
     [
         (None, "Cannot read"),
-        ("# Report", "not a whole result.json"),
-        ("[]", "not a whole result.json"),
-        (result_from(local={"cpu": "Xeon"})[:-9], "not a whole result.json"),
+        ("# Report", "not a result.json"),
+        ("[]", "not a result.json"),
+        (result_from(local={"cpu": "Xeon"})[:-9], "not a result.json"),
         (result_from(local={}), "describes no machine"),
-        (" " * 5000, "too large"),
+        ("huge", "too large"),
     ],
     ids=["missing", "markdown", "other json", "cut short", "no machine", "huge"],
 )
-def test_a_file_that_cannot_be_compared(machine, monkeypatch, content, message):
-    monkeypatch.setattr(doctor, "MAX_BYTES", 4000)
+def test_a_file_that_cannot_be_compared(machine, content, message):
     if content:
         Path("result.json").write_text(content)
+    if content == "huge":
+        os.truncate("result.json", 4 * 10**9)
     with pytest.raises(BadInput, match=message):
         doctor.run_doctor(Config(), [target()], Path("result.json"), as_json=False)

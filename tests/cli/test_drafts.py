@@ -14,7 +14,7 @@ MODEL = ["model", "twin:m.gguf", "--backend", "cpu", "--out"]
 PAUSED = """
 import sys
 from perfbisect.cli.main import main
-from perfbisect.system.native import native
+from perfbisect.system import native
 
 def rename(old, new, real=native.rename):
     if new.suffix == ".gguf":

@@ -108,4 +108,4 @@ def test_a_stream_that_cannot_be_written_gives_exit_3(result, stream):
 def test_a_terminal_that_is_not_utf_8(result):
     command = [sys.executable, "-m", "perfbisect", "report", result["run"]]
     done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
-    assert done.returncode == 0 and b"speed" in done.stdout
+    assert done.returncode == 0 and "-50.0%" in done.stdout.decode()

@@ -79,7 +79,7 @@ def test_a_long_command_can_be_pasted(cli):
     shown = re.search(r"  command   (.*)\n  folder", out, re.DOTALL)[1]
     words = [subprocess.check_output(["sh", "-c", f"printf '%s|' {each}"]) for each in (command, shown)]
     assert words[0] == words[1] and max(map(len, out.splitlines())) <= 80
-    assert "none yet; `perfbisect resume 0123456789` goes on" in out
+    assert "`perfbisect resume 0123456789`" in out
 
 
 def test_the_secrets_of_an_earlier_release_stay_hidden(cli):
@@ -98,7 +98,7 @@ def test_a_damaged_result_hides_no_other(cli, damage):
     sql(f"UPDATE runs SET result = {damage} WHERE id = 'aaaaaaaaaa'")
     assert [run["verdict"] for run in cli("runs", "--json").result] == ["unreadable", "culprit"]
     assert "damaged; `perfbisect resume aaaaaaaaaa`" in cli("runs").out
-    assert "has a damaged result" in cli("report", "aa").err
+    assert "damaged" in cli("report", "aa").err
     assert cli("clean", "--run", "aa").status == 0 and len(cli("runs", "--json").result) == 1
 
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from tenacity import wait_none
 
-from perfbisect.github import api
+from perfbisect import github_client
 from perfbisect.system.secrets import forget_secrets
 from tests.support.act import Act
 from tests.support.bot import Bot, plant_slowdown
@@ -15,8 +15,8 @@ from tests.support.repos import Repo
 @pytest.fixture
 def github(monkeypatch):
     """A server on loopback, and a client that waits only when the server asks it to."""
-    monkeypatch.setattr(api, "BACKOFF", wait_none())
-    monkeypatch.setattr(api, "SECONDS_BETWEEN_WRITES", None)
+    monkeypatch.setattr(github_client, "BACKOFF", wait_none())
+    monkeypatch.setattr(github_client, "SECONDS_BETWEEN_WRITES", None)
     forget_secrets()
     with running_github() as server:
         monkeypatch.setenv("GITHUB_API_URL", server.url)
@@ -49,7 +49,8 @@ class Clock:
     """In place of the time module. Only sleeping moves it."""
 
     def __init__(self):
-        self.now, self._due = 0.0, []
+        self.now = 0.0
+        self._due = []
 
     def at(self, when, action):
         self._due.append((when, action))

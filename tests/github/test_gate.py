@@ -4,7 +4,7 @@ import pytest
 
 from perfbisect.errors import PerfbisectError
 from perfbisect.github import gate
-from perfbisect.github.thread import marker
+from perfbisect.github.issues import marker
 from tests.support.act import ROOT
 from tests.support.bot import CONFIG
 
@@ -28,7 +28,7 @@ def test_a_maintainers_command_becomes_a_plan_and_a_matrix(bot, github):
         "3",
     ]
     assert github.reactions == [(bot.event["comment"]["id"], "eyes")]
-    assert "has started" in bot.answer and "4 commits" in bot.answer
+    assert "`v1`" in bot.answer and "4 commits" in bot.answer
     assert "/org/project/actions/runs/500)" in bot.answer
 
 
@@ -57,10 +57,10 @@ def test_others_get_a_reaction_and_nothing_else(bot, github, permission, body):
 @pytest.mark.parametrize("status", [403, 500, None])
 def test_any_error_in_the_permission_check_refuses(bot, github, status):
     github.fail("GET", "/permission", status, times=99)
-    with pytest.raises(PerfbisectError, match="Nothing was started"):
+    with pytest.raises(PerfbisectError, match="permission"):
         bot.say(COMMAND)
     (reply,) = github.bodies()
-    assert "permission cannot be checked" in reply
+    assert "permission" in reply and "plan=" not in (bot.folder / "output").read_text()
 
 
 def test_bots_edits_and_quotes_start_nothing(bot, github):
@@ -98,7 +98,7 @@ def test_a_stored_write_that_failed_makes_no_second_answer(bot, github):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("v1 v5 --target wdie", "Did you mean wide?"),
+        ("v1 v5 --target wdie", "wide?"),
         ("v1 v5 --target laptop", "narrow, wide"),
         ("v1 v5 --model hf:owner/repo/x.gguf", "no model"),
         ("v1 v5 --model twin:hf:owner/repo", "no model"),
@@ -122,10 +122,10 @@ def test_a_typo_gets_its_cause_and_the_right_form(bot, line, message):
 def test_a_broken_config_and_a_long_range_are_answered(bot):
     bot.configure("max_comits = 3")
     assert bot.say(COMMAND) == {}
-    assert "did you mean 'max_commits'" in bot.answer
+    assert "'max_commits'" in bot.answer
     bot.configure("max_commits = 3")
     assert bot.say(COMMAND) == {}
-    assert "has 4 commits" in bot.answer
+    assert "4 commits" in bot.answer
 
 
 def test_help_lists_the_names(bot):
@@ -141,7 +141,7 @@ def test_cancel_ends_the_earlier_working_runs_of_this_issue_only(bot, github):
     bot.say(COMMAND, GITHUB_RUN_ID="504")
     bot.deliver(cancel)
     assert github.cancelled == [501]
-    assert "cancelling 1 run." in bot.answer
+    assert "1 run." in bot.answer
 
 
 def test_a_refused_cancel_is_not_called_a_success(bot, github):
@@ -164,7 +164,7 @@ def test_only_allowed_branches_are_built(bot, side):
     bot.repo.git("tag", "main", side)
     for line in (f"v1 {side}", "compare side v1"):
         assert bot.say(f"/perfbisect {line}") == {}
-        assert "is not on the default branch" in bot.answer
+        assert side[:9] in bot.answer and "github.branches" in bot.answer
     bot.configure('branches = ["main"]')
     assert bot.say("/perfbisect v1 side") == {}
     bot.configure('branches = ["main", "side"]')
@@ -194,7 +194,7 @@ def test_a_bug_gets_a_reply_that_does_not_quote_it(bot, github, monkeypatch):
     with pytest.raises(KeyError):
         bot.say(COMMAND)
     (reply,) = github.bodies()
-    assert "perfbisect failed" in reply and "/runs/500" in reply and "private detail" not in reply
+    assert "/runs/500" in reply and "private detail" not in reply
     assert (bot.folder / "output").read_text() == "replied=true\n"
 
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from perfbisect import github_client
 from perfbisect.errors import BadInput
-from perfbisect.github import api
 from perfbisect.github.posting import connect_issue
 from perfbisect.result import Result
 from perfbisect.system.home import home
@@ -22,7 +22,7 @@ def server(tool):
 
 @pytest.fixture
 def gitea(server, monkeypatch):
-    monkeypatch.setattr(api, "SECONDS_BETWEEN_WRITES", None)
+    monkeypatch.setattr(github_client, "SECONDS_BETWEEN_WRITES", None)
     for name, value in server.env.items():
         monkeypatch.setenv(name, value)
     yield server

@@ -84,7 +84,7 @@ def test_one_repository(reader, github):
     log = reader.comment(guide["4"])
 
     assert len(github.bodies()) == 2, log
-    assert "never got a runner" in github.bodies()[0] and "has finished" in github.bodies()[1]
+    assert "never got a runner" in github.bodies()[0] and "@maintainer" in github.bodies()[1]
     assert reader.settings["org/project"]["variables"].keys() == {"PERFBISECT_SOURCE"}
 
 
@@ -122,4 +122,4 @@ def test_a_failed_installation_gets_a_reply_unless_a_stranger_asked(reader, gith
     reader.comment(trying)
 
     (reply,) = github.bodies()
-    assert "@maintainer **perfbisect's workflow failed**" in reply and "/org/project/actions/runs/" in reply
+    assert "@maintainer" in reply and "/org/project/actions/runs/" in reply

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from perfbisect import github_client
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.events import Found, Progress, Speed, Started
-from perfbisect.github import api, posting
+from perfbisect.github import posting
+from perfbisect.github.issues import marker
 from perfbisect.github.posting import LiveComment, connect_issue, post_result
-from perfbisect.github.thread import marker
 from perfbisect.result import Result, TargetResult
 from tests.support.fake_github import BOT, running_github
 
@@ -133,13 +134,13 @@ def test_a_failed_final_post_says_how_to_send_it_later(github):
     with pytest.raises(PerfbisectError, match="perfbisect report r1 --issue") as raised:
         post_result(connect_issue(ISSUE), RESULT)
     assert raised.value.exit_code == 3
-    assert len(github.sent("POST")) == api.ATTEMPTS
+    assert len(github.sent("POST")) == github_client.ATTEMPTS
 
 
 @pytest.mark.parametrize("kind", ["retry-after", "reset", "unnamed"])
 def test_rate_limits_are_waited_out(github, monkeypatch, kind):
     waits = []
-    monkeypatch.setattr(api.time, "sleep", waits.append)
+    monkeypatch.setattr(github_client.time, "sleep", waits.append)
     headers = {
         "retry-after": {"Retry-After": "100"},
         "reset": {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": int(time.time()) + 100},

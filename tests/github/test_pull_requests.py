@@ -44,14 +44,14 @@ def test_an_acceptance_does_not_cover_a_later_push(bot, github, pull):
     accepting = offered(bot)
     github.pull_heads[2] = bot.repo.git("commit-tree", "-p", pull[1], "-m", "More", "main^{tree}")
     assert bot.say(accepting.replace(pull[1], github.pull_heads[2]), issue=2) == {}
-    assert "is not for these commits" in bot.answer and "3 commits" in bot.answer
+    assert "3 commits" in bot.answer and offered(bot).split()[-1] != accepting.split()[-1]
 
 
 def test_the_runner_builds_nothing_that_the_plan_does_not_accept(bot, pull, tmp_path):
     bot.say(f"/perfbisect v5 {pull[1]}", issue=2)
     bot.say(offered(bot), issue=2)
     plan = json.loads(base64.b64decode(bot.outputs["plan"]))
-    del plan["accepted"]
+    plan["accepted"] = []
     bot.outputs["plan"] = base64.b64encode(json.dumps(plan).encode()).decode()
     assert run_target(bot) == 2
     assert not (tmp_path / "ran").exists()
@@ -100,3 +100,23 @@ def test_check_keeps_the_other_rules(bot, github, pull):
     assert bot.say(offered(bot), issue=2)
     bot.configure("")
     assert bot.say(f"/perfbisect check {pull[1]}", issue=2) == {} and "github.pull_requests" in bot.answer
+
+
+def test_a_pull_request_that_crashes_at_times_is_undecided(bot, github, tmp_path):
+    bot.repo.git("checkout", "-q", "-b", "side")
+    count = tmp_path / "count"
+    crash = f"echo >> {count}; [ $(($(wc -l < {count}) % 2)) = 0 ] && exit 139\n"
+    head = bot.repo.commit("Crash", {"work.sh": crash + (bot.repo.path / "work.sh").read_text()})
+    bot.repo.git("checkout", "-q", "main")
+    bot.configure("pull_requests = true")
+    github.pull_heads[2] = head
+    github.pull_bases[2] = bot.commits[-1]
+
+    assert bot.say(f"/perfbisect check {head} --target wide", issue=2)
+    assert run_target(bot) == 0
+    github.upload("wide", {"result.json": (tmp_path / "out/result.json").read_text()})
+    bot.step("report")
+
+    [headline] = [line for line in bot.answer.splitlines() if line.startswith("**Undecided**")]
+    assert "failed" in headline
+    assert "`wide`: undecided" in github.bodies()[-1]

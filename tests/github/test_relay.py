@@ -4,8 +4,8 @@ from contextlib import nullcontext
 import pytest
 
 from perfbisect.errors import PerfbisectError
-from perfbisect.github import relay
-from perfbisect.github.thread import marker
+from perfbisect.github import gate
+from perfbisect.github.issues import marker
 
 COMMAND = "/perfbisect v1 v5"
 RELAY = {"PERFBISECT_RUNNERS": "org/runners", "PERFBISECT_DISPATCH_TOKEN": "personal-token"}
@@ -53,7 +53,7 @@ def test_the_relay_passes_on_nothing_from_strangers_and_tells_of_a_failure(bot, 
     with pytest.raises(PerfbisectError, match="403"):
         bot.say(COMMAND, step="relay", **RELAY)
     assert github.dispatches == []
-    assert "could not pass this on" in github.bodies()[0]
+    assert "PERFBISECT_DISPATCH_TOKEN" in github.bodies()[0]
 
 
 def test_a_broken_config_in_the_private_repository_is_answered_in_the_public_one(bot, github, dispatch):
@@ -66,14 +66,14 @@ def test_a_broken_config_in_the_private_repository_is_answered_in_the_public_one
     ("ends", "answers", "words"),
     [
         (True, True, None),
-        (True, False, "ended without an answer"),
-        (False, False, "not answered in 10 minutes"),
+        (True, False, "without an answer"),
+        (False, False, "10 minutes"),
     ],
 )
 def test_the_relay_tells_when_the_private_gate_does_not(
     bot, github, clock, monkeypatch, ends, answers, words
 ):
-    monkeypatch.setattr(relay, "time", clock)
+    monkeypatch.setattr(gate, "time", clock)
     github.dispatched_run = 900
     github.set_job("gate", "queued")
     if answers:
@@ -84,5 +84,9 @@ def test_the_relay_tells_when_the_private_gate_does_not(
         clock.at(30, lambda: github.set_job("gate"))
     with pytest.raises(PerfbisectError, match=words) if words else nullcontext():
         bot.say(COMMAND, step="relay", **RELAY)
-    assert [words in body and "ISSUES_TOKEN" in body for body in github.bodies()] == [True] * bool(words)
+    if answers:
+        assert github.bodies() == []
+    else:
+        (reply,) = github.bodies()
+        assert words in reply and "PERFBISECT_ISSUES_TOKEN" in reply
     assert clock.now == (30 if ends else 600)

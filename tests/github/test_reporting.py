@@ -1,7 +1,7 @@
 import pytest
 
 from perfbisect.errors import PerfbisectError
-from perfbisect.github import outcomes, uploads
+from perfbisect.github import uploads
 from perfbisect.report.files import render_json
 from perfbisect.result import Check, Explanation, Probe
 from tests.support.bot import CULPRIT
@@ -27,7 +27,7 @@ def test_the_targets_are_merged_into_the_gates_comment(bot, github, tmp_path):
     assert f"| `narrow` | `{culprit}` |" in answer and f"| `wide` | `{culprit}` |" in answer
     assert "```mermaid" in answer
     assert answer.split("\n", 2)[2] in (tmp_path / "summary").read_text()
-    assert reply.split("\n")[1].startswith("@maintainer perfbisect has finished")
+    assert "@maintainer" in reply and github.comments[1]["html_url"] in reply
     assert {request.token for request in github.sent("GET", "/storage/")} == {None}
 
 
@@ -83,7 +83,7 @@ def test_a_large_upload_is_not_downloaded_and_rubbish_is_refused(bot, github, mo
     bot.step("report")
     assert "no valid result.json" in bot.answer
     github.requests.clear()
-    monkeypatch.setattr(outcomes, "MAX_UPLOAD", 8000)
+    monkeypatch.setattr(uploads, "MAX_UPLOAD", 8000)
     bot.step("report")
     assert len(github.sent("GET", "/zip")) == 1
 
@@ -138,7 +138,7 @@ def test_a_report_that_fails_says_so(bot, github):
     github.fail("GET", "/artifacts", 500, times=99)
     with pytest.raises(PerfbisectError):
         bot.step("report")
-    assert "could not post its result" in github.bodies()[1] and "500" in github.bodies()[1]
+    assert "re-run" in github.bodies()[1] and "answered 500" in github.bodies()[1]
 
 
 def forged(bot):
@@ -151,7 +151,7 @@ def test_an_upload_that_another_job_replaced_is_refused(bot, github):
     bot.finish("wide")
     github.store("narrow", forged(bot))
     bot.step("report")
-    assert "| `narrow` | failed |" in bot.answer and "another job may have replaced it" in bot.answer
+    assert "| `narrow` | failed |" in bot.answer and "replaced" in bot.answer
     assert f"| `wide` | `{bot.commits[CULPRIT][:9]}` |" in bot.answer
 
 
@@ -165,7 +165,7 @@ def test_an_upload_for_a_target_that_never_ran_is_ignored(bot, github):
 def test_without_the_log_an_upload_is_doubted_and_a_late_one_refused(bot, github):
     github.logs.clear()
     bot.step("report")
-    assert "Culprit" in bot.answer and "could not be matched to its job" in bot.answer
+    assert "Culprit" in bot.answer and "not be matched" in bot.answer
     github.store("narrow", forged(bot), at="2026-01-01T00:10:00Z")
     bot.step("report")
-    assert "another job may have replaced it" in bot.answer
+    assert "replaced" in bot.answer

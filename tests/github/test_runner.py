@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 from perfbisect.result import Result
 from tests.support.bot import CULPRIT
 from tests.support.repos import Repo
+from tests.support.toy import finish, spawn
 
 
 def run_target(bot, **env):
@@ -33,7 +36,7 @@ def test_the_runner_checks_the_ends_again(bot, tmp_path):
     status, _ = run_target(bot)
     bot.step("report")
     assert status == 2
-    assert "is not on the default branch" in bot.answer
+    assert "github.branches" in bot.answer
 
 
 def test_what_the_command_line_refuses_reaches_the_comment(bot, capsys):
@@ -89,3 +92,21 @@ def test_as_many_rows_as_deepbench_has_reach_the_comment(bot):
     assert (status, len(result.targets[0].metrics)) == (0, 160)
     bot.step("report")
     assert "Culprit" in bot.answer and bot.commits[CULPRIT][:9] in bot.answer
+
+
+def test_the_log_of_a_real_job_vouches_for_its_upload(bot, github):
+    bot.say("/perfbisect v1 v5 --target wide --metric steps --fresh --budget 1h -- --size 3")
+    job = {"PERFBISECT_TARGET": "wide", "PERFBISECT_FALSE_BLAME": "0.005", "GITHUB_TOKEN": ""}
+    env = os.environ | bot.env | job | {"PERFBISECT_PLAN": bot.outputs["plan"]}
+    ran = finish(spawn("github", "bisect", env=env))
+    assert ran.status == 0, ran.err
+
+    github.upload("wide", {"result.json": (bot.folder / "out/result.json").read_text()}, ran.out)
+    bot.step("report")
+
+    assert bot.commits[CULPRIT][:9] in bot.answer and "not be matched" not in bot.answer
+
+
+def test_a_step_of_an_old_workflow_file_fails_and_names_the_upgrade(cli):
+    ran = cli("github", "watch")
+    assert ran.status == 2 and "'watch'" in ran.err and "perfbisect init" in ran.err

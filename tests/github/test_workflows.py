@@ -17,7 +17,8 @@ COPIES = {
     ".github/actions/perfbisect/action.yml": "workflows/perfbisect/action.yml",
     ".github/actions/perfbisect/requirements.txt": "workflows/perfbisect/requirements.txt",
 }
-WORKFLOWS = sorted([*ROOT.glob("workflows/*.yml"), *ROOT.glob(".github/workflows/*.yml")])
+SHIPPED = sorted(ROOT.glob("workflows/*.yml"))
+WORKFLOWS = [*SHIPPED, *sorted(ROOT.glob(".github/workflows/*.yml"))]
 ACTION = ROOT / "workflows/perfbisect/action.yml"
 
 
@@ -41,30 +42,22 @@ def test_zizmor(tool, monkeypatch):
     assert "No findings" in run(tool("zizmor"), "--offline", *WORKFLOWS, ACTION)
 
 
-def test_the_runners_job_can_write_nothing_and_no_event_text_is_pasted():
-    workflow = yaml.safe_load((ROOT / "workflows/perfbisect.yml").read_text())
-    bisect = workflow["jobs"].pop("bisect")
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
+def test_a_job_on_a_users_runner_can_write_nothing_and_gets_no_secret(path):
+    workflow = yaml.safe_load(path.read_text())
     assert workflow["permissions"] == {} and "env" not in workflow
-    assert bisect["permissions"] == {"contents": "read"}
-    assert not re.search("secrets|token|environment", json.dumps(bisect), re.IGNORECASE)
-    assert {job["runs-on"] for job in workflow["jobs"].values()} == {"ubuntu-latest"}
-    for path in (*ROOT.glob("workflows/*.yml"), ACTION):
-        assert not re.search(r"\$\{\{[^}]*github\.event\.", path.read_text())
+    for job in workflow["jobs"].values():
+        steps = {step.get("with", {}).get("step") for step in job["steps"]}
+        if steps & {"bisect", "pass"}:
+            assert job["permissions"] == {"contents": "read"}
+            assert not re.search("secrets|token|environment", json.dumps(job), re.IGNORECASE)
+        else:
+            assert job["runs-on"] == "ubuntu-latest"
 
 
-def test_each_post_job_queues_behind_its_own_target_and_before_the_report():
-    """act ignores concurrency groups, so this reads the file."""
-    jobs = yaml.safe_load((ROOT / "workflows/perfbisect.yml").read_text())["jobs"]
-    bisect, post = jobs["bisect"], jobs["post"]
-    assert (post["strategy"], post["concurrency"]) == (bisect["strategy"], bisect["concurrency"])
-    assert "github.run_id" in post["concurrency"] and "matrix.target" in post["concurrency"]
-    assert post["needs"] == ["gate", "check"] and jobs["check"]["needs"] == bisect["needs"]
-    assert {"bisect", "check", "post"} <= set(jobs["report"]["needs"])
-
-
-def test_the_relay_makes_no_public_deployment():
-    (job,) = yaml.safe_load((ROOT / "workflows/perfbisect-relay.yml").read_text())["jobs"].values()
-    assert job["environment"] == {"name": "perfbisect", "deployment": False}
+@pytest.mark.parametrize("path", [*SHIPPED, ACTION], ids=lambda path: path.name)
+def test_no_text_of_an_event_is_pasted_into_an_expression(path):
+    assert not re.search(r"\$\{\{[^}]*github\.event\.", path.read_text())
 
 
 def test_the_example_config_loads():
@@ -96,6 +89,8 @@ def test_from_a_comment_through_two_targets_to_the_answer(act, github, repo):
     assert f"| `narrow` | `{culprit}` |" in answer and f"| `wide` | `{culprit}` |" in answer, log
     assert "```mermaid" in answer
     assert "@someone" not in re.sub("`[^`]*`", "", answer)
-    assert "@maintainer perfbisect has finished" in reply
+    assert "@maintainer" in reply
     assert github.reactions == [(comment["id"], "eyes")]
-    assert log.count("Later jobs will post the rest.") == 3, log
+    assert "Job failed" not in log
+    for job in ("check", "post narrow", "post wide"):
+        assert re.search(rf"/{job}\b.*Job succeeded", log), log

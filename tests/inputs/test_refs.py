@@ -3,7 +3,7 @@ import pytest
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.naming import Naming
-from perfbisect.github.trust import check_ends
+from perfbisect.github.trust import check_ends_allowed
 from perfbisect.inputs.versions import resolve
 
 
@@ -43,7 +43,7 @@ def test_a_pull_ref_of_a_server_is_fetched_and_stays_untrusted(repo, opened):
     assert resolve(opened(repo.path.as_uri()), "pull/9/head", Naming()).sha == head
     repository = opened(repo.path.as_uri())
     with pytest.raises(BadInput, match="the bot builds nothing else"):
-        check_ends(repository, Config(), [head], None)
+        check_ends_allowed(repository, Config(), [head], None)
     for text, message in (("#5", "No commit"), ("pull/8/head", "has no refs/pull/8"), ("stash@{0}", "URL")):
         with pytest.raises(BadInput, match=message):
             resolve(repository, text, Naming())

@@ -89,7 +89,7 @@ class Bot:
 
     def step(self, name, **env):
         with mock.patch.dict(os.environ, self.env | {"PERFBISECT_PLAN": self.outputs.get("plan", "")} | env):
-            return github_steps.main([name])
+            return github_steps.run_step([name])
 
     def deliver(self, event, step="gate", **env):
         """Returns the step's outputs."""

@@ -1,1 +1,1 @@
-"""Arguments, commands and the progress display."""
+"""The command line. A bisect goes from `main` through `delivery`, which shows it with `progress`."""

@@ -1,8 +1,7 @@
-"""A small project with a generated history, for `perfbisect demo` to bisect like any other."""
+"""Make a small project with a generated history, which `perfbisect demo` bisects like any other."""
 
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from perfbisect.config import Config
 from perfbisect.digest import digest
@@ -18,6 +17,7 @@ from perfbisect.system.receipts import GIT_FILES
 from perfbisect.system.shell import Shell
 
 _COMMITS = 60
+_CULPRIT = 37
 _SPEED = {"name": "speed", "pattern": r"speed: (?P<value>[0-9.]+)", "unit": "Mcells/s", "better": "higher"}
 _PROGRAM = """#include <stdio.h>
 #include <time.h>
@@ -50,7 +50,7 @@ int main(void) {{
 """
 
 
-# For Windows, where few have a C compiler.
+# This takes the program's place on Windows, where few have a C compiler.
 _SCRIPT = """import time
 
 VERSION, SIDE = {version}, 2048
@@ -73,8 +73,10 @@ print(f"version {{VERSION}}\\ntotal: {{total}}\\nspeed: {{1e-6 * SIDE * SIDE / s
 
 
 def demo_request(options: Options, words: tuple[str, ...]) -> Request:
+    """Write the demo's repository into the home, and return the request that bisects all of it."""
     if host.IS_WINDOWS:
-        history, python = _history("sum.py", _SCRIPT), native.join_words([sys.executable, "-I"])
+        history = _history("sum.py", _SCRIPT)
+        python = native.join_words([sys.executable, "-I"])
         project = {"kind": "custom", "build": f"{python} -m py_compile sum.py", "keep": ["sum.py"]}
         workload = {"command": f"{python} sum.py", "check": f"{python} sum.py | findstr total"}
     else:
@@ -84,27 +86,26 @@ def demo_request(options: Options, words: tuple[str, ...]) -> Request:
         workload = {"command": "./sum", "check": "./sum | grep total"}
     folder = own_folder_like(home() / "demo" / digest(history) / "demo", GIT_FILES)
     with locked(folder):
-        _import(folder, history)
+        git = Git(folder)
+        git.run("init", "--quiet", "--bare", "--initial-branch=main")
+        git.run("fast-import", "--quiet", "--force", stdin=history.encode())
     config = Config.model_validate({"project": project, "workload": {**workload, "metrics": [_SPEED]}})
     return Request(f"main~{_COMMITS}", "main", config, replace(options, repo=str(folder)), words)
 
 
-def _history(name: str, program: str) -> str:
-    """A `git fast-import` stream. One commit walks the grid against its layout in memory."""
-    commits, outer, inner = [], "row", "column"
+def _history(file_name: str, program: str) -> str:
+    """Return a stream for `git fast-import`. From one commit on, the grid is read against its layout."""
+    commits = []
     for number in range(_COMMITS + 1):
-        subject = f"Release version {number}"
-        if number == _COMMITS * 5 // 8:
-            outer, inner, subject = inner, outer, "Sum the grid column by column"
-        source = program.format(version=number, outer=outer, inner=inner)
+        if number < _CULPRIT:
+            source = program.format(version=number, outer="row", inner="column")
+        else:
+            source = program.format(version=number, outer="column", inner="row")
+        subject = "Sum the grid column by column" if number == _CULPRIT else f"Release version {number}"
+        timestamp = 1_700_000_000 + number * 86400
         commits.append(
-            f"commit refs/heads/main\ncommitter perfbisect demo <> {1_700_000_000 + number * 86400} +0000\n"
-            f"data {len(subject)}\n{subject}\nM 644 inline {name}\ndata {len(source)}\n{source}\n"
+            f"commit refs/heads/main\ncommitter perfbisect demo <> {timestamp} +0000\n"
+            f"data {len(subject)}\n{subject}\n"
+            f"M 644 inline {file_name}\ndata {len(source)}\n{source}\n"
         )
     return "".join(commits)
-
-
-def _import(folder: Path, history: str) -> None:
-    git = Git(folder)
-    git.run("init", "--quiet", "--bare", "--initial-branch=main")
-    git.run("fast-import", "--quiet", "--force", stdin=history.encode())

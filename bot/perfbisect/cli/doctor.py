@@ -19,9 +19,9 @@ from perfbisect.machine.doctor.timing import check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
 from perfbisect.report.document import one_line
+from perfbisect.report.files import read_result
 from perfbisect.result import FORMAT
 
-MAX_BYTES = 64 * 1024 * 1024
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
 
 
@@ -30,7 +30,7 @@ class SavedTarget(BaseModel):
     machine: dict[str, str] = Field(default_factory=dict)
 
 
-class Saved(BaseModel):
+class SavedMachines(BaseModel):
     """The part that result.json and doctor's own JSON have in common."""
 
     targets: list[SavedTarget]
@@ -45,50 +45,50 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    name: str  # of the other machine's target
+    """How this machine differs from a target of another, which has this name."""
+
+    name: str
     differences: list[Difference]
 
 
 @dataclass(frozen=True)
-class Examined:
+class Examination:
+    """What doctor has found of one target, as --json prints it."""
+
     name: str
     machine: dict[str, str]
     checks: list[Diagnosis]
     against: list[Comparison]
 
+    @property
+    def is_ready(self) -> bool:
+        return all(check.status != "error" for check in self.checks)
+
 
 def run_doctor(
-    config: Config, targets: Sequence[Target], against: Path | None, as_json: bool, *, releases: bool = False
+    config: Config, targets: Sequence[Target], against: Path | None, *, as_json: bool, releases: bool = False
 ) -> int:
+    """Examine each target, and return the exit code. With `releases`, no compiler is needed."""
     others = _read_machines(against) if against else []
     if releases and config.project.releases:
-        open_host(config.project.releases)  # refuses a folder that is not there
-    examined = [_examine(config, target, others, compiles=not releases) for target in targets]
+        open_host(config.project.releases)  # This refuses a folder that is not there.
+    examinations = [_examine(config, target, others, compiles=not releases) for target in targets]
     if as_json:
-        print(json.dumps({"format": FORMAT, "targets": list(map(asdict, examined))}, indent=2))
+        print(json.dumps({"format": FORMAT, "targets": list(map(asdict, examinations))}, indent=2))
     else:
         console = Console()
-        for target in examined:
-            _print(target, console, "run releases" if releases else "build and run")
-    return 0 if all(map(_is_ready, examined)) else MachineFailure.exit_code
+        for examination in examinations:
+            _print_examination(examination, console)
+            console.print(_text(_verdict(examination, releases=releases), "bold"))
+    if all(examination.is_ready for examination in examinations):
+        return 0
+    return MachineFailure.exit_code
 
 
 def _read_machines(path: Path) -> list[SavedTarget]:
-    path = path.expanduser()
-    try:
-        path = path / "result.json" if path.is_dir() else path
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise BadInput(f"{path} is over {MAX_BYTES >> 20} MiB, which is too large for a result.json.")
-        saved = Saved.model_validate(json.loads(raw))
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise BadInput(
-            f"{path} is not a whole result.json. Give the file that a run wrote with --out, "
-            "or the output of `perfbisect doctor --json`."
-        ) from error
+    if path.is_dir():
+        path /= "result.json"
+    saved = read_result(path, SavedMachines)
     described = [target for target in saved.targets if target.machine]
     if not described:
         raise BadInput(
@@ -97,47 +97,49 @@ def _read_machines(path: Path) -> list[SavedTarget]:
     return described
 
 
-def _examine(config: Config, target: Target, others: Sequence[SavedTarget], *, compiles: bool) -> Examined:
+def _examine(config: Config, target: Target, others: Sequence[SavedTarget], *, compiles: bool) -> Examination:
     machine = describe_machine(target)
     checks = [*check_building(config, target, compiles=compiles), *check_timing(target)]
+    # A target is compared with the one of its own name, or else with all.
     namesakes = [other for other in others if other.name == target.name]
-    return Examined(target.name, machine, checks, [_compare(machine, other) for other in namesakes or others])
+    comparisons = [_compare(machine, other) for other in namesakes or others]
+    return Examination(target.name, machine, checks, comparisons)
 
 
 def _compare(machine: dict[str, str], other: SavedTarget) -> Comparison:
-    facts = (Difference(fact, machine.get(fact), other.machine.get(fact)) for fact in machine | other.machine)
-    return Comparison(other.name, [fact for fact in facts if fact.here != fact.there])
+    differences = []
+    for fact in machine | other.machine:
+        if machine.get(fact) != other.machine.get(fact):
+            differences.append(Difference(fact, machine.get(fact), other.machine.get(fact)))
+    return Comparison(other.name, differences)
 
 
-def _is_ready(target: Examined) -> bool:
-    return all(check.status != "error" for check in target.checks)
+def _print_examination(examination: Examination, console: Console) -> None:
+    console.print(_text(f"Target {examination.name}", "bold"))
+    facts = [[_text(fact, "dim"), _text(value)] for fact, value in examination.machine.items()]
+    console.print(_grid(facts), "")
+    console.print(_grid([_check_row(check) for check in examination.checks]), "")
+    for comparison in examination.against:
+        if not comparison.differences:
+            console.print(_text(f"Nothing that is recorded differs from {comparison.name}."))
+            continue
+        rows = [[_text(title, "bold") for title in ("Differs", "here", f"there ({comparison.name})")]]
+        for each in comparison.differences:
+            rows.append([_text(cell or "-") for cell in (each.fact, each.here, each.there)])
+        console.print(_grid(rows), "")
 
 
-def _print(target: Examined, console: Console, work: str) -> None:
-    console.print(_text(f"Target {target.name}", "bold"))
-    console.print(_grid([[_text(fact, "dim"), _text(value)] for fact, value in target.machine.items()]), "")
-    rows = [
-        [
-            _text(check.status, _STYLES[check.status]),
-            _text(check.topic),
-            _text(f"{check.found} {check.fix}" if check.fix else check.found),
-        ]
-        for check in target.checks
-    ]
-    console.print(_grid(rows), "")
-    for other in target.against:
-        if other.differences:
-            rows = [[_text(cell, "bold") for cell in ("Differs", "here", f"there ({other.name})")]]
-            rows += [[_text(cell or "-") for cell in (d.fact, d.here, d.there)] for d in other.differences]
-            console.print(_grid(rows), "")
-        else:
-            console.print(_text(f"Nothing that is recorded differs from {other.name}."))
-    verdict = (
-        f"can {work}"
-        if _is_ready(target)
-        else f"cannot {work.replace(' and ', ' or ')} until the errors are fixed"
-    )
-    console.print(_text(f"Target {target.name} {verdict}.", "bold"))
+def _check_row(check: Diagnosis) -> list[Text]:
+    finding = f"{check.found} {check.fix}" if check.fix else check.found
+    return [_text(check.status, _STYLES[check.status]), _text(check.topic), _text(finding)]
+
+
+def _verdict(examination: Examination, *, releases: bool) -> str:
+    if examination.is_ready:
+        work = "run releases" if releases else "build and run"
+        return f"Target {examination.name} can {work}."
+    work = "run releases" if releases else "build or run"
+    return f"Target {examination.name} cannot {work} until the errors are fixed."
 
 
 def _grid(rows: Sequence[Sequence[Text]]) -> Table:
@@ -150,5 +152,5 @@ def _grid(rows: Sequence[Sequence[Text]]) -> Table:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Another machine's record is a stranger's text: no markup, and no terminal codes."""
+    """Return text without markup or terminal codes, since another machine's record is a stranger's text."""
     return Text(one_line(text), style)

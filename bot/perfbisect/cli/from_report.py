@@ -5,7 +5,7 @@ from pathlib import Path
 
 from perfbisect.bug_reports.reading import OwnWords, Reading
 from perfbisect.bug_reports.text import MAX_BYTES
-from perfbisect.cli.arguments import Invocation, parse
+from perfbisect.cli.main import Invocation, parse
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of

@@ -1,26 +1,15 @@
-"""perfbisect model: write random weights, or a header to pass on."""
+"""`perfbisect model`: write a model with random weights, or only a header to pass on."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from perfbisect.cli.drafts import writing_in
+from perfbisect.cli.out_folder import writing_in
 from perfbisect.cli.progress import showing_progress
 from perfbisect.commands.model import room_on
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import resolve_targets
-from perfbisect.models.choice import (
-    GENERATED,
-    HUB,
-    TWIN,
-    DefaultShape,
-    ModelChoice,
-    choose_model,
-    location_of,
-    weights_of,
-)
+from perfbisect.models.choice import GENERATED, HUB, TWIN, ModelChoice, choose_model, location_of, weights_of
 from perfbisect.models.files import header_of, holds_only, local_parts
-from perfbisect.models.header import Header
 from perfbisect.models.resolve import write_model
 from perfbisect.models.twin import without_notes
 from perfbisect.options import Options
@@ -28,52 +17,76 @@ from perfbisect.quantities import format_size
 from perfbisect.system.files import write_whole
 
 
-def write(spec: str, options: Options, config: Config) -> int:
-    if not (spec and (out := options.out)):
+def write_model_file(name: str, options: Options, config: Config) -> int:
+    """Write the model of that name to the file that --out names."""
+    out = options.out
+    if not name or not out:
         raise BadInput("Name a model and a file: perfbisect model MODEL --out FILE.")
-    _check_out(out, options.header)
-    source = TWIN + spec.removeprefix(TWIN) if options.header else spec
-    location, _ = location_of(source, config.models)
-    originals = [] if location.startswith((HUB, GENERATED)) else local_parts(location, config.models)
-    if out.exists() and any(map(out.samefile, originals)):
-        raise BadInput(f"--out {out} is the model to be read, and would be lost. Name another file.")
+    source = name
+    if options.header:
+        source = TWIN + name.removeprefix(TWIN)  # A twin reads only the original's header.
+    _check_out_file(out, is_header=options.header)
+    _check_is_not_the_source(out, source, config)
+
     room = room_on(resolve_targets(config, options)[0])
     choice = choose_model(source, config.models, options.layers, room)
-    print(*choice.notices, sep="\n", end="\n" * bool(choice.notices))
+    for notice in choice.notices:
+        print(notice)
     if options.header:
         _write_header(choice, out)
-    elif not isinstance(choice.maker, Header | DefaultShape):
-        raise BadInput(
-            f"{spec} has weights already. Write twin:{spec} for random ones, or add --header for none."
-        )
+    elif choice.is_written:
+        _write_weights(choice, out)
     else:
-        with showing_progress() as show, writing_in(out.parent):
-            write_model(choice, out, show)
-        print(f"Wrote {out}: {format_size(out.stat().st_size)}, with random weights.")
-        if choice.weights == "twin":
-            print("It has all of the original's metadata. To share a private model, use --header.")
+        raise BadInput(
+            f"{name} has weights already. Write twin:{name} for random ones, or add --header for none."
+        )
     return 0
 
 
+def _write_weights(choice: ModelChoice, out: Path) -> None:
+    with showing_progress() as show, writing_in(out.parent):
+        write_model(choice, out, show)
+    print(f"Wrote {out}: {format_size(out.stat().st_size)}, with random weights.")
+    if choice.weights == "twin":
+        print("It has all of the original's metadata. To share a private model, use --header.")
+
+
 def _write_header(choice: ModelChoice, out: Path) -> None:
-    if not isinstance(choice.maker, Header):
+    if choice.weights == "default":
         raise BadInput("Every perfbisect has the default model. Leave out --header, or name another.")
+    assert choice.header
     with writing_in(out.parent):
-        write_whole(out, b"".join(without_notes(choice.maker).encoded()))
+        write_whole(out, b"".join(without_notes(choice.header).encoded()))
     print(f"Wrote {out}: {format_size(out.stat().st_size)}, with no weights and no path.")
     print("Anyone can run it as --model twin:FILE. To attach it to an issue, zip it first.")
 
 
-def _check_out(out: Path, is_header: bool) -> None:
-    """Only what could be made again from the new file, or from its own source, is overwritten."""
+def _check_out_file(out: Path, *, is_header: bool) -> None:
     if out.is_dir():
         raise BadInput(f"--out {out} is a folder. Name a file, such as {out / 'model.gguf'}.")
     if out.is_symlink():
         raise BadInput(f"--out {out} is a link, which would be lost. Name the file that it should lead to.")
-    if not out.exists() or (out.is_file() and not out.stat().st_size):
+    if out.exists() and not _may_overwrite(out, is_header=is_header):
+        raise BadInput(f"--out {out} exists, and would be lost. Delete it, or name another file.")
+
+
+def _may_overwrite(path: Path, *, is_header: bool) -> bool:
+    """Tell whether a file is empty, or is one that this command could have written and can make again."""
+    if not path.is_file():
+        return False
+    if path.stat().st_size == 0:
+        return True
+    try:
+        header = header_of([path], with_weights=False)
+        return weights_of(header) != "trained" and holds_only(header, path) == is_header
+    except BadInput:
+        return False
+
+
+def _check_is_not_the_source(out: Path, source: str, config: Config) -> None:
+    location, _ = location_of(source, config.models)
+    if location.startswith((HUB, GENERATED)):
         return
-    with suppress(BadInput):
-        header = header_of([out], with_weights=False) if out.is_file() else None
-        if header and weights_of(header) != "trained" and holds_only(header, out) == is_header:
-            return
-    raise BadInput(f"--out {out} exists, and would be lost. Delete it, or name another file.")
+    originals = local_parts(location, config.models)
+    if out.exists() and any(map(out.samefile, originals)):
+        raise BadInput(f"--out {out} is the model to be read, and would be lost. Name another file.")

@@ -1,114 +1,169 @@
-"""Progress on stderr, within 80 columns: live lines on a terminal, plain ones when piped."""
+"""Show progress on stderr, within 80 columns: as live lines on a terminal, and as plain ones when piped."""
 
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from perfbisect.cli.console import WIDTH
 from perfbisect.events import Event, Found, Listener, Notice, Progress, Started, Withdrawn, Writing
 from perfbisect.quantities import format_clock, format_forecast, format_size
 from perfbisect.report.document import plural
 from perfbisect.report.phrases import speeds_text
 from perfbisect.report.terminal import CODE, wrap
 
-_WIDTH, _BAR = 80, 10
+_BAR_WIDTH = 10
 _INDENT = " " * 8
-_SECONDS_BETWEEN_LINES = 20  # when piped, and only the counts have moved
+_SECONDS_BETWEEN_LINES = 20  # A pipe gets a line this often while only the counts move.
 _WITHOUT_SPAN = ("check", "compare", "explain", "find releases", "look back", "look for more", "sweep")
 
 
 @contextmanager
 def showing_progress() -> Iterator[Listener]:
-    display = _Display(console := Console(stderr=True, highlight=False, soft_wrap=True))
-    # Slow, because drawing takes processor time from the workload.
-    live = Live(display, console=console, transient=True, refresh_per_second=1, redirect_stdout=False)
-    with live if console.is_terminal else nullcontext():
+    """Give a listener that shows each event of a run."""
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    display = _Display(console)
+    if not console.is_terminal:
+        yield display.show
+        return
+    # It is redrawn seldom, because drawing takes processor time from the workload.
+    with Live(display, console=console, transient=True, refresh_per_second=1, redirect_stdout=False):
         yield display.show
 
 
 class _Display:
+    """Prints the events that stay on the screen, and keeps the status that a terminal redraws below them."""
+
     def __init__(self, console: Console) -> None:
-        self._console, self._began = console, time.monotonic()
-        self._now: Progress | Writing | None = None
-        self._names_targets = False
-        self._found: set[tuple[str, str]] = set()
-        self._printed: tuple[object, float, list[str]] = None, 0, []
+        self._console = console
+        self._began = time.monotonic()
+        self._status: Progress | Writing | None = None
+        self._has_several_targets = False
+        self._confirmed: set[tuple[str, str]] = set()
+        # These are what a pipe was last told, and when.
+        self._printed_activity: object = None
+        self._printed_lines: list[str] = []
+        self._printed_at = 0.0
 
     def __rich__(self) -> Text:
-        return Text("\n".join(self._lines(self._now)) if self._now else f"{self._clock()}  starting")
+        if self._status is None:
+            return Text(f"{self._clock()}  starting")
+        return Text("\n".join(self._status_lines(self._status)))
 
     def show(self, event: Event) -> None:
         match event:
             case Started():
-                self._names_targets = len(event.targets) > 1
+                self._has_several_targets = len(event.targets) > 1
                 self._print(f"Run {event.run}, on {', '.join(event.targets)}.")
             case Notice():
                 self._print(event.text)
-            case Found() if (event.target, event.name) not in self._found:
-                self._found.add((event.target, event.name))
-                where = f" on {event.target}" * self._names_targets
-                self._print(_fitted(f"{self._clock()}  Confirmed{where}: {event.name}, {event.subject}"))
-                for speed in event.speeds:
-                    self._print(_fitted(_INDENT + speeds_text([speed], with_change=True)))
-                self._print(f"{_INDENT}Checking that it lasts, and looking for more. Ctrl-C reports it now.")
+            case Found():
+                self._show_confirmed(event)
             case Withdrawn():
-                self._found.discard((event.target, event.name))
-                where = f" on {event.target}" * self._names_targets
-                self._print(_fitted(f"{self._clock()}  Withdrawn{where}: {event.name} does not explain BAD"))
+                self._confirmed.discard((event.target, event.name))
+                self._print_headline("Withdrawn", event.target, f"{event.name} does not explain BAD")
             case Progress() | Writing():
-                self._now = event
+                self._status = event
                 if not self._console.is_terminal:
-                    self._print_news(event)
+                    self._print_status_if_due(event)
 
-    def _print_news(self, now: Progress | Writing) -> None:
-        state, printed_at, printed = self._printed
-        if isinstance(now, Writing):
-            news: tuple[object, ...] = now.name, now.done == now.total
-        else:
-            news = now.target, now.step, now.doing, now.low, now.high, now.seconds_left is None
-            news += (bool(now.compiler) and now.doing.startswith("downloading"),)  # shows its size at once
-        if news != state or time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
-            first, *others = lines = self._lines(now)
-            for line in (first, *(line for line in others if line not in printed)):
+    def _show_confirmed(self, found: Found) -> None:
+        if (found.target, found.name) in self._confirmed:
+            return
+        self._confirmed.add((found.target, found.name))
+        self._print_headline("Confirmed", found.target, f"{found.name}, {found.subject}")
+        for speed in found.speeds:
+            self._print(_fitted(_INDENT + speeds_text([speed], with_change=True)))
+        self._print(f"{_INDENT}Checking that it lasts, and looking for more. Ctrl-C reports it now.")
+
+    def _print_headline(self, label: str, target: str, text: str) -> None:
+        if self._has_several_targets:
+            label += f" on {target}"
+        self._print(_fitted(f"{self._clock()}  {label}: {text}"))
+
+    def _print_status_if_due(self, status: Progress | Writing) -> None:
+        activity = _activity_of(status)
+        is_recent = time.monotonic() - self._printed_at < _SECONDS_BETWEEN_LINES
+        if activity == self._printed_activity and is_recent:
+            return
+        lines = self._status_lines(status)
+        self._print(lines[0])
+        for line in lines[1:]:
+            if line not in self._printed_lines:
                 self._print(line)
-            self._printed = news, time.monotonic(), lines
+        self._printed_activity = activity
+        self._printed_lines = lines
+        self._printed_at = time.monotonic()
 
-    def _lines(self, now: Progress | Writing) -> list[str]:
-        if isinstance(now, Writing):
-            bar = ("#" * (_BAR * now.done // now.total)).ljust(_BAR, ".")
-            ending = f" [{bar}] {now.done / now.total:.0%} of {format_size(now.total)}"
-            return [_fitted(f"{self._clock()}  writing {now.name}", ending)]
-        doing = f"{self._clock()}  {f'{now.target}: ' * self._names_targets}{now.step}, {now.doing}"
-        ending = f" [{now.compiler}]" * bool(now.compiler)
-        ending += "" if now.seconds_left is None else f" | about {format_forecast(now.seconds_left)} to go"
-        span = f"{now.low}..{now.high}, {now.commits_left} left | " * (not now.step.startswith(_WITHOUT_SPAN))
-        lines = [
-            _fitted(doing, ending),
-            _fitted(f"{_INDENT}{span}{plural(now.builds, 'build')}, {plural(now.launches, 'launch')}"),
-        ]
-        return lines + [_fitted(_INDENT + speeds_text(now.speeds))] * bool(now.speeds)
+    def _status_lines(self, status: Progress | Writing) -> list[str]:
+        if isinstance(status, Writing):
+            return [self._writing_line(status)]
+        lines = [self._activity_line(status), _counts_line(status)]
+        if status.speeds:
+            lines.append(_fitted(_INDENT + speeds_text(status.speeds)))
+        return lines
+
+    def _writing_line(self, writing: Writing) -> str:
+        filled = _BAR_WIDTH * writing.done // writing.total
+        bar = "".ljust(filled, "#").ljust(_BAR_WIDTH, ".")
+        ending = f" [{bar}] {writing.done / writing.total:.0%} of {format_size(writing.total)}"
+        return _fitted(f"{self._clock()}  writing {writing.name}", ending)
+
+    def _activity_line(self, progress: Progress) -> str:
+        activity = f"{progress.step}, {progress.doing}"
+        if self._has_several_targets:
+            activity = f"{progress.target}: {activity}"
+        ending = ""
+        if progress.compiler:
+            ending += f" [{progress.compiler}]"
+        if progress.seconds_left is not None:
+            ending += f" | about {format_forecast(progress.seconds_left)} to go"
+        return _fitted(f"{self._clock()}  {activity}", ending)
 
     def _clock(self) -> str:
         return format_clock(time.monotonic() - self._began).rjust(len(_INDENT) - 2)
 
     def _print(self, text: str) -> None:
-        line = Text(_printable(text))
-        line.highlight_regex("(?<=`)(perfbisect|git) [^`]+", CODE)
-        for part in wrap(line, self._console.width, _INDENT) if self._console.is_terminal else [line]:
+        line = Text(_without_control_codes(text))
+        parts = [line]
+        if self._console.is_terminal:
+            # A command is marked as code, so that it is not broken and can be copied.
+            line.highlight_regex("(?<=`)(perfbisect|git) [^`]+", CODE)
+            parts = list(wrap(line, self._console.width, _INDENT))
+        for part in parts:
             self._console.print(part.plain, markup=False, emoji=False)
 
 
+def _activity_of(status: Progress | Writing) -> object:
+    """Return the part of a status whose change is worth a line at once."""
+    if isinstance(status, Writing):
+        return status.name, status.done == status.total
+    has_forecast = status.seconds_left is not None
+    has_download_size = status.doing.startswith("downloading") and bool(status.compiler)
+    return status.target, status.step, status.doing, status.low, status.high, has_forecast, has_download_size
+
+
+def _counts_line(progress: Progress) -> str:
+    counts = f"{plural(progress.builds, 'build')}, {plural(progress.launches, 'launch')}"
+    if not progress.step.startswith(_WITHOUT_SPAN):
+        counts = f"{progress.low}..{progress.high}, {progress.commits_left} left | {counts}"
+    return _fitted(_INDENT + counts)
+
+
 def _fitted(text: str, ending: str = "") -> str:
-    line = Text(_printable(text))
-    if line.cell_len > (room := _WIDTH - len(ending)):
-        line.truncate(room - 3)
-        line = Text(re.sub(r"[-+]?[\d.]+$", "", line.plain) + "...")  # half a number would be a wrong one
-    return line.plain + ending
+    """Return one line of the text and its ending. If that is too wide, the text is cut short."""
+    line = Text(_without_control_codes(text))
+    room = WIDTH - len(ending)
+    if line.cell_len <= room:
+        return line.plain + ending
+    line.truncate(room - 3)
+    start = re.sub(r"[-+]?[\d.]+$", "", line.plain)  # Half a number would be a wrong one.
+    return f"{start}...{ending}"
 
 
-def _printable(text: str) -> str:
+def _without_control_codes(text: str) -> str:
     return "".join(filter(str.isprintable, text))

@@ -1,14 +1,13 @@
-"""perfbisect watch: a pass, its files and its issues. Quiet without news, since cron mails any output."""
+"""`perfbisect watch`: make one pass, and deliver it. It is quiet without news, as cron mails output."""
 
 import sys
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
-from perfbisect.cli.delivery import files_of, print_json
-from perfbisect.cli.out_folder import check_out, fill
+from perfbisect.cli.delivery import files_of_run, print_json
+from perfbisect.cli.out_folder import check_out_folder, copy_into
 from perfbisect.cli.progress import showing_progress
 from perfbisect.commands.watch.start import is_on
 from perfbisect.commands.watch.watch import Watch, open_watch
@@ -24,60 +23,72 @@ from perfbisect.result import Result
 from perfbisect.system.home import run_folder
 from perfbisect.system.ledger import write_own
 
-TRENDS = "trends.html"
+_TRENDS = "trends.html"
 
 
 def run_watch(request: Request, *, with_progress: bool) -> int:
+    """Judge the commits that are new since the last pass, and return the exit code."""
     options = request.options
-    check_out(options.out)
+    check_out_folder(options.out)
     tracker = None if options.issues is None else connect_tracker(options.issues)
     with open_watch(request) as watch:
-        with showing_progress() if with_progress else nullcontext(lambda _: None) as listener:
-            result = watch.run(listener)
-        page = _write(watch, result, options.out)
+        if with_progress:
+            with showing_progress() as show:
+                result = watch.run(show)
+        else:
+            result = watch.run(lambda _event: None)
+
+        folder = _write_files(watch, result, options.out)
         if options.json:
             print_json(result)
         elif has_news(result) or with_progress:
             print_result(result, Console())
-            print(f"Trends: {page}", file=sys.stderr)
+            print(f"Trends: {folder / _TRENDS}", file=sys.stderr)
         sys.stdout.flush()
         watch.mark_told()
-        if tracker and _post(watch, tracker):
-            _write(watch, result, options.out)
+        if tracker and _post_news(watch, tracker):
+            _write_files(watch, result, options.out)  # They now link to the issues.
+
     if watch.had_bad_input:
         return BadInput.exit_code
-    # Its only notice is that the server was out of reach, which would otherwise pass for a quiet night.
-    return 3 if result.notices else result.exit_code()
+    # The only notice of a pass is that the server was out of reach, which must not pass for a quiet night.
+    if result.notices:
+        return 3
+    return result.exit_code()
 
 
-def _post(watch: Watch, tracker: Tracker) -> bool:
-    """All that has not been posted yet, so that a failure loses nothing. Says whether there was any."""
-    addresses = set[str]()
+def _post_news(watch: Watch, tracker: Tracker) -> bool:
+    """Post the unposted news of all passes, so that a failure loses nothing. Tell whether there was any."""
+    urls = set()
     for record in watch.passes.read():
-        for news in (record.result and record.result.news) or ():
-            if news.issue is None and news.kind != "speedup":
-                news.issue = tracker.post(news, watch.repository, watch.tip)
-                watch.passes.write(record)
-                if news.issue and news.issue not in addresses:
-                    print(f"In the tracker: {news.issue}", file=sys.stderr)
-                addresses.add(news.issue)
-    return bool(addresses)
+        if record.result is None:
+            continue
+        for news in record.result.news or []:
+            if news.issue is not None or news.kind == "speedup":
+                continue
+            news.issue = tracker.post(news, watch.repository, watch.tip)
+            watch.passes.write(record)
+            if news.issue and news.issue not in urls:
+                print(f"In the tracker: {news.issue}", file=sys.stderr)
+            urls.add(news.issue)
+    return bool(urls)
 
 
-def _write(watch: Watch, result: Result, out: Path | None) -> Path:
-    """Gives the page of trends."""
+def _write_files(watch: Watch, result: Result, out: Path | None) -> Path:
+    """Write the reports of a pass and copy them to --out. Return the folder where the user finds them."""
     is_on_branch = partial(is_on, watch.repository, tip=watch.tip)
     files = {
         "result.json": render_json(result).encode(),
         "report.md": render_markdown(result).encode(),
-        TRENDS: render_trends(result, watch.passes.read(), is_on_branch).encode(),
+        _TRENDS: render_trends(result, watch.passes.read(), is_on_branch).encode(),
     }
     folder = run_folder(result.run)
     for name, content in files.items():
         write_own(folder / name, content)
     if out and out.resolve() != folder:
-        for run in {each.result.run for each in result.news or () if each.is_new}:
-            files |= {f"{run}/{name}": content for name, content in files_of(run_folder(run))}
-        for notice in fill(out, files.items(), [result.run]):
-            print(notice, file=sys.stderr)
-    return (out or folder) / TRENDS
+        new_bisects = {news.result.run for news in result.news or [] if news.is_new}
+        for run in new_bisects:
+            for name, content in files_of_run(run_folder(run)):
+                files[f"{run}/{name}"] = content
+        copy_into(out, files.items(), [result.run])
+    return out or folder

@@ -1,1 +1,1 @@
-"""Posting to an issue, and the steps of the bot's workflow."""
+"""Everything that happens on GitHub: posting results, the bot's jobs, and setting the bot up."""

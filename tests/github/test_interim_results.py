@@ -3,18 +3,20 @@
 import pytest
 
 from perfbisect.errors import PerfbisectError
-from perfbisect.github import watch
+from perfbisect.github import results
 from tests.support.bot import CULPRIT
 
 
 @pytest.fixture
 def clock(bot, clock, monkeypatch):
-    monkeypatch.setattr(watch, "time", clock)
+    monkeypatch.setattr(results, "time", clock)
     return clock
 
 
 def start(bot, targets="narrow,wide"):
-    bot.configure('[targets.third]\nruns_on = ["third"]\n[targets.twin]\nruns_on = ["self-hosted", "wide"]')
+    bot.configure(
+        '[targets.third]\nruns_on = ["third"]\n[targets.sibling]\nruns_on = ["self-hosted", "wide"]'
+    )
     bot.say(f"/perfbisect v1 v5 --target {targets}")
     for target in targets.split(","):
         bot.github.set_job(target, "queued", runner=None)
@@ -25,7 +27,7 @@ def test_when_no_target_gets_a_runner_the_asker_is_told(bot, github, clock, targ
     start(bot, targets)
     bot.step("update")
     _, reply = github.bodies()
-    assert "@maintainer" in reply and "`wide` still waiting for a runner" in reply
+    assert "@maintainer" in reply and "`wide`" in reply and "runs_on" in reply
     assert 60 < clock.now < 120
 
 
@@ -35,7 +37,7 @@ def test_each_result_is_posted_when_it_ends_and_an_offline_runner_is_waited_for_
     github.set_job("wide", "in_progress")
     bot.step("update")
     waited = clock.now
-    assert waited < 120 and "has `third` still waiting" in github.bodies()[1]
+    assert waited < 120 and "`third`" in github.bodies()[1] and "`wide`" not in github.bodies()[1]
 
     bot.finish("narrow")
     bot.step("update")
@@ -45,23 +47,23 @@ def test_each_result_is_posted_when_it_ends_and_an_offline_runner_is_waited_for_
     bot.step("update")
     assert f"| `wide` | `{bot.commits[CULPRIT][:9]}` |" in bot.answer
     assert "| `third` | waiting for a runner |" in bot.answer
-    assert "@maintainer perfbisect has results so far" in github.bodies()[2]
+    assert "@maintainer" in github.bodies()[2] and github.comments[1]["html_url"] in github.bodies()[2]
     assert clock.now == waited
     bot.say("/perfbisect cancel", GITHUB_RUN_ID="501")
     assert github.cancelled == [500]
 
 
 def test_targets_that_take_turns_on_one_runner_raise_no_alarm(bot, github, clock):
-    start(bot, "wide,twin")
+    start(bot, "wide,sibling")
     github.set_job("wide", "in_progress")
     bot.step("update")
     assert clock.now == 0
 
     bot.finish("wide")
-    clock.at(50, lambda: github.set_job("twin", "in_progress"))
+    clock.at(50, lambda: github.set_job("sibling", "in_progress"))
     bot.step("update")
     (answer,) = github.bodies()
-    assert "Culprit" in answer and "| `twin` | running |" in answer and clock.now < 70
+    assert "Culprit" in answer and "| `sibling` | running |" in answer and clock.now < 70
 
 
 def test_an_edit_that_lands_on_a_newer_one_is_made_good(bot, github, clock):
@@ -87,24 +89,4 @@ def test_an_update_that_fails_says_so(bot, github, clock):
     github.fail("GET", "/jobs", 502, times=99)
     with pytest.raises(PerfbisectError):
         bot.step("update")
-    assert "could not check on its targets" in github.bodies()[1] and "502" in github.bodies()[1]
-
-
-def test_an_older_workflow_watches_a_running_target_and_no_offline_one(bot, github, clock):
-    start(bot)
-    github.set_job("narrow", "in_progress")
-    github.fail("GET", "/jobs", 502, times=8)
-    told = []
-    clock.at(200, lambda: told.extend(github.bodies()[1:]))
-    clock.at(300, lambda: bot.finish("narrow"))
-    bot.step("watch")
-    assert len(told) == 1 and "`wide` still waiting" in told[0]
-    assert "Culprit" in bot.answer and "results so far" in github.bodies()[2]
-    assert clock.now < 500
-
-
-def test_an_older_workflow_gives_up_when_github_keeps_failing(bot, github, clock):
-    start(bot)
-    github.fail("GET", "/jobs", 403, times=10_000)
-    assert bot.step("watch") == 0
-    assert clock.now < 400
+    assert "502" in github.bodies()[1] and "/actions/runs/500" in github.bodies()[1]
