@@ -12,7 +12,7 @@ import pytest
 from perfbisect.cli import doctor
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
-from perfbisect.machine.doctor import timing
+from perfbisect.machine import doctor as timing
 from perfbisect.result import Result, TargetResult
 from perfbisect.system import host
 from perfbisect.system.home import home

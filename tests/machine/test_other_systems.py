@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from perfbisect.config import TargetTable
-from perfbisect.machine.disturbance import watching
-from perfbisect.machine.gpus import amd
+from perfbisect.machine import amd
+from perfbisect.machine.faults import noting_disturbance
 from perfbisect.machine.targets import resolve_target
 from perfbisect.projects.llama_cpp.cmake_options import cmake_options, hip_compilers
 from perfbisect.system import host
@@ -36,12 +36,12 @@ def test_an_apus_memory_is_what_its_rocm_processes_hold(machine, vram):
         write_files(amd.KFD_FILES / f"topology/nodes/{number}", files)
     found = target()
     write_files(card, {"gpu_busy_percent": 90})
-    with watching(found) as idle:
+    with noting_disturbance(found) as idle:
         pass
 
     held = {"7/vram_11": 3000 * MIB, "8/vram_12": 1000 * MIB, "8/vram_13": 9000 * MIB}
     write_files(amd.KFD_FILES / "proc", held)
-    with watching(found) as busy:
+    with noting_disturbance(found) as busy:
         pass
 
     assert found.vram_used(set()) == 4000 * MIB
@@ -74,7 +74,7 @@ def test_the_action_finds_the_programs_of_a_windows_environment(machine, tmp_pat
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the toy's scripts need sh")
 def test_wall_time_does_not_come_from_a_coarse_clock(toy, cli, monkeypatch):
-    """Before Python 3.13, Windows's `time.monotonic` ticks every 15.6 ms. Here it hardly ticks at all."""
+    # Before Python 3.13, Windows's `time.monotonic` ticks every 15.6 ms. Here it hardly ticks at all.
     exact = time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: exact() // 1000 * 1000)
     metric = '[[workload.metrics]]\nname = "wall"\nwall_time = true\nunit = "s"\nbetter = "lower"\n'

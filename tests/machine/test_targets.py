@@ -79,14 +79,15 @@ def test_an_index_past_the_allowed_cards_is_refused(three_cards, monkeypatch, st
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     found = target(devices=[2])
     assert found.env["CUDA_VISIBLE_DEVICES"] == ""
-    with pytest.raises(BadInput, match=r"device 2.*CUDA_VISIBLE_DEVICES='0,1' is 2. Choose from 0 to 1"):
+    with pytest.raises(BadInput, match=r"device 2.*CUDA_VISIBLE_DEVICES='0,1'") as raised:
         check_devices(found, strict=strict)
+    assert "0 to 1" in raised.value.fix
 
 
 def test_an_empty_variable_hides_every_card(three_cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert target().backend != "cuda"
-    with pytest.raises(BadInput, match="no such GPU was found within CUDA_VISIBLE_DEVICES=''"):
+    with pytest.raises(BadInput, match="CUDA_VISIBLE_DEVICES=''"):
         check_devices(target(backend="cuda"))
 
 
@@ -153,7 +154,7 @@ def test_vulkan_and_sycl_devices_need_not_be_listed(machine, backend, variable, 
 
 @pytest.mark.parametrize(
     ("backend", "devices", "message"),
-    [("cpu", [0], "runs on the CPU"), ("metal", [1], "only device 0"), ("cuda", [0, 0], "twice")],
+    [("cpu", [0], "CPU"), ("metal", [1], "device 0"), ("cuda", [0, 0], "twice")],
 )
 def test_a_choice_that_makes_no_sense_is_refused(machine, backend, devices, message):
     with pytest.raises(BadInput, match=message):

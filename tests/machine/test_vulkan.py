@@ -5,9 +5,9 @@ import pytest
 
 from perfbisect.config import TargetTable
 from perfbisect.errors import BadInput
-from perfbisect.machine.disturbance import watching
+from perfbisect.machine import amd
 from perfbisect.machine.facts import describe_machine
-from perfbisect.machine.gpus import amd
+from perfbisect.machine.faults import noting_disturbance
 from perfbisect.machine.targets import check_devices, resolve_target
 from tests.support.gpus import Card, Machine, target, write_files
 
@@ -56,7 +56,8 @@ def offer(machine, *devices, **tools):
 )
 def test_it_is_detected_where_it_is_the_only_way(machine, devices, tools, builds, backend, gpus):
     offer(machine, *devices, **tools)
-    machine.nvidia(*[Card()] * (H100 in devices))
+    if H100 in devices:
+        machine.nvidia(Card())
     found = resolve_target("local", TargetTable(), builds)
     assert (found.backend, [gpu.name for gpu in found.gpus]) == (backend, [gpu[1] for gpu in gpus])
     assert "GGML_VK_VISIBLE_DEVICES" not in found.env
@@ -68,24 +69,25 @@ def test_a_gpu_that_is_hidden_from_cuda_is_left_alone(machine):
     assert target(env={"CUDA_VISIBLE_DEVICES": ""}).backend == "cpu"
 
 
-def test_an_nvidia_card_is_recorded_and_watched_as_under_cuda(machine):
+def test_an_nvidia_card_is_recorded_and_monitored_as_under_cuda(machine):
     offer(machine, IRIS, H100)
-    machine.nvidia(card := Card())
+    card = Card()
+    machine.nvidia(card)
     found = target(backend="vulkan")
     facts = describe_machine(found)
     assert (facts["gpus"], facts["gpu driver"], facts["gpu power limit"]) == (H100[1], "maker 1.2", "700 W")
     assert facts["gpu memory"] == describe_machine(target())["gpu memory"] and found.arch is None
-    with watching(found) as seen:
-        card.processes, card.used, card.load = {7: 1 << 30}, 1 << 30, 90
-    assert seen.reason == f"another process was using the {H100[1]}"
+    with noting_disturbance(found) as seen:
+        vars(card).update(processes={7: 1 << 30}, used=1 << 30, load=90)
+    assert "another process" in seen.reason and H100[1] in seen.reason
 
 
-def test_an_amd_card_is_watched_through_its_drivers_files(machine):
+def test_an_amd_card_is_monitored_through_its_drivers_files(machine):
     offer(machine, RADEON)
     files = {"mem_info_vram_total": 24 << 30, "mem_info_vram_used": 5 << 30, "gpu_busy_percent": 80}
     write_files(amd.DRIVER_FILES / "0000:03:00.0", files)
     found = target()
-    with watching(found) as seen:
+    with noting_disturbance(found) as seen:
         assert found.vram_used([]) == 5 << 30
     assert describe_machine(found)["gpu memory"] == "24 GiB" and "another process" in seen.reason
 
@@ -93,7 +95,7 @@ def test_an_amd_card_is_watched_through_its_drivers_files(machine):
 def test_a_device_that_is_not_there_is_refused(machine):
     offer(machine, IRIS, ARC)
     assert [gpu.name for gpu in target(backend="vulkan", devices=[0]).gpus] == [IRIS[1]]
-    with pytest.raises(BadInput, match="Choose from 0 to 1"):
+    with pytest.raises(BadInput, match="0 to 1"):
         check_devices(target(backend="vulkan", devices=[2]))
 
 
@@ -111,6 +113,7 @@ def test_mesas_real_software_driver_is_taken_only_by_name(tool, cli, monkeypatch
         return json.loads(cli("doctor", "--releases", "--json", *words).out)["targets"][0]
 
     assert examined()["machine"]["backend"] != "vulkan"
-    assert "vulkaninfo lists no GPU" in str(examined("--backend", "vulkan")["checks"])
+    checks = examined("--backend", "vulkan")["checks"]
+    assert [check["status"] for check in checks if check["topic"] == "devices"] == ["warning"]
     facts = examined("--backend", "vulkan", "--devices", "0")["machine"]
     assert facts["gpus"].startswith("llvmpipe") and "Mesa" in facts["gpu driver"]

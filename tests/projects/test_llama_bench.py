@@ -6,7 +6,7 @@ import pytest
 
 from perfbisect.config import TargetTable
 from perfbisect.errors import Broken
-from perfbisect.machine.gpus.device import Gpu
+from perfbisect.machine.gpus import Gpu
 from perfbisect.machine.targets import Target
 from perfbisect.projects.llama_cpp.bench_flags import translate, words
 from perfbisect.projects.llama_cpp.bench_output import read_bench

@@ -9,8 +9,7 @@ from functools import cache
 import pynvml
 
 from perfbisect.config import TargetTable
-from perfbisect.machine import disturbance
-from perfbisect.machine.gpus import amd, nvidia
+from perfbisect.machine import amd, faults, nvidia
 from perfbisect.machine.targets import resolve_target
 
 MIB = 2**20
@@ -42,7 +41,9 @@ class Nvml:
     """Takes the place of libnvidia-ml, so that the real pynvml runs on top of it."""
 
     def __init__(self, cards):
-        self.cards, self.unsupported, self.cuda = cards, set(), 13000
+        self.cards = cards
+        self.unsupported = set()
+        self.cuda = 13000
 
     def __getattr__(self, symbol):
         name = symbol.removeprefix("nvml").removeprefix("Device").removeprefix("Get")
@@ -101,10 +102,13 @@ class Nvml:
         major.value, minor.value = card.capability
 
     def MemoryInfo(self, card, out):
-        out.total, out.used = 81559 * MIB, card.used + RESERVED
+        out.total = 81559 * MIB
+        out.used = card.used + RESERVED
 
     def MemoryInfo_v2(self, card, out):
-        out.total, out.reserved, out.used = 81559 * MIB, RESERVED, card.used
+        out.total = 81559 * MIB
+        out.reserved = RESERVED
+        out.used = card.used
 
     def ComputeRunningProcesses_v3(self, card, count, out):
         return _list_processes(card.processes, count, out)
@@ -144,7 +148,8 @@ def _list_processes(processes, count, out):
     if out is None:
         return pynvml.NVML_ERROR_INSUFFICIENT_SIZE if processes else 0
     for entry, (pid, size) in zip(out, processes.items(), strict=False):
-        entry.pid, entry.usedGpuMemory = pid, -1 if size is None else size
+        entry.pid = pid
+        entry.usedGpuMemory = -1 if size is None else size
     return 0
 
 
@@ -152,7 +157,8 @@ class Machine:
     """A machine that has no GPU until a test gives it some."""
 
     def __init__(self, folder, monkeypatch):
-        self.folder, self.monkeypatch = folder, monkeypatch
+        self.folder = folder
+        self.monkeypatch = monkeypatch
         (folder / "bin").mkdir(parents=True)
         monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.setenv("ROCM_PATH", str(folder))
@@ -161,7 +167,7 @@ class Machine:
                 monkeypatch.delenv(name)
         monkeypatch.setattr(amd, "DRIVER_FILES", folder / "amdgpu")
         monkeypatch.setattr(amd, "KFD_FILES", folder / "kfd")
-        monkeypatch.setattr(disturbance, "SETTLE_SECONDS", 0.1)
+        monkeypatch.setattr(faults, "SETTLE_SECONDS", 0.1)
         for name in ("rocminfo", "hl-smi", "nvidia-smi", "vulkaninfo"):
             self.script(name, "exit 1")
         self.nvidia().unsupported.add("InitWithFlags")
@@ -172,7 +178,7 @@ class Machine:
         path.chmod(0o755)
 
     def program(self, name, answers):
-        """A program that knows only these argument lists."""
+        """Install a program that knows only these argument lists."""
         cases = "".join(
             f"{shlex.quote(args)}) printf %s {shlex.quote(text)};;\n" for args, text in answers.items()
         )
@@ -187,7 +193,7 @@ class Machine:
         return driver
 
     def amd(self, *addresses):
-        """MI300X cards at these PCI addresses. Returns each one's folder of driver files."""
+        """Install MI300X cards at these PCI addresses, and return each one's folder of driver files."""
         agents = [_agent(1, "AMD EPYC 9654", "CPU-XX", "AMD EPYC 9654", "CPU", 0)]
         for number, address in enumerate(addresses):
             unique = f"{0xC0FFEE00 + number:016x}"

@@ -21,7 +21,7 @@ from perfbisect.errors import Broken
 from perfbisect.git.clones import have_same_name
 from perfbisect.git.naming import Naming
 from perfbisect.git.releases import release_tags
-from perfbisect.machine.gpus import nvidia
+from perfbisect.machine import nvidia
 from perfbisect.machine.targets import Target
 from perfbisect.options import Backend
 from perfbisect.system import host

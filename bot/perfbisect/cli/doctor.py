@@ -13,9 +13,7 @@ from rich.text import Text
 from perfbisect.builds.downloads import open_host
 from perfbisect.config import Config
 from perfbisect.errors import BadInput, MachineFailure
-from perfbisect.machine.doctor.building import check_building
-from perfbisect.machine.doctor.diagnosis import Diagnosis
-from perfbisect.machine.doctor.timing import check_timing
+from perfbisect.machine.doctor import Diagnosis, check_building, check_timing
 from perfbisect.machine.facts import describe_machine
 from perfbisect.machine.targets import Target
 from perfbisect.report.document import one_line

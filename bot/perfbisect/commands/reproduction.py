@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from perfbisect.git.working_tree import is_snapshot
-from perfbisect.machine.variables import HIDDEN, publishable
+from perfbisect.machine.facts import HIDDEN, publishable
 from perfbisect.models.choice import HUB, TWIN, spelled
 from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange

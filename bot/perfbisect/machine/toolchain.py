@@ -1,4 +1,4 @@
-"""The build tools of a target, asked through its own shell, since a wrapper may hide them."""
+"""Find a target's build tools and their versions, through its own shell, since a wrapper may hide them."""
 
 import os
 import re
@@ -14,30 +14,40 @@ from perfbisect.system.shell import Shell
 
 @dataclass(frozen=True)
 class Tool:
+    """A program that a build needs."""
+
     program: str
     fix: str = "Install it and put it on PATH."
-    variable: str = ""  # names another program in its place
-    on_windows: tuple[str, ...] = ()  # other names, in the order in which CMake tries them
+    variable: str = ""  # This environment variable names another program in its place.
+    on_windows: tuple[str, ...] = ()  # These are other names, in the order in which CMake tries them.
 
     def command(self, shell: Shell) -> str:
-        names = (self.program, *self.on_windows) if host.IS_WINDOWS else ()
-        found = (name for name in names if shutil.which(name, path=shell.variable("PATH")))
-        return shell.variable(self.variable) or next(found, self.program)
+        """Return the command that stands for this tool in a shell."""
+        chosen = shell.variable(self.variable)
+        if chosen:
+            return chosen
+        if host.IS_WINDOWS:
+            for name in (self.program, *self.on_windows):
+                if shutil.which(name, path=shell.variable("PATH")):
+                    return name
+        return self.program
 
     def ask(self, shell: Shell, *args: str) -> str | None:
+        """Return what the tool prints with these arguments, or None if it is missing or fails."""
         command = self.command(shell)
         # A path may have spaces, and a command such as `ccache gcc` is several words.
         words = [command] if shutil.which(command) else command.split()
         return shell.ask(*words, *args)
 
     def version(self, shell: Shell) -> str | None:
-        """None if the tool is missing or does not run."""
+        """Return all that the tool prints about its version, or None if it is missing or does not run."""
         if re.search(r"(^|[/\\])cl(\.exe)?$", self.command(shell), re.IGNORECASE):
-            return self.ask(shell, "/EP", os.devnull)  # Microsoft's has no such option, and always says it
+            # Microsoft's compiler has no option for this, and prints its version whatever it is asked.
+            return self.ask(shell, "/EP", os.devnull)
         return self.ask(shell, "--version")
 
 
-_HOST = (
+_COMPILER_FIX = (
     "Run this in Visual Studio's Developer PowerShell, or put MinGW or clang on PATH."
     if host.IS_WINDOWS
     else "Install a C and C++ compiler (build-essential, or Xcode's command line tools), or set CC and CXX."
@@ -45,8 +55,8 @@ _HOST = (
 OR_RELEASES = " Or add --releases, which bisects the published binaries and needs no compiler."
 # A GPU compiler goes by its backend's name.
 TOOLS = {
-    "cc": Tool("cc", _HOST, "CC", ("gcc", "cl", "clang")),
-    "c++": Tool("c++", _HOST, "CXX", ("g++", "cl", "clang++")),
+    "cc": Tool("cc", _COMPILER_FIX, "CC", ("gcc", "cl", "clang")),
+    "c++": Tool("c++", _COMPILER_FIX, "CXX", ("g++", "cl", "clang++")),
     "cuda": Tool("nvcc", "Install the CUDA toolkit with its bin on PATH, or pass --backend cpu.", "CUDACXX"),
     "hip": Tool("hipconfig", "Install ROCm's HIP SDK and put its bin on PATH, or pass --backend cpu."),
     "sycl": Tool(
@@ -61,30 +71,40 @@ TOOLS = {
 
 
 def compilers(backend: Backend) -> list[str]:
-    return ["cc", "c++", *[backend] * (backend in TOOLS)]
+    """Return the names in `TOOLS` of the compilers that a backend needs, apart from Vulkan's glslc."""
+    if backend in TOOLS:
+        return ["cc", "c++", backend]
+    return ["cc", "c++"]
+
+
+def toolkit(backend: Backend) -> str | None:
+    """Return the name in `TOOLS` of what compiles the backend's GPU code, or None if it needs nothing."""
+    if backend == "vulkan":
+        return "glslc"
+    return backend if backend in TOOLS else None
 
 
 def required_versions(shell: Shell, names: Iterable[str], otherwise: str = "") -> dict[str, str]:
+    """Return the version of each tool. Raise `BadInput` for a missing one, with `otherwise` after the fix."""
     versions = {}
     for name in names:
-        if (version := TOOLS[name].version(shell)) is None:
-            raise BadInput(
-                f"{TOOLS[name].command(shell)} is missing or does not run. {TOOLS[name].fix}{otherwise}"
-            )
+        tool = TOOLS[name]
+        version = tool.version(shell)
+        if version is None:
+            raise BadInput(f"{tool.command(shell)} is missing or does not run.", fix=tool.fix + otherwise)
         versions[name] = version
     return versions
 
 
-def toolkit(backend: Backend) -> str | None:
-    """The tool that compiles the backend's GPU code, if it needs one."""
-    return "glslc" if backend == "vulkan" else backend if backend in TOOLS else None
-
-
-def short_version(shell: Shell, name: str | None) -> str:
-    """One line for people. Empty if the tool is missing."""
-    printed = (name and TOOLS[name].version(shell)) or ""
+def short_version(shell: Shell, name: str) -> str:
+    """Return a tool's version as one line for people, or "" if the tool is missing."""
+    printed = TOOLS[name].version(shell)
+    if not printed:
+        return ""
     if name == "cuda":
-        release = re.search(r"release (\d+\.\d+)", printed)
-        return f"CUDA {release[1]}" if release else ""
-    line = printed.partition("\n")[0]
-    return f"HIP {line}" if line and name == "hip" else line
+        number = re.search(r"release (\d+\.\d+)", printed)
+        return f"CUDA {number[1]}" if number else ""
+    first_line = printed.partition("\n")[0]
+    if name == "hip":
+        return f"HIP {first_line}"
+    return first_line

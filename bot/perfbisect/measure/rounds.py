@@ -13,8 +13,7 @@ from perfbisect.config import Config
 from perfbisect.errors import Broken, MachineFailure, OutOfBudget
 from perfbisect.journal.records import Launch, now
 from perfbisect.machine import faults
-from perfbisect.machine.disturbance import watching
-from perfbisect.machine.facts import check_health
+from perfbisect.machine.faults import check_health, noting_disturbance
 from perfbisect.machine.targets import Target
 from perfbisect.measure.progress import TargetProgress
 from perfbisect.measure.runner import Runner, completing
@@ -83,7 +82,7 @@ class Rounds:
         self._progress.say("measuring")
         order = shuffled(subjects)
         with self._lock.hold(measuring=True), self._progress.spending("measuring"):
-            with watching(self._target) as seen:
+            with noting_disturbance(self._target) as seen:
                 launches = [self._persistently(node, subjects[node], builds[node]) for node in order]
             self._check_machine(launches)
         return launches, seen.reason

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from perfbisect.errors import PerfbisectError
 from perfbisect.git.packages import named_backend
 from perfbisect.inputs.pasted_command import PastedCommand
-from perfbisect.machine.variables import is_private
+from perfbisect.machine.facts import holds_a_secret
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
 from perfbisect.models.lookalike import lookalike
@@ -94,5 +94,5 @@ def _located(model: str, notices: list[str]) -> Path | str | None:
 def _usable(variables: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     for name, value in variables:
         is_missing = re.search(r"[/\\$%]", value) and not os.path.exists(value)  # noqa: PTH110
-        if not (_FINDS_CODE.fullmatch(name) or is_private(name, value) or is_missing):
+        if not (_FINDS_CODE.fullmatch(name) or holds_a_secret(name, value) or is_missing):
             yield name, value

@@ -150,7 +150,8 @@ def test_the_fingerprint_moves_with_the_machine_and_not_with_its_load(machine, m
     card = Card()
     machine.nvidia(card)
     first = fingerprint(target())
-    card.used, card.load = 2**30, 90
+    card.used = 2**30
+    card.load = 90
     monkeypatch.setenv("UNRELATED", "1")
     assert fingerprint(target()) == first
     moved = [fingerprint(target(env={"CUDA_HOME": path})) for path in ("/a", "/b")]

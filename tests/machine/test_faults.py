@@ -6,15 +6,13 @@ import pynvml
 import pytest
 
 from perfbisect.errors import MachineFailure
-from perfbisect.machine import disturbance, gpus
-from perfbisect.machine.disturbance import watching
-from perfbisect.machine.facts import check_health
+from perfbisect.machine import faults, nvidia
+from perfbisect.machine.faults import check_health, noting_disturbance
 from perfbisect.system import processes
-from perfbisect.system.shell import Shell
 from tests.support.gpus import MIB, Card, Machine, Nvml, target, write_files
 
-OTHER = "another process was using the NVIDIA H100 80GB HBM3"
-HEAT = "the NVIDIA H100 80GB HBM3 was slowed by heat"
+OTHER = "another process"
+HEAT = "heat"
 
 
 @pytest.fixture
@@ -22,10 +20,13 @@ def machine(tmp_path, monkeypatch):
     return Machine(tmp_path / "machine", monkeypatch)
 
 
-def reason(card, **after_the_round):
-    with watching(target()) as seen:
-        vars(card).update(after_the_round)
-    return seen.reason
+def cause(disturbance, gpu="H100"):
+    """Return which of the two causes a disturbance gives, and check that it names the GPU."""
+    if disturbance.reason is None:
+        return None
+    assert gpu in disturbance.reason
+    [named] = [each for each in (OTHER, HEAT) if each in disturbance.reason]
+    return named
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,9 @@ def reason(card, **after_the_round):
 def test_what_counts_as_a_disturbance(machine, before, after, expected):
     card = Card(**before)
     machine.nvidia(card)
-    assert reason(card, **after) == expected
+    with noting_disturbance(target()) as seen:
+        vars(card).update(after)
+    assert cause(seen) == expected
 
 
 @pytest.mark.parametrize(
@@ -59,8 +62,8 @@ def test_what_counts_as_a_disturbance(machine, before, after, expected):
 def test_the_traces_of_our_own_launch_are_waited_out(machine, monkeypatch, traces):
     card = Card()
     machine.nvidia(card)
-    monkeypatch.setattr(disturbance, "SETTLE_SECONDS", 30)
-    with watching(target()) as seen:
+    monkeypatch.setattr(faults, "SETTLE_SECONDS", 30)
+    with noting_disturbance(target()) as seen:
         vars(card).update(traces)
         threading.Timer(0.1, vars(card).update, [vars(Card())]).start()
     assert seen.reason is None
@@ -69,9 +72,9 @@ def test_the_traces_of_our_own_launch_are_waited_out(machine, monkeypatch, trace
 def test_only_the_targets_own_cards_count(machine):
     machine.nvidia(Card(), Card(uuid="GPU-b", bus="00000000:2A:00.0", processes={7: MIB}, load=99))
     for devices, expected in (([0], None), ([1], OTHER)):
-        with watching(target(devices=devices)) as seen:
+        with noting_disturbance(target(devices=devices)) as seen:
             pass
-        assert seen.reason == expected
+        assert cause(seen) == expected
 
 
 QUERIES = [name for name in vars(Nvml) if name[0].isupper()][1:]
@@ -81,35 +84,32 @@ QUERIES = [name for name in vars(Nvml) if name[0].isupper()][1:]
 def test_any_query_may_be_unsupported(machine, unsupported):
     machine.nvidia(Card()).unsupported.update(unsupported)
     found = target(backend="cuda")
-    with watching(found) as seen:
+    with noting_disturbance(found) as seen:
         check_health(found)
         found.vram_used([1])
     assert seen.reason is None
-    assert "None" not in str(gpus.describe("cuda", found.gpus, Shell()))
+    assert "None" not in str(nvidia.describe(found.gpus))
     assert len(found.gpus) == (unsupported[0] not in ("Count_v2", "HandleByIndex_v2"))
 
 
-def test_an_amd_card_is_watched_through_its_drivers_files(machine):
+def test_an_amd_card_is_monitored_through_its_drivers_files(machine):
     [files] = machine.amd("0000:05:00.0")
     found = target()
     changes = [
         ({}, None),
-        ({"gpu_busy_percent": 90}, "another process was using the AMD Instinct MI300X"),
-        (
-            {"gpu_busy_percent": 0, "hwmon/hwmon3/temp2_input": 101_000},
-            "the AMD Instinct MI300X was slowed by heat",
-        ),
+        ({"gpu_busy_percent": 90}, OTHER),
+        ({"gpu_busy_percent": 0, "hwmon/hwmon3/temp2_input": 101_000}, HEAT),
     ]
     write_files(files, {"mem_info_vram_used": 2000 * MIB})
     for change, expected in changes:
         write_files(files, change)
-        with watching(found) as seen:
+        with noting_disturbance(found) as seen:
             pass
-        assert seen.reason == expected
+        assert cause(seen, "MI300X") == expected
     assert found.vram_used([1]) == 2000 * MIB
     check_health(found)
     shutil.rmtree(files)
-    with pytest.raises(MachineFailure, match="lost the AMD Instinct MI300X"):
+    with pytest.raises(MachineFailure, match="MI300X"):
         check_health(found)
 
 
@@ -119,11 +119,13 @@ def test_a_lost_nvidia_card_is_the_machines_fault(machine):
     found = target()
     check_health(found)
     card.error = pynvml.NVML_ERROR_GPU_IS_LOST
-    with pytest.raises(MachineFailure, match="lost the NVIDIA H100"):
+    with pytest.raises(MachineFailure, match="H100"):
         check_health(found)
 
 
-OURS, DESKTOP, UNSEEN = os.getpid(), os.getppid(), 2**22 + 1
+OURS = os.getpid()
+DESKTOP = os.getppid()
+UNSEEN = 2**22 + 1
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""What `perfbisect doctor` looks at. No check changes anything."""
