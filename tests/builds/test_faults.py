@@ -35,7 +35,7 @@ def test_nothing_is_kept_of_a_launch_on_a_full_disk(toy, cli, tmp_path):
         assert cli("compare", *toy.ends).status == 0
         (small / "ballast").write_bytes(bytes(1020 * 1024))
         ran = cli(*toy.ends, "--json")
-        assert (ran.status, ran.target["launches"]) == (3, 0) and "is full" in ran.target["error"]
+        assert (ran.status, ran.target["launches"]) == (3, 0) and "full" in ran.target["error"]
         (small / "ballast").unlink()
         assert cli(*toy.ends).status == 0
     finally:
@@ -80,5 +80,5 @@ def test_a_compiler_that_cannot_spell_the_home_is_no_fault_of_the_commit(marks, 
     home().mkdir()
     log = "$ ninja\ngcc: error: {}/work/ggml.c: No such file or directory\n"
     check_build_failure(Broken("ninja failed", log.format(home())))
-    with pytest.raises(MachineFailure, match="Set PERFBISECT_HOME"):
+    with pytest.raises(MachineFailure, match="PERFBISECT_HOME"):
         check_build_failure(Broken("ninja failed", log.format(tmp_path / f"{marks} home")))

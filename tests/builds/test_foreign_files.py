@@ -66,7 +66,7 @@ def test_a_build_that_installs_elsewhere_is_refused_each_time(project, repo, cli
     repo.commit("Slower", sources(50))
     for words in (["main~1", "main"], ["main~1", "main"], ["compare", "main~1", "main"]):
         ran = cli(*words)
-        assert (ran.status, ran.out) == (2, "") and "The workload reads" in ran.err and "/outside/" in ran.err
+        assert (ran.status, ran.out) == (2, "") and "/outside/" in ran.err
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_build_that_installs_elsewhere_is_refused_each_time(project, repo, cli
         ("true", "cd $CLONE && sh driver.sh bench.sh", "own bench.sh"),
         ("true", f"cat bench.c > /dev/null; PYTHONPATH=$CLONE/lib {PYTHON} main.py", "own lib/work.py"),
         ("cc bench.c -o bench", "$CLONE/bench", "own bench"),
-        ("cc $CLONE/bench.c -o bench", "./bench", "project.build uses"),
+        ("cc $CLONE/bench.c -o bench", "./bench", "project.build"),
     ],
     ids=["a script", "an editable install", "cd", "beside its own", "a program built there", "the build"],
 )

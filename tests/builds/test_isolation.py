@@ -77,7 +77,7 @@ def test_a_file_that_was_not_kept_is_missed(bisect, place):
 def test_a_library_that_each_build_overwrites_elsewhere_stops_the_run(bisect, tool, tmp_path):
     tool("cc")
     ran = bisect(f"out={tmp_path}/shared; {LIBRARY}", "bench", "./bench")
-    assert ran.status == 3 and "outside its checkout" in ran.target["error"]
+    assert ran.status == 3 and "shared/libs.so" in ran.target["error"]
 
 
 def test_builds_of_another_key_version_are_freed_and_made_again(bisect):

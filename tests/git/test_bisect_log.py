@@ -5,6 +5,7 @@ import pytest
 
 from perfbisect.errors import PerfbisectError
 from perfbisect.git.bisect_log import write_bisect_log
+from perfbisect.git.process import Git
 
 
 @pytest.fixture
@@ -86,3 +87,18 @@ def test_subjects_stay_comments_and_missing_files_do_not_matter(repo, opened, lo
     odd_settings()
     log = write_bisect_log(opened(repo), good, bad, [], [culprit])
     assert [line for line in log.splitlines() if line[0] != "#"][3:] == [f"git bisect bad {culprit}"]
+
+
+def test_more_marks_start_no_more_processes(repo, opened, named, monkeypatch):
+    repository = opened(repo)
+    log_for(repository, named, "af", "", "d")
+    commands = []
+    run = Git.run
+
+    def noting(git, *args, **options):
+        commands.append(args[0])
+        return run(git, *args, **options)
+
+    monkeypatch.setattr(Git, "run", noting)
+    log_for(repository, named, "af", "e- b+ m- c+ d-", "d")
+    assert commands.count("bisect") == 1 and len(commands) <= 3

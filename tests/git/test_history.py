@@ -1,7 +1,7 @@
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.git.history import changes_along, count_candidates, line_between, sides
+from perfbisect.git.history import changes_along, count_candidates, line_between, overlaps, sides
 
 
 def anything(commit):
@@ -63,7 +63,7 @@ def test_another_projects_commits_are_never_candidates(repo, opened):
     assert count_candidates(repository, good, release, is_own) == 6
     assert sides(repository, good, first_sync, is_own) == []
     assert sides(repository, fix, release, is_own) == [[first_sync, *development]]
-    with pytest.raises(BadInput, match="another project"):
+    with pytest.raises(BadInput, match=upstream[1][:9]):
         line_between(repository, upstream[1], release, is_own)
 
 
@@ -91,12 +91,29 @@ def test_ends_that_make_no_range(repo, opened, tmp_path):
     other = repo.commit("unrelated")
     repository = opened(repo)
     for good, bad, message in (
-        (first, first, "same"),
-        (last, first, "older.*first"),
-        (other, last, "in common"),
+        (first, first, first[:9]),
+        (last, first, "--find faster"),
+        (other, last, f"{other[:9]}.*{last[:9]}"),
     ):
         with pytest.raises(BadInput, match=message):
             line_between(repository, good, bad, anything)
     repo.git("clone", "-q", "--depth=1", "--no-single-branch", repo.path.as_uri(), str(tmp_path / "shallow"))
     with pytest.raises(BadInput, match="--unshallow"):
         line_between(opened(tmp_path / "shallow"), first, last, anything)
+
+
+@pytest.mark.parametrize("path", ["kernel.c", "two\nlines.c"])
+def test_a_revert_is_found_by_its_content_after_a_rename(repo, opened, path):
+    def code(tile, more=""):
+        return "".join(f"line {number}\n" for number in range(20)) + f"tile {tile}\nend\n{more}"
+
+    line = [repo.commit("Start", {path: code(8), "gone": "1\n"})]
+    line.append(repo.commit("Slow", {path: code(1), "gone": "2\n"}))
+    line.append(repo.commit("Rename", {path: None, "moved.c": code(1)}))
+    line += [repo.commit("Append", {"moved.c": code(1, more)}) for more in ("a\n", "b\n")]
+    line.append(repo.commit("Delete", {"gone": None}))
+    line.append(repo.commit("Tune", {"moved.c": code(8, "b\n")}))
+    repository = opened(repo)
+    changed = changes_along(repository, line[1:])
+    found = overlaps(repository, line, changed, [path, "gone"])
+    assert [overlap.kind for overlap in found.values()] == [None, None, None, "rewrites", "restores"]

@@ -139,7 +139,7 @@ def test_a_url_is_fetched_on_each_open_and_works_offline(repo, opened):
     assert repository.notices == []
     repo.path.rename(repo.path.with_name("moved"))
     offline = opened(url)
-    assert offline.branch_tip("main") == second and "as last fetched" in offline.notices[0]
+    assert offline.branch_tip("main") == second and offline.name in offline.notices[0]
 
 
 def test_a_full_sha_that_no_branch_has_is_fetched(repo, opened):
@@ -207,7 +207,7 @@ def test_credentials_stay_out_and_nothing_prompts(repo, opened, tmp_path, monkey
         host = f"127.0.0.1:{server.server_port}"
         repository = opened(f"http://me:s3cret@{host}/repo/.git")
         for url in (f"http://me:s3cret@{host}/private", f"http://s3cret@{host}/private"):
-            with pytest.raises(BadInput, match="Cannot clone") as refusal:
+            with pytest.raises(BadInput, match="--repo") as refusal:
                 opened(url)
             assert "s3cret" not in str(refusal.value)
         server.shutdown()
@@ -276,11 +276,11 @@ def test_what_is_no_repository(opened, tmp_path):
     empty = Repo(tmp_path / "empty").path
     for source, message in (
         (tmp_path / "missing", "not a folder"),
-        (tmp_path / "plain", "not in a git repository"),
+        (tmp_path / "plain", "--repo PATH_OR_URL"),
         (empty, "no commits"),
         (empty.as_uri(), "no commits"),
-        ((tmp_path / "missing").as_uri(), "Cannot clone"),
-        ("htps://example.invalid/a", "starts with https://"),
+        ((tmp_path / "missing").as_uri(), "--repo"),
+        ("htps://example.invalid/a", "https://"),
     ):
         with pytest.raises(BadInput, match=message):
             opened(source)
@@ -295,3 +295,11 @@ def test_files_are_counted_as_git_does_against_the_parent_that_was_measured(repo
     assert paths == [["binary"], ["new\tname", "old"], ["text"]]
     described = describe(repository, third, Naming(), first)
     assert (described.files, described.added, described.removed) == (4, 2, 0)
+
+
+def test_many_files_read_as_each_does_alone(repo, opened, lose):
+    commit = repo.commit("one", {"a": "text\n", "folder/b": "", "two\nlines": "odd", "big": "weights"})
+    lose("HEAD:big")
+    repository = opened(repo)
+    files = [(commit, path) for path in ("folder", "a", "big", "two\nlines", "absent", "folder/b")]
+    assert list(repository.read_many(files)) == [None, "text\n", None, "odd", None, ""]

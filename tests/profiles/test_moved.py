@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -21,13 +23,13 @@ def rows(before, after, change=HALVED, *, sampled=False):
 
 
 def test_kernels_that_overlap_share_the_time():
-    trace = Trace.of_spans("abc", np.arange(3), np.array([0.0, 1, 5]), np.array([2.0, 3, 6]))
+    trace = Trace.of_intervals("abc", np.arange(3), np.array([0.0, 1, 5]), np.array([2.0, 3, 6]))
     assert trace.seconds.tolist() == [1.5, 1.5, 1]
 
 
 def test_threads_that_spin_leave_the_time_to_the_one_that_they_wait_for():
     spans = np.array([0, 1, 1]), np.array([0.0, 0, 0]), np.array([2.0, 3, 3])
-    assert Trace.of_spans(["norm", "ggml_barrier"], *spans).seconds.tolist() == [2, 0.5, 0.5]
+    assert Trace.of_intervals(["norm", "ggml_barrier"], *spans).seconds.tolist() == [2, 0.5, 0.5]
 
 
 def test_a_renamed_function_is_no_news():
@@ -46,16 +48,16 @@ def test_whole_launches_that_hardly_differ_give_no_profile(before, after):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "reason"),
+    ("before", "after", "figures"),
     [
-        (0.002, 0.005, "Whole launches took 0.002 s before and 0.005 s after"),
-        (0.01, 0.02, "too short to sample: one build gave 2 samples"),
+        (0.002, 0.005, r"0\.002 s.*0\.005 s"),
+        (0.01, 0.02, r"\b2 samples"),
     ],
 )
-def test_launches_that_give_no_profile_say_what_was_seen(before, after, reason):
+def test_launches_that_give_no_profile_say_what_was_seen(before, after, figures):
     sides = tuple([Recording(1, total, {"a": total}, {"a": 200 * total})] for total in (before, after))
     assert where_it_moved(sides, HALVED, sampled=True) is None
-    assert reason in why_not_shown(sides, HALVED, sampled=True)
+    assert re.search(figures, why_not_shown(sides, HALVED, sampled=True))
 
 
 def test_only_the_timed_end_of_a_launch_is_recorded():
@@ -64,7 +66,7 @@ def test_only_the_timed_end_of_a_launch_is_recorded():
 
     class Given(Profiler):
         def trace(self, build, launch, shell):
-            return launch(shell), Trace.of_spans(["load", "mul"], *spans)
+            return launch(shell), Trace.of_intervals(["load", "mul"], *spans)
 
     recording = Given(None, None).record("tg", None, lambda _: reading, None)
     assert recording == Recording(5, 4, {"mul": 2}, {"mul": 2}, 20, "token")

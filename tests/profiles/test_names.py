@@ -1,8 +1,8 @@
 import pytest
 
 from perfbisect.git.repository import open_repository
-from perfbisect.profiles.names import short_name
-from perfbisect.profiles.sources import sources
+from perfbisect.profiles.injected import short_name
+from perfbisect.profiles.moved import sources
 from perfbisect.profiles.vulkan import operation_name
 
 

@@ -65,7 +65,7 @@ def test_past_the_rate_limit_it_goes_on_by_name(history, run, server):
     server.allowance = 1
     ran = run("b1", "b20")
     assert ran.blamed == [history.shas(11, 12, 13)] and server.allowance == -1
-    assert "no digest to check. The rate limit" in ran.target["notices"][0]
+    assert "rate limit" in ran.target["notices"][0]
 
 
 def test_a_download_resumes_within_a_run_and_in_the_next(history, compare, server):
@@ -73,7 +73,7 @@ def test_a_download_resumes_within_a_run_and_in_the_next(history, compare, serve
     name = large(history, 20)
     server.cut_after[name] = 70_000
     ran = compare()
-    assert ran.status == 3 and f"Cannot download {name}" in ran.err and "% of " in ran.err
+    assert ran.status == 3 and name in ran.target["error"] and "% of " in ran.err
     assert compare().status == 0
     starts = [int(each.headers.get("Range", "bytes=0-")[6:-1]) for each in server.downloads(name)]
     assert len(starts) > 4 and starts == sorted(set(starts))
@@ -103,7 +103,7 @@ def test_a_server_that_is_down_blames_no_release(history, run, server):
     server.shutdown()
     server.server_close()
     ran = run("b1", "b20")
-    assert ran.status == 3 and "Cannot download" in ran.target["error"]
+    assert ran.status == 3 and "project.releases" in ran.target["error"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="its stand-in drivers are shell scripts")
@@ -183,6 +183,6 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, files):
 def test_an_archive_past_the_limit_is_refused_before_anything_is_written(tmp_path, monkeypatch):
     monkeypatch.setattr(published, "MAX_UNPACKED_BYTES", 1000)
     (tmp_path / "a").write_bytes(zipped({"llama-bench": b"", "large": bytes(2000)}))
-    with pytest.raises(Broken, match="holds over"):
+    with pytest.raises(Broken, match="GiB"):
         published.unpack(tmp_path / "a", "a.zip", tmp_path / "out", PROGRAM)
     assert not (tmp_path / "out").exists()

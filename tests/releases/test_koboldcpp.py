@@ -51,7 +51,7 @@ def test_its_releases_are_checked_by_version_and_leave_nothing_behind(
         server.publish(f"v1.{minor}", "koboldcpp-linux-x64-nocuda", content)
     ran = run("1.90", "1.95", "--metric", "tg32")
     assert ran.blamed == [commits[93] + commits[94]]
-    assert "says that it is version 1.90, not v1.93" in ran.out
+    assert any("1.90" in probe.get("skipped", "") for probe in ran.target["probes"])
     assert ran.target["workload"].startswith("koboldcpp --model")
     assert server.requests[0].path.startswith("/repos/LostRuins/koboldcpp/")
     assert not list(tmp_path.rglob("*_MEI"))

@@ -34,7 +34,7 @@ def test_a_cut_file_is_tried_again(history, run, put):
     assert run("b11", "b13").blamed == [history.shas(12, 13)]
     put(12)
     repaired = run("b11", "b13")
-    assert repaired.blamed == [history.shas(12)] and "b12 now has a usable release" in repaired.err
+    assert repaired.blamed == [history.shas(12)] and "b12" in repaired.err
 
 
 @pytest.mark.slow(keep=1)

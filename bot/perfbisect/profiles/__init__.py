@@ -1,1 +1,1 @@
-"""Where the time of one launch goes, by kernel or function."""
+"""Profiles: where the time of one launch goes, by kernel or function, and where it moved between builds."""

@@ -1,65 +1,316 @@
-"""A small C library that goes into a launch, and the files that it leaves. See events.h."""
+"""The profilers of the CPU and of CUDA, which each compile a small C library and inject it into a launch.
 
+The libraries are sampler.c and cupti.c. Each process leaves two files, which events.h describes.
+"""
+
+import os
+import re
 import shutil
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from gguf import GGMLQuantizationType
 
+from perfbisect.builds.source import Build
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.machine.toolchain import TOOLS
-from perfbisect.profiles.profiler import NoProfiler, Trace
+from perfbisect.profiles.profiler import Launch, NoProfiler, Profiler, Trace, without_parameters
 from perfbisect.system import host
+from perfbisect.system.files import head_of
 from perfbisect.system.shell import Shell
+from perfbisect.workloads.workload import Reading
 
-LIBRARY = "libperfbisect-profiler.so"
-_SECONDS = 120
-_NAMES_A_COMMAND = 100  # a mangled name can have thousands of characters
+_LIBRARY = "libperfbisect-profiler.so"
+_COMPILE_SECONDS = 120
+_FLUSH_SECONDS = 0.5  # A server lives for several of cupti.c's periods before it is killed.
+_NAMES_PER_COMMAND = 100  # A mangled name can have thousands of characters.
 
-# From the text of a process's keys file, the name of each key.
-Naming = Callable[[str, list[int]], Sequence[str]]
+_MAPS_ROW = re.compile(r"^(\w+)-(\w+) (\S{4}) (\w+) \S+ \d+ +(\S.*)$", re.MULTILINE)
+_NM_ROW = re.compile(r"^(\S+) [tTwWi] (\w+) (\w*) *$", re.MULTILINE)
+_STUB_BYTES = 16  # An entry such as `f@plt` has no size of its own, and counts as `f`.
+_ELF_MAGIC = b"\x7fELF"
+_ELF_TYPE = slice(16, 18)
+_TYPE_AT_FIXED_ADDRESS = b"\2\0"
+
+_MOST_PARAMETERS = 3
+_LONGEST_NAME = 80
+_OPERATOR = re.compile(r"\boperator ?(?:\(\)|[^\w\s(]+|new|delete)")
+_NOISE = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]|<unnamed>::|_INTERNAL_\w+::")
+_TILE_SIZES = re.compile(r"(?<=_)(?:tilesize)?\d\d+x\d+\w*")  # cuBLAS has a kernel for each size.
+_TENSOR_TYPES = {str(kind.value): kind.name for kind in GGMLQuantizationType}
+
+# From the text of a process's keys file and some of its keys, it returns the symbol of each.
+_FindSymbols = Callable[[str, list[int]], list[str]]
 
 
-def compile_library(shell: Shell, folder: Path, source: str, *flags: str) -> None:
+class _Mapping(NamedTuple):
+    """The executable part of a file in a process's memory."""
+
+    start: int
+    end: int
+    path: str
+    base: int  # the address of the file's first byte
+
+
+class _Function(NamedTuple):
+    """A function, with its offsets from the first byte of its file."""
+
+    start: int
+    end: int
+    symbol: str
+
+
+@dataclass(frozen=True)
+class Sampler(Profiler):
+    """The CPU's profiler, which samples each thread's address and puts it down to a function."""
+
+    name = "sampling"
+    samples = True
+    _functions_by_file: dict[str, list[_Function]] = field(default_factory=dict)
+
+    def prepare(self, build: Build) -> None:
+        files = filter(Path.is_file, build.folder.rglob("*"))
+        if not any(_elf_header(file).startswith(_ELF_MAGIC) for file in files):
+            raise Broken("the build holds no compiled program to sample")
+        _compile_library(self, "sampler.c", ["-ldl", "-lrt"])
+
+    def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
+        preloaded = _LIBRARY  # It goes by its bare name, as a path in this variable cannot hold a space.
+        if others := shell.variable("LD_PRELOAD"):
+            preloaded += f" {others}"
+        reading = launch(shell.loading_from(self.folder).with_variables(LD_PRELOAD=preloaded))
+        trace, maps = _take_trace(self, self._symbols)
+        if f" {build.folder.resolve()}{os.sep}" not in maps:
+            raise Broken(
+                "no program of the build was seen, as happens if it is static or does not get LD_PRELOAD"
+            )
+        return reading, trace
+
+    def _symbols(self, maps: str, addresses: list[int]) -> list[str]:
+        newest_first = _executable_mappings(maps)[::-1]
+        symbols = []
+        for address in addresses:
+            mapping = next((each for each in newest_first if each.start <= address < each.end), None)
+            symbols.append(self._symbol_at(mapping, address) if mapping else "[generated code]")
+        return symbols
+
+    def _symbol_at(self, mapping: _Mapping, address: int) -> str:
+        """Return the function at an address, or the file's name in brackets if it was stripped."""
+        if mapping.path not in self._functions_by_file:
+            self._functions_by_file[mapping.path] = self._read_functions(mapping)
+        functions = self._functions_by_file[mapping.path]
+        offset = address - mapping.base
+        index = bisect_right(functions, offset, key=lambda function: function.start) - 1
+        if index >= 0 and offset < functions[index].end:
+            return functions[index].symbol
+        without_version = re.sub(r"(?<=\.so)[.\d]+$", "", Path(mapping.path).name)
+        return f"[{without_version.strip('[]')}]"
+
+    def _read_functions(self, mapping: _Mapping) -> list[_Function]:
+        """Return a file's functions in order. Of several aliases, the shortest comes last and so is used."""
+        header = _elf_header(Path(mapping.path))
+        if not header:
+            return []
+        base = mapping.base if header[_ELF_TYPE] == _TYPE_AT_FIXED_ADDRESS else 0
+        for table in ([], ["--dynamic"]):  # A stripped file has only the second.
+            listing = self.shell.ask("nm", "-P", "--defined-only", "--synthetic", *table, mapping.path)
+            if functions := _functions_in(listing or "", base):
+                return functions
+        return []
+
+
+def _executable_mappings(maps: str) -> list[_Mapping]:
+    """Read the text of /proc/PID/maps, of which there may be several copies from different times."""
+    bases: dict[str, int] = {}
+    mappings: dict[int, _Mapping] = {}
+    for start_text, end_text, rights, offset, path in _MAPS_ROW.findall(maps):
+        start = int(start_text, 16)
+        if int(offset, 16) == 0:
+            bases[path] = start
+        if "x" in rights:
+            mappings[start] = _Mapping(start, int(end_text, 16), path, bases.get(path, 0))
+    return list(mappings.values())
+
+
+def _functions_in(listing: str, base: int) -> list[_Function]:
+    """Read the output of `nm -P`. Return no functions if it lists only stubs."""
+    rows = _NM_ROW.findall(listing)
+    if not any(size for _, _, size in rows):
+        return []
+    functions = []
+    for symbol, address, size in sorted(rows, key=lambda row: (int(row[1], 16), -len(row[0]))):
+        if size or symbol.endswith("@plt"):
+            start = int(address, 16) - base
+            length = int(size, 16) if size else _STUB_BYTES
+            functions.append(_Function(start, start + length, symbol.partition("@")[0]))
+    return functions
+
+
+def _elf_header(path: Path) -> bytes:
+    """Return a file's first bytes, as far as an ELF file's type, or none if it cannot be read."""
+    try:
+        return head_of(path, _ELF_TYPE.stop)
+    except OSError:
+        return b""
+
+
+class Cupti(Profiler):
+    """CUDA's profiler, which changes nothing in how kernels and graphs are launched."""
+
+    name = "CUPTI"
+
+    def prepare(self, build: Build) -> None:
+        toolkit, cupti = self._find_cupti()
+        flags = [f"-I{cupti}/include", f"-I{toolkit}/include"]
+        for folder in (f"{cupti}/lib64", f"{cupti}/lib"):
+            flags += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+        _compile_library(self, "cupti.c", [*flags, "-lcupti"])
+
+    def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
+        injecting = shell.with_variables(CUDA_INJECTION64_PATH=str(self.folder / _LIBRARY))
+        reading = launch(replace(injecting, linger=_FLUSH_SECONDS))
+        trace, keys_text = _take_trace(self, _kernel_symbols)
+        if len(trace.name) == 0:
+            error = re.search(r"CUPTI_ERROR_\w+", keys_text)
+            raise Broken(f"CUPTI gave {error[0]}" if error else "no kernel was seen")
+        return reading, trace
+
+    def _find_cupti(self) -> tuple[Path, Path]:
+        """Return the folder of a CUDA toolkit, and that of the CUPTI within it."""
+        toolkits = []
+        if nvcc := shutil.which(TOOLS["cuda"].command(self.shell), path=self.shell.variable("PATH")):
+            toolkits.append(Path(nvcc).resolve().parents[1])
+        for variable in ("CUDA_HOME", "CUDA_PATH"):
+            if folder := self.shell.variable(variable):
+                toolkits.append(Path(folder))
+        toolkits.append(Path("/usr/local/cuda"))
+        for toolkit in toolkits:
+            for cupti in (toolkit, toolkit / "extras" / "CUPTI"):
+                if (cupti / "include" / "cupti.h").exists():
+                    return toolkit, cupti
+        raise NoProfiler("CUPTI, which comes with the CUDA toolkit, was not found")
+
+
+def _kernel_symbols(keys_text: str, keys: list[int]) -> list[str]:
+    symbols = dict(re.findall(r"^(\d+) (.+)$", keys_text, re.MULTILINE))
+    return [symbols.get(str(key), "?") for key in keys]
+
+
+def _compile_library(profiler: Profiler, source: str, flags: Sequence[str]) -> None:
+    """Compile one of this package's C files into the profiler's folder. Raise `NoProfiler` if that fails."""
+    shell = profiler.shell
     if host.IS_WINDOWS or host.IS_MACOS:
         raise NoProfiler("this backend has a profiler on Linux only")
-    if TOOLS["cc"].version(shell) is None or not all(shell.ask(x, "--version") for x in ("nm", "c++filt")):
+    has_compiler = TOOLS["cc"].version(shell) is not None
+    if not (has_compiler and all(shell.ask(tool, "--version") for tool in ("nm", "c++filt"))):
         raise NoProfiler("the profiler needs a C compiler and binutils")
-    for name in (source, "events.h"):  # a wrapper's container may not see the installed package
-        shutil.copy(Path(__file__).with_name(name), folder)
-    path = "".join(f"\\{byte:03o}" for byte in bytes(folder))
-    command = [*TOOLS["cc"].command(shell).split(), "-O2", "-shared", "-fPIC", f'-DFOLDER="{path}"', source]
+    for name in (source, "events.h"):  # A wrapper's container may not see the installed package.
+        shutil.copy(Path(__file__).with_name(name), profiler.folder)
+    escaped_folder = "".join(f"\\{byte:03o}" for byte in bytes(profiler.folder))
+    command = [*TOOLS["cc"].command(shell).split(), "-O2", "-shared", "-fPIC", f'-DFOLDER="{escaped_folder}"']
+    command += [source, "-o", _LIBRARY, "-pthread", *flags]
     try:
-        shell.run([*command, "-o", LIBRARY, "-pthread", *flags], folder, timeout=_SECONDS).checked("cc")
+        shell.run(command, profiler.folder, timeout=_COMPILE_SECONDS).checked("cc")
     except (Broken, MachineFailure) as failure:
-        errors = [line for line in getattr(failure, "log", "").splitlines() if "error" in line]
-        cause = errors[0].rpartition("error")[2].strip(": ") if errors else failure
-        raise NoProfiler(f"the profiler does not compile here ({cause})") from failure
+        raise NoProfiler(f"the profiler does not compile here ({_first_error(failure)})") from failure
 
 
-def take_trace(folder: Path, naming: Naming) -> tuple[Trace, str]:
-    """Also gives all the keys' text, and leaves the folder ready for another launch."""
+def _first_error(failure: Broken | MachineFailure) -> str:
+    """Return the compiler's first error, or else the failure's own message."""
+    if isinstance(failure, Broken):
+        for line in failure.log.splitlines():
+            if "error" in line:
+                return line.rpartition("error")[2].strip(": ")
+    return str(failure)
+
+
+def _take_trace(profiler: Profiler, find_symbols: _FindSymbols) -> tuple[Trace, str]:
+    """Read and remove the files that a launch left. Return its trace, and the text of all its keys files."""
     names: list[str] = []
-    texts, tables = [], [np.empty((0, 3), np.uint64)]
-    for keys in sorted(folder.glob("*.keys")):
-        texts.append(keys.read_text(errors="surrogateescape"))
-        events = keys.with_suffix(".events")
-        numbers = np.fromfile(events, np.uint64) if events.exists() else np.empty(0, np.uint64)
-        table = numbers[: len(numbers) // 3 * 3].reshape(-1, 3)
-        distinct, places = np.unique(table[:, 2], return_inverse=True)
-        table[:, 2] = places + len(names)
-        names += naming(texts[-1], distinct.tolist())
-        tables.append(table[table[:, 0] <= table[:, 1]])
-        keys.unlink()
-        events.unlink(missing_ok=True)
-    start, end, name = np.concatenate(tables).T
-    return Trace.of_spans(names, name.astype(np.intp), start / 1e9, end / 1e9), "\n".join(texts)
+    keys_texts = []
+    tables = [np.empty((0, 3), np.uint64)]
+    for keys_file in sorted(profiler.folder.glob("*.keys")):
+        events_file = keys_file.with_suffix(".events")
+        keys_text = keys_file.read_text(errors="surrogateescape")
+        numbers = np.fromfile(events_file, np.uint64) if events_file.exists() else np.empty(0, np.uint64)
+        # An event is a start, an end and a key. A process that was killed may have left half of one.
+        events = numbers[: len(numbers) // 3 * 3].reshape(-1, 3)
+        keys, key_indices = np.unique(events[:, 2], return_inverse=True)
+        events[:, 2] = key_indices + len(names)
+        symbols = _demangled(profiler.shell, find_symbols(keys_text, keys.tolist()))
+        names += map(short_name, symbols)
+        keys_texts.append(keys_text)
+        tables.append(events[events[:, 0] <= events[:, 1]])
+        keys_file.unlink()
+        events_file.unlink(missing_ok=True)
+    start_ns, end_ns, name = np.concatenate(tables).T
+    trace = Trace.of_intervals(names, name.astype(np.intp), start_ns / 1e9, end_ns / 1e9)
+    return trace, "\n".join(keys_texts)
 
 
-def demangled(shell: Shell, symbols: Sequence[str]) -> list[str]:
+def _demangled(shell: Shell, symbols: Sequence[str]) -> list[str]:
     mangled = sorted({symbol for symbol in symbols if symbol.startswith("_Z")})
     plain: dict[str, str] = {}
-    for first in range(0, len(mangled), _NAMES_A_COMMAND):
-        batch = mangled[first : first + _NAMES_A_COMMAND]
-        plain.update(zip(batch, (shell.ask("c++filt", *batch) or "").splitlines(), strict=False))
+    for first in range(0, len(mangled), _NAMES_PER_COMMAND):
+        batch = mangled[first : first + _NAMES_PER_COMMAND]
+        output = shell.ask("c++filt", *batch) or ""
+        plain.update(zip(batch, output.splitlines(), strict=False))
     return [plain.get(symbol, symbol) for symbol in symbols]
+
+
+def short_name(symbol: str) -> str:
+    """Return a name for a function or kernel that stays the same when its signature changes.
+
+    `void mul_mat_q<(ggml_type)12, 64, false>(char const*, int)` becomes `mul_mat_q<Q4_K>`. Lambdas and the
+    compiler's clones count as the function that they come from.
+    """
+    if symbol.startswith("["):
+        return symbol
+    declaration, parameters = _split_symbol(_OPERATOR.sub("operator", _NOISE.sub("", symbol)))
+    name = declaration.strip().rpartition(" ")[2].lstrip("*&") or symbol
+    telling = []
+    for parameter in map(_short_parameter, parameters):
+        if parameter and parameter not in telling:
+            telling.append(parameter)
+    if telling:
+        name += f"<{', '.join(telling[:_MOST_PARAMETERS])}>"
+    return _TILE_SIZES.sub("*", name)[:_LONGEST_NAME]
+
+
+def _split_symbol(symbol: str) -> tuple[str, list[str]]:
+    """Return a symbol's return type and name without any brackets, and its own template parameters."""
+    declaration = ""
+    parameters = [""]
+    depth = 0
+    for char in symbol:
+        if depth == 0 and char in "(.":  # The arguments or a clone's suffix begin here.
+            break
+        if char in ">)":
+            depth -= 1
+        if depth == 1 and char == ",":
+            parameters.append("")
+        elif depth != 0:
+            parameters[-1] += char
+        elif char not in "<>":
+            declaration += char
+            if char != " ":  # The name goes on, so the parameters so far were a class's.
+                parameters = [""]
+        if char in "<(":
+            depth += 1
+    return declaration, parameters
+
+
+def _short_parameter(parameter: str) -> str:
+    """Return a template parameter that says what is computed, or an empty string for a size or a switch."""
+    if tensor_type := re.fullmatch(r" ?\(ggml_type\)(\d+)", parameter):
+        return _TENSOR_TYPES.get(tensor_type[1], f"type {tensor_type[1]}")
+    if function := re.match(r" ?&\(?(.+)", parameter):
+        return without_parameters(short_name(function[1]))
+    plain_type = re.fullmatch(r" ?(?:__nv_|__)?([A-Za-z]\w*) ?", parameter)
+    if plain_type and plain_type[1] not in ("true", "false"):
+        return plain_type[1]
+    return ""

@@ -13,7 +13,7 @@ from perfbisect.git.repository import changed_files
 from perfbisect.git.source_code import definitions, ties
 from perfbisect.git.trees import Piece, diff, split_hunks, with_pieces
 from perfbisect.measure.measurer import JournaledMeasurer
-from perfbisect.profiles.sources import function_name
+from perfbisect.profiles.moved import function_name
 from perfbisect.result import Check, Explanation, Hunk
 from perfbisect.stats.confirm import carries, confirm_change
 from perfbisect.stats.protocol import Node

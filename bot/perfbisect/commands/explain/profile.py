@@ -11,11 +11,9 @@ from perfbisect.commands.explain.culprit import Culprit, reason_for
 from perfbisect.commands.run import Run
 from perfbisect.errors import Broken
 from perfbisect.measure.runner import Runner
-from perfbisect.profiles.cpu import Sampler
-from perfbisect.profiles.cuda import Cupti
-from perfbisect.profiles.moved import Sides, is_enough, where_it_moved, why_not_shown
+from perfbisect.profiles.injected import Cupti, Sampler
+from perfbisect.profiles.moved import Sides, is_enough, sources, where_it_moved, why_not_shown
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
-from perfbisect.profiles.sources import sources
 from perfbisect.profiles.vulkan import TimingLog
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Change, Explanation, Profile, carriers, largest_first
