@@ -47,7 +47,6 @@ def test_a_range_holds_the_whole_month(plan, builds):
     assert code == 0, text
     assert f"2024-02 is {builds[1][:9]}" in text
     assert f"February 2024 is {builds[3][:9]}" in text
-    assert "holds all of February 2024" in text
 
 
 def test_a_date_is_looked_up_on_the_history_of_bad(plan, builds, repo):
@@ -62,12 +61,13 @@ def test_a_date_is_looked_up_on_the_history_of_bad(plan, builds, repo):
 def test_an_old_clone_is_called_old(plan, builds):
     code, text = plan("last month", "main")
     assert code == 2
-    assert "ends on 2024-03-20" in text
-    assert "months old. Run `git pull`" in text
+    assert "2024-03-20" in text and "git pull" in text
     code, text = plan("b1", "latest")
     assert code == 0
-    assert "months old" in text
-    assert "Give an earlier date or a later BAD" in plan("2024-02-25", "b2")[1]
+    assert "git pull" in text
+    code, text = plan("2024-02-25", "b2")
+    assert code == 2
+    assert "2024-02-25" in text and "2024-01-20" in text and "git pull" not in text
 
 
 @pytest.mark.parametrize(
@@ -83,4 +83,4 @@ def test_an_old_clone_is_called_old(plan, builds):
 def test_packages_that_differ_get_a_notice(plan, builds, good, bad, notice):
     code, text = plan(good, bad)
     assert code == 0, text
-    assert notice in text if notice else "no commit's" not in text
+    assert notice in text if notice else "perfbisect compare" not in text

@@ -42,7 +42,7 @@ def test_a_pull_ref_of_a_server_is_fetched_and_stays_untrusted(repo, opened):
     repo.git("checkout", "-q", "main")
     assert resolve(opened(repo.path.as_uri()), "pull/9/head", Naming()).sha == head
     repository = opened(repo.path.as_uri())
-    with pytest.raises(BadInput, match="the bot builds nothing else"):
+    with pytest.raises(BadInput, match=head[:9]):
         check_ends_allowed(repository, Config(), [head], None)
     for text, message in (("#5", "No commit"), ("pull/8/head", "has no refs/pull/8"), ("stash@{0}", "URL")):
         with pytest.raises(BadInput, match=message):

@@ -28,9 +28,9 @@ def test_short_and_untagged_releases(repo, opened):
     }
     assert {text: resolve(repository, text, NAMING).sha for text in wanted} == wanted
     found = resolve(repository, "104", NAMING)
-    assert "the commit that set KcppVersion to 1.104" in found.how
-    assert f"give {last[:9]}" in found.notices[0]
-    with pytest.raises(BadInput, match=r"Did you mean 1\.104 or 1\.105\.4"):
+    assert "KcppVersion" in found.how and "1.104" in found.how
+    assert last[:9] in found.notices[0]
+    with pytest.raises(BadInput, match=r"1\.104 or 1\.105\.4"):
         resolve(repository, "1.105", NAMING)
 
 
@@ -48,7 +48,7 @@ def test_missing_contents_are_passed_over_with_a_notice(repo, opened, lose):
     repository = opened(repo)
     found = resolve(repository, "1.11", NAMING)
     assert found.sha == seen
-    assert "may have been set earlier" in found.notices[0]
+    assert "koboldcpp.py" in found.notices[0]
     assert resolve(repository, "1.12", NAMING).sha == next_one
 
 

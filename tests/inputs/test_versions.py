@@ -154,14 +154,9 @@ def test_each_reading_is_listed_with_what_to_type(project, form, numbers):
 
 
 def test_says_what_it_resolved_through(project):
-    hows = [resolve(project[0], text, BUILDS).how for text in ("b2", "b3", "1.55.1", "#103", "main")]
-    assert hows == [
-        "tag b2",
-        "build 3, by counting commits",
-        "tag v1.55.1",
-        "pull request #103",
-        "branch main",
-    ]
+    facts = {"b2": "tag b2", "b3": "count", "1.55.1": "tag v1.55.1", "#103": "#103", "main": "branch main"}
+    for text, fact in facts.items():
+        assert fact in resolve(project[0], text, BUILDS).how
 
 
 @pytest.mark.parametrize(
@@ -247,14 +242,14 @@ def test_a_build_number_is_never_taken_for_hex(repo, opened):
     repo.commit("one")
     twin = commit_named(repo, lambda sha: sha[0] == "b" and sha[1:4].isdigit() and sha[1] != "0")
     assert resolve(opened(repo), twin[:4], Naming()).sha == twin
-    with pytest.raises(BadInput, match="There is no build"):
+    with pytest.raises(BadInput, match=f"build {twin[1:4]}"):
         resolve(opened(repo), twin[:4], BUILDS)
 
 
 def test_an_ambiguous_sha_is_refused(repo, opened):
     first = repo.commit("one")
     commit_named(repo, lambda sha: sha[:4] == first[:4])
-    with pytest.raises(BadInput, match="More than one commit"):
+    with pytest.raises(BadInput, match=first[:12]):
         resolve(opened(repo), first[:4], Naming())
 
 

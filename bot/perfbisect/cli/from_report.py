@@ -5,7 +5,6 @@ from pathlib import Path
 
 from perfbisect.bug_reports.reading import OwnWords, Reading
 from perfbisect.bug_reports.text import MAX_BYTES
-from perfbisect.cli.main import Invocation, parse
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of
@@ -17,11 +16,6 @@ from perfbisect.projects.kinds import read_command
 from perfbisect.projects.pasted import file_here
 from perfbisect.system.files import read_input_text
 from perfbisect.system.secrets import shown_command
-
-
-def invocation_from(given: Invocation, config: Config) -> tuple[Invocation, Reading]:
-    words, reading = command_from_report(given.words, given.operands, given.options, config)
-    return parse(words), reading
 
 
 def command_from_report(

@@ -1,4 +1,4 @@
-"""What a kind of project offers."""
+"""What a kind of project gives to the code that knows no project: its workloads, builds and names."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +9,9 @@ from perfbisect.errors import BadInput
 from perfbisect.git.naming import Naming
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.pasted_command import PastedCommand, Programs
+from perfbisect.models.header import Header
 from perfbisect.options import BuildOptions, Options, WorkloadOptions
-from perfbisect.projects.names import Kind
+from perfbisect.projects.names import Kind, built_in_titles, facts_of
 from perfbisect.system import host
 from perfbisect.workloads.resources import RESOURCE_METRICS
 from perfbisect.workloads.workload import Settings, Workload
@@ -23,45 +24,57 @@ class Merged:
     benchmark: Workload
     good: str
     bad: str
-    metric: str  # the finding's metric, as that benchmark names it
-    left_out: tuple[str, ...]  # the user's settings that it has no flag for
+    metric: str  # This is the finding's metric, as that benchmark names it.
+    left_out: tuple[str, ...]  # That benchmark has no flag for these settings of the user's.
 
 
 @dataclass(frozen=True)
 class Upstream:
+    """The project that another one merges from."""
+
     project: "Project"
-    # From a finding's benchmark, parent, commits and metric, and the settings that its last commit ran with.
+    # This takes a finding's benchmark, parent, commits and metric, and the settings of its last commit.
     merged: Callable[[Workload, str, Sequence[str], str, Settings], Merged | None]
 
 
 @dataclass(frozen=True)
 class Project:
     kind: Kind
+    # This chooses the workload that measures speed, and the next one the check of that workload's output.
     benchmark: Callable[[WorkloadOptions], type[Workload]]
-    output_check: Callable[[Workload], type[Workload]]  # for a benchmark
+    output_check: Callable[[Workload], type[Workload]]
     compiled: Callable[[Workload, BuildOptions], BuildSource]
     published: type[PublishedBuild] | None = None
-    tolerance: float = 0.01  # numbers that the output check gives are the same if they are this close
-    markers: tuple[str, ...] = ()  # each of its commits has one of these files
+    tolerance: float = 0.01  # Two numbers from the output check are the same if they are this close.
+    needs_model: bool = True
+    # This returns what a model needs and a commit surely does not know, or None.
+    lacked_by: Callable[[Repository, str, Header], str | None] | None = None
+    upstream: Upstream | None = None
     naming: Naming = field(default_factory=Naming)
     programs: Programs | None = None
-    home_url: str | None = None  # cloned when the user names no repository
-    needs_model: bool = True
-    upstream: Upstream | None = None
-    # Takes a pasted command into the options, as BAD would read it, with notices.
+    # This takes a pasted command into the options, as BAD would read it, and also returns notices.
     read_pasted: Callable[[PastedCommand, Options, Repository, str], tuple[Options, list[str]]] | None = None
 
+    @property
+    def home_url(self) -> str | None:
+        """The repository that is cloned when the user names none."""
+        return facts_of(self.kind).home_url
+
     def build_source(self, workload: Workload, options: BuildOptions) -> BuildSource:
+        """Return where the workload's builds come from: the compiler, or with --releases the downloads."""
         if not workload.options.releases:
             return self.compiled(workload, options)
         if not self.published:
-            raise BadInput("--releases is for llama.cpp and KoboldCpp. A custom project is always built.")
-        table, asset = workload.config.project, workload.options.asset
-        return self.published(workload.repository, workload.target, table, asset=asset and asset.strip())
+            raise BadInput(f"--releases is for {built_in_titles('and')}. A custom project is always built.")
+        asset = workload.options.asset
+        if asset:
+            asset = asset.strip()
+        return self.published(workload.repository, workload.target, workload.config.project, asset=asset)
 
     def is_own(self, repository: Repository, commit: str) -> bool:
-        """Whether the commit holds this project: detects the kind, and filters candidates."""
-        return not self.markers or any(repository.exists(commit, path) for path in self.markers)
+        """Tell whether the commit holds this project. Every commit holds a custom one."""
+        markers = facts_of(self.kind).markers
+        return not markers or any(repository.exists(commit, path) for path in markers)
 
 
 def is_lean(workload: Workload, options: BuildOptions, backends: Collection[str]) -> bool:

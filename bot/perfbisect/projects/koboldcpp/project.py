@@ -4,10 +4,10 @@ from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.build import MakeBuild
 from perfbisect.projects.koboldcpp.pasted import pasted_options
 from perfbisect.projects.koboldcpp.releases import KoboldReleases
-from perfbisect.projects.koboldcpp.script import SCRIPT
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
 from perfbisect.projects.koboldcpp.upstream import merged_llama_cpp
 from perfbisect.projects.koboldcpp.version_names import NAMING, PROGRAMS
+from perfbisect.projects.llama_cpp.model_support import lacked_by
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Project, Upstream, is_lean
 from perfbisect.workloads.workload import Workload
@@ -29,10 +29,9 @@ KOBOLDCPP = Project(
     compiled=_build_source,
     published=KoboldReleases,
     tolerance=0.1,
-    markers=(SCRIPT,),
+    lacked_by=lacked_by,
     naming=NAMING,
     programs=PROGRAMS,
     read_pasted=pasted_options,
-    home_url=KoboldReleases.home_url,
     upstream=Upstream(LLAMA_CPP, merged_llama_cpp),
 )

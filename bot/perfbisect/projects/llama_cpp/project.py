@@ -4,6 +4,7 @@ from perfbisect.flags import split_flags
 from perfbisect.options import BuildOptions, WorkloadOptions
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
+from perfbisect.projects.llama_cpp.model_support import lacked_by
 from perfbisect.projects.llama_cpp.ops import BackendOps
 from perfbisect.projects.llama_cpp.ops_check import OpsCheck
 from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
@@ -43,9 +44,8 @@ LLAMA_CPP = Project(
     output_check=lambda benchmark: OpsCheck if isinstance(benchmark, BackendOps) else Perplexity,
     compiled=_build_source,
     published=LlamaReleases,
-    markers=("include/llama.h", "llama.h"),
+    lacked_by=lacked_by,
     naming=NAMING,
     programs=PROGRAMS,
     read_pasted=pasted_options,
-    home_url=LlamaReleases.home_url,
 )

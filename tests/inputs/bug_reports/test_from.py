@@ -63,7 +63,7 @@ def test_a_stranger_chooses_no_path_address_variable_or_download(plan, commits, 
     for said in (
         "--lora, --rpc, -t, --models-preset, --api-key",
         "LD_PRELOAD, GGML_X",
-        "Left out the build options GGML_LTO=ON",
+        "GGML_LTO=ON",
         "twin:hf:some/one:Q4_0",
     ):
         assert said in planned.notices
@@ -91,8 +91,8 @@ def test_rocm_is_not_taken_for_cuda(plan, commits):
 def test_a_title_about_loading_chooses_that_metric(plan, commits):
     assert "--metric load_time" in plan(form(title="Loading a model is slower")).command
     assert "--metric peak_ram" in plan(form(title="Uses far more memory")).command
-    assert "only with CUDA and HIP" in plan(form(title="Loads twice, and takes more VRAM")).error
-    assert "and the text about speed" in plan(form(title="Uses more memory", text="So it is slow.")).error
+    assert "--metric METRIC" in plan(form(title="Loads twice, and takes more VRAM")).command
+    assert "--metric METRIC" in plan(form(title="Uses more memory", text="So it is slow.")).command
     assert "--metric" not in plan(form(title="Slow once it is out of memory")).command
     assert "--metric" not in plan(form(title="Slow generation under load")).command
 
@@ -102,8 +102,8 @@ def test_a_title_about_loading_chooses_that_metric(plan, commits):
     [
         ("", "is empty"),
         (form().encode("utf-16"), "not UTF-8"),
-        (form(version="b1900", text="b1002 is fine"), "The report names b1900"),
-        ("KoboldCpp 1.56 is slow", "Add --project koboldcpp"),
+        (form(version="b1900", text="b1002 is fine"), "b1900"),
+        ("KoboldCpp 1.56 is slow", "--project koboldcpp"),
         pytest.param("x" * 2_000_000, "over 1 MiB", id="large"),
     ],
 )

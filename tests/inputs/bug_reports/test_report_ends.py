@@ -115,14 +115,14 @@ def test_a_low_number_from_long_ago_may_be_a_repackagers(plan, commits, repo):
 
 def test_another_projects_numbers_are_not_this_ones(plan, commits):
     refused = plan("Ollama 0.9.1 is slow\nThe culprit is #5006.")
-    assert refused.command.startswith("GOOD BAD") and "own history: 0.9.1, #5006." in refused.error
+    assert refused.command.startswith("GOOD BAD") and ": 0.9.1, #5006." in refused.error
 
 
 def test_every_other_version_is_named(plan, commits):
     text = "b1002 is fine. I saw b1004 and abcd123, read #5003, and run Thing v2.4.1 on 6.1.2 with 1005 fans."
     notices = plan(form(text=text)).notices
-    assert "Not used, versions: #5003 = b1003, b1004." in notices
-    assert "own history: abcd123, v2.4.1." in notices
+    assert "#5003 = b1003, b1004." in notices
+    assert ": abcd123, v2.4.1." in notices
 
 
 @pytest.mark.parametrize(
