@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 
@@ -214,6 +214,18 @@ class FlagTable(Generic[_Row]):
         raise BadInput(
             f"A comment may not pass {typed!r} to {self.program}. {allowed} github.args can add flags."
         )
+
+
+@dataclass
+class PassingFlags:
+    """What a run takes from the flags of one command in a bug report."""
+
+    options: dict[str, str] = field(default_factory=dict)  # perfbisect's own options
+    args: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # of those, settings with a value such as $THREADS
+    table: FlagTable[KnownFlag] = field(default=FlagTable("the workload"), kw_only=True)
 
 
 def _comment_flags(words: Sequence[str]) -> list[Flag]:

@@ -12,7 +12,7 @@ from perfbisect.config import TargetTable
 from perfbisect.machine import amd
 from perfbisect.machine.faults import noting_disturbance
 from perfbisect.machine.targets import resolve_target
-from perfbisect.projects.llama_cpp.cmake_options import cmake_options, hip_compilers
+from perfbisect.projects.llama_cpp.build import cmake_options, hip_compilers
 from perfbisect.system import host
 from tests.support.act import ROOT
 from tests.support.gpus import MIB, Machine, target, write_files

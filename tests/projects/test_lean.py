@@ -1,6 +1,5 @@
 """Lean builds of stand-ins, by real compilers and linkers."""
 
-import json
 import os
 import re
 import subprocess
@@ -129,22 +128,6 @@ def test_source_that_is_not_understood_falls_back(repo, run, gpu, path, old, new
     good = repo.commit("Start", llama.files() | files)
     assert run("compare", good, repo.commit("Document", {"README.md": ""})).target["metrics"]
     assert compiled() == {held}
-
-
-@pytest.mark.slow
-def test_a_lean_build_of_the_first_release_is_made_again_when_it_lacks_a_symbol(repo, run, gpu):
-    gpu(launches=4)
-    ends = repo.commit("Start", llama.files() | kernels.files()), repo.commit("Document", {"README.md": ""})
-    run("compare", *ends)
-    [folder] = home().glob("builds/*/*/files")
-    stamp = json.loads((folder.parent / "stamp.json").read_text())
-    (folder / "lean-parts.json").rename(folder / "lean-kernels.txt")
-    subprocess.run(
-        ["cc", "-shared", "-xc", os.devnull, "-o", folder / "libperfbisect-placeholders.so"], check=True
-    )
-    (folder.parent / "stamp.json").write_text(json.dumps(stamp | {"sizes": {}}))
-    assert run("compare", *ends, args=["-fa", "1"]).target["metrics"]
-    assert compiled() == {kernels.EVERYTHING}
 
 
 @pytest.mark.slow

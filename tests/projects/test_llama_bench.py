@@ -8,10 +8,10 @@ from perfbisect.config import TargetTable
 from perfbisect.errors import Broken
 from perfbisect.machine.gpus import Gpu
 from perfbisect.machine.targets import Target
-from perfbisect.projects.llama_cpp.bench_flags import translate, words
+from perfbisect.projects.llama_cpp.bench_flags import bench_words, translate
 from perfbisect.projects.llama_cpp.bench_output import read_bench
-from perfbisect.projects.llama_cpp.bench_parser import BenchParser
-from perfbisect.projects.llama_cpp.cmake_options import cmake_options, user_options
+from perfbisect.projects.llama_cpp.build import cmake_options, user_options
+from perfbisect.projects.llama_cpp.programs import BenchParser
 from perfbisect.system.shell import Finished
 
 
@@ -40,7 +40,7 @@ NEW = dialect("-b", "-ub", "-sm --split-mode", "-lm --load-mode", more='if (arg 
     ],
 )
 def test_flags_are_spelled_for_the_commit(commit, typed, passed):
-    assert words(translate(commit, typed.split())[0]) == passed.split()
+    assert bench_words(translate(commit, typed.split())[0]) == passed.split()
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ MI50 = "AMD Instinct MI60 / MI50"
 
 
 def on(backend, *names):
-    gpus = tuple(Gpu(name, "nvidia", "90", None, "", "") for name in names)
+    gpus = tuple(Gpu(name, arch="90") for name in names)
     return Target("local", backend, TargetTable(), {}, gpus, "90")
 
 

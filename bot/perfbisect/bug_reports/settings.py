@@ -14,12 +14,9 @@ from perfbisect.inputs.pasted_command import ONLY_PRINT, PastedCommand
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.kinds import COMMAND_READER
 from perfbisect.projects.koboldcpp.known import BACKEND_FLAGS, SPELLINGS
-from perfbisect.projects.koboldcpp.pasted import without_models
-from perfbisect.projects.koboldcpp.printed import printed_flags
-from perfbisect.projects.llama_cpp.bench_parser import parser_at
-from perfbisect.projects.llama_cpp.pasted import WORKLOADS, take_models
-from perfbisect.projects.llama_cpp.presets import preset_flags
-from perfbisect.projects.llama_cpp.server_parser import server_at
+from perfbisect.projects.koboldcpp.pasted import printed_flags, without_models
+from perfbisect.projects.llama_cpp.pasted import WORKLOADS, preset_flags, take_models
+from perfbisect.projects.llama_cpp.programs import parser_at, server_at
 from perfbisect.projects.names import KOBOLDCPP_PROGRAM
 
 BENCH = "llama-bench"

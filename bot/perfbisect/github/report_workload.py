@@ -7,8 +7,8 @@ from perfbisect.bug_reports.reading import OwnWords, Reading, listed
 from perfbisect.bug_reports.settings import BENCH, Settings, SettingsFinder
 from perfbisect.bug_reports.text import RULED_OUT, ReportText
 from perfbisect.config import Config
-from perfbisect.flags import split_flags
-from perfbisect.github.report_flags import PassingFlags, passing_flags
+from perfbisect.flags import PassingFlags, split_flags
+from perfbisect.github.report_flags import passing_flags
 from perfbisect.projects.koboldcpp.known import SPELLINGS
 from perfbisect.projects.llama_cpp.pasted import WORKLOADS
 from perfbisect.projects.llama_cpp.server_flags import first_spelling

@@ -9,7 +9,6 @@ from pathlib import Path
 from perfbisect.builds.isolation import keep_libraries, keep_path, shadowed_folders
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import FlagTable, KnownFlag
 from perfbisect.machine.toolchain import TOOLS, Tool
 from perfbisect.options import BuildOptions
 from perfbisect.projects.project import Project
@@ -24,10 +23,12 @@ _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hip
 _MISSING = re.compile(
     r"No such file or directory|: not found$|Library not loaded|is not recognized as an", re.MULTILINE
 )
-_NOT_RUN = (126, 127, 9009)  # the statuses of sh and of cmd
+_NOT_RUN = (126, 127, 9009)  # sh and cmd exit with these when they cannot start a command
 
 
 class CommandBuild(BuildSource):
+    """Runs `project.build`, and keeps the files of `project.keep`."""
+
     kind = "custom"
     is_arbitrary = True
 
@@ -35,11 +36,12 @@ class CommandBuild(BuildSource):
         return [self.table.build, self.table.keep, self.target.table.env]
 
     def toolchain(self) -> Mapping[str, str]:
-        """The build command may use any compiler, so note each usual one that is here."""
+        """Return the version of each usual compiler that is here, since the build command may use any."""
         shell = self.target.shell
         usual = [TOOLS["cc"].command(shell), TOOLS["c++"].command(shell), "nvcc", "hipcc"]
         programs = {*usual, *_COMPILER.findall(self.table.build or "")}
-        return {name: version for name in programs if (version := Tool(name).version(shell)) is not None}
+        versions = {name: Tool(name).version(shell) for name in programs}
+        return {name: version for name, version in versions.items() if version is not None}
 
     def check(self, commits: Sequence[str]) -> list[str]:
         if not self.table.build:
@@ -50,8 +52,9 @@ class CommandBuild(BuildSource):
         return []
 
     def build(self, context: BuildContext) -> BuildInfo:
-        project, shell = self.table, context.shell
-        shell.run(project.build or "", context.source, timeout=project.build_timeout).checked("the build")
+        project = self.table
+        finished = context.shell.run(project.build or "", context.source, timeout=project.build_timeout)
+        finished.checked("the build")
         for pattern in project.keep:
             matches = glob(pattern, root_dir=context.source, recursive=True)  # noqa: PTH207 - `**` matches files
             for name in matches:
@@ -64,11 +67,11 @@ class CommandBuild(BuildSource):
 
 
 class CommandWorkload(Workload):
-    flag_table = FlagTable[KnownFlag]("the workload")
+    """Runs `workload.command`, and reads its metrics from what it prints."""
 
     def check(self, commits: Sequence[str]) -> list[str]:
         options = self.options
-        sizes = options.prompt_tokens, options.gen_tokens, options.prompt_file, options.concurrency
+        sizes = (options.prompt_tokens, options.gen_tokens, options.prompt_file, options.concurrency)
         if options.workload or any(sizes) or self.request_fields:
             raise BadInput(
                 "--workload, --prompt-tokens, --gen-tokens, --prompt-file, --concurrency and --request are "
@@ -88,7 +91,8 @@ class CommandWorkload(Workload):
             )
         except Broken as failure:
             if _MISSING.search(failure.log):
-                raise Broken(f"{failure.reason} (does project.keep lack a file?)", failure.log) from failure
+                reason = f"{failure.reason} (does project.keep lack a file?)"
+                raise Broken(reason, failure.log, failure.kind) from failure
             raise
 
     def describe(self, commit: str) -> str:
@@ -107,6 +111,8 @@ class CommandWorkload(Workload):
 
 
 class CommandCheck(Workload):
+    """Runs `workload.check`. Its output and whether it passed are what two commits are compared by."""
+
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         if not self.config.workload.check:
             raise BadInput("there is no check; set `workload.check` to a command that prints a result")
@@ -114,11 +120,15 @@ class CommandCheck(Workload):
         finished = shell.run(self.config.workload.check, build.folder, timeout=timeout)
         if finished.status in _NOT_RUN:
             finished.checked("workload.check")
-        return Reading(output=f"{finished.stdout.strip()}\n{'passed' if finished.status == 0 else 'failed'}")
+        verdict = "passed" if finished.status == 0 else "failed"
+        return Reading(output=f"{finished.stdout.strip()}\n{verdict}")
 
 
 def _with_own_libraries(shell: Shell, build: Build) -> Shell:
-    """An installed copy on the library path outranks the rpath, and would stand in for every commit's."""
+    """Return a shell that loads the build's own libraries.
+
+    An installed copy on the library path outranks the rpath, and would stand in for every commit's.
+    """
     for folder in sorted(shadowed_folders(build.folder, shell.variable(native.LIBRARY_PATH) or "")):
         shell = shell.loading_from(folder)
     return shell

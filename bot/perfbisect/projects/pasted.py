@@ -1,13 +1,18 @@
-"""What llama.cpp's and KoboldCpp's pasted commands have in common: a model, variables and wrappers."""
+"""What every project does with a command that was pasted or that a bug report holds.
+
+That is to find its model, to keep those of its variables that are safe, and to pass on from a report only the
+flags that a comment could pass.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
-from perfbisect.errors import PerfbisectError
-from perfbisect.git.packages import named_backend
+from perfbisect.errors import BadInput, PerfbisectError
+from perfbisect.flags import ConfiguredFlags, Flag, FlagTable, KnownFlag, PassingFlags
 from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.machine.facts import holds_a_secret
 from perfbisect.models import hub
@@ -15,45 +20,85 @@ from perfbisect.models.choice import HUB
 from perfbisect.models.lookalike import lookalike
 from perfbisect.options import Options
 
-# They would load another build's programs or libraries in place of the candidate's.
+# These would load another build's programs or libraries in place of the candidate's.
 _FINDS_CODE = re.compile(r"PATH|(DY)?LD_LIBRARY_PATH|GGML_BACKEND_PATH|PYTHONPATH")
+_MOST_REPORTED_FLAGS = 200
+_MOST_REPORTED_VALUES = 20
+_WORDS_OF_A_SENTENCE = 4
 
 
 def file_here(path: str) -> Path | None:
-    """Absolute, since programs run in their build's folder. A path may be spelled for Windows."""
-    spellings = (os.path.expanduser(each) for each in (path, path.replace("\\", "/")))  # noqa: PTH111
-    return next((Path(each).absolute() for each in spellings if os.path.isfile(each)), None)  # noqa: PTH113
+    """Return the file at a path that may be spelled for Windows, or None if this machine lacks it.
+
+    The path is made absolute, since programs run in their build's folder.
+    """
+    # Unlike Path's methods, these raise nothing for an unknown user or a name that is too long.
+    for spelling in (path, path.replace("\\", "/")):
+        expanded = os.path.expanduser(spelling)  # noqa: PTH111
+        if os.path.isfile(expanded):  # noqa: PTH113
+            return Path(expanded).absolute()
+    return None
 
 
 def file_name(path: str) -> str:
-    """Without its folders, which often hold a person's name."""
+    """Return a path without its folders, which often hold a person's name."""
     return PureWindowsPath(path).name or path
 
 
 def with_model(options: Options, named: Sequence[str], notices: list[str]) -> Options:
-    """`named`: the command's models, as paths or `hf:` names. --model wins over them."""
+    """Use the first of a command's models that can be had, unless --model is given, and add notices.
+
+    `named` holds paths and `hf:` names.
+    """
     if not named:
         return options
     if options.model:
-        notices.append(f"--model is used in place of the command's own model, {_shown(named[0])}.")
+        notices.append(f"--model is used in place of the command's own model, {_model_name(named[0])}.")
         return options
-    usable = {each: found for each in named if (found := _located(each, notices))}
-    name = _shown(chosen := next(iter(usable), named[0]))
-    notices += ["The command's other models are left out: a run has one."] * (len(set(named)) > 1)
+    usable = {}
+    for model in named:
+        if location := _locate(model, notices):
+            usable[model] = location
+    if len(set(named)) > 1:
+        notices.append("The command's other models are left out: a run has one.")
     if not usable:
-        stand_in = f", or `--model {alike}` for one of its kind" if (alike := lookalike(name)) else ""
-        notices.append(
-            f"The command's model, {name}, is not on this machine, so a generated one stands in, and may not "
-            "show the change. Add `--model FILE`, or `--model twin:hf:OWNER/REPO:QUANT` for its shape"
-            f"{stand_in}."
-        )
+        notices.append(_missing_model_notice(_model_name(named[0])))
         return options
-    notices.append(f"The model is the command's own, {name}.")
-    return replace(options, model=str(usable[chosen]))
+    chosen = next(iter(usable))
+    notices.append(f"The model is the command's own, {_model_name(chosen)}.")
+    return replace(options, model=usable[chosen])
 
 
-def with_surroundings(options: Options, command: PastedCommand, notices: list[str]) -> Options:
-    kept = dict(_usable(command.variables.items()))
+def _model_name(model: str) -> str:
+    return model if model.startswith(HUB) else file_name(model)
+
+
+def _locate(model: str, notices: list[str]) -> str | None:
+    """Return the model as --model would name it, or None if it is neither here nor on the hub."""
+    if not model.startswith(HUB):
+        path = file_here(model)
+        return str(path) if path else None
+    try:
+        hub.find(model)
+    except PerfbisectError as error:
+        notices.append(str(error))
+        return None
+    return model
+
+
+def _missing_model_notice(name: str) -> str:
+    advice = "Add `--model FILE`, or `--model twin:hf:OWNER/REPO:QUANT` for its shape"
+    if alike := lookalike(name):
+        advice += f", or `--model {alike}` for one of its kind"
+    return (
+        f"The command's model, {name}, is not on this machine, so a generated one stands in, and may not "
+        f"show the change. {advice}."
+    )
+
+
+def with_environment(options: Options, command: PastedCommand, notices: list[str]) -> Options:
+    """Take over a command's usable variables, and add notices of all else that stands around it."""
+    kept = {name: value for name, value in command.variables.items() if _is_usable(name, value)}
     if kept:
         notices.append(f"The command's variables are set for builds and launches: {', '.join(kept)}.")
     if others := [name for name in command.variables if name not in kept]:
@@ -65,9 +110,11 @@ def with_surroundings(options: Options, command: PastedCommand, notices: list[st
         notices.append(
             f"Left out {', '.join(command.wrappers)}. A target's `wrapper` can run such a program."
         )
-    if options.devices and (selector := next((x for x in kept if x.endswith("_VISIBLE_DEVICES")), None)):
-        notices.append(f"--devices counts within {selector}.")
-    if (backend := named_backend(command.package)) and backend != options.backend:
+    selectors = [name for name in kept if name.endswith("_VISIBLE_DEVICES")]
+    if options.devices and selectors:
+        notices.append(f"--devices counts within {selectors[0]}.")
+    backend = command.backend
+    if backend and backend != options.backend:
         notices.append(
             f"The command runs a {backend} build. Unless the target is one too, add --backend {backend}."
         )
@@ -76,23 +123,53 @@ def with_surroundings(options: Options, command: PastedCommand, notices: list[st
     return replace(options, variables=tuple(kept.items()))
 
 
-def _shown(model: str) -> str:
-    return model if model.startswith(HUB) else file_name(model)
+def _is_usable(name: str, value: str) -> bool:
+    is_missing_path = re.search(r"[/\\$%]", value) and not os.path.exists(value)  # noqa: PTH110
+    return not (_FINDS_CODE.fullmatch(name) or holds_a_secret(name, value) or is_missing_path)
 
 
-def _located(model: str, notices: list[str]) -> Path | str | None:
-    if not model.startswith(HUB):
-        return file_here(model)
-    try:
-        hub.find(model)
-    except PerfbisectError as error:
-        notices.append(str(error))
-        return None
-    return model
+def pass_on(passing: PassingFlags, flags: Sequence[Flag], configured: ConfiguredFlags) -> None:
+    """Add to `passing.args` the flags that a comment could pass, and name the others as left out."""
+    for flag in flags:
+        if words := _allowed_words(flag, passing.table, configured):
+            passing.args += words
+            continue
+        name = re.sub(r"[^\w-]", "", flag.name, flags=re.ASCII)[:40]
+        if name:
+            passing.left_out.append(name)
+        if passing.table.comment_may_pass(name) and flag.values != ["none"]:
+            passing.unreadable.append(name)
 
 
-def _usable(variables: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    for name, value in variables:
-        is_missing = re.search(r"[/\\$%]", value) and not os.path.exists(value)  # noqa: PTH110
-        if not (_FINDS_CODE.fullmatch(name) or holds_a_secret(name, value) or is_missing):
-            yield name, value
+def before_prose(flags: Sequence[Flag], table: FlagTable[KnownFlag]) -> list[Flag]:
+    """Return the flags of a command that may stand in a sentence, up to where the sentence goes on."""
+    kept = []
+    for flag in flags[:_MOST_REPORTED_FLAGS]:
+        kept.append(flag)
+        takes_words = flag.name in table and table[flag.name].takes_words
+        if sum(word.isalpha() for word in flag.values[1:]) >= _WORDS_OF_A_SENTENCE and not takes_words:
+            break
+    return kept
+
+
+def last_number(flags: Sequence[Flag]) -> int:
+    """Return the value of the last of these flags that has one, or 0 if that is no plain number."""
+    values = [flag.values[0] for flag in flags if flag.values]
+    return int(values[-1]) if values and re.fullmatch("[0-9]{1,6}", values[-1]) else 0
+
+
+def _allowed_words(flag: Flag, table: FlagTable[KnownFlag], configured: ConfiguredFlags) -> list[str]:
+    for words in _readings(flag):
+        with suppress(BadInput):
+            return table.check_comment(words, configured)
+    return []
+
+
+def _readings(flag: Flag) -> Iterator[list[str]]:
+    """Yield a flag with all its values first, then without those that may be words of a sentence."""
+    values = flag.values[:_MOST_REPORTED_VALUES]
+    for name in dict.fromkeys((flag.name, flag.name.replace("_", "-").rstrip(".,`"))):
+        for count in range(len(values), -1, -1):
+            if count == len(values) or values[count].strip("(.,:").isalpha():
+                yield [name, *values[:count]]
+                yield [name, *(value.rstrip(".,;:)`") for value in values[:count])]

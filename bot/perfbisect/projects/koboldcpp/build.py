@@ -1,4 +1,7 @@
-"""One library and its script, from a clean tree: the Makefile's dependencies cannot be trusted."""
+"""KoboldCpp's library for one backend, built with make.
+
+Each build starts from a clean tree, since the Makefile's dependencies cannot be trusted.
+"""
 
 import os
 import re
@@ -7,33 +10,42 @@ import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.targets import Target
 from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, compilers, required_versions
+from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.script import SCRIPT
-from perfbisect.projects.lean.build import LeanBuild
-from perfbisect.projects.lean.placeholders import LINKER_FLAGS
+from perfbisect.projects.lean.build import LINKER_FLAGS, LeanBuild, wants_lean_builds
 from perfbisect.system import host
 from perfbisect.system.shell import Shell
+from perfbisect.workloads.workload import Workload
 
-# The make target, and the variable without which its recipe is empty.
-LIBRARIES = {
-    "cpu": ("koboldcpp_default", None),
-    "metal": ("koboldcpp_default", "LLAMA_METAL"),
-    "cuda": ("koboldcpp_cublas", "LLAMA_CUBLAS"),
-    "hip": ("koboldcpp_hipblas", "LLAMA_HIPBLAS"),
-    "vulkan": ("koboldcpp_vulkan", "LLAMA_VULKAN"),
+
+class _Library(NamedTuple):
+    name: str  # it is also make's target
+    switch: str | None = None  # the variable without which its recipe is empty
+
+
+_LIBRARIES = {
+    "cpu": _Library("koboldcpp_default"),
+    "metal": _Library("koboldcpp_default", "LLAMA_METAL"),
+    "cuda": _Library("koboldcpp_cublas", "LLAMA_CUBLAS"),
+    "hip": _Library("koboldcpp_hipblas", "LLAMA_HIPBLAS"),
+    "vulkan": _Library("koboldcpp_vulkan", "LLAMA_VULKAN"),
 }
-# Not the web pages: a commit that changes only those gives the same build.
+_NEVER_NEEDED = ("/models/", "/media/", "*.dll", "*.exe", "*.lib", "*.embd")
+_ONLY_FOR_VULKAN = ("/include/vulkan/", "/glslc-linux", "/ggml/src/ggml-vulkan-shaders.cpp")
+# The web pages are not kept, so a commit that changes only those gives the same build.
 _ALSO_LOADED = ("json_to_gbnf.py", "kcpp_adapters/*.json")
-# Compiled at each launch, from beside the library. v1.69 leaves the merged one among its sources.
+# These are compiled at each launch, from beside the library. v1.69 leaves the merged one among its sources.
 _METAL_SOURCES = ("*.metal", "ggml-common.h", "ggml/src/ggml-metal-merged.metal")
 # The Makefile starts these afresh, whatever the environment holds.
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCCFLAGS")
 # Every version asks for -arch=native, which needs a GPU; not every version has a variable for another.
-_NVCC = """#!/bin/sh
+_NVCC_WRAPPER = """#!/bin/sh
 for word do
     shift
     [ "$word" = -arch=native ] || set -- "$@" "$word"
@@ -43,13 +55,19 @@ exec {compiler} "$@"
 
 
 def library_name(target: Target, makefile: str) -> str:
-    name, _ = LIBRARIES[target.backend]
+    """Return the name of the library that holds the target's backend, without its suffix."""
+    name = _LIBRARIES[target.backend].name
     # Before v1.44, HIP was built under CUDA's name.
     return "koboldcpp_cublas" if target.backend == "hip" and f"\n{name}:" not in makefile else name
 
 
 class MakeBuild(BuildSource):
     kind = "koboldcpp"
+    option_variables = (
+        r"LLAMA_(?!ARG_|LOG_|API_KEY|CACHE)\w+|GGML_(NO_|HIP_)\w+|KCPP_(DEBUG|SANITIZE)"
+        r"|NO_VULKAN_EXTENSIONS|USE_LLGUIDANCE|CUDA_DOCKER_ARCH"
+    )
+    launch_variables = r"LLAMA_ARG_\w+"
 
     def settings(self) -> object:
         settings = {"backend": self.target.backend, "arch": self.target.arch, "make": self._make_args()}
@@ -59,15 +77,17 @@ class MakeBuild(BuildSource):
         if host.IS_WINDOWS:
             raise BadInput(f"KoboldCpp is not built from source on Windows. Use WSL2.{OR_RELEASES}")
         shell = self.target.shell
-        versions = required_versions(shell, ["make", *compilers(self.target.backend)], OR_RELEASES)
-        # Optional: a tree holds its compiled shaders, or else a glslc of its own.
-        glslc = self.target.backend == "vulkan" and TOOLS["glslc"].version(shell)
-        return versions | ({"glslc": glslc} if glslc else {})
+        versions = dict(required_versions(shell, ["make", *compilers(self.target.backend)], OR_RELEASES))
+        # glslc is optional, since a tree holds its compiled shaders, or else a glslc of its own.
+        glslc = TOOLS["glslc"].version(shell) if self.target.backend == "vulkan" else None
+        if glslc:
+            versions["glslc"] = glslc
+        return versions
 
     def check(self, commits: Sequence[str]) -> list[str]:
-        if self.target.backend not in LIBRARIES:
+        if self.target.backend not in _LIBRARIES:
             raise BadInput(f"KoboldCpp has no {self.target.backend} backend. Try --backend vulkan.")
-        _, switch = LIBRARIES[self.target.backend]
+        switch = _LIBRARIES[self.target.backend].switch
         for commit in commits:
             makefile = self.repository.read(commit, "Makefile") or ""
             if re.search(r"^koboldcpp:", makefile, re.MULTILINE) and "koboldcpp_default" not in makefile:
@@ -91,43 +111,48 @@ class MakeBuild(BuildSource):
         name = library_name(self.target, makefile)
         variables = [f"{key}={value}" for key, value in _variables(context, self.target, makefile).items()]
         command = ["make", name, f"-j{context.jobs}", *variables, *self._make_args()]
-        flags = self._added_flags()
-        with_placeholders = {"LDFLAGS": f"{flags.get('LDFLAGS', '')} {LINKER_FLAGS} '-Wl,-rpath,$ORIGIN'"}
-        # Only kernels: the Makefile compiles llama.cpp's host files as one unit. Each step of a lean build
-        # starts from a clean tree, which is cheap only with ccache.
-        lean = context.parts and context.ccache and LeanBuild(context, source, (), self.target.backend)
-        if not (
-            lean and lean.run(lambda: None, partial(self._make, context, command, flags | with_placeholders))
-        ):
-            self._make(context, command, flags)
-        for pattern in (SCRIPT, f"{name}.so", *_ALSO_LOADED):
-            for file in source.glob(pattern):
-                kept = context.keep / file.relative_to(source)
-                kept.parent.mkdir(exist_ok=True)
-                shutil.copy(file, kept)
-        for pattern in _METAL_SOURCES * (self.target.backend == "metal"):
-            for file in source.glob(pattern):
-                shutil.copy(file, context.keep)
+        if not self._make_lean(context, command):
+            self._make(context, command, self._added_flags())
+        self._keep(context, name)
         # The Makefile's list of inputs is not whole, so only equal kept files make two builds one.
         return BuildInfo()
 
+    def _make_lean(self, context: BuildContext, command: Sequence[str]) -> bool:
+        """Make a lean build if one is asked for. Return False if a whole one is needed."""
+        # Each round of a lean build starts from a clean tree, which is cheap only with ccache.
+        if not (context.parts and context.ccache):
+            return False
+        flags = self._added_flags()
+        flags["LDFLAGS"] = f"{flags.get('LDFLAGS', '')} {LINKER_FLAGS} '-Wl,-rpath,$ORIGIN'"
+        # Only kernels are left out, since the Makefile compiles llama.cpp's host files as one unit.
+        lean = LeanBuild(context, context.source, host_files=(), backend=self.target.backend)
+        return lean.run(configure=lambda: None, compile_and_link=partial(self._make, context, command, flags))
+
     def _make(self, context: BuildContext, command: Sequence[str], flags: Mapping[str, str]) -> None:
+        """Run make, with `flags` added to the Makefile's own variables of those names."""
+        library = f"{command[1]}.so"
         if flags:
             additions = context.scratch / "flags.mk"
-            additions.write_text("".join(f"{key} += $(value ADDED_{key})\n" for key in flags))
-            command = [
-                *command,
-                "-f",
-                "Makefile",
-                "-f",
-                str(additions),
-                *(f"ADDED_{k}={v}" for k, v in flags.items()),
-            ]
+            additions.write_text("".join(f"{name} += $(value ADDED_{name})\n" for name in flags))
+            values = [f"ADDED_{name}={value}" for name, value in flags.items()]
+            command = [*command, "-f", "Makefile", "-f", str(additions), *values]
         done = context.shell.run(command, context.source, timeout=self.table.build_timeout).checked("make")
-        if not (context.source / f"{command[1]}.so").is_file():
-            raise Broken(f"make wrote no {command[1]}.so", done.log)
+        if not (context.source / library).is_file():
+            raise Broken(f"make wrote no {library}", done.log)
+
+    def _keep(self, context: BuildContext, library: str) -> None:
+        for pattern in (SCRIPT, f"{library}.so", *_ALSO_LOADED):
+            for file in context.source.glob(pattern):
+                kept = context.keep / file.relative_to(context.source)
+                kept.parent.mkdir(exist_ok=True)
+                shutil.copy(file, kept)
+        if self.target.backend == "metal":
+            for pattern in _METAL_SOURCES:
+                for file in context.source.glob(pattern):
+                    shutil.copy(file, context.keep)
 
     def _added_flags(self) -> dict[str, str]:
+        """Return the compiler's and linker's flags that the target's `env` gives."""
         env = self.target.table.env
         return {name: env[name] for name in _FLAG_VARIABLES if name in env}
 
@@ -135,16 +160,24 @@ class MakeBuild(BuildSource):
         return [*self.table.make, *self.target.table.make]
 
 
+def make_build_for(workload: Workload, options: BuildOptions) -> MakeBuild:
+    """Return the source of a workload's builds."""
+    left_out = _NEVER_NEEDED if workload.target.backend == "vulkan" else _NEVER_NEEDED + _ONLY_FOR_VULKAN
+    lean = wants_lean_builds(workload, options, ("cuda",))
+    return MakeBuild(workload.repository, workload.target, workload.config.project, lean, left_out)
+
+
 def _keep_symbols(makefile: Path) -> None:
-    """The CPU's profile needs them, and they change no code."""
+    """Stop the Makefile from stripping symbols. The CPU's profile needs them, and they change no code."""
     makefile.write_bytes(re.sub(rb"(?m)^(\s*\w+FLAGS\s*\+?=.*) -s(?=\s)", rb"\1", makefile.read_bytes()))
 
 
 def _variables(context: BuildContext, target: Target, makefile: str) -> dict[str, str]:
-    """As make's arguments: the Makefile assigns some of them, so the environment would lose."""
-    shell, ccache = context.shell, "ccache " * context.ccache
+    """Return make's variables. They go into its arguments, since the Makefile overrides the environment."""
+    shell = context.shell
+    ccache = "ccache " if context.ccache else ""
     variables = {"CC": ccache + TOOLS["cc"].command(shell), "CXX": ccache + TOOLS["c++"].command(shell)}
-    if switch := LIBRARIES[target.backend][1]:
+    if switch := _LIBRARIES[target.backend].switch:
         variables[switch] = "1"
     architectures = re.findall(r"[\w:+-]+", target.arch or "")
     if target.backend == "cuda":
@@ -161,7 +194,7 @@ def _hip_variables(shell: Shell, ccache: str, architectures: Sequence[str], make
     names = ("HCC", "HCXX") if "HCXX" in makefile else ("CC", "CXX")
     for name, clang in zip(names, ("clang", "clang++"), strict=True):
         compiler = f"{rocm}/llvm/bin/{clang}"
-        # A distribution's ROCm has no such folder. Asked, since a wrapper may show other files.
+        # A distribution's ROCm has no such folder. It is run to see, since a wrapper may show other files.
         variables[name] = ccache + (shlex.quote(compiler) if shell.ask(compiler, "--version") else "hipcc")
     if architectures:
         variables["GPU_TARGETS"] = " ".join(architectures)
@@ -186,6 +219,6 @@ def _cuda_variables(context: BuildContext, ccache: str, architectures: Sequence[
         numbers = [re.sub(r"^sm_|-real$|-virtual$", "", name) for name in architectures]
         codes = "".join(f" -gencode=arch=compute_{number},code=sm_{number}" for number in numbers)
         wrapper = context.scratch / "nvcc"
-        wrapper.write_text(_NVCC.format(compiler=variables["NVCC"] + codes))
+        wrapper.write_text(_NVCC_WRAPPER.format(compiler=variables["NVCC"] + codes))
         variables["NVCC"] = f"sh {shlex.quote(str(wrapper))}"
     return variables

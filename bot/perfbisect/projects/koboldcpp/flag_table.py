@@ -19,6 +19,8 @@ from perfbisect.projects.llama_cpp.flag_tables import (
 )
 
 CUDA_FLAG = "--usecublas"  # every version takes this spelling
+# Every version with --quantkv takes these numbers, and only newer ones the names.
+QUANTKV_NUMBERS = {"q8_0": "1", "q4_0": "2", "bf16": "3"}
 
 _REAL = r"\d{1,12}(\.\d+)?(e[-+]?\d+)?"
 _TEXT = r"[^-\s][^\n\0]{0,2000}"

@@ -1,44 +1,75 @@
-"""koboldcpp.py, started on a build and measured over HTTP."""
+"""koboldcpp.py, started on a build and measured over the HTTP API that every version since v1.41 shares."""
 
 import contextlib
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.naming import Naming, label
-from perfbisect.models import traits
+from perfbisect.git.releases import release_tags
 from perfbisect.models.choice import ModelChoice
-from perfbisect.projects.koboldcpp.api import READY_PATH, RESERVED_FIELDS, KoboldApi
+from perfbisect.projects.ggml_runtime import (
+    ALL_LAYERS,
+    check_offload,
+    emulated_gpu,
+    logged_settings,
+    model_path_for,
+)
 from perfbisect.projects.koboldcpp.build import library_name
-from perfbisect.projects.koboldcpp.defaults import ScriptVersion
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS
-from perfbisect.projects.koboldcpp.known import CUDA_ONLY, GPU_ONLY, SWITCHES
-from perfbisect.projects.koboldcpp.notices import dropped_notices
-from perfbisect.projects.koboldcpp.releases import PROGRAM, check_version
-from perfbisect.projects.koboldcpp.script import SCRIPT
-from perfbisect.projects.koboldcpp.spelling import joined, plainly, spell
-from perfbisect.projects.koboldcpp.user_settings import UserSettings, read_settings
+from perfbisect.projects.koboldcpp.releases import PROGRAM
+from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, join_flags, script_at, usual_spelling
+from perfbisect.projects.koboldcpp.user_settings import (
+    UserSettings,
+    check_dropped_flags,
+    dropped_notices,
+    means_something,
+    read_settings,
+    target_notices,
+)
+from perfbisect.projects.koboldcpp.version_names import NAMING
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
+from perfbisect.workloads.prompts import words_text
 from perfbisect.workloads.resources import wanted_resources
-from perfbisect.workloads.server import Server, serving
-from perfbisect.workloads.server_log import ALL_LAYERS, check_offload, emulated_gpu, logged_settings
-from perfbisect.workloads.server_speed import check_request, measure_speed
+from perfbisect.workloads.server import Elapsed, Server, serving
+from perfbisect.workloads.server_speed import Completion, Counts, check_request, measure_speed, number
 from perfbisect.workloads.sizes import Sizes, check_sizes
 from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload, at_which
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
+_GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would generate 80% of the context
 _CHOOSE_KERNELS = ("blasbatchsize", "mmq")
-_FOR_OLD_PROCESSORS = {
+_LIBRARIES_FOR_OLD_PROCESSORS = {
     "koboldcpp_default": ("koboldcpp_noavx2", "koboldcpp_failsafe"),
     "koboldcpp_vulkan": ("koboldcpp_vulkan_noavx2", "koboldcpp_vulkan_failsafe"),
 }
-_GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would generate 80% of the context
+
+_VERSION_ROUTE = "/api/extra/version"
+_GENERATE_ROUTE = "/api/v1/generate"
+# These are two names for "never stop at end-of-text".
+_FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
+_RESERVED_FIELDS = ("prompt", "memory", "quiet", "max_length", "max_context_length", *_FIXED_FIELDS)
+_PROMPT_PROGRESS = re.compile(r"^Processing Prompt.*\(\d+ / (\d+) tokens\)", re.MULTILINE)
+_BATCHED_REQUEST = re.compile(r"BatchRequest:\d+, Prompt:(\d+), Generated:(\d+)/.*Stop:(-?\d+)")
+_PROMPT_FAILED = "KoboldCpp failed to process the prompt"
+
+_TOP_PICKS = re.compile(r"^Generating \(1 / 1 tokens\) \[(.*)", re.MULTILINE)
+_PERCENT = re.compile(r" (\d+\.\d+)%\)")
+_CHECK_PROMPTS = 8
+_CHECK_WORDS = 64  # this is enough for the batched kernels
+_PLAIN_SAMPLING = {"max_length": 1, "temperature": 1, "top_k": 40, "top_p": 1, "rep_pen": 1}
+
+
+class _Addition(NamedTuple):
+    value: str
+    reason: str
 
 
 class KoboldServer(Workload):
@@ -48,7 +79,7 @@ class KoboldServer(Workload):
 
     @property
     def room(self) -> int:
-        return int(self._given.settings.get("contextsize", 0)) // (self.options.concurrency or 1)
+        return int(self._given.settings.get("contextsize", 0)) // self._concurrency
 
     @property
     def speculates(self) -> bool:
@@ -58,154 +89,238 @@ class KoboldServer(Workload):
         if self.options.workload not in (None, "server"):
             raise BadInput("KoboldCpp is measured through its server. Leave out --workload.")
         wanted_resources(self)
-        check_request(self.request_fields, RESERVED_FIELDS)
-        notices, changes = check_sizes(self), dict[str, list[str]]()
+        check_request(self.request_fields, _RESERVED_FIELDS)
+        notices = check_sizes(self)
+        changes = {}
+        versions = {}
         declared: set[str] = set()
-        takes_device_0: dict[bool, str] = {}
         for commit in commits:
             name = label(self.repository, commit, Naming()) or commit[:9]
-            try:
-                self._check_concurrency(commit, name)
-                version, settings = ScriptVersion.read(self.repository, commit), self._settings(commit)
-                added = self._added(version, self.users_settings())
-                changes[commit] = [
-                    f"`{' '.join(plainly(x, y))}` is added, {why}" for x, (y, why) in added.items()
-                ]
-                version.flags(settings, self.target)
-            except Broken as error:
-                raise BadInput(f"At {name}, {error.reason}. Leave that out.") from error
-            declared |= set(version.options)
-            if version.http_threads and (self.options.concurrency or 1) > version.http_threads:
-                changes[commit].append(
-                    f"KoboldCpp has {version.http_threads} threads for requests, so the rest of the "
-                    f"{self.options.concurrency} wait their turn"
-                )
-            takes_device_0[version.ignores_vulkan_variable] = name
-            split = settings.get("splitmode")
-            if split and spell("splitmode", split, version.options) is None and split != version.split:
+            version = self._checked_version(commit, name)
+            versions[name] = version
+            changes[commit] = self._changes(version)
+            declared.update(version.options)
+            split = self.users_settings().get("splitmode")
+            if split and split != version.split and not version.can_set("splitmode", split):
                 notices.append(
                     f"{name} cannot be told to split by {split}: it runs with its {version.split} split."
                 )
-        if self.target.backend == "vulkan" and not self.target.visible and len(takes_device_0) > 1:
-            notices.append(
-                f"{takes_device_0[True]} runs on Vulkan device 0, and {takes_device_0[False]} on every "
-                "discrete GPU. If those differ on this machine, choose with --devices."
-            )
-        dropped = dropped_notices(self._given, self.users_settings(), declared, self.target)
-        return [*dropped, *at_which(changes), *notices]
-
-    def _check_concurrency(self, commit: str, name: str) -> None:
-        slots = ScriptVersion.read(self.repository, commit).options.get("--parallelrequests")
-        if not (slots and slots.largest) or "parallelrequests" in self.users_settings():
-            return
-        if (self.options.concurrency or 1) > slots.largest:
-            raise BadInput(
-                f"At {name}, KoboldCpp batches at most {slots.largest} requests. Lower --concurrency."
-            )
+        check_dropped_flags(self._given, declared)
+        return [
+            *dropped_notices(self._given),
+            *target_notices(self._given, self.target),
+            *at_which(changes),
+            *notices,
+            *self._vulkan_notices(versions),
+        ]
 
     def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
         given = self.users_settings()
-        flags = [f"--{name}" for name in ("moecpu", "moeexperts") if name in given]
-        flags += ["--overridetensors"] * ("exps" in given.get("overridetensors", ""))
-        notices = traits.without_experts(model, flags)
-        if self.speculates and traits.lacks_mtp_layers(model):
+        on_experts = [f"--{name}" for name in ("moecpu", "moeexperts") if name in given]
+        if "exps" in given.get("overridetensors", ""):
+            on_experts.append("--overridetensors")
+        notices = model.notices_on_experts(on_experts)
+        if self.speculates and model.lacks_mtp_layers:
             notices.append(f"{model.name} has no MTP layers, so this run cannot show what --usemtp does.")
         return self, notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        settings = self._settings(build.tree, args)
-        resolved = self.in_effect(build.tree, args)
-        with self._serving(build, shell, timeout, settings) as server:
-            context = int(resolved.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
-            values = measure_speed(KoboldApi(server, context, self.request_fields), Sizes.of(self))
-            if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", server.printed()):
-                resolved["threads"] = threads[1]
-            if layers := logged_settings(server.printed(), self.target).get("n_gpu_layers"):
-                resolved["gpulayers"] = layers
-            return Reading(values | server.resources(), resolved)
+        ran_with = self.in_effect(build.tree, args)
+        with self._serving(build, shell, timeout, self._settings(build.tree, args)) as server:
+            context = int(ran_with.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
+            values = measure_speed(_KoboldApi(server, context, self.request_fields), Sizes.of(self))
+            printed = server.printed()
+            if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", printed):
+                ran_with["threads"] = threads[1]
+            if layers := logged_settings(printed, self.target).get("n_gpu_layers"):
+                ran_with["gpulayers"] = layers
+            return Reading(values | server.resources(), ran_with)
 
     def tokens(self, commit: str) -> dict[str, int]:
         return Sizes.of(self).tokens
 
     def describe(self, commit: str) -> str:
-        flags = ScriptVersion.read(self.repository, commit).flags(self._settings(commit), self.target)
+        flags = script_at(self.repository, commit).command_line(self._settings(commit), self.target)
         program = [PROGRAM] if self.options.releases else ["python3", SCRIPT]
         command = shlex.join([*program, "--model", self.model_name, *flags])
-        return f"{command}  # POST /api/v1/generate: {Sizes.of(self).describe(self.request_fields)}"
+        return f"{command}  # POST {_GENERATE_ROUTE}: {Sizes.of(self).describe(self.request_fields)}"
 
     def expanded_args(self) -> tuple[str, ...]:
-        return tuple(joined([plainly(name, value) for name, value in self._given.settings.items()]))
+        return tuple(join_flags(usual_spelling(name, value) for name, value in self._given.settings.items()))
 
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
-        options = ScriptVersion.read(self.repository, tree).options
+        version = script_at(self.repository, tree)
         found = []
         for name, now in after.items():
             was = before.get(name)
-            value = was or ("off" if name in SWITCHES else now)
-            if value != now and (args := spell(name, value, options)):
+            # A version from before a switch had it off. Of any other new setting, no earlier value is known.
+            earlier = "off" if not was and KOBOLDCPP_FLAGS.is_switch(name) else was
+            if not earlier or earlier == now:
+                continue
+            if args := version.spell(name, earlier):
                 found.append(Alternative(name, was, now, args))
         return found
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
-        return [plainly(name, value) for name, value in self._cells(commits)]
+        return [usual_spelling(name, value) for name, value in self._cells(commits, with_cache_types=False)]
 
     def variations(self, commits: Sequence[str]) -> list[Variation]:
-        given, found = self._given.settings, []
-        for name, value in self._cells(commits, quantkv=("1", "2")):
-            # A quantised cache needs flash attention.
-            more = plainly("flashattention", "on") * (name == "quantkv" and "flashattention" not in given)
-            found += [Variation((*plainly(name, value), *more), name in _CHOOSE_KERNELS)] * (
-                name not in given
-            )
+        given = self._given.settings
+        found = []
+        for name, value in self._cells(commits, with_cache_types=True):
+            if name in given:
+                continue
+            args = usual_spelling(name, value)
+            if name == "quantkv" and "flashattention" not in given:
+                args += usual_spelling("flashattention", "on")  # a quantised cache needs it
+            found.append(Variation(args, concerns_weights=name in _CHOOSE_KERNELS))
         return found
 
-    def _cells(self, commits: Sequence[str], **more: tuple[str, str]) -> list[tuple[str, str]]:
-        backend = self.target.backend
-        grid = {"flashattention": ("off", "on"), "blasbatchsize": ("64", "512"), **more}
-        grid |= {"mmq": ("off", "on")} if backend in ("cuda", "hip") else {}
-        grid |= {"splitmode": ("layer", "row")} if len(self.target.gpus) > 1 else {}
-        versions = [ScriptVersion.read(self.repository, commit) for commit in commits]
+    def users_settings(self, args: Sequence[str] = ()) -> dict[str, str]:
+        """Return the user's settings, overridden by `args`, that mean something on this target."""
+        settings = self._given.settings | read_settings(args).settings
+        return {name: value for name, value in settings.items() if means_something(name, self.target)}
+
+    def in_effect(self, tree: str, args: Sequence[str] = ()) -> dict[str, str]:
+        """Return the settings of a launch, with the defaults that can be read from the source."""
+        return script_at(self.repository, tree).in_effect(self._settings(tree, args), self.target)
+
+    @cached_property
+    def _given(self) -> UserSettings:
+        return read_settings(self.options.args)
+
+    @property
+    def _concurrency(self) -> int:
+        return self.options.concurrency or 1
+
+    def _checked_version(self, commit: str, name: str) -> ScriptVersion:
+        """Return a commit's version of the script. Raise `BadInput` if it cannot run as asked."""
+        try:
+            version = script_at(self.repository, commit)
+            slots = version.options.get("--parallelrequests")
+            most = slots.largest if slots else None
+            if most and self._concurrency > most and "parallelrequests" not in self.users_settings():
+                raise BadInput(f"At {name}, KoboldCpp batches at most {most} requests. Lower --concurrency.")
+            version.command_line(self._settings(commit), self.target)
+        except Broken as error:
+            raise BadInput(f"At {name}, {error.reason}. Leave that out.") from error
+        return version
+
+    def _changes(self, version: ScriptVersion) -> list[str]:
+        """Return how this version's launch differs from what was asked, each as a sentence's start."""
+        changes = []
+        for name, (value, reason) in self._additions(version, self.users_settings()).items():
+            changes.append(f"`{' '.join(usual_spelling(name, value))}` is added, {reason}")
+        if version.http_threads and self._concurrency > version.http_threads:
+            changes.append(
+                f"KoboldCpp has {version.http_threads} threads for requests, so the rest of the "
+                f"{self._concurrency} wait their turn"
+            )
+        return changes
+
+    def _vulkan_notices(self, versions: Mapping[str, ScriptVersion]) -> list[str]:
+        """Return a notice if these versions, by their names, would choose different Vulkan devices."""
+        if self.target.backend != "vulkan" or self.target.visible:
+            return []
+        on_first = [name for name, version in versions.items() if version.ignores_vulkan_variable]
+        on_all = [name for name in versions if name not in on_first]
+        if not (on_first and on_all):
+            return []
         return [
-            (name, value)
-            for name, values in grid.items()
-            if all(spell(name, value, each.options) is not None for value in values for each in versions)
-            for value in values
+            f"{on_first[-1]} runs on Vulkan device 0, and {on_all[-1]} on every discrete GPU. "
+            "If those differ on this machine, choose with --devices."
         ]
+
+    def _cells(self, commits: Sequence[str], *, with_cache_types: bool) -> list[tuple[str, str]]:
+        """Return the settings worth varying that all these commits can vary, each with each of its values."""
+        grid = {"flashattention": ("off", "on"), "blasbatchsize": ("64", "512")}
+        if with_cache_types:
+            grid["quantkv"] = ("1", "2")
+        if self.target.backend in ("cuda", "hip"):
+            grid["mmq"] = ("off", "on")
+        if len(self.target.gpus) > 1:
+            grid["splitmode"] = ("layer", "row")
+        versions = [script_at(self.repository, commit) for commit in commits]
+        cells = []
+        for name, values in grid.items():
+            if all(version.can_set(name, value) for version in versions for value in values):
+                cells += [(name, value) for value in values]
+        return cells
+
+    def _settings(self, tree: str, args: Sequence[str] = ()) -> dict[str, str]:
+        """Return the settings that a launch is given."""
+        settings = self.users_settings(args)
+        additions = self._additions(script_at(self.repository, tree), settings)
+        return settings | {name: addition.value for name, addition in additions.items()}
+
+    def _additions(self, version: ScriptVersion, given: Settings) -> dict[str, _Addition]:
+        """Return the settings to add where the default will not do. Any other default may be the cause."""
+        added = {}
+        sizes = Sizes.of(self)
+        layers = given.get("gpulayers")
+        leaves_layers_open = self.target.backend != "cpu" and layers in (None, "-1")
+        if leaves_layers_open and not version.offloads(layers, self.target):
+            added["gpulayers"] = _Addition(str(ALL_LAYERS), "or the model might stay on the CPU")
+        needed = max(sizes.context, int(sizes.generated / _GENERATED_SHARE)) * sizes.concurrency
+        default_context = int(version.default("contextsize") or _SMALLEST_DEFAULT_CONTEXT)
+        if "contextsize" not in given and needed > default_context:
+            power_of_two = 1 << (needed - 1).bit_length()  # old versions take no other size
+            added["contextsize"] = _Addition(str(power_of_two), f"as the default cannot hold {sizes}")
+        if sizes.concurrency > 1 and "parallelrequests" not in given:
+            added["parallelrequests"] = _Addition(
+                str(sizes.concurrency), "so that requests are served together"
+            )
+        return added
 
     @contextlib.contextmanager
     def _serving(
         self, build: Build, shell: Shell, timeout: float, settings: Settings, *extra: str
     ) -> Iterator[Server]:
-        """Raises `Broken` unless the right library ran, with its layers where they were meant to be."""
-        version = ScriptVersion.read(self.repository, build.tree)
-        flags = version.flags(settings, self.target)
-        # -u, or the lines that are checked here would sit in Python's buffer.
-        script = [sys.executable, "-uB", str(build.folder / SCRIPT)]
-        program = [str(build.folder / PROGRAM)] if build.asset else script
-        command = [*program, "--model", self.model_for(build), *flags, *extra]
+        """Yield a running server. Raise `Broken` unless the right library ran, with its layers as meant."""
+        version = script_at(self.repository, build.tree)
+        if build.asset:
+            command = [str(build.folder / PROGRAM)]
+        else:
+            # Without -u, the lines that are checked here would sit in Python's buffer.
+            command = [sys.executable, "-uB", str(build.folder / SCRIPT)]
+        flags = version.command_line(settings, self.target)
+        command += ["--model", model_path_for(self, build), *flags, *extra]
         if self.options.concurrency and "--multiuser" in version.options:
             # Its queue would turn requests away, and asking again takes time.
             command += ["--multiuser", str(self.options.concurrency + 1)]
         # The script would take its passwords from these, and print them with its other arguments.
-        shell = shell.with_variables(
-            **{each.variable: "" for each in version.options.values() if each.variable}
-        )
+        emptied = {option.variable: "" for option in version.options.values() if option.variable}
+        shell = shell.with_variables(**emptied)
+        # Where KoboldCpp chooses, any layer will do.
+        layers = 0 if self.target.backend == "cpu" else abs(int(settings.get("gpulayers", 1)))
         with contextlib.ExitStack() as held:
             if build.asset:
                 shell = held.enter_context(shell.with_temporary_folder())  # it unpacks itself at every start
-            server = held.enter_context(serving(command, build.folder, shell, timeout, self, READY_PATH))
+            server = held.enter_context(serving(command, build.folder, shell, timeout, self, _VERSION_ROUTE))
             if build.asset:
-                check_version(server, self.repository, build)
+                self._check_published_version(server, build)
             self._check_library(server.printed(), build, version)
-            # Where KoboldCpp chooses, any layer will do.
-            layers = abs(int(settings.get("gpulayers", self.target.backend != "cpu")))
-            # At once, since llvmpipe takes minutes over a prompt.
-            if layers and (problem := emulated_gpu(server.printed(), self.target)):
+            # This cannot wait, since llvmpipe takes minutes over a prompt.
+            problem = emulated_gpu(server.printed(), self.target)
+            if problem and layers:
                 raise Broken(problem)
             yield server
-            # Only now: a generation flushes the library's own buffer.
+            # These have to wait, since only a generation flushes the library's own buffer.
             self._check_library(server.printed(), build, version)
             check_offload(server.printed(), self.target, layers)
+
+    def _check_published_version(self, server: Server, build: Build) -> None:
+        """Check the version that a published program states, the nearest that it comes to naming a commit."""
+        tag = release_tags(self.repository, NAMING).get(build.commit, "")
+        expected = [tag.removeprefix("v")]
+        script = self.repository.read(build.tree, SCRIPT) or ""
+        if in_script := re.search(r"^KcppVersion *= *[\"']([^\"'\n]+)", script, re.MULTILINE):
+            expected.append(in_script[1])
+        # Up to v1.56, its greeting may still be in its buffer.
+        greeting = re.search(r"Welcome to KoboldCpp - Version (\S+)", server.printed())
+        stated = greeting[1] if greeting else server.ask(_VERSION_ROUTE).get("version", "unknown")
+        if stated not in expected:
+            raise Broken(f"KoboldCpp says that it is version {stated}, not {tag}")
 
     def _check_library(self, printed: str, build: Build, version: ScriptVersion) -> None:
         loaded = re.search(r"Initializing dynamic library: (\S+)", printed)
@@ -213,54 +328,82 @@ class KoboldServer(Workload):
         if build.asset and not loaded:
             return
         library = library_name(self.target, version.makefile)
-        builds = [library, *_FOR_OLD_PROCESSORS.get(library, ())]
-        if not loaded or loaded[1].removesuffix(native.LIBRARY_SUFFIX) not in builds:
+        acceptable = [library, *_LIBRARIES_FOR_OLD_PROCESSORS.get(library, ())]
+        if not loaded or loaded[1].removesuffix(native.LIBRARY_SUFFIX) not in acceptable:
             name = loaded[1] if loaded else "no library"
             raise Broken(f"KoboldCpp loaded {name} instead of {library}{native.LIBRARY_SUFFIX}")
 
-    @cached_property
-    def _given(self) -> UserSettings:
-        return read_settings(self.options.args)
-
-    def users_settings(self, args: Sequence[str] = ()) -> dict[str, str]:
-        """Those that mean something on this target."""
-        backend = self.target.backend
-        idle = GPU_ONLY if backend == "cpu" else () if backend in ("cuda", "hip") else CUDA_ONLY
-        settings = self._given.settings | read_settings(args).settings
-        return {name: value for name, value in settings.items() if name not in idle}
-
-    def in_effect(self, tree: str, args: Sequence[str] = ()) -> dict[str, str]:
-        """The settings of a launch, with the defaults that can be read from the source."""
-        return ScriptVersion.read(self.repository, tree).resolve(self._settings(tree, args), self.target)
-
-    def _settings(self, tree: str, args: Sequence[str] = ()) -> dict[str, str]:
-        settings = self.users_settings(args)
-        added = self._added(ScriptVersion.read(self.repository, tree), settings)
-        return settings | {name: value for name, (value, _) in added.items()}
-
-    def _added(self, version: ScriptVersion, given: Settings) -> dict[str, tuple[str, str]]:
-        """Each with its reason. Only where its default will not do: a moved one may be the cause."""
-        added, sizes, layers = {}, Sizes.of(self), given.get("gpulayers")
-        if (
-            self.target.backend != "cpu"
-            and layers in (None, "-1")
-            and not version.offloads(layers, self.target)
-        ):
-            added["gpulayers"] = str(ALL_LAYERS), "or the model might stay on the CPU"
-        needed = max(sizes.context, int(sizes.generated / _GENERATED_SHARE)) * sizes.concurrency
-        if "contextsize" not in given and needed > int(
-            version.default("contextsize") or _SMALLEST_DEFAULT_CONTEXT
-        ):
-            # A power of two, which is all that old versions take.
-            added["contextsize"] = str(1 << (needed - 1).bit_length()), f"as the default cannot hold {sizes}"
-        if sizes.concurrency > 1 and "parallelrequests" not in given:
-            added["parallelrequests"] = str(sizes.concurrency), "so that requests are served together"
-        return added
-
 
 class TokenProbabilities(KoboldServer):
+    """KoboldCpp's output check: how likely the likeliest next token is, after some fixed prompts.
+
+    Generated text would not do. Harmless rounding changes it, while these figures only shift a little.
+    """
+
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        # Continuous batching prints no probabilities.
-        settings = {name: x for name, x in self._settings(build.tree).items() if name != "parallelrequests"}
+        settings = self._settings(build.tree)
+        settings.pop("parallelrequests", None)  # continuous batching prints no probabilities
         with self._serving(build, shell, timeout, settings, "--debugmode") as server:
-            return Reading(output=KoboldApi(server, _SMALLEST_DEFAULT_CONTEXT, {}).confidence())
+            for serial in range(_CHECK_PROMPTS):
+                prompt = words_text(_CHECK_WORDS, serial)
+                server.ask(_GENERATE_ROUTE, {**_PLAIN_SAMPLING, **_FIXED_FIELDS, "prompt": prompt})
+            picks = [_PERCENT.findall(shown) for shown in _TOP_PICKS.findall(server.printed())]
+            if len(picks) != _CHECK_PROMPTS or not all(picks):
+                raise Broken("KoboldCpp did not print its tokens' probabilities")
+        likeliest = " ".join(max(percentages, key=float) for percentages in picks)
+        return Reading(output=f"top-token probabilities (%): {likeliest}")
+
+
+@dataclass(frozen=True)
+class _KoboldApi:
+    """Sends the measured requests to a running KoboldCpp."""
+
+    server: Server
+    context: int
+    request: Mapping[str, object]  # the fields that the user adds to each
+
+    def count(self, text: str) -> int:
+        # Some versions answer 0 when the count passes their limit.
+        return number(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value") or sys.maxsize
+
+    def generate(self, prompt: str, tokens: int) -> Completion:
+        printed, elapsed = self._send([prompt], tokens)
+        if batched := _batched_counts(printed):
+            return Completion(batched[-1], elapsed)
+        # How much of the prompt it reused shows only in its output.
+        processed = _PROMPT_PROGRESS.findall(printed)
+        # A failed generation still answers 200, and leaves the figures of the one before.
+        if not processed or "Failed to predict" in printed:
+            raise Broken(_PROMPT_FAILED)
+        generated = number(self.server.ask("/api/extra/perf"), "last_token_count")
+        return Completion(Counts(int(processed[-1]), generated), elapsed)
+
+    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Counts], Elapsed]:
+        printed, elapsed = self._send(prompts, max(tokens, 1))
+        # Only continuous batching logs the counts of requests that overlap.
+        batched = _batched_counts(printed)
+        if len(batched) != len(prompts):
+            raise Broken(f"KoboldCpp batched {len(batched)} of {len(prompts)} requests")
+        return batched, elapsed
+
+    def _fields(self, prompt: str, tokens: int) -> dict[str, object]:
+        sizes = {"max_length": tokens, "max_context_length": self.context}
+        return {"sampler_seed": 1, **self.request, **_FIXED_FIELDS, **sizes, "prompt": prompt}
+
+    def _send(self, prompts: Sequence[str], tokens: int) -> tuple[str, Elapsed]:
+        """Return what it printed about these requests, and their time."""
+        requests = [self._fields(prompt, tokens) for prompt in prompts]
+        earlier = self.server.process.output_sizes()
+        answers, elapsed = self.server.ask_together(_GENERATE_ROUTE, requests)
+        if not all(answer.get("results") for answer in answers):
+            raise Broken(_PROMPT_FAILED)
+        return self.server.process.printed(since=earlier), elapsed
+
+
+def _batched_counts(printed: str) -> list[Counts]:
+    counts = []
+    for processed, generated, stop_reason in _BATCHED_REQUEST.findall(printed):
+        if int(stop_reason) < 0:
+            raise Broken(_PROMPT_FAILED)
+        counts.append(Counts(int(processed), int(generated)))
+    return counts

@@ -1,80 +1,75 @@
-"""The llama-bench workload."""
+"""The llama-bench workload: its launches, the work that they do, and the settings worth varying."""
 
+import math
 import re
 import shlex
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, product
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import product
 from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import split_flags
 from perfbisect.models.choice import ModelChoice
-from perfbisect.projects.llama_cpp import bench_work, blind_spots
+from perfbisect.projects.ggml_runtime import program_command
 from perfbisect.projects.llama_cpp.bench_flags import (
     LOADING_FLAGS,
     BenchFlags,
     asked_flags,
+    bench_words,
     translate,
     with_stand_ins,
-    words,
 )
-from perfbisect.projects.llama_cpp.bench_output import read_bench
-from perfbisect.projects.llama_cpp.bench_parser import SOURCE_FOLDERS, parser_at
-from perfbisect.projects.llama_cpp.bench_rows import load_mode_of
+from perfbisect.projects.llama_cpp.bench_output import load_mode_of, read_bench
+from perfbisect.projects.llama_cpp.blind_spots import model_blind_spots, target_blind_spots
 from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS
-from perfbisect.projects.llama_cpp.row_split import check_row_split, rows_are_a_choice
-from perfbisect.projects.llama_cpp.server_parser import server_at
+from perfbisect.projects.llama_cpp.programs import (
+    BENCH_FOLDERS,
+    check_row_split,
+    parser_at,
+    row_split_is_a_choice,
+    server_at,
+)
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
 
-_LARGE_MODEL_BYTES = {True: 1 << 30, False: 8 << 30}  # by whether the target is the CPU
-# A setting that llama-bench echoes: its flag, and the values to try when it is new.
-_SETTINGS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "split_mode": ("-sm", ("row", "layer", "none")),
-    "flash_attn": ("-fa", ("0", "1")),
-    "use_mmap": ("-mmp", ("0", "1")),
-    "use_direct_io": ("-dio", ("0", "1")),
-    "load_mode": ("-lm", ("mmap", "none")),
-    "mul_mat_q": ("-mmq", ("0", "1")),
-    "no_kv_offload": ("-nkvo", ("0", "1")),
-    "no_op_offload": ("-nopo", ("0", "1")),
-    "no_host": ("--no-host", ("0", "1")),
-    "poll": ("--poll", ("0", "100")),
-    "n_batch": ("-b", ()),
-    "n_ubatch": ("-ub", ("128", "512", "2048")),
-    "n_threads": ("-t", ()),
-    "n_gpu_layers": ("-ngl", ()),
-    "type_k": ("-ctk", ("f16", "f32")),
-    "type_v": ("-ctv", ("f16", "f32")),
-}
+# A larger model gets fewer repetitions.
+_LARGE_MODEL_ON_CPU = 1 << 30
+_LARGE_MODEL_ON_GPU = 8 << 30
+_SIZE_FLAGS = {"pp": "-p", "tg": "-n"}  # by phase
+_ONE_PHASE_TEST = re.compile(r"(pp|tg)(\d+)( |$)")
+_FEWEST_REPETITIONS = 2  # the first does not count
+# Tests that are left out have to be measured afterwards, so it must save this share of a launch.
+_WORTH_SAVING = 0.25
+_TRIED_FLAGS = {row.setting: row for row in BENCH_FLAGS.rows if row.tried is not None}
 
 
 class LlamaBench(Workload):
     flag_table = BENCH_FLAGS
-    source_folders = SOURCE_FOLDERS
+    source_folders = BENCH_FOLDERS
 
     @property
     def revision(self) -> int:
-        """Metrics were named otherwise with a list for -mmp or -dio, and in the fork that has -gp."""
-        with suppress(Broken):
+        """Return 1 where metrics once had other names: with a list for -mmp or -dio, and with -gp's fork.
+
+        Everywhere else it has to stay 0, since it is part of what identifies a series of `watch`.
+        """
+        try:
             parser = parser_at(self.repository, self.repository.default_tip)
             if "-gp" in parser.names:
                 return 1
-            asked = asked_flags(parser, self.options.args)[0]
-            return int(any(len(asked.get(flag, ())) > 1 for flag in ("-mmp", "-dio")))
-        return 0
+            asked, _ = asked_flags(parser, self.options.args)
+        except Broken:
+            return 0
+        return int(any(len(asked.get(flag, ())) > 1 for flag in ("-mmp", "-dio")))
 
     def check(self, commits: Sequence[str]) -> list[str]:
-        asked = self.options
-        for_server = {"--request": self.request_fields, "--prompt-file": asked.prompt_file}
-        for option, value in (for_server | {"--concurrency": asked.concurrency}).items():
-            if value:
-                raise BadInput(f"{option} is for the server. Add --workload server.")
+        self._refuse_server_options()
         metric = self.options.metric
-        if metric and metric not in RESOURCE_METRICS and not re.match(r"(pp|tg)\d", metric):
+        if metric in RESOURCE_METRICS:
+            metric = None
+        if metric and not re.match(r"(pp|tg)\d", metric):
             raise BadInput(
                 f"There is no metric {metric!r}. Name a test, such as pp512 or tg128, "
                 f"or one of {', '.join(RESOURCE_METRICS)}."
@@ -83,35 +78,53 @@ class LlamaBench(Workload):
         notices = []
         for commit in commits:
             try:
-                notices += translate(parser_at(self.repository, commit), self.options.args)[1]
-                tests = bench_work.tests(self._flags(commit))
+                _, changes = translate(parser_at(self.repository, commit), self.options.args)
+                tests = _test_names(self._flags(commit))
             except Broken as error:
                 raise BadInput(f"At {commit[:9]}, {error}.{self._server_hint(commit)}") from error
-            if tests and metric and metric not in RESOURCE_METRICS and metric.partition(" ")[0] not in tests:
+            if tests and metric and metric.partition(" ")[0] not in tests:
                 raise BadInput(f"These flags cannot show {metric!r}. Their tests are {', '.join(tests)}.")
-        return list(dict.fromkeys([*notices, *blind_spots.of_target(self.target, asked.args)]))
+            notices += changes
+        notices += target_blind_spots(self.target, self.options.args)
+        return list(dict.fromkeys(notices))
 
     def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
-        return self, blind_spots.of_model(model, self.options.args)
+        return self, model_blind_spots(model, self.options.args)
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         flags = self._flags(build.tree, args)
-        watch = MemoryWatch(self.target, wanted_resources(self))
-        command = [*self.command_on(build, "llama-bench"), *words(flags), "-o", "json"]
-        finished = shell.loading_from(build.folder).run(command, build.folder, timeout=timeout, watch=watch)
+        memory = MemoryWatch(self.target, wanted_resources(self))
+        command = [*program_command(self, build, "llama-bench"), *bench_words(flags), "-o", "json"]
+        shell = shell.loading_from(build.folder)
+        finished = shell.run(command, build.folder, timeout=timeout, on_poll=memory)
         if "failed to load model" in finished.stderr and "-v" in parser_at(self.repository, build.tree).names:
-            # Only then does it say why.
-            finished = shell.loading_from(build.folder).run([*command, "-v"], build.folder, timeout=timeout)
-            cause = re.search(r"error loading model\b.*?: (.{1,200})", finished.stderr)
-            raise Broken(f"it cannot load the model{f' ({cause[1]})' if cause else ''}", finished.log)
+            # Only with -v does it say why.
+            finished = shell.run([*command, "-v"], build.folder, timeout=timeout)
+            if cause := re.search(r"error loading model\b.*?: (.{1,200})", finished.stderr):
+                raise Broken(f"it cannot load the model ({cause[1]})", finished.log)
+            raise Broken("it cannot load the model", finished.log)
         reading = read_bench(finished, build.commit, self.target, self._asked(build.tree, args))
-        return Reading({**reading.values, **watch.values()}, reading.settings)
+        return Reading({**reading.values, **memory.values()}, reading.settings)
 
     def describe(self, commit: str) -> str:
-        return shlex.join(["llama-bench", "-m", self.model_name, *words(self._flags(commit))])
+        return shlex.join(["llama-bench", "-m", self.model_name, *bench_words(self._flags(commit))])
 
     def tokens(self, commit: str) -> dict[str, int]:
-        return bench_work.tokens(self._flags(commit))
+        flags = self._flags(commit)
+        prompts = _numbers(flags, "-p")
+        generations = _numbers(flags, "-n")
+        depths = _numbers(flags, "-d")
+        repetitions = _repetitions(flags)
+        other_flags = flags.keys() - {"-p", "-n", "-pg", "-gp", "-d"}
+        combinations = math.prod(len(flags[flag]) or 1 for flag in other_flags)
+        runs_of_each_size = combinations * (len(depths) or 1)
+        sizes = [size for size in prompts + generations if size]
+        depth_tokens = sum(depths) * len(sizes) * combinations
+        # Only a prompt is warmed up in full.
+        return {
+            "pp": sum(prompts) * (repetitions + 1) * runs_of_each_size + depth_tokens,
+            "tg": sum(generations) * repetitions * runs_of_each_size,
+        }
 
     def shorter(
         self,
@@ -122,92 +135,183 @@ class LlamaBench(Workload):
         *,
         roughly: bool,
     ) -> tuple[str, ...]:
-        chosen = "-r" in translate(parser_at(self.repository, commit), self.options.args)[0]
-        return bench_work.shorter(self._flags(commit), usual, seconds, needed, roughly=roughly and not chosen)
+        phases = {}
+        seconds_a_repetition = dict.fromkeys(_SIZE_FLAGS, 0.0)
+        for metric, speed in usual.items():
+            if test := _ONE_PHASE_TEST.match(metric):
+                phases[metric] = test[1]
+                seconds_a_repetition[test[1]] += int(test[2]) / speed
+        if not phases.keys() >= set(needed):
+            return ()
+        needed_phases = {phases[metric] for metric in needed}
+        repetitions = _repetitions(self._flags(commit))
+        fewer = repetitions
+        if roughly and "-r" not in self._asked(commit):
+            fewer = min(repetitions, _FEWEST_REPETITIONS)
+        args = []
+        saved = 0.0
+        for phase, flag in _SIZE_FLAGS.items():
+            if phase in needed_phases:
+                saved += seconds_a_repetition[phase] * (repetitions - fewer)
+            else:
+                saved += seconds_a_repetition[phase] * repetitions
+                args += [flag, "0"]
+        return (*args, "-r", str(fewer)) if saved >= _WORTH_SAVING * seconds else ()
 
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
-        if not (test := re.match(r"(?=pp|tg)(?:pp(\d+))?\+?(?:tg(\d+))?(?: @ d(\d+))?", metric)):
+        test = re.match(r"(?=pp|tg)(?:pp(\d+))?\+?(?:tg(\d+))?(?: @ d(\d+))?", metric)
+        if not test:
             return ()
         given = self._flags(commit) | self._asked(commit)
         prompt, generated, depth = test.groups("0")
-        sizes = {"-p": prompt, "-n": generated, "-pg": "0,0", "-gp": "0,0", "-d": depth}
-        if after := re.match(r"tg\d+@pp(\d+)", metric):
-            sizes |= {"-n": "0", "-gp": f"{after[1]},{generated}"}
+        wanted = {"-p": prompt, "-n": generated, "-pg": "0,0", "-gp": "0,0", "-d": depth}
+        if untimed_prompt := re.match(r"tg\d+@pp(\d+)", metric):
+            wanted |= {"-n": "0", "-gp": f"{untimed_prompt[1]},{generated}"}
         if "+" in metric:
-            sizes |= {"-p": "0", "-n": "0", "-pg": f"{prompt},{generated}"}
+            wanted |= {"-p": "0", "-n": "0", "-pg": f"{prompt},{generated}"}
         # A setting is in the name only while it varies, so its other values stay, and run first.
         for setting, value in re.findall(r" (\w+)=(\S+)", metric):
-            if setting in _SETTINGS and value in given.get(flag := _SETTINGS[setting][0], ()):
-                sizes[flag] = ",".join(sorted(given[flag], key=value.__eq__))
-        return tuple(word for pair in sizes.items() if pair[0] in given for word in pair)
+            row = _TRIED_FLAGS.get(setting)
+            if row and value in given.get(row.name, ()):
+                others = [other for other in given[row.name] if other != value]
+                wanted[row.name] = ",".join([*others, value])
+        return _as_args(wanted.items(), only=given)
 
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
+        earlier_mode = load_mode_of(before) if "load_mode" in after else None
+        if earlier_mode:
+            before = {**before, "load_mode": earlier_mode}  # a field that was only renamed has not moved
         found = []
-        if "load_mode" in after and (mode := load_mode_of(before)):
-            before = {**before, "load_mode": mode}  # a field that was only renamed has not moved
-        for setting, (flag, choices) in _SETTINGS.items():
-            was, now = before.get(setting), after.get(setting)
-            if now is not None and was != now and flag in parser_at(self.repository, tree).names:
-                values = [was] if was is not None else [choice for choice in choices if choice != now]
-                found += [Alternative(setting, was, now, (flag, value)) for value in values]
+        for setting, row in _TRIED_FLAGS.items():
+            was = before.get(setting)
+            now = after.get(setting)
+            if now is None or was == now or row.name not in parser_at(self.repository, tree).names:
+                continue
+            values = row.tried if was is None else (was,)
+            found += [Alternative(setting, was, now, (row.name, x)) for x in values or () if x != now]
         return found
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
-        axes = {"-fa": ("0", "1"), "-d": ("0", "512" if self.target.backend == "cpu" else "4096")}
-        if rows_are_a_choice(self, commits):
+        shared = self._flags_of_all(commits)
+        axes = {"-fa": ("0", "1"), "-d": ("0", self._long_context)}
+        if row_split_is_a_choice(self.repository, commits, self.target):
             axes["-sm"] = ("layer", "row")
-        parsers = [parser_at(self.repository, commit) for commit in commits]
-        axes["-ub" if all("-ub" in parser.names for parser in parsers) else "-b"] = ("16", "512")
-        known = {flag: axis for flag, axis in axes.items() if all(flag in each.names for each in parsers)}
-        cells = product(*([(flag, value) for value in axis] for flag, axis in known.items()))
-        return [tuple(chain(*cell)) for cell in cells]
+        axes["-ub" if "-ub" in shared else "-b"] = ("16", "512")
+        axes = {flag: values for flag, values in axes.items() if flag in shared}
+        return [_as_args(zip(axes, cell, strict=True), only=shared) for cell in product(*axes.values())]
 
     def variations(self, commits: Sequence[str]) -> list[Variation]:
-        parsers = [parser_at(self.repository, commit) for commit in commits]
-        on_cpu, given = self.target.backend == "cpu", translate(parsers[-1], self.options.args)[0]
-        known = set.intersection({"-ub", *parsers[0].names}, {"-ub", *parsers[-1].names}) - given.keys()
+        given, _ = translate(parser_at(self.repository, commits[-1]), self.options.args)
+        # Every commit has -ub or a stand-in for it.
+        free = (self._flags_of_all([commits[0], commits[-1]]) | {"-ub"}) - given.keys()
         if self.options.prompt_tokens is not None or self.options.metric:
-            known.discard("-p")
-        deep = {"-d" if all("-d" in each.names for each in parsers) else "-p": "512" if on_cpu else "4096"}
-        batches = [{"-ub": "8"}, *([] if on_cpu else [{"-ub": "128"}, {"-ub": "2048", "-p": "2048"}])]
-        cells = [{"-fa": "1", **deep}, {"-fa": "0", **deep}, *batches]
+            free.discard("-p")
+        depth_flag = "-d" if "-d" in self._flags_of_all(commits) else "-p"
+        deep = {depth_flag: self._long_context}
+        cells = [{"-fa": "1", **deep}, {"-fa": "0", **deep}, {"-ub": "8"}]
+        if self.target.backend != "cpu":
+            cells += [{"-ub": "128"}, {"-ub": "2048", "-p": "2048"}]
         cells += [{"-fa": "1", "-ctk": cache, "-ctv": cache, **deep} for cache in ("q8_0", "q4_0")]
-        cells += [{"-sm": "row"}] * rows_are_a_choice(self, commits)
-        found = (tuple(chain(*(pair for pair in cell.items() if pair[0] in known))) for cell in cells)
-        return [Variation(args, "-ub" in args) for args in dict.fromkeys(found) if args]
+        if row_split_is_a_choice(self.repository, commits, self.target):
+            cells.append({"-sm": "row"})
+        distinct = dict.fromkeys(_as_args(cell.items(), only=free) for cell in cells)
+        return [Variation(args, concerns_weights="-ub" in args) for args in distinct if args]
+
+    @property
+    def _long_context(self) -> str:
+        return "512" if self.target.backend == "cpu" else "4096"
+
+    def _flags_of_all(self, commits: Sequence[str]) -> set[str]:
+        """Return the spellings that llama-bench takes at each of these commits."""
+        return set.intersection(*(set(parser_at(self.repository, commit).names) for commit in commits))
+
+    def _refuse_server_options(self) -> None:
+        for_the_server = {
+            "--request": self.request_fields,
+            "--prompt-file": self.options.prompt_file,
+            "--concurrency": self.options.concurrency,
+        }
+        for option, value in for_the_server.items():
+            if value:
+                raise BadInput(f"{option} is for the server. Add --workload server.")
 
     def _server_hint(self, commit: str) -> str:
-        with suppress(Broken):
-            known, server = parser_at(self.repository, commit).names, server_at(self.repository, commit)
-            names = (flag.name.replace("_", "-") for flag in split_flags(self.options.args))
-            if theirs := [name for name in names if name not in known and server.offers(name)]:
-                return f" llama-server takes {', '.join(theirs)}: to measure that, add --workload server."
-        return ""
+        """Return a sentence of advice if some of the user's flags are only the server's, or else nothing."""
+        try:
+            bench = parser_at(self.repository, commit)
+            server = server_at(self.repository, commit)
+        except Broken:
+            return ""
+        names = [flag.name.replace("_", "-") for flag in split_flags(self.options.args)]
+        only_servers = [name for name in names if name not in bench.names and server.offers(name)]
+        if not only_servers:
+            return ""
+        return f" llama-server takes {', '.join(only_servers)}: to measure that, add --workload server."
 
-    def _flags(self, treeish: str, args: Sequence[str] = ()) -> BenchFlags:
-        """Nothing but the test sizes is pinned: a default that moved may be the cause."""
-        parser, on_cpu = parser_at(self.repository, treeish), self.target.backend == "cpu"
-        large = self.model and self.model.size > _LARGE_MODEL_BYTES[on_cpu]
-        ours: BenchFlags = {
+    def _flags(self, tree: str, args: Sequence[str] = ()) -> BenchFlags:
+        """Return all flags of a launch. Only the sizes are pinned, since a moved default may be the cause."""
+        parser = parser_at(self.repository, tree)
+        on_cpu = self.target.backend == "cpu"
+        is_large = self.model and self.model.size > (_LARGE_MODEL_ON_CPU if on_cpu else _LARGE_MODEL_ON_GPU)
+        flags: BenchFlags = {
             "-p": [self._size(self.options.prompt_tokens, "pp", 64 if on_cpu else 512)],
             "-n": [self._size(self.options.gen_tokens, "tg", 32 if on_cpu else 128)],
-            "-r": ["2" if large else "4"],
+            "-r": ["2" if is_large else "4"],
         }
         if parser.extra_default_test:
-            ours["-pg"] = ["0,0"]
-        flags = ours | with_stand_ins(parser, self._asked(treeish, args))[0]
+            flags["-pg"] = ["0,0"]
+        asked, _ = with_stand_ins(parser, self._asked(tree, args))
+        flags |= asked
         if "row" in flags.get("-sm", ()):
-            check_row_split(self.repository, treeish, self.target.backend)
+            check_row_split(self.repository, tree, self.target.backend)
         return flags
 
-    def _asked(self, treeish: str, args: Sequence[str] = ()) -> BenchFlags:
+    def _asked(self, tree: str, args: Sequence[str] = ()) -> BenchFlags:
         """Return the user's flags, overridden by `args`."""
-        parser = parser_at(self.repository, treeish)
-        users, added = (asked_flags(parser, each)[0] for each in (self.options.args, args))
+        parser = parser_at(self.repository, tree)
+        users, _ = asked_flags(parser, self.options.args)
+        added, _ = asked_flags(parser, args)
         if "-lm" in added or ("-lm" in users and added.keys() & LOADING_FLAGS):
             users = {name: values for name, values in users.items() if name not in LOADING_FLAGS}
         return users | added
 
     def _size(self, asked: int | None, phase: str, default: int) -> str:
+        """Return the tokens of a phase: those of its option, or else those that --metric names."""
+        if asked is not None:
+            return str(asked)
         named = re.match(rf"{phase}(\d+)", self.options.metric or "")
-        return str(asked if asked is not None else named[1] if named else default)
+        return named[1] if named else str(default)
+
+
+def _test_names(flags: BenchFlags) -> list[str]:
+    """Return the names of a launch's tests, without depth and settings. Return none if a range hides some."""
+    if not all(size.isdecimal() for size in flags["-p"] + flags["-n"]):
+        return []
+    names = []
+    for phase, flag in _SIZE_FLAGS.items():
+        names += [f"{phase}{size}" for size in _numbers(flags, flag) if size]
+    for pair in flags.get("-pg", ()):
+        sizes = zip(_SIZE_FLAGS, pair.split(","), strict=False)
+        if phases := [f"{phase}{size}" for phase, size in sizes if size != "0"]:
+            names.append("+".join(phases))
+    for pair in flags.get("-gp", ()):
+        prompt, _, generated = pair.partition(",")
+        names.append(f"tg{generated}@pp{prompt}")
+    return names
+
+
+def _repetitions(flags: BenchFlags) -> int:
+    return max(_numbers(flags, "-r"), default=1)
+
+
+def _numbers(flags: BenchFlags, flag: str) -> list[int]:
+    return [int(value) for value in flags.get(flag, ()) if value.isdecimal()]
+
+
+def _as_args(pairs: Iterable[tuple[str, str]], *, only: Collection[str]) -> tuple[str, ...]:
+    """Return flags and their values as arguments, without the flags that are not among `only`."""
+    args: list[str] = []
+    for flag, value in pairs:
+        if flag in only:
+            args += [flag, value]
+    return tuple(args)

@@ -1,6 +1,10 @@
-"""One of llama.cpp's programs, built with CMake."""
+"""One of llama.cpp's programs, built with CMake.
 
-from collections.abc import Mapping, Sequence
+CMake ignores an option that a tree lacks without an error, so each is named as the tree at hand declares it.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,121 +12,268 @@ from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.repository import Repository
+from perfbisect.machine.targets import Target
 from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
-from perfbisect.projects.lean.build import LeanBuild
-from perfbisect.projects.lean.placeholders import LINKER_FLAGS
-from perfbisect.projects.llama_cpp.build_inputs import proven_inputs
-from perfbisect.projects.llama_cpp.cmake_options import (
-    cmake_options,
-    consulted_options,
-    declared_options,
-    hip_compilers,
-    user_options,
-)
-from perfbisect.projects.llama_cpp.host_files import model_files, optional_files
+from perfbisect.options import BuildOptions
+from perfbisect.projects.lean.build import LINKER_FLAGS, LeanBuild, wants_lean_builds
+from perfbisect.projects.llama_cpp.blind_spots import uses_rpc
 from perfbisect.projects.llama_cpp.ninja import NinjaBuild
+from perfbisect.projects.llama_cpp.programs import program_name
 from perfbisect.projects.names import OPS
 from perfbisect.system import host
+from perfbisect.workloads.workload import Workload
 
-
-def program_name(repository: Repository, tree: str, tool: str) -> str:
-    """The tools other than llama-bench gained their prefix in 2024."""
-    if tool == OPS:
-        return tool
-    lists = (repository.read(tree, f"{top}/{tool}/CMakeLists.txt") or "" for top in ("tools", "examples"))
-    return f"llama-{tool}" if tool == "bench" or any(f"llama-{tool}" in text for text in lists) else tool
+# The newest name comes first, since old ones linger as deprecated.
+_BACKEND_OPTIONS = {
+    "cuda": ("GGML_CUDA", "LLAMA_CUDA", "LLAMA_CUBLAS"),
+    "hip": ("GGML_HIP", "GGML_HIPBLAS", "LLAMA_HIPBLAS"),
+    "vulkan": ("GGML_VULKAN", "LLAMA_VULKAN"),
+    "metal": ("GGML_METAL", "LLAMA_METAL"),
+    "sycl": ("GGML_SYCL", "LLAMA_SYCL"),
+}
+_ALWAYS_OFF = (
+    # CMake's own launchers cover every era and language.
+    "LLAMA_CCACHE",
+    "GGML_CCACHE",
+    "LLAMA_CURL",
+    "LLAMA_OPENSSL",
+    "LLAMA_BUILD_APP",
+    "LLAMA_BUILD_WEBUI",
+    "LLAMA_BUILD_UI",
+    "LLAMA_USE_PREBUILT_WEBUI",
+    "LLAMA_USE_PREBUILT_UI",
+)
+_ONLY_FOR_TOOL = {"LLAMA_BUILD_SERVER": "server", "LLAMA_BUILD_TESTS": OPS}
+_DECLARATION = re.compile(
+    r"^\s*(?:option\s*\(\s*(\w+)|set\s*\(\s*(\w+)\s[^)\n]*\bCACHE\b)", re.MULTILINE | re.IGNORECASE
+)
+_NEVER_NEEDED = ("/models/", "/media/", "/docs/", "/benches/", "kompute")
+# A program may never run these host files. A wrong guess costs a lean build one more round.
+_OPTIONAL_FOR_ANY_TOOL = r"(src|tools/mtmd)/models/.*|src/llama-(quant|model-saver)"
+_OPTIONAL_FOR_TOOL = {
+    "bench": r"common/(?!common\.|log\.|build-info\.).*|vendor/.*|src/llama-(chat|grammar|sampler|sampling)",
+    # It is linked with all of llama.cpp, and calls only ggml.
+    OPS: r"(common|vendor|src)/.*|llama|unicode(-data)?",
+}
 
 
 @dataclass(frozen=True)
 class CMakeBuild(BuildSource):
     kind = "llama.cpp"
+    launch_variables = r"LLAMA_ARG_\w+"
     tool: str = "bench"
     cmake: Sequence[str] = ()  # the user's options
     _detected: dict[str, bytes] = field(default_factory=dict, compare=False)
 
     def settings(self) -> object:
-        target = self.target
-        # Builds that were stored without their shaders' inputs must not stand in for other trees.
-        shaders = ["whole inputs"] * (target.backend in ("vulkan", "metal"))
-        return [
-            target.backend,
-            target.arch,
-            self.cmake,
-            self.tool,
-            self.lacks_kernels,
-            host.ARCHITECTURE,
-            *shaders,
-        ]
+        backend = self.target.backend
+        settings = [backend, self.target.arch, self.cmake, self.tool, self.lacks_kernels, host.ARCHITECTURE]
+        if backend in ("vulkan", "metal"):
+            # Builds that were stored without their shaders' inputs must not stand in for other trees.
+            settings.append("whole inputs")
+        return settings
 
     @property
     def settings_tell_lean(self) -> bool:
         return self.target.backend in ("cuda", "hip")
 
     def likely_parts(self, architecture: str) -> set[str]:
-        return model_files(architecture)
+        parts = set()
+        for name in (architecture, architecture.replace("_", "-")):
+            parts |= {f"src/models/{name}.cpp", f"src/models/{name}-iswa.cpp"}
+        return parts
 
     def toolchain(self) -> Mapping[str, str]:
-        backend = self.target.backend
-        names = ["cmake", "ninja", *["glslc"] * (backend == "vulkan"), *compilers(backend)]
-        return required_versions(self.target.shell, names, OR_RELEASES * (self.tool != OPS))
+        names = ["cmake", "ninja"]
+        if self.target.backend == "vulkan":
+            names.append("glslc")
+        names += compilers(self.target.backend)
+        advice = "" if self.tool == OPS else OR_RELEASES
+        return required_versions(self.target.shell, names, advice)
 
     def check(self, commits: Sequence[str]) -> list[str]:
-        lacking: dict[str, list[str]] = {}
+        commits_lacking: dict[str, list[str]] = {}
         for commit in commits:
-            declared = declared_options(self.repository, commit)
+            declared = _declared_options(self.repository, commit)
             try:
                 cmake_options(declared, self.target, ccache=False, tool=self.tool)
-                for name in self._user_options(declared, commit)[1]:
-                    lacking.setdefault(name, []).append(commit)
+                _, lacked = self._user_options(declared, commit)
             except Broken as error:
                 raise BadInput(f"At {commit[:9]}, {error.reason}.") from error
-        for name, where in lacking.items():
-            if set(where) == set(commits):
+            for name in lacked:
+                commits_lacking.setdefault(name, []).append(commit)
+        notices = []
+        for name, lacking in commits_lacking.items():
+            if set(lacking) == set(commits):
                 raise BadInput(
-                    f"At {where[-1][:9]}, llama.cpp has no CMake option {name}, and would ignore it. "
+                    f"At {lacking[-1][:9]}, llama.cpp has no CMake option {name}, and would ignore it. "
                     "No end of the range has it: correct it or leave it out."
                 )
-        return [
-            f"{where[0][:9]} has no CMake option {name}. It is applied to the commits that have it, so the "
-            "one that adds or removes it may be named."
-            for name, where in lacking.items()
-        ]
+            notices.append(
+                f"{lacking[0][:9]} has no CMake option {name}. It is applied to the commits that have it, so "
+                "the one that adds or removes it may be named."
+            )
+        return notices
 
     def build(self, context: BuildContext) -> BuildInfo:
-        declared = declared_options(self.repository, context.tree)
+        declared = _declared_options(self.repository, context.tree)
         options = cmake_options(declared, self.target, ccache=context.ccache, tool=self.tool)
         program = program_name(self.repository, context.tree, self.tool)
-        ninja = NinjaBuild(
-            context, program, self.table.build_timeout, self._detected if context.parts else {}
-        )
+        detected = self._detected if context.parts else {}
+        ninja = NinjaBuild(context, program, self.table.build_timeout, detected)
         if self.target.backend == "hip":
             options |= hip_compilers(ninja.run("hipconfig", "-l").strip())
-        options |= self._user_options(declared, context.tree)[0]
+        users_options, _ = self._user_options(declared, context.tree)
         files = self.repository.files(context.tree)
-        left_out = self._make(ninja, options, optional_files(files, self.tool))
+        left_out = self._compile(ninja, options | users_options, _optional_files(files, self.tool))
         ninja.keep()
         # The proof compares paths as text, and Windows's tools spell one path in several ways.
-        if host.IS_WINDOWS or (inputs := proven_inputs(ninja, files)) is None:
+        inputs = None if host.IS_WINDOWS else ninja.proven_inputs(files)
+        if inputs is None:
             return BuildInfo()
         inputs -= left_out
         return BuildInfo(digest([(path, files[path]) for path in sorted(inputs)]), frozenset(inputs))
 
-    def _make(self, ninja: NinjaBuild, options: Mapping[str, str], host_files: Sequence[str]) -> set[str]:
-        """Gives the files that were left out."""
+    def _compile(self, ninja: NinjaBuild, options: Mapping[str, str], host_files: Sequence[str]) -> set[str]:
+        """Make a lean build if one is asked for and works, or else a whole one. Return what it leaves out."""
         context = ninja.context
         if context.parts:
-            # The build type's own, which LDFLAGS and CMake's trial programs do not use.
+            # These are the build type's own flags, which LDFLAGS and CMake's trial programs do not use.
             name = f"CMAKE_EXE_LINKER_FLAGS_{options['CMAKE_BUILD_TYPE'].upper()}"
+            # A whole build after a failed lean one has to clear them in CMake's cache.
             options = {name: "", **options}
+            lean_options = {**options, name: f"{options[name]} {LINKER_FLAGS}"}
             lean = LeanBuild(context, context.scratch, host_files, self.target.backend)
-            if lean.run(
-                partial(ninja.configure, {**options, name: f"{options[name]} {LINKER_FLAGS}"}), ninja.build
-            ):
+            if lean.run(partial(ninja.configure, lean_options), ninja.build):
                 return lean.left_out
         ninja.configure(options)
         ninja.build()
         return set()
 
-    def _user_options(self, declared: set[str], treeish: str) -> tuple[dict[str, str], list[str]]:
-        consulted = consulted_options(self.repository, treeish) if self.cmake else set()
+    def _user_options(self, declared: set[str], tree: str) -> tuple[dict[str, str], list[str]]:
+        consulted = _consulted_options(self.repository, tree) if self.cmake else set()
         return user_options(declared, consulted, self.cmake)
+
+
+def cmake_build_for(workload: Workload, options: BuildOptions, tool: str) -> CMakeBuild:
+    """Return the source of a workload's builds. `tool` is "bench", "server", "perplexity" or OPS."""
+    target = workload.target
+    table = workload.config.project
+    left_out = list(_NEVER_NEEDED)
+    if target.backend != "vulkan":
+        left_out.append("ggml-vulkan-shaders.hpp")
+    if tool != "server":
+        left_out.append("/tools/server/public/bundle.js")
+    cmake = (*table.cmake, *options.cmake, *target.table.cmake)
+    if uses_rpc(workload.options.args):
+        # Without this option, --rpc is refused from b3905, and ignored before.
+        cmake = ("GGML_RPC=ON", *cmake)
+    lean = wants_lean_builds(workload, options, ("cuda", "cpu", "vulkan"))
+    return CMakeBuild(workload.repository, target, table, lean, tuple(left_out), tool, cmake)
+
+
+def cmake_options(declared: set[str], target: Target, *, ccache: bool, tool: str) -> dict[str, str]:
+    """Return perfbisect's own options for a tree that declares these. Raise `Broken` without the backend."""
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+        # A stored build must load the libraries beside it, not the ones last built in the scratch folder.
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "CMAKE_INSTALL_RPATH": "$ORIGIN;@loader_path",
+        "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
+    }
+    wanted = dict.fromkeys(_ALWAYS_OFF, "OFF")
+    wanted |= {name: "ON" if tool == needing else "OFF" for name, needing in _ONLY_FOR_TOOL.items()}
+    if target.backend == "metal":
+        wanted |= {"GGML_METAL_EMBED_LIBRARY": "ON", "LLAMA_METAL_EMBED_LIBRARY": "ON"}
+    options |= {name: value for name, value in wanted.items() if name in declared}
+    options |= _backend_option(declared, target)
+    if ccache:
+        for language in ("C", "CXX", "CUDA", "HIP"):
+            options[f"CMAKE_{language}_COMPILER_LAUNCHER"] = "ccache"
+    if target.backend == "cuda":
+        # The CUB in CUDA 13 needs C++17, which trees before b4265 do not ask for.
+        options |= {"CMAKE_CUDA_ARCHITECTURES": target.arch or "native", "CMAKE_CUDA_STANDARD": "17"}
+    if target.backend == "hip" and target.arch:
+        options |= dict.fromkeys(("AMDGPU_TARGETS", "GPU_TARGETS", "CMAKE_HIP_ARCHITECTURES"), target.arch)
+    if target.backend == "sycl":
+        # On Windows, CMake passes Microsoft's options, which icpx does not take.
+        options["CMAKE_C_COMPILER"] = "cl" if host.IS_WINDOWS else "icx"
+        options["CMAKE_CXX_COMPILER"] = "icx" if host.IS_WINDOWS else "icpx"
+    return options
+
+
+def hip_compilers(folder: str) -> dict[str, str]:
+    """Return the options that choose ROCm's clang, which is in `folder`, for every language.
+
+    Trees before b2917, and all trees on Windows, compile HIP as C++. CMake takes a full path as it is, and
+    adds no `.exe` to it.
+    """
+    suffix = ".exe" if host.IS_WINDOWS else ""
+    names = {"C": "clang", "CXX": "clang++", "HIP": "clang++"}
+    return {f"CMAKE_{language}_COMPILER": f"{folder}/{name}{suffix}" for language, name in names.items()}
+
+
+def user_options(
+    declared: set[str], consulted: set[str], given: Sequence[str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return `-DNAME=VALUE` words under the names that a tree has for them, and the names that it lacks."""
+    options = {}
+    lacked = []
+    for word in given:
+        match = re.fullmatch(r"(?:-D)?(\w+)(?::\w+)?=(.*)", word)
+        if not match:
+            raise Broken(f"{word!r} is not a CMake option; write -DNAME=VALUE")
+        name, value = match.groups()
+        if own_name := _trees_name(name, declared, consulted):
+            options[own_name] = value
+        else:
+            lacked.append(name)
+    return options, lacked
+
+
+def _trees_name(name: str, declared: set[str], consulted: set[str]) -> str | None:
+    """Return what a tree calls an option, or None if it lacks it. CMake's own options keep their names."""
+    stem = re.fullmatch(r"(?:GGML|LLAMA)_(\w+)", name)
+    if not stem:
+        return name
+    spellings: Sequence[str] = (name, f"GGML_{stem[1]}", f"LLAMA_{stem[1]}")
+    for names in _BACKEND_OPTIONS.values():
+        if name in names:
+            spellings = names
+    for known in (declared, consulted):
+        for spelling in spellings:
+            if spelling in known:
+                return spelling
+    return None
+
+
+def _backend_option(declared: set[str], target: Target) -> dict[str, str]:
+    if target.backend == "cpu":
+        return {name: "OFF" for name in _BACKEND_OPTIONS["metal"] if name in declared}
+    for name in _BACKEND_OPTIONS[target.backend]:
+        if name in declared:
+            return {name: "ON"}
+    raise Broken(f"llama.cpp has no {target.backend} backend yet")
+
+
+def _declared_options(repository: Repository, tree: str) -> set[str]:
+    texts = (repository.read(tree, path) or "" for path in ("CMakeLists.txt", "ggml/CMakeLists.txt"))
+    return _declared_in("\n".join(texts))
+
+
+def _consulted_options(repository: Repository, tree: str) -> set[str]:
+    """Return every name that the tree's CMake files declare, test or expand. Some are never declared."""
+    paths = (path for path in repository.files(tree) if path.endswith(("CMakeLists.txt", ".cmake")))
+    text = re.sub(r"(?m)^\s*#.*", "", "\n".join(repository.read(tree, path) or "" for path in paths))
+    uses = re.findall(r"\b(?:else)?if\s*\([^)]*|\$\{\w+", text, re.IGNORECASE)
+    return _declared_in(text) | set(re.findall(r"\w+", " ".join(uses)))
+
+
+def _declared_in(cmake_code: str) -> set[str]:
+    return {option or cached for option, cached in _DECLARATION.findall(cmake_code)}
+
+
+def _optional_files(files: Iterable[str], tool: str) -> list[str]:
+    pattern = re.compile(rf"({_OPTIONAL_FOR_ANY_TOOL}|{_OPTIONAL_FOR_TOOL.get(tool, '')})\.cpp")
+    return [path for path in files if pattern.fullmatch(path)]

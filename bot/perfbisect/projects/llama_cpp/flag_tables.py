@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from perfbisect.flags import NO_VALUE, FlagTable, KnownFlag, Subject
+from perfbisect.projects.names import OPS
 
 # These are the values that a comment may give. Each is bounded, and none admits a path or an address.
 SMALL_NUMBER = "[0-9]{1,3}"
@@ -262,6 +263,7 @@ class Role(Enum):
     SWITCH = auto()  # llama-bench gives it a value, and the server did not always
     COUNT = auto()  # its value is a whole number
     DROPPED = auto()  # it would move, lock, silence, limit or open up the server, or load another model
+    ONLY_PRINTS = auto()  # with it, the server does not start
     NO_EFFECT = auto()  # it does not act on the measured requests, so a server may lack it
     FOR_DIALOGUE = auto()  # it comes with llama-cli's commands, and would end a request early
     NAMES_FILE = auto()  # the server does not start without that file
@@ -468,6 +470,7 @@ SERVER_FLAGS = _ServerTable(
             roles=(Role.NAMES_FILE,),
         ),
         # What perfbisect sets itself.
+        ServerFlag(family="--version|--help|-h|--list-devices", roles=(Role.ONLY_PRINTS,)),
         ServerFlag("-m --model", roles=_DROPPED),
         ServerFlag("-hf -hfr --hf-repo", roles=_DROPPED),
         ServerFlag("-hff --hf-file", roles=_DROPPED),
@@ -492,7 +495,7 @@ SERVER_FLAGS = _ServerTable(
 
 # These are all the flags that `--workload ops` takes. Those that a comment may not pass change no time.
 OPS_FLAGS = FlagTable(
-    "test-backend-ops",
+    OPS,
     [
         KnownFlag("-o", f"(?a){_OPERATION}(,{_OPERATION})*"),
         KnownFlag("-p", _CHEAP_PATTERN),

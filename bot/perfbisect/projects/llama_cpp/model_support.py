@@ -9,7 +9,7 @@ from perfbisect.git.repository import Repository
 from perfbisect.models.header import Header
 from perfbisect.models.tensor_types import TYPES
 
-# Where a fact is likeliest to be. Forks have moved code among the library's files, so all are searched.
+# A fact is likeliest to be in these. Forks have moved code among the library's files, so all are searched.
 _LIKELIEST = ("src/llama-arch.cpp", "src/llama-hparams.h", "src/llama-vocab.cpp", "src/llama.cpp")
 _LIBRARY = re.compile(r"(src/[^/]+|llama)\.(cpp|h)")
 _GGML = ("ggml/include/ggml.h", "ggml.h")
@@ -19,18 +19,24 @@ _MERGED_EXPERTS = "ffn_down_exps"
 
 @dataclass(frozen=True)
 class _Source:
+    """The source of llama.cpp's library at one commit."""
+
     repository: Repository
     commit: str
 
     def text(self, *paths: str) -> str:
+        """Return the text of those of the files that exist."""
         return "".join(self.repository.read(self.commit, path) or "" for path in paths)
 
     def find(self, pattern: str) -> re.Match[str] | None:
-        """Return the first match in llama.cpp's library."""
-        return next(filter(None, (re.search(pattern, text or "") for text in self._library())), None)
+        """Return the first match in the library."""
+        for text in self._library():
+            if found := re.search(pattern, text or ""):
+                return found
+        return None
 
     def lacks(self, word: str) -> bool:
-        """A file that the clone does not hold may have the word."""
+        """Return whether the word is surely missing. A file that the clone does not hold may have it."""
         return all(text is not None and word not in text for text in self._library())
 
     def _library(self) -> Iterator[str | None]:
@@ -41,20 +47,18 @@ class _Source:
 
 
 def lacked_by(repository: Repository, commit: str, header: Header) -> str | None:
-    """What the model needs and the commit surely does not know."""
+    """Return something that the model needs and the commit surely does not know, or None."""
     source = _Source(repository, commit)
-    return (
-        _lacked_format(source, header) or _lacked_by_library(source, header) or _lacked_type(source, header)
-    )
+    for find_lack in (_lacked_format, _lacked_by_library, _lacked_type):
+        if lacked := find_lack(source, header):
+            return lacked
+    return None
 
 
 def _lacked_format(source: _Source, header: Header) -> str | None:
     ggml = source.text(*_GGML)
-    if (
-        "GGML_TYPE_F32" in ggml
-        and "gguf" not in ggml
-        and re.search("GGJT|'ggjt'|0x6767", source.text("llama.h"))
-    ):
+    lacks_gguf = "GGML_TYPE_F32" in ggml and "gguf" not in ggml
+    if lacks_gguf and re.search("GGJT|'ggjt'|0x6767", source.text("llama.h")):
         return "the GGUF format"
     if header.is_current:
         return "a newer GGUF version than 1" if re.search(r"define GGUF_VERSION +1\b", ggml) else None
@@ -80,10 +84,10 @@ def _lacked_by_library(source: _Source, header: Header) -> str | None:
 
 
 def _lacked_type(source: _Source, header: Header) -> str | None:
-    """A file names its types by number. A fork has numbers of its own, and its own names for upstream's."""
     ggml = re.sub("//.*", "", source.text(*_GGML))
     if "GGML_TYPE_F32" not in ggml:
         return None
+    # A file names its types by number. A fork has numbers of its own, and its own names for upstream's.
     numbers = {int(number) for number in re.findall(r"\bGGML_TYPE_(?!COUNT\b)\w+ *= *(\d+)", ggml)}
     for number in sorted({tensor.type for tensor in header.tensors} - numbers):
         if number not in TYPES and numbers:

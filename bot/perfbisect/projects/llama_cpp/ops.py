@@ -1,70 +1,75 @@
-"""The ops workload: `test-backend-ops perf`, with a metric for each case."""
+"""The ops workload: `test-backend-ops perf` with a metric for each case, its flags, and its output check."""
 
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.projects.llama_cpp.devices import FIRST_DEVICE, backend_of
+from perfbisect.inputs.pasted_command import PastedCommand
+from perfbisect.options import Options
+from perfbisect.projects.ggml_runtime import FIRST_DEVICE, backend_of
 from perfbisect.projects.llama_cpp.flag_tables import OPS_FLAGS
-from perfbisect.projects.llama_cpp.ops_cases import counterparts, operation
-from perfbisect.projects.llama_cpp.ops_flags import OpsFlags, read_flags
-from perfbisect.projects.llama_cpp.ops_output import times
-from perfbisect.projects.llama_cpp.ops_program import SOURCE, OpsProgram, takes_pattern
+from perfbisect.projects.llama_cpp.ops_program import (
+    OPS_SOURCE,
+    OpsFlags,
+    OpsProgram,
+    case_times,
+    counterparts,
+    operation,
+    takes_pattern,
+)
 from perfbisect.projects.names import OPS
+from perfbisect.projects.pasted import with_environment
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import MEMORY_METRICS, MemoryWatch, wanted_resources
 from perfbisect.workloads.workload import Reading, Workload
 
 _CASE = re.compile(r"[A-Z][A-Z\d_]*\([^()]*\)")
-_MOST_NEEDED = 20  # more make too long a pattern for a command line on Windows
-_MOST_KEPT = 0.75  # of the cases: those that are left out have to be measured afterwards
+_OPERATION_OR_CASE = re.compile(r"(\w+)(\([^()]*\))?")
+_OTHER_MODES = ("test", "grad", "support")
+_MOST_NEEDED = 20  # more cases make too long a pattern for a command line on Windows
+_LARGEST_KEPT_SHARE = 0.75  # the cases that are left out have to be measured afterwards
 
 
 class BackendOps(Workload):
     flag_table = OPS_FLAGS
-    source_folders = (SOURCE,)
+    source_folders = (OPS_SOURCE,)
     needs_model = False
 
     def check(self, commits: Sequence[str]) -> list[str]:
-        flags = self.flags()
+        flags = self._flags()
         for metric in self._named_case:
             self._check_metric(metric)
         wanted_resources(self)
-        if (backend := backend_of(flags.device)) not in (None, self.target.backend):
+        backend = backend_of(flags.device)
+        if backend not in (None, self.target.backend):
             raise BadInput(
                 f"-b {flags.device} is no device of target {self.target.name}, which uses "
                 f"{self.target.backend}. Leave out -b, or add --backend {backend}."
             )
-        self._check_operations(commits, {*map(operation, flags.selected)})
-        return list(dict.fromkeys(self._notices(commits, flags)))
+        self._check_operations(commits, set(map(operation, flags.selected)))
+        return self._notices(commits, flags)
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        flags, watch = self.flags(args), MemoryWatch(self.target, wanted_resources(self))
-        program = OpsProgram(self.repository, self.target, build, shell, timeout, watch)
-        rows = program.rows("perf", flags)
-        if values := times(rows):
-            names = counterparts(values, read_flags(args).selected or self._named_case)
-            return Reading({names.get(case, case): x for case, x in values.items()} | watch.values())
+        flags = self._flags(args)
+        memory = MemoryWatch(self.target, wanted_resources(self))
+        program = OpsProgram(self.repository, self.target, build, shell, timeout, memory)
+        results = program.results("perf", flags)
+        if times := case_times(results):
+            names = counterparts(times, _read_flags(args).selected or self._named_case)
+            return Reading({names.get(case, case): time for case, time in times.items()} | memory.values())
         asked = shlex.join(replace(flags, device="").words()) or "perf"
-        if not rows:
+        if not results:
             raise Broken(f"{OPS} has no case to time for `{asked}`", program.log)
-        if all("not supported" in row.outcome for row in rows):
+        if all("not supported" in result.outcome for result in results):
             raise Broken(f"its {self.target.backend} backend supports no case of `{asked}`", program.log)
         raise Broken(f"{OPS} printed no time for `{asked}`", program.log)
 
-    def flags(self, args: Sequence[str] = ()) -> OpsFlags:
-        own, more, one = self._asked, read_flags(args), self._named_case
-        return OpsFlags(
-            more.selected or one or own.selected, more.pattern or own.pattern, more.device or own.device
-        )
-
     def describe(self, commit: str) -> str:
-        flags = self.flags()
+        flags = self._flags()
         device = flags.device or FIRST_DEVICE[self.target.backend]
         return shlex.join([OPS, "perf", *replace(flags, device=device).words()])
 
@@ -77,46 +82,58 @@ class BackendOps(Workload):
         *,
         roughly: bool,
     ) -> tuple[str, ...]:
-        is_worth_it = len(needed) <= min(_MOST_NEEDED, _MOST_KEPT * len(usual))
-        texts = [text for text, name in self._known_names.items() if name in needed]
-        return ("-o", ",".join(texts)) if is_worth_it and all(map(_CASE.fullmatch, needed)) else ()
+        is_worth_it = len(needed) <= min(_MOST_NEEDED, _LARGEST_KEPT_SHARE * len(usual))
+        if not is_worth_it or not all(map(_CASE.fullmatch, needed)):
+            return ()
+        return ("-o", ",".join(text for text, name in self._first_texts.items() if name in needed))
 
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         return ("-o", metric) if _CASE.fullmatch(metric) else ()
 
     def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
-        """A case keeps the text that it first had in this run."""
-        known = self._known_names
-        taken = {known[name] for name in metrics if name in known}
-        new = [name for name in metrics if name not in known]
-        found = counterparts(new, set(known.values()) - taken)
-        known.update({name: found.get(name, name) for name in new})
+        """Name each case by the text that it first had in this run."""
+        first_texts = self._first_texts
+        taken = {first_texts[name] for name in metrics if name in first_texts}
+        new = [name for name in metrics if name not in first_texts]
+        found = counterparts(new, set(first_texts.values()) - taken)
+        first_texts.update({name: found.get(name, name) for name in new})
         # A commit that has both texts has two cases.
-        return {name: known[name] for name in metrics if known[name] not in metrics}
+        return {name: first_texts[name] for name in metrics if first_texts[name] not in metrics}
+
+    def _flags(self, args: Sequence[str] = ()) -> OpsFlags:
+        """Return the user's flags, overridden by --metric and then by `args`."""
+        added = _read_flags(args)
+        return OpsFlags(
+            added.selected or self._named_case or self._asked.selected,
+            added.pattern or self._asked.pattern,
+            added.device or self._asked.device,
+        )
 
     @property
     def _named_case(self) -> tuple[str, ...]:
-        """That of --metric, if any."""
+        """The case that --metric names, if it names one."""
         metric = self.options.metric
         return (metric,) if metric and metric not in MEMORY_METRICS else ()
 
     @cached_property
-    def _known_names(self) -> dict[str, str]:
+    def _first_texts(self) -> dict[str, str]:
+        """The text that each case first had in this run, by each text that it has had."""
         return {}
 
     @cached_property
     def _asked(self) -> OpsFlags:
-        return read_flags(self.options.args[len(self._foreign_args) :])
+        return _read_flags(self.options.args[len(self._foreign_args) :])
 
     @cached_property
     def _foreign_args(self) -> Sequence[str]:
-        """A target's serve all of its workloads, and -p and -b with a number are llama-bench's."""
+        """The target's `args`, if they are meant for another of its workloads."""
         args = self.target.table.args
-        with suppress(BadInput):
-            flags = read_flags(args)
-            if not any(value[:1].isdecimal() for value in (flags.pattern, flags.device)):
-                return ()
-        return args
+        try:
+            flags = _read_flags(args)
+        except BadInput:
+            return args
+        # With a number, -p and -b are llama-bench's.
+        return args if flags.pattern[:1].isdecimal() or flags.device[:1].isdecimal() else ()
 
     def _check_metric(self, metric: str) -> None:
         if not _CASE.fullmatch(metric):
@@ -129,38 +146,150 @@ class BackendOps(Workload):
             raise BadInput(f"These flags cannot show {metric!r}: -o lacks {operation(metric)}.")
 
     def _check_operations(self, commits: Sequence[str], names: set[str]) -> None:
-        """Only the program can say which have cases, but a misspelt one need not wait for a build."""
-        nowhere = set(names)
+        """Refuse a misspelt operation before any build. Only the program can say which ones have cases."""
+        lacked_everywhere = set(names)
         for commit in commits:
-            paths = (SOURCE, "tests/CMakeLists.txt", "ggml/include/ggml.h", "ggml.h")
-            source, lists, *headers = (self.repository.read(commit, path) or "" for path in paths)
-            if not source and OPS not in lists:
-                raise BadInput(f"At {commit[:9]}, llama.cpp has no {OPS} yet. It came in b1620.")
-            if lists and OPS not in re.sub("#.*", "", lists):
-                raise BadInput(f"At {commit[:9]}, tests/CMakeLists.txt does not build {OPS}.")
-            text = source + "".join(headers)
-            # The names of fused operations are put together as it runs.
-            words = set(re.findall(r"[A-Z\d]+", text))
-            lacked = {name for name in names if "GGML_OP_COUNT" in text and not words >= {*name.split("_")}}
-            nowhere &= lacked
+            self._check_program(commit)
+            lacked = self._lacked_operations(commit, names)
             if lacked and lacked == names:
                 raise BadInput(f"At {commit[:9]}, ggml has no operation {' or '.join(sorted(lacked))}.")
-        if nowhere:
-            raise BadInput(f"ggml has no operation {' or '.join(sorted(nowhere))}. Correct -o.")
+            lacked_everywhere &= lacked
+        if lacked_everywhere:
+            raise BadInput(f"ggml has no operation {' or '.join(sorted(lacked_everywhere))}. Correct -o.")
 
-    def _notices(self, commits: Sequence[str], flags: OpsFlags) -> Iterator[str]:
+    def _check_program(self, commit: str) -> None:
+        cmake = self.repository.read(commit, "tests/CMakeLists.txt") or ""
+        if not self.repository.read(commit, OPS_SOURCE) and OPS not in cmake:
+            raise BadInput(f"At {commit[:9]}, llama.cpp has no {OPS} yet. It came in b1620.")
+        if cmake and OPS not in re.sub("#.*", "", cmake):
+            raise BadInput(f"At {commit[:9]}, tests/CMakeLists.txt does not build {OPS}.")
+
+    def _lacked_operations(self, commit: str, names: set[str]) -> set[str]:
+        paths = (OPS_SOURCE, "ggml/include/ggml.h", "ggml.h")
+        text = "".join(self.repository.read(commit, path) or "" for path in paths)
+        if "GGML_OP_COUNT" not in text:
+            return set()  # without the list of operations, a missing word proves nothing
+        # The names of fused operations are put together as it runs.
+        words = set(re.findall(r"[A-Z\d]+", text))
+        return {name for name in names if not words.issuperset(name.split("_"))}
+
+    def _notices(self, commits: Sequence[str], flags: OpsFlags) -> list[str]:
+        notices = []
         if not (flags.selected or flags.pattern):
-            yield (
-                f"Without -o, each launch times every case of {OPS}. llama.cpp has hundreds, at about a "
-                "second each. To choose some, add for example `-- -o MUL_MAT -p type_a=q4_0`."
+            notices.append(
+                f"Without -o, each launch times every case of {OPS}. llama.cpp has hundreds, at about "
+                "a second each. To choose some, add for example `-- -o MUL_MAT -p type_a=q4_0`."
             )
-        is_narrowed = flags.pattern or any("(" in each for each in flags.selected)
+        is_narrowed = flags.pattern or any("(" in selected for selected in flags.selected)
         if is_narrowed and not all(takes_pattern(self.repository, commit) for commit in commits):
-            yield (
+            notices.append(
                 f"Before b4805, {OPS} has no -p. There a launch takes longer: it runs all of an "
                 "operation's cases, and only the chosen ones count."
             )
         if self._foreign_args:
-            yield f"The `args` of target {self.target.name} are left out: they are not for {OPS}."
+            notices.append(f"The `args` of target {self.target.name} are left out: they are not for {OPS}.")
         if len(self.target.gpus) > 1 and not flags.device:
-            yield f"Only the first GPU of target {self.target.name} is timed. --devices chooses another."
+            notices.append(
+                f"Only the first GPU of target {self.target.name} is timed. --devices chooses another."
+            )
+        return notices
+
+
+class OpsCheck(BackendOps):
+    """Checks the timed operations with `test-backend-ops test`, which compares them with the CPU's."""
+
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        source = self.repository.read(build.tree, OPS_SOURCE) or ""
+        if self.target.backend == "cpu" and "use_ref" not in source:
+            raise Broken(f"at this commit, `{OPS} test` would compare the CPU with itself")
+        # It tests other cases than it times, so a whole case stands for its operation.
+        timed = self._flags()
+        flags = replace(timed, selected=tuple(map(operation, timed.selected)))
+        program = OpsProgram(self.repository, self.target, build, shell, timeout)
+        results = program.results("test", flags)
+        tested = [result for result in results if re.search(r"\b(OK|FAIL)\b", result.outcome)]
+        if not tested:
+            raise Broken(f"`{OPS} test` has other cases than `perf`, and the flags choose none", program.log)
+        failed = sorted({operation(result.case) for result in tested if "FAIL" in result.outcome})
+        return Reading(output=f"FAIL in {', '.join(failed)}" if failed else "OK")
+
+    def agreement(self, output: str) -> str | None:
+        return f"both get {output} from `{OPS} test`"
+
+
+def ops_options(command: PastedCommand, options: Options) -> tuple[Options, list[str]]:
+    """Return the options that run a pasted command, and notices.
+
+    Options that mean nothing here are refused now, before a model or a binary is fetched for them.
+    """
+    for_models = {
+        "--model": options.model,
+        "--layers": options.layers,
+        "--prompt-tokens": options.prompt_tokens,
+        "--gen-tokens": options.gen_tokens,
+        "--prompt-file": options.prompt_file,
+        "--concurrency": options.concurrency,
+        "--request": options.request,
+        "--sweep": options.sweep,
+    }
+    if given := [name for name, value in for_models.items() if value is not None and value is not False]:
+        raise BadInput(
+            f"--workload ops times single operations and runs no model. Leave out {', '.join(given)}, "
+            "and choose its cases with -o and -p after `--`."
+        )
+    if options.releases:
+        raise BadInput(f"Most published binaries lack {OPS}, so it is always built. Leave out --releases.")
+    notices = [
+        f"Left out {row.name}, which changes no time."
+        for row in OPS_FLAGS.rows
+        if row.in_comment is None and row.name in command.args
+    ]
+    options = with_environment(options, command, notices)
+    return replace(options, args=tuple(_read_flags(command.args).words())), notices
+
+
+def _read_flags(words: Sequence[str]) -> OpsFlags:
+    """Read the user's arguments. Each flag takes exactly one word, and the mode may stand anywhere."""
+    flags = OpsFlags()
+    rest = iter(words)
+    for word in rest:
+        if word == "perf":
+            continue
+        if word in _OTHER_MODES:
+            raise BadInput(f"Only `{OPS} perf` times anything. Leave out `{word}`.")
+        flag, equals_sign, value = word.partition("=")
+        if flag not in OPS_FLAGS:
+            raise BadInput(
+                f"--workload ops does not take {word!r}. After `--` come -o OPERATION, such as MUL_MAT, "
+                "-p REGEX for its parameters, and -b DEVICE."
+            )
+        if not equals_sign:
+            value = next(rest, "")
+        value = value.strip()
+        if not value or value in OPS_FLAGS:
+            raise BadInput(f"{flag} needs a value.")
+        if flag == "-o":
+            flags = replace(flags, selected=tuple(dict.fromkeys([*flags.selected, *_read_selection(value)])))
+        elif flag == "-p":
+            _check_pattern(value)
+            flags = replace(flags, pattern=value)
+        elif flag == "-b":
+            flags = replace(flags, device=value)
+    return flags
+
+
+def _read_selection(text: str) -> list[str]:
+    found = _OPERATION_OR_CASE.findall(text)
+    if not found or _OPERATION_OR_CASE.sub("", text).strip(", "):
+        raise BadInput(f"-o takes operations, such as ADD,MUL_MAT, or whole cases, and not {text!r}.")
+    return [name.upper() + parameters for name, parameters in found]
+
+
+def _check_pattern(text: str) -> None:
+    """Refuse a pattern unless it serves both the program and, for commits that lack -p, Python."""
+    if only_pythons := re.search(r"(?<!\\)\(\?[^:=!]", text):
+        raise BadInput(f"-p takes a regular expression of C++, which has no `{only_pythons[0]}`.")
+    try:
+        re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise BadInput(f"-p takes a regular expression, and {text!r} is none: {error}.") from error

@@ -1,215 +1,395 @@
-"""A pasted command of one of llama.cpp's programs, as perfbisect's options."""
+"""A command of one of llama.cpp's programs, pasted or in a bug report, as perfbisect's options."""
 
+import configparser
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import Flag, split_flags, words_of
+from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, Subject, split_flags, words_of
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
-from perfbisect.projects.llama_cpp.bench_parser import parser_at
-from perfbisect.projects.llama_cpp.blind_spots import DRAFT_MODEL, SPECULATION
-from perfbisect.projects.llama_cpp.ops_flags import ops_options
-from perfbisect.projects.llama_cpp.presets import flags_of, preset_flags, read_preset_file
-from perfbisect.projects.llama_cpp.server_command import SAMPLING
-from perfbisect.projects.llama_cpp.server_flags import first_spelling
-from perfbisect.projects.llama_cpp.server_parser import ServerSource, server_at
+from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS, SERVER_FLAGS, SWITCH_STATES, Role
+from perfbisect.projects.llama_cpp.ops import ops_options
+from perfbisect.projects.llama_cpp.programs import ServerSource, parser_at, server_at
 from perfbisect.projects.names import KOBOLDCPP_PROGRAM, OPS
-from perfbisect.projects.pasted import file_here, file_name, with_model, with_surroundings
+from perfbisect.projects.pasted import (
+    before_prose,
+    file_here,
+    file_name,
+    last_number,
+    pass_on,
+    with_environment,
+    with_model,
+)
+from perfbisect.system.files import read_input_text
 
-WORKLOADS = {"llama-bench": "bench", "llama-server": "server", "llama-embedding": "embeddings", OPS: "ops"}
-WORKLOADS |= dict.fromkeys(("llama-cli", "llama-completion"), "server")
-_INSTEAD = {
+# This is the workload that measures each program.
+WORKLOADS = {
+    "llama-bench": "bench",
+    "llama-server": "server",
+    "llama-cli": "server",
+    "llama-completion": "server",
+    "llama-embedding": "embeddings",
+    OPS: "ops",
+}
+_NEAREST_OPTIONS = {
     "llama-batched-bench": "--workload server --concurrency N --prompt-tokens N --gen-tokens N",
     "llama-parallel": "--workload server --concurrency N",
     "llama-perplexity": "--gen-tokens 0 --prompt-tokens N",
     "llama-sweep-bench": "-- -d 0,4096,8192",
 }
-BENCH_SIZES = {"prompt_tokens": ("pp", "-p|--n-prompt", 512), "gen_tokens": ("tg", "-n|--n-gen", 128)}
-_NAMES_A_FILE = re.compile(
-    rf"{DRAFT_MODEL.pattern}|-(mm|mv|jf|lcs)|--(mmproj|lora.*(?<!apply)|control-vector(-scaled)?)"
-    r"|--(chat-template|grammar|json-schema|system-prompt)-file"
-)
-# The server has these too, but there they end a request early.
-_OF_A_DIALOGUE = re.compile(r"-r|--reverse-prompt|-i|--interactive.*|-cnv|--conversation|-ins|--instruct")
-MOST_GENERATED = 512  # above this, -n stands for no limit
-_CHARACTERS_A_TOKEN, _LONG_PROMPT = 4, 128
+# These are llama-bench's own sizes. perfbisect's are smaller on a CPU.
+_BENCH_PROMPT = 512
+_BENCH_GENERATED = 128
+_MOST_GENERATED = 512  # above this, -n stands for no limit
+_CHARACTERS_A_TOKEN = 4
+_LONG_PROMPT = 128  # tokens
+
+_LARGEST_PRESET_FILE = 1 << 20
+_SHARED_PRESET = "*"
+_TOP_PRESET = "default"  # llama.cpp files what comes before any section under this name
+_ROUTER_KEYS = ("version", "load-on-startup", "stop-timeout")
+_QUOTED = re.compile(r"""^(["'])(.*)\1$""")
 
 
 def pasted_options(
     command: PastedCommand, options: Options, repository: Repository, bad: str
 ) -> tuple[Options, list[str]]:
-    """With a notice of all that is not passed on as it was."""
+    """Return the options that run a pasted command, with a notice of all that is not passed on as it was."""
     options = _with_workload(options, command.program, repository, bad)
     if options.workload == "ops":
         return ops_options(command, options)
-    reader = _Reader(split_flags(command.args), options, dict(command.variables))
-    if served := is_served(reader.options):
-        with suppress(Broken):  # the workload's own check says so
+    reader = _CommandReader(split_flags(command.args), options, dict(command.variables))
+    uses_server = is_served(options)
+    if uses_server:
+        with suppress(Broken):  # the workload's own check says that there is no server
             reader.read_server(command.program, server_at(repository, bad))
     elif command.program:
         reader.read_bench()
-    if reader.take("-hft|--hf-token"):
+    if reader.take("--hf-token"):
         reader.notices.append("Left out the token for Hugging Face. Set HF_TOKEN if the model needs it.")
-    flags, named = take_models(reader.flags, is_bench=not served)
-    options = with_model(reader.options, named, reader.notices)
-    options = with_surroundings(options, replace(command, variables=reader.variables), reader.notices)
+    flags, models = take_models(reader.flags, is_bench=not uses_server)
+    options = with_model(reader.options, models, reader.notices)
+    options = with_environment(options, replace(command, variables=reader.variables), reader.notices)
     return replace(options, args=words_of(flags)), reader.notices
 
 
 def is_served(options: WorkloadOptions) -> bool:
-    """What only a server can do chooses it."""
-    implied = not options.workload and (options.concurrency or options.prompt_file)
-    return bool(options.workload in ("server", "embeddings") or options.metric == "load_time" or implied)
-
-
-def without_sizes(flags: list[Flag], options: Options) -> list[Flag]:
-    """llama-bench's own, where an option of the user's gives that size."""
-    given = "|".join(size[1] for name, size in BENCH_SIZES.items() if getattr(options, name) is not None)
-    return [flag for flag in flags if not (given and re.fullmatch(given, flag.name))]
+    """Return whether the options choose the server, by its name or by asking for what only it can do."""
+    if options.workload in ("server", "embeddings") or options.metric == "load_time":
+        return True
+    return not options.workload and bool(options.concurrency or options.prompt_file)
 
 
 def take_models(flags: list[Flag], *, is_bench: bool) -> tuple[list[Flag], list[str]]:
-    """The other flags, and the models. Only llama-bench takes several."""
-    reader = _Reader(flags, Options())
-    paths = [each for path in reader.take("-m|--model") for each in (path.split(",") if is_bench else [path])]
-    files = reader.take("-hff|--hf-file")
-    named = [*paths, *(_on_hub(repo, "".join(files[-1:])) for repo in reader.take("-hfr?|--hf-repo"))]
-    return reader.flags, named if is_bench else named[-1:]
-
-
-def _nearest(program: str, repository: Repository, bad: str) -> str:
-    with suppress(Broken):
-        if program == "llama-sweep-bench" and "-gp" in parser_at(repository, bad).names:
-            return "-- -gp 4096,128 -gp 8192,128"  # that fork's llama-bench has no -d
-    return _INSTEAD.get(program, "--workload server")
+    """Return the flags that name no model, and the models. Only llama-bench takes several."""
+    reader = _CommandReader(flags, Options())
+    models = []
+    for path in reader.take("--model"):
+        models += path.split(",") if is_bench else [path]
+    files = reader.take("--hf-file")
+    for repo in reader.take("--hf-repo"):
+        if files:
+            models.append(f"{HUB}{repo.partition(':')[0]}/{files[-1]}")
+        else:
+            models.append(f"{HUB}{repo}")
+    return reader.flags, models if is_bench else models[-1:]
 
 
 def _with_workload(options: Options, program: str, repository: Repository, bad: str) -> Options:
+    """Return the options with the workload that measures the program. Raise `BadInput` if they conflict."""
+    if not program:
+        return options
     if program == KOBOLDCPP_PROGRAM:
         raise BadInput("That is a command of KoboldCpp, and this is llama.cpp. Add --project koboldcpp.")
-    if program and program not in WORKLOADS:
-        nearest = _nearest(program, repository, bad)
+    if program not in WORKLOADS:
         raise BadInput(
-            f"perfbisect does not run {program}. The nearest is `{nearest}`, "
+            f"perfbisect does not run {program}. The nearest is `{_nearest(program, repository, bad)}`, "
             "with only its flags for the model and the GPUs after `--`."
         )
-    meant = WORKLOADS.get(program)
-    both = {meant, options.workload}
-    if meant and options.workload not in (None, meant) and both != {"server", "embeddings"}:
+    meant = WORKLOADS[program]
+    if options.workload not in (None, meant) and {meant, options.workload} != {"server", "embeddings"}:
         raise BadInput(f"The command is of {program}, so leave out --workload {options.workload}.")
-    if meant == "bench" and is_served(options):
-        raise BadInput("llama-bench has no load time, prompt file or concurrency. Give a server's command.")
-    return replace(options, workload=options.workload or (meant if meant != "bench" else None))
+    if meant == "bench":
+        if is_served(options):
+            raise BadInput(
+                "llama-bench has no load time, prompt file or concurrency. Give a server's command."
+            )
+        return options
+    return replace(options, workload=options.workload or meant)
+
+
+def _nearest(program: str, repository: Repository, bad: str) -> str:
+    """Return the options that come nearest to a program that perfbisect does not run."""
+    with suppress(Broken):
+        if program == "llama-sweep-bench" and "-gp" in parser_at(repository, bad).names:
+            return "-- -gp 4096,128 -gp 8192,128"  # that fork's llama-bench has no -d
+    return _NEAREST_OPTIONS.get(program, "--workload server")
+
+
+def _without_sizes(flags: Sequence[Flag], options: Options) -> list[Flag]:
+    """Leave out llama-bench's -p and -n where an option of the user's gives that size."""
+    replaced = set()
+    if options.prompt_tokens is not None:
+        replaced.add("-p")
+    if options.gen_tokens is not None:
+        replaced.add("-n")
+    return [flag for flag in flags if BENCH_FLAGS.name_of(flag.name) not in replaced]
+
+
+def _is_flag(flag: Flag, spelling: str) -> bool:
+    """Return whether a flag is the server's flag with this spelling, in any of its spellings."""
+    return SERVER_FLAGS.name_of(flag.name) == SERVER_FLAGS[spelling].name
 
 
 @dataclass
-class _Reader:
+class _CommandReader:
+    """Moves what a command says from its flags and variables into perfbisect's options."""
+
     flags: list[Flag]
     options: Options
     variables: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
     def read_bench(self) -> None:
-        """perfbisect's own sizes are smaller on a CPU."""
-        if (kept := without_sizes(self.flags, self.options)) != self.flags:
+        """Give a command of llama-bench the sizes that it has when it is run by hand."""
+        kept = _without_sizes(self.flags, self.options)
+        if kept != self.flags:
             self.notices.append("--prompt-tokens and --gen-tokens replace the command's -p and -n.")
         self.flags = kept
-        for name, (phase, spellings, size) in BENCH_SIZES.items():
-            is_chosen = getattr(self.options, name) is not None or (self.options.metric or "")[:2] == phase
-            if not (is_chosen or any(re.fullmatch(spellings, flag.name) for flag in kept)):
-                self.options = replace(self.options, **{name: size})  # type: ignore[arg-type]
-        if not any(flag.name in ("-r", "--repetitions") for flag in kept):
+        names = {BENCH_FLAGS.name_of(flag.name) for flag in kept}
+        metric = self.options.metric or ""
+        if self.options.prompt_tokens is None and "-p" not in names and not metric.startswith("pp"):
+            self.options = replace(self.options, prompt_tokens=_BENCH_PROMPT)
+        if self.options.gen_tokens is None and "-n" not in names and not metric.startswith("tg"):
+            self.options = replace(self.options, gen_tokens=_BENCH_GENERATED)
+        if "-r" not in names:
             self.notices.append("`-r` is added, for fewer repetitions in each of perfbisect's many launches.")
 
     def read_server(self, program: str, source: ServerSource) -> None:
-        # As flags, they are checked and spelled for each commit like the rest.
-        known = {option.variable for option in source.options.values()}
-        settings = {name: self.variables.pop(name) for name in [*self.variables] if name in known}
-        self._add_below(list(flags_of(settings, source)))
-        self.notices += [f"Read as flags: {', '.join(settings)}."] * bool(settings)
-        for path in self.take("--models-preset"):
-            notice = f"{file_name(path)} is not on this machine, so the presets' settings are missing."
-            if preset := file_here(path):
-                flags, notice = preset_flags(read_preset_file(preset), self.options.model, source)
-                self._add_below(flags)
-            self.notices.append(notice)
+        """Turn a command of the server, or of a program with the same settings, into the server's flags."""
+        self._read_variables(source)
+        self._read_presets(source)
         if program not in ("", "llama-server"):
             self._read_other_program(program, source)
-        if self._drop(re.compile("--embeddings?").fullmatch) and self.options.workload != "embeddings":
+        embeds = self._drop(lambda name: SERVER_FLAGS.is_about(name, Subject.EMBEDDINGS))
+        if embeds and self.options.workload != "embeddings":
             self.options = replace(self.options, workload="embeddings")
             self.notices.append("With --embedding, the server is asked for embeddings and not for text.")
         self._find_files()
 
-    def _add_below(self, flags: list[Flag]) -> None:
-        given = {first_spelling(flag.name) for flag in self.flags}
-        self.flags[:0] = (flag for flag in flags if first_spelling(flag.name) not in given)
+    def take(self, spelling: str) -> list[str]:
+        """Remove a flag in all its spellings, and return the value of each that had one."""
+        taken = [flag for flag in self.flags if _is_flag(flag, spelling)]
+        self.flags = [flag for flag in self.flags if flag not in taken]
+        # A path with spaces may have lost its quotes.
+        values = [" ".join(flag.values) for flag in taken]
+        return [value for value in values if value]
+
+    def _read_variables(self, source: ServerSource) -> None:
+        """Turn the server's variables into flags, so that they are checked and spelled for each commit."""
+        known = {option.variable for option in source.options.values()}
+        settings = {name: value for name, value in self.variables.items() if name in known}
+        if settings:
+            self.variables = {name: value for name, value in self.variables.items() if name not in known}
+            self._add_defaults(_flags_of_keys(settings, source))
+            self.notices.append(f"Read as flags: {', '.join(settings)}.")
+
+    def _read_presets(self, source: ServerSource) -> None:
+        for path in self.take("--models-preset"):
+            if file := file_here(path):
+                text = read_input_text(file, "preset file", _LARGEST_PRESET_FILE)
+                flags, notice = preset_flags(text, self.options.model, source)
+                self._add_defaults(flags)
+                self.notices.append(notice)
+            else:
+                self.notices.append(
+                    f"{file_name(path)} is not on this machine, so the presets' settings are missing."
+                )
+
+    def _add_defaults(self, flags: list[Flag]) -> None:
+        """Put flags before the command's own, without those that it gives itself."""
+        given = {SERVER_FLAGS.passed_name(flag.name) for flag in self.flags}
+        self.flags = [flag for flag in flags if SERVER_FLAGS.passed_name(flag.name) not in given] + self.flags
 
     def _read_other_program(self, program: str, source: ServerSource) -> None:
         self.notices.append(f"{program} is measured through llama-server, which reads the same settings.")
-        for count in self.take("-n|--(n-)?predict"):
-            if count.isdecimal() and 0 < int(count) <= MOST_GENERATED and self.options.gen_tokens is None:
+        self._read_generated_tokens()
+        self._read_prompt()
+        if useless := self._drop(lambda name: not _is_of_use_to_the_server(name, source)):
+            self.notices.append(f"Left out {', '.join(useless)}: the server has no use for such a flag.")
+        has_slots = any(_is_flag(flag, "--parallel") for flag in self.flags)
+        if source.default_slots > 1 and not (has_slots or self.options.concurrency):
+            self.flags.append(Flag("-np", ["1"]))
+            self.notices.append(f"`-np 1` is added, since {program} has one slot and the server more.")
+
+    def _read_generated_tokens(self) -> None:
+        for count in self.take("--predict"):
+            if count.isdecimal() and 0 < int(count) <= _MOST_GENERATED and self.options.gen_tokens is None:
                 self.options = replace(self.options, gen_tokens=int(count))
             else:
                 self.notices.append(
                     "Left out -n, which is only a limit. --gen-tokens sets how much is generated."
                 )
-        for path in self.take("-f|--file"):
+
+    def _read_prompt(self) -> None:
+        for path in self.take("--file"):
             self.options = replace(self.options, prompt_file=self.options.prompt_file or file_here(path))
-            missing = f"Left out the prompt {file_name(path)}, which is not on this machine."
-            self.notices += [missing] * (not self.options.prompt_file)
-        for text in self.take("-p|--prompt"):
+            if not self.options.prompt_file:
+                self.notices.append(f"Left out the prompt {file_name(path)}, which is not on this machine.")
+        for text in self.take("--prompt"):
             tokens = len(text) // _CHARACTERS_A_TOKEN
-            if is_long := tokens > _LONG_PROMPT and self.options.prompt_tokens is None:
+            substitute = "Other text"
+            if tokens > _LONG_PROMPT and self.options.prompt_tokens is None:
                 self.options = replace(self.options, prompt_tokens=tokens)
-            self.notices.append(
-                f"Other text{' of about its length' * is_long} is sent for -p. --prompt-file sends yours."
-            )
-
-        def is_foreign(name: str) -> bool:
-            is_known = source.offers(name) or name in SAMPLING or name.startswith("-hf")
-            return bool(_OF_A_DIALOGUE.fullmatch(name)) or not is_known
-
-        if foreign := self._drop(is_foreign):
-            self.notices.append(f"Left out {', '.join(foreign)}: the server has no use for such a flag.")
-        has_slots = any(first_spelling(flag.name) == "-np" for flag in self.flags)
-        if source.default_slots > 1 and not (has_slots or self.options.concurrency):
-            self.flags.append(Flag("-np", ["1"]))
-            self.notices.append(f"`-np 1` is added, since {program} has one slot and the server more.")
+                substitute = "Other text of about its length"
+            self.notices.append(f"{substitute} is sent for -p. --prompt-file sends yours.")
 
     def _find_files(self) -> None:
-        """A server does not start without them."""
-        kept, lacks_draft = [], False
+        """Make the paths in flags absolute. Leave out a flag whose file is missing, or no server starts."""
+        kept = []
+        lacks_draft = False
         for flag in self.flags:
-            if not (flag.values and _NAMES_A_FILE.fullmatch(name := first_spelling(flag.name))):
+            name = SERVER_FLAGS.passed_name(flag.name)
+            if not (flag.values and SERVER_FLAGS.has_role(name, Role.NAMES_FILE)):
                 kept.append(flag)
                 continue
             path, scale = re.split(r"(?=:[\d.]+$)|$", flag.values[0])[:2]
             if found := file_here(path):
                 kept.append(flag._replace(values=[f"{found}{scale}", *flag.values[1:]]))
                 continue
-            lacks_draft |= bool(is_draft := DRAFT_MODEL.fullmatch(name))
-            lost = "speculative decoding, whose flags are left out" if is_draft else f"what {flag.name} does"
+            lost = f"what {flag.name} does"
+            if SERVER_FLAGS.has_role(name, Role.NAMES_DRAFT):
+                lacks_draft = True
+                lost = "speculative decoding, whose flags are left out"
             self.notices.append(f"{file_name(path)} is not on this machine, so this run cannot show {lost}.")
         self.flags = kept
         if lacks_draft:
-            self._drop(SPECULATION.fullmatch)
+            self._drop(lambda name: SERVER_FLAGS.is_about(name, Subject.SPECULATION))
 
-    def take(self, spellings: str) -> list[str]:
-        """The values of those flags, which go. A path with spaces may have lost its quotes."""
-        taken = [" ".join(x.values) for x in self.flags if re.fullmatch(spellings, x.name.replace("_", "-"))]
-        self._drop(re.compile(spellings).fullmatch)
-        return [value for value in taken if value]
-
-    def _drop(self, is_meant: Callable[[str], object]) -> list[str]:
+    def _drop(self, is_meant: Callable[[str], bool]) -> list[str]:
+        """Remove the flags whose names pass a test, and return those names as they were written."""
         names = [flag.name for flag in self.flags if flag.name and is_meant(flag.name.replace("_", "-"))]
         self.flags = [flag for flag in self.flags if flag.name not in names]
         return list(dict.fromkeys(names))
 
 
-def _on_hub(repo: str, file: str) -> str:
-    return (f"{HUB}{repo.partition(':')[0]}/{file}" if file else f"{HUB}{repo}") if repo else ""
+def _is_of_use_to_the_server(name: str, source: ServerSource) -> bool:
+    if SERVER_FLAGS.has_role(name, Role.FOR_DIALOGUE):
+        return False
+    goes_into_requests = name in SERVER_FLAGS and bool(SERVER_FLAGS[name].request_field)
+    return source.offers(name) or goes_into_requests or name.startswith("-hf")
+
+
+def preset_flags(text: str, model: str | None, source: ServerSource) -> tuple[list[Flag], str]:
+    """Return the flags of one section of a router's preset file, and a notice that says which.
+
+    That is the section that `model` names, or else the first.
+    """
+    presets = _read_sections(text)
+    if not any(presets.values()):
+        raise BadInput("The preset file holds no settings.")
+    shared = presets.pop(_SHARED_PRESET, {})
+    chosen = _choose_preset(presets, model)
+    notice = f"The server runs with the preset [{chosen}], and not as a router."
+    if others := ", ".join(f"[{name}]" for name in presets if name != chosen):
+        notice += f" For one of {others}, name its model with --model, or put it first."
+    flags = _flags_of_keys(shared, source) + _flags_of_keys(presets.get(chosen, {}), source)
+    return list({flag.name: flag for flag in flags}.values()), notice
+
+
+def _read_sections(text: str) -> dict[str, dict[str, str]]:
+    parser = configparser.ConfigParser(
+        delimiters="=", inline_comment_prefixes=";#", strict=False, interpolation=None, default_section=""
+    )
+    parser.optionxform = str  # type: ignore[assignment,method-assign]
+    try:
+        # To configparser, an indented line goes on with the value above it.
+        parser.read_string("\n".join([f"[{_TOP_PRESET}]", *map(str.strip, text.splitlines())]))
+    except configparser.ParsingError as error:
+        number = error.errors[0][0] - 1
+        raise BadInput(f"Line {number} of the preset file is neither [NAME] nor KEY = VALUE.") from error
+    presets = {}
+    for name in parser.sections():
+        keys = {key: value for key, value in parser[name].items() if key.lower() not in _ROUTER_KEYS}
+        if keys or name != _TOP_PRESET:
+            presets[name.strip()] = keys
+    return presets
+
+
+def _choose_preset(presets: Mapping[str, Mapping[str, str]], model: str | None) -> str:
+    if wanted := file_name(model or "").lower().removesuffix(".gguf"):
+        for name, keys in presets.items():
+            if any(wanted in text.lower() for text in (name, keys.get("model", ""), keys.get("m", ""))):
+                return name
+    return next(iter(presets), _SHARED_PRESET)
+
+
+def _flags_of_keys(keys: Mapping[str, str], source: ServerSource) -> list[Flag]:
+    """Return the flags that keys stand for. A key is a flag without its hyphens, or the flag's variable."""
+    by_variable: dict[str, str] = {}
+    for name, declared in source.options.items():
+        by_variable.setdefault(declared.variable, name)
+    flags = []
+    for key, written in keys.items():
+        value = _QUOTED.sub(r"\2", written)
+        spellings = (f"--{key.lower()}", f"-{key}", f"-{key.lower()}", by_variable.get(key.upper(), ""))
+        option = next((source.options[name] for name in spellings if name in source.options), None)
+        if option is None:
+            flags.append(Flag(f"--{key}", [value]))
+        elif option.takes_a_value:
+            flags.append(Flag(option.names[0], [value]))
+        elif SWITCH_STATES.get(value.lower()) != "off":
+            flags.append(Flag(option.names[-1], []))
+        elif option.opposite:
+            flags.append(Flag(option.opposite[-1], []))
+    return flags
+
+
+def passing_llama_cpp_flags(
+    program: str, flags: Sequence[Flag], given: Options, configured: ConfiguredFlags, *, has_models: bool
+) -> PassingFlags:
+    """Return what a run takes from one command in a bug report. `given` holds the user's own options."""
+    flags = before_prose(flags, SERVER_FLAGS)
+    passing = PassingFlags()
+    workload = WORKLOADS.get(program, "server")
+    if workload == "bench":
+        names = {BENCH_FLAGS.name_of(flag.name) for flag in flags}
+        has_command = bool(flags) or has_models
+        if has_command and "-p" not in names:
+            passing.options["--prompt-tokens"] = str(_BENCH_PROMPT)
+        if has_command and "-n" not in names:
+            passing.options["--gen-tokens"] = str(_BENCH_GENERATED)
+        flags = _without_sizes(flags, given)
+    else:
+        embeds = any(_is_flag(flag, "--embedding") for flag in flags)
+        passing.options["--workload"] = "embeddings" if embeds else workload
+        flags = _reported_server_flags(program, flags, passing)
+    passing.table = BENCH_FLAGS if (given.workload or workload) == "bench" else SERVER_FLAGS
+    pass_on(passing, flags, configured)
+    return passing
+
+
+def _reported_server_flags(program: str, flags: list[Flag], passing: PassingFlags) -> list[Flag]:
+    """Return the flags that are left for the server, and add options and notices for the others."""
+    if program != "llama-server":
+        passing.notices.append(f"The report ran {program}. llama-server is measured in its place.")
+        limits = [flag for flag in flags if _is_flag(flag, "--predict")]
+        count = last_number(limits)
+        if 0 < count <= _MOST_GENERATED:
+            passing.options["--gen-tokens"] = str(count)
+            flags = [flag for flag in flags if flag not in limits]
+    # These stay, so that they are named among the flags that are left out.
+    drafts = [flag for flag in flags if SERVER_FLAGS.has_role(flag.name, Role.NAMES_DRAFT)]
+    if drafts:
+        passing.notices.append("Without the report's draft model, this run cannot show speculative decoding.")
+        flags = [
+            flag
+            for flag in flags
+            if flag in drafts or not SERVER_FLAGS.is_about(flag.name, Subject.SPECULATION)
+        ]
+    return flags

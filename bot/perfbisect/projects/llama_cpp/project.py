@@ -5,8 +5,7 @@ from perfbisect.options import BuildOptions, WorkloadOptions
 from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild
 from perfbisect.projects.llama_cpp.model_support import lacked_by
-from perfbisect.projects.llama_cpp.ops import BackendOps
-from perfbisect.projects.llama_cpp.ops_check import OpsCheck
+from perfbisect.projects.llama_cpp.ops import BackendOps, OpsCheck
 from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.releases import LlamaReleases

@@ -1,18 +1,18 @@
 """llama.cpp's published archives, through every renaming."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from perfbisect.builds.downloads import Asset, fetched
 from perfbisect.builds.published import Platform, PublishedBuild, unpack
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
-from perfbisect.git.naming import Naming
-from perfbisect.git.packages import llama_packages_in
+from perfbisect.projects.llama_cpp.version_names import NAMING, llama_packages_in
 
-# What follows `llama-bN-bin-`, the newest first, with the versions that are known to stand for `*`.
+# These follow `llama-bN-bin-`, the newest first. Each has the versions that are known to stand for its `*`.
 _VARIANTS: dict[tuple[str, str], dict[str, str]] = {
     ("Windows", "cpu"): {"win-cpu-{cpu}": "", "win-{instructions}-{cpu}": "", "win-llvm-{cpu}": ""},
     ("Windows", "cuda"): {
@@ -39,7 +39,8 @@ _VARIANTS: dict[tuple[str, str], dict[str, str]] = {
     ("macOS arm64", "metal"): {"macos-arm64": ""},
     ("macOS x64", "cpu"): {"macos-x64": ""},
 }
-_ON_REQUEST = ("avx512", "avx2", "avx", "noavx", "openblas", "msvc")  # of Windows's builds for the CPU
+# Only --asset chooses one of these builds for the CPU on Windows.
+_ON_REQUEST = ("avx512", "avx2", "avx", "noavx", "openblas", "msvc")
 _PREFIXES = {"Windows": "win-", "Linux": "ubuntu-", "macOS": "macos-"}
 _PROGRAM = re.compile(r"(llama-bench|llama-server|server)(\.exe)?")
 _CUDA_LIBRARY = re.compile(r"(lib)?(cudart|cublas).*")
@@ -47,64 +48,67 @@ _CUDA_LIBRARY = re.compile(r"(lib)?(cudart|cublas).*")
 
 class LlamaReleases(PublishedBuild):
     kind = "llama.cpp"
-    naming = Naming(build_numbers=True)
+    naming = NAMING
     home_url = "https://github.com/ggml-org/llama.cpp"
 
     def usual_names(self, tag: str) -> list[str]:
-        variants = [
-            pattern.replace("*", version)
-            for pattern, versions in _patterns(self.platform).items()
-            for version in versions.split() or [""]
-        ]
-        variants += [f"win-{kind}-{self.platform.processor}" for kind in _ON_REQUEST if self.asset]
+        variants = []
+        for pattern, versions in _patterns(self.platform).items():
+            variants += [pattern.replace("*", version) for version in versions.split() or [""]]
+        if self.asset:
+            variants += [f"win-{kind}-{self.platform.processor}" for kind in _ON_REQUEST]
         endings = (".zip",) if self.platform.system == "Windows" else (".tar.gz", ".zip")
-        programs = [f"llama-{tag}-bin-{variant}{ending}" for variant in variants for ending in endings]
-        return [*dict.fromkeys([*programs, *(name for each in programs for name in _runtimes(each))])]
+        archives = [f"llama-{tag}-bin-{variant}{ending}" for variant, ending in product(variants, endings)]
+        runtimes = []
+        for archive in archives:
+            runtimes += _runtime_names(archive)
+        return list(dict.fromkeys(archives + runtimes))
 
     def suitable(self, tag: str, names: Collection[str], platform: Platform) -> list[str]:
-        ranks: dict[str, tuple[int, int, str]] = {}
+        ranked = []
         for name in names:
-            if not (found := re.fullmatch(rf"llama-{tag}-bin-([\w.-]+?)\.(zip|tar\.gz)", name)):
-                continue
-            package, fits = (
-                llama_packages_in(name)[0],
-                [fnmatchcase(found[1], x) for x in _patterns(platform)],
-            )
-            if self.asset:
-                is_native = found[1].startswith(_PREFIXES[platform.system]) and platform.processor in found[1]
-                if (
-                    is_native
-                    and self.asset.lower() in found[1]
-                    and package.backend in (platform.backend, None)
-                ):
-                    ranks[name] = not any(fits), 0, name
-            elif (
-                any(fits) and (toolkit := platform.cuda_rank(package.cuda) if package.cuda else 0) is not None
-            ):
-                ranks[name] = toolkit, fits.index(True), name
-        return sorted(ranks, key=ranks.__getitem__)
+            found = re.fullmatch(rf"llama-{tag}-bin-([\w.-]+?)\.(zip|tar\.gz)", name)
+            rank = self._rank(name, found[1], platform) if found else None
+            if rank is not None:
+                ranked.append((rank, name))
+        return [name for _, name in sorted(ranked)]
+
+    def _rank(self, name: str, variant: str, platform: Platform) -> tuple[int, ...] | None:
+        """Return a key that sorts the best archive first, or None if this one will not do."""
+        package = llama_packages_in(name)[0]
+        fits = [fnmatchcase(variant, pattern) for pattern in _patterns(platform)]
+        if self.asset:
+            is_native = variant.startswith(_PREFIXES[platform.system]) and platform.processor in variant
+            if is_native and self.asset.lower() in variant and package.backend in (platform.backend, None):
+                return (0,) if any(fits) else (1,)
+            return None
+        if not any(fits):
+            return None
+        toolkit_rank = platform.cuda_rank(package.cuda) if package.cuda else 0
+        return None if toolkit_rank is None else (toolkit_rank, fits.index(True))
 
     def install(self, name: str, file: Path, context: BuildContext, assets: Mapping[str, Asset]) -> BuildInfo:
         unpack(file, name, context.keep, _PROGRAM)
-        if not (toolkit := _toolkit(name)):
+        toolkit = _toolkit(name)
+        if not toolkit:
             return BuildInfo()
-        listed = [assets[each] for each in _runtimes(name) if each in assets]
+        listed = [assets[runtime] for runtime in _runtime_names(name) if runtime in assets]
         # If there is none, an installed toolkit may serve. A launch that ends up on the CPU fails.
         runtime = f"cudart {self.platform} {toolkit}"
         return BuildInfo(libraries=context.share(runtime, partial(_install_runtime, listed, context)))
 
     def is_outdated(self, build: Build, *, fresh: bool) -> bool:
-        """So is one whose CUDA runtime was missing then, and is there now."""
+        """Count a build as outdated also if its CUDA runtime was missing then, and is there now."""
         tag = self.tags.get(build.commit, "")
-        lacked = () if build.libraries else _runtimes(build.asset)
+        lacked = () if build.libraries else _runtime_names(build.asset)
         has_come = any(self.host.revision(tag, name) is not None for name in lacked)
         return has_come or super().is_outdated(build, fresh=fresh)
 
 
 def _patterns(platform: Platform) -> dict[str, str]:
-    variants = _VARIANTS.get((platform.system, platform.backend)) or _VARIANTS.get(
-        (str(platform), platform.backend), {}
-    )
+    """Return the patterns of the platform's variants, each with the versions that its `*` has stood for."""
+    system = str(platform) if platform.system == "macOS" else platform.system
+    variants = _VARIANTS.get((system, platform.backend), {})
     fields = {"cpu": platform.processor, "instructions": platform.instructions, "gpu": platform.gpu_arch}
     return {pattern.format_map(fields): versions for pattern, versions in variants.items()}
 
@@ -114,14 +118,15 @@ def _toolkit(name: str) -> str | None:
     return found[1] if found else None
 
 
-def _runtimes(name: str) -> Iterator[str]:
-    """The names that the CUDA libraries for this archive have had."""
-    if toolkit := _toolkit(name):
-        yield f"cudart-{name}"
-        if windows := re.search(r"-bin-win-.*-(\w+\.zip)", name):
-            yield from (
-                f"cudart-llama-bin-win-{cuda}{toolkit}-{windows[1]}" for cuda in ("cuda-", "cuda", "cu")
-            )
+def _runtime_names(archive: str) -> list[str]:
+    """Return the names that the CUDA libraries for an archive have had."""
+    toolkit = _toolkit(archive)
+    if not toolkit:
+        return []
+    names = [f"cudart-{archive}"]
+    if windows := re.search(r"-bin-win-.*-(\w+\.zip)", archive):
+        names += [f"cudart-llama-bin-win-{cuda}{toolkit}-{windows[1]}" for cuda in ("cuda-", "cuda", "cu")]
+    return names
 
 
 def _install_runtime(assets: Collection[Asset], context: BuildContext, folder: Path) -> None:

@@ -1,76 +1,87 @@
-"""--workload server and --workload embeddings: llama-server, measured over HTTP."""
+"""--workload server and --workload embeddings: llama-server, measured over the HTTP routes of its era."""
 
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
+from perfbisect.flags import Flag, Subject, split_flags, words_of
 from perfbisect.models.choice import ModelChoice
-from perfbisect.projects.llama_cpp import blind_spots
-from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS
-from perfbisect.projects.llama_cpp.row_split import rows_are_a_choice
-from perfbisect.projects.llama_cpp.server_api import RESERVED_FIELDS, LlamaApi
-from perfbisect.projects.llama_cpp.server_command import (
+from perfbisect.projects.ggml_runtime import check_offload, logged_settings, program_command
+from perfbisect.projects.llama_cpp.blind_spots import (
+    model_blind_spots,
+    request_blind_spots,
+    target_blind_spots,
+)
+from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, Role
+from perfbisect.projects.llama_cpp.programs import (
+    SERVER_FOLDERS,
+    ServerSource,
+    row_split_is_a_choice,
+    server_at,
+)
+from perfbisect.projects.llama_cpp.server_flags import (
     ServerCommand,
-    context_shares,
+    ServerDialect,
+    ServerFlags,
+    parse_flags,
     server_command,
     without_folder,
 )
-from perfbisect.projects.llama_cpp.server_flags import DROPPED_VARIABLES, ServerFlags, parse_flags
-from perfbisect.projects.llama_cpp.server_parser import SERVER_FOLDERS, server_at
-from perfbisect.projects.llama_cpp.server_spelling import spell, spelling
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.resources import wanted_resources
-from perfbisect.workloads.server import serving
-from perfbisect.workloads.server_log import check_offload, logged_settings
-from perfbisect.workloads.server_speed import check_request, measure_speed, measure_throughput
+from perfbisect.workloads.server import Elapsed, Server, serving
+from perfbisect.workloads.server_speed import (
+    Completion,
+    Counts,
+    check_request,
+    measure_speed,
+    measure_throughput,
+    number,
+)
 from perfbisect.workloads.sizes import Sizes, check_sizes
 from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload, at_which
 
-# As JSON, as key=value, and as "build: 4000 (c02e5ab2)" or "b9180-1a2b3c4d5".
-_COMMIT = re.compile(r'(?:commit"?[:=]"|build(?::| =)? \d+ \(|build_info: b\d+-)([0-9a-f]{7,40})\b')
-_SPECULATION = re.compile(r"-md|-hfr?d|--model-draft|--spec-(type|default|draft-model|draft-hf)")
-_FLAG_OF_SETTING = {
-    "n_ctx": "-c",
-    "n_batch": "-b",
-    "n_ubatch": "-ub",
-    "n_seq_max": "-np",
-    "n_threads": "-t",
-    "n_gpu_layers": "-ngl",
-    "flash_attn": "-fa",
-    "split_mode": "-sm",
-}
-_OTHER_VALUES = {"flash_attn": ("off", "on"), "split_mode": ("layer", "row")}
+# The server has named its commit as JSON, as key=value, as "build: 4000 (c02e5ab2)" and as "b9180-1a2b3c4d5".
+_LOGGED_COMMIT = re.compile(r'(?:commit"?[:=]"|build(?::| =)? \d+ \(|build_info: b\d+-)([0-9a-f]{7,40})\b')
+# These stand for the flags that are dropped.
+_DROPPED_VARIABLES = re.compile(
+    r"LLAMA_(API_KEY|ARG_(API_.*|SSL_.*|MODEL(_URL|S_.*)?|DOCKER_REPO|HF_(REPO|FILE)|N_PREDICT)|(ARG_)?LOG_.*)"
+)
+_FIXED_FIELDS = {"ignore_eos": True, "stream": False}
+_RESERVED_FIELDS = ("prompt", "n_predict", "cache_prompt", "input", "content", *_FIXED_FIELDS)
 
 
 class LlamaServer(Workload):
     flag_table = SERVER_FLAGS
     revision = 3
-    source_folders = tuple(f"{folder}/" for folder in SERVER_FOLDERS)
-
-    @property
-    def _flags(self) -> ServerFlags:
-        return parse_flags(self.options.args)
+    source_folders = SERVER_FOLDERS
 
     @property
     def speculates(self) -> bool:
-        return any(_SPECULATION.fullmatch(name) and values != ("none",) for name, values in self._flags.given)
+        return any(
+            SERVER_FLAGS.has_role(name, Role.STARTS_SPECULATION) and values != ("none",)
+            for name, values in self._flags.given
+        )
 
     @property
     def room(self) -> int:
         flags = self._flags
-        rooms = [flags.count("-c") // context_shares(flags, self.options.concurrency or 1)]
-        rooms += [flags.count("-b"), flags.count("-ub")] * (self.options.workload == "embeddings")
-        return min(filter(None, rooms), default=0)
+        limits = [flags.count("-c") // flags.context_shares(self.options.concurrency or 1)]
+        if self.options.workload == "embeddings":
+            limits += [flags.count("-b"), flags.count("-ub")]
+        return min(filter(None, limits), default=0)
 
     def check(self, commits: Sequence[str]) -> list[str]:
         wanted_resources(self)
-        check_request(self.request_fields, RESERVED_FIELDS)
-        flags, notices, changes = self._flags, check_sizes(self), {}
+        check_request(self.request_fields, _RESERVED_FIELDS)
+        flags = self._flags
+        notices = check_sizes(self)
+        changes = {}
         for commit in commits:
             try:
                 changes[commit] = self._command(commit).changes
@@ -82,27 +93,73 @@ class LlamaServer(Workload):
             )
         if repeated := ", ".join(dict.fromkeys(flags.overridden)):
             notices.append(f"Of each repeated {repeated}, the last counts, as in llama.cpp.")
-        return [*notices, *at_which(changes), *blind_spots.of_server(self, flags)]
+        notices += at_which(changes)
+        notices += target_blind_spots(self.target, self.options.args)
+        notices += request_blind_spots([name for name, _ in flags.given])
+        slots = flags.count("-np")
+        if slots > 1 and not self.options.concurrency:
+            notices.append(
+                f"Requests go one at a time, so all slots but one are idle. Add --concurrency {slots}."
+            )
+        return notices
 
     def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
-        options, notices = blind_spots.server_options_for(self, model)
-        return replace(self, options=options), notices
+        options = self.options
+        flags = self._flags
+        sizes = Sizes.of(self)
+        given = split_flags(options.args)
+        notices = model_blind_spots(model, options.args)
+        if _drafts_with_own_layers(flags) and model.lacks_mtp_layers:
+            given = [flag for flag in given if not _is_for_speculation(flag)]
+            notices.append(
+                f"{model.name} has no MTP layers, so this run cannot show speculative decoding, and "
+                "--spec-type and its other flags are left out. Give the real model with --model."
+            )
+        if sizes.embeds and model.lacks_pooling:
+            notice = (
+                f"{model.name} is no embedding model, so this run cannot show a change that only those have. "
+                "Give one with --model."
+            )
+            if "--pooling" not in flags:
+                given.append(Flag("--pooling", ["mean"]))
+                notice += " Servers that have it get `--pooling mean`."
+            notices.append(notice)
+        trained = model.trained_context
+        if 0 < trained < sizes.context and not sizes.takes_whole_text:
+            if sizes.embeds:
+                options = replace(options, prompt_tokens=sizes.within(trained).prompt)
+                notices.append(
+                    f"The text is cut to {options.prompt_tokens} tokens, the most that the model takes."
+                )
+            else:
+                if "-c" not in flags:
+                    given.append(Flag("-c", [str(sizes.roomy_context * sizes.concurrency)]))
+                notices.append(
+                    f"{model.name} was trained on a context of {trained} tokens. Servers are given a longer "
+                    f"one, but newer ones refuse {sizes}. If so, lower --prompt-tokens."
+                )
+        return replace(self, options=replace(options, args=words_of(given))), notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        source, asked = server_at(self.repository, build.tree), self._command(build.tree, args)
-        command = [*self.command_on(build, source.program), *asked.words]
-        command += ["-lv", "4"] * source.hides_loading
-        unwanted = [name for name in {**os.environ, **shell.env} if DROPPED_VARIABLES.fullmatch(name)]
-        shell, sizes = replace(shell.loading_from(build.folder), unset=unwanted), Sizes.of(self)
+        source = server_at(self.repository, build.tree)
+        asked = self._command(build.tree, args)
+        command = [*program_command(self, build, source.program), *asked.words]
+        if source.hides_loading:
+            command += ["-lv", "4"]
+        unwanted = [name for name in {**os.environ, **shell.env} if _DROPPED_VARIABLES.fullmatch(name)]
+        shell = replace(shell.loading_from(build.folder), unset=unwanted)
+        sizes = Sizes.of(self)
         with serving(command, build.folder, shell, timeout, self, "/health") as server:
-            api = LlamaApi(server, source, {**asked.request, **self.request_fields})
-            values = (
-                measure_throughput(api.count, api.embed, sizes) if sizes.embeds else measure_speed(api, sizes)
-            )
+            api = _LlamaApi(server, source, {**asked.request, **self.request_fields})
+            if sizes.embeds:
+                values = measure_throughput(api.count, api.embed, sizes)
+            else:
+                values = measure_speed(api, sizes)
             values |= server.resources()
             log = server.printed()
-            if (said := _COMMIT.search(log)) and not build.commit.startswith(said[1]):
-                raise Broken(f"the server says that it is commit {said[1]}, not {build.commit[:9]}")
+            logged = _LOGGED_COMMIT.search(log)
+            if logged and not build.commit.startswith(logged[1]):
+                raise Broken(f"the server says that it is commit {logged[1]}, not {build.commit[:9]}")
             check_offload(log, self.target, asked.layers)
             return Reading(values, self._settings(build.tree, args, log))
 
@@ -110,51 +167,69 @@ class LlamaServer(Workload):
         return Sizes.of(self).tokens
 
     def describe(self, commit: str) -> str:
-        source, asked, sizes = server_at(self.repository, commit), self._command(commit), Sizes.of(self)
+        source = server_at(self.repository, commit)
+        asked = self._command(commit)
+        sizes = Sizes.of(self)
         command = shlex.join([source.program, "-m", self.model_name, *map(without_folder, asked.words)])
         route = source.embeddings_route if sizes.embeds else "/completion"
         return f"{command}  # POST {route}: {sizes.describe({**asked.request, **self.request_fields})}"
 
     def shown_args(self) -> tuple[str, ...]:
-        return tuple(without_folder(word) for name, values in self._flags.given for word in (name, *values))
+        words: list[str] = []
+        for name, values in self._flags.given:
+            words += [name, *map(without_folder, values)]
+        return tuple(words)
 
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         found = []
-        for setting, flag in _FLAG_OF_SETTING.items():
-            was, now = before.get(setting), after.get(setting)
-            if now is None or was == now or not self._all_have(flag, [tree]):
+        for row in SERVER_FLAGS.rows:
+            was = before.get(row.setting)
+            now = after.get(row.setting)
+            if now is None or was == now or not self._all_have(row.name, [tree]):
                 continue
-            for value in [was] if was else _OTHER_VALUES.get(setting, ()):
-                if value != now and spell(self.repository, tree, flag, (value,)) is not None:
-                    found.append(Alternative(setting, was, now, (flag, value)))
+            dialect = ServerDialect(self.repository, tree)
+            values = (was,) if was else row.tried
+            for value in values:
+                if value != now and dialect.spell(row.name, (value,)) is not None:
+                    found.append(Alternative(row.setting, was, now, (row.name, value)))
         return found
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
-        batch = "-ub" if self._all_have("-ub", commits) else "-b"
-        cells = [("-fa", "off"), ("-fa", "on")]
-        cells += [(batch, "64"), (batch, "512")] * (self.options.workload != "embeddings")
+        cells: list[tuple[str, ...]] = [("-fa", "off"), ("-fa", "on")]
+        if self.options.workload != "embeddings":
+            batch = "-ub" if self._all_have("-ub", commits) else "-b"
+            cells += [(batch, "64"), (batch, "512")]
         cells += [("-np", "1"), ("-np", "4")]
-        cells += [("-sm", "layer"), ("-sm", "row")] if rows_are_a_choice(self, commits) else []
+        if row_split_is_a_choice(self.repository, commits, self.target):
+            cells += [("-sm", "layer"), ("-sm", "row")]
         return [cell for cell in cells if self._all_have(cell[0], commits)]
 
     def variations(self, commits: Sequence[str]) -> list[Variation]:
-        cells = [cell for cell in self.sweep(commits) if cell[1] not in ("512", "layer")]
+        usual_values = ("512", "layer")
+        cells = [cell for cell in self.sweep(commits) if cell[1] not in usual_values]
         cells += [("-fa", "on", "-ctk", cache, "-ctv", cache) for cache in ("q8_0", "q4_0")]
         return [
-            Variation(cell, cell[0] in ("-ub", "-b"))
+            Variation(cell, concerns_weights=cell[0] in ("-ub", "-b"))
             for cell in cells
             if all(self._all_have(flag, commits) and flag not in self._flags for flag in cell[::2])
         ]
 
+    @property
+    def _flags(self) -> ServerFlags:
+        return parse_flags(self.options.args)
+
     def _all_have(self, flag: str, commits: Sequence[str]) -> bool:
-        return all(spelling(self.repository, commit, flag) for commit in commits)
+        return all(ServerDialect(self.repository, commit).spelling(flag) for commit in commits)
 
     def _command(self, tree: str, args: Sequence[str] = ()) -> ServerCommand:
         sizes = Sizes.of(self)
-        flags = parse_flags([*["--embedding"] * sizes.embeds, *self.options.args, *args])
-        return server_command(self.repository, tree, self.target, flags, sizes)
+        words = [*self.options.args, *args]
+        if sizes.embeds:
+            words.insert(0, "--embedding")
+        return server_command(self.repository, tree, self.target, parse_flags(words), sizes)
 
     def _settings(self, tree: str, args: Sequence[str], log: str) -> dict[str, str]:
+        """Return the settings that a launch ran with."""
         settings = logged_settings(log, self.target)
         if threads := re.search(r'n_threads"?(?: = |[:=])(\d+)', log):
             settings["n_threads"] = threads[1]
@@ -162,3 +237,63 @@ class LlamaServer(Workload):
             default = "layer" if self._all_have("-sm", [tree]) else "row"
             settings["split_mode"] = parse_flags([*self.options.args, *args]).value("-sm") or default
         return settings
+
+
+def _drafts_with_own_layers(flags: ServerFlags) -> bool:
+    """Return whether the flags ask for speculative decoding with the main model's MTP layers."""
+    wants_mtp = any(name == "--spec-type" and "mtp" in "".join(values) for name, values in flags.given)
+    return wants_mtp and not any(SERVER_FLAGS.has_role(name, Role.NAMES_DRAFT) for name, _ in flags.given)
+
+
+def _is_for_speculation(flag: Flag) -> bool:
+    return SERVER_FLAGS.is_about(SERVER_FLAGS.passed_name(flag.name), Subject.SPECULATION)
+
+
+@dataclass(frozen=True)
+class _LlamaApi:
+    """Sends the measured requests to a running llama-server."""
+
+    server: Server
+    source: ServerSource
+    request: Mapping[str, object]  # the fields that the user adds to each
+
+    def count(self, text: str) -> int:
+        # The route leaves out the token that opens a prompt.
+        return len(self.server.ask("/tokenize", {"content": text}).get("tokens") or ()) + 1
+
+    def generate(self, prompt: str, tokens: int) -> Completion:
+        request = self._fields(prompt, tokens, reuse=True)
+        [answer], elapsed = self.server.ask_together("/completion", [request])
+        return Completion(self._counts(answer), elapsed)
+
+    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Counts], Elapsed]:
+        requests = [self._fields(prompt, max(tokens, 1), reuse=False) for prompt in prompts]
+        answers, elapsed = self.server.ask_together("/completion", requests)
+        return [self._counts(answer) for answer in answers], elapsed
+
+    def embed(self, texts: Sequence[str], _tokens: int) -> tuple[Sequence[Counts], Elapsed]:
+        route = self.source.embeddings_route
+        text_field = "content" if route == "/embedding" else "input"
+        requests = [{**self.request, text_field: text} for text in texts]
+        answers, elapsed = self.server.ask_together(route, requests)
+        for answer in answers:
+            result = answer["data"][0] if answer.get("data") else answer
+            # Without its flag, an old server answers with zeros.
+            if not any(result.get("embedding") or ()):
+                raise Broken("the server's answer holds no embedding")
+        return [Counts(self.count(text), 0) for text in texts], elapsed
+
+    def _fields(self, prompt: str, tokens: int, *, reuse: bool) -> dict[str, object]:
+        work = {"prompt": prompt, "n_predict": tokens, "cache_prompt": reuse}
+        return {"seed": 1, **self.request, **_FIXED_FIELDS, **work}
+
+    def _counts(self, answer: Mapping[str, Any]) -> Counts:
+        timings = answer.get("timings") or {}
+        # Before b1413, `predicted_n` is the library's count, which a prompt of one token adds to.
+        if "tokens_predicted" in answer:
+            generated = number(answer, "tokens_predicted")
+        else:
+            generated = number(timings, "predicted_n")
+        if self.source.counts_decode_steps:
+            generated += 1
+        return Counts(number(timings, "prompt_n"), generated)
