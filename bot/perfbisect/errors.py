@@ -44,6 +44,7 @@ class CannotStart(MachineFailure):
 
     def __init__(self, program: str, error: OSError) -> None:
         super().__init__(f"Cannot start {program}: {error.strerror}.")
+        self.program = program
         self.cause = error.strerror
 
 

@@ -11,9 +11,8 @@ import pytest
 
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Question
-from perfbisect.models.choice import Room, choose_model
-from perfbisect.models.resolve import resolve_model
-from perfbisect.models.stored import stored_models, use
+from perfbisect.models.choice import TargetMemory, choose_model
+from perfbisect.models.storage import keep_in_use, resolve_model, stored_models
 from perfbisect.system.home import home, run_folder
 from tests.journal.test_migration import sql
 from tests.release.scene import HERE
@@ -25,9 +24,9 @@ FORMS = [(), ("--all",), ("--models",), ("--model", "twin:m.gguf"), ("--run", "l
 
 def twin(source, layers=None, named=None):
     """Stores one as a run does."""
-    choice = choose_model(source, named or {}, layers, Room(is_gpu=False, host=10**9))
+    choice = choose_model(source, named or {}, layers, TargetMemory(is_gpu=False, host=10**9))
     path = resolve_model(choice, lambda _: None).path
-    use(path, choice.asked_as).close()
+    keep_in_use(path, choice.asked_as).close()
     return path
 
 

@@ -15,11 +15,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfbisect.errors import BadInput
-from perfbisect.models import layers
+from perfbisect.models import twins
 from perfbisect.models.header import Header, Tensor, Value, read_header
 from perfbisect.models.tensor_types import TYPES
-from perfbisect.models.twin import twin_header, without_notes
-from perfbisect.models.weights import Weights
+from perfbisect.models.twins import twin_header, without_notes
+from perfbisect.models.weights import RandomWeights
 from tests.support import ggufs
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -56,12 +56,12 @@ def parse(data):
 
 
 def use(header):
-    """All that is done with one, short of filling the disk."""
+    """Do all that perfbisect does with a header, short of filling the disk."""
     twin = without_notes(twin_header("m.gguf", header))
-    layers.most_that_fit(twin, 1e6)
+    twins.most_layers_within(twin, 1e6)
     for tensor in twin.tensors:
-        list(islice(Weights(twin).of(tensor), 1))
-    layers.cut(twin, layers.nearest_count("m.gguf", twin, 1))
+        list(islice(RandomWeights(twin).of(tensor), 1))
+    twins.cut_layers(twin, twins.nearest_layer_count("m.gguf", twin, 1))
 
 
 @SEEDED

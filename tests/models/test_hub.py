@@ -44,7 +44,8 @@ class Hub(BaseHTTPRequestHandler):
                 404, 0, {"X-Error-Code": "EntryNotFound" if repo == "/owner/repo" else "RepoNotFound"}
             )
             return None
-        size, asked = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        size = path.stat().st_size
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         headers = {"X-Repo-Commit": "1" * 40, "ETag": f'"{hashlib.sha256(name.encode()).hexdigest()}"'}
         is_partial = asked and self.server.ranges
         start, end = (int(asked[1]), min(int(asked[2]) + 1, size)) if is_partial else (0, size)
@@ -52,20 +53,29 @@ class Hub(BaseHTTPRequestHandler):
         return path, start, end
 
     def do_GET(self):
-        if self.path.startswith("/api/models/owner/repo/tree/main"):
-            if self.refuses("list"):
-                return
-            names = sorted(str(x.relative_to(self.server.folder)) for x in self.server.folder.rglob("*.gguf"))
-            body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "1"} for name in names])
-            self.answer(200, len(body), {})
-            self.wfile.write(body.encode())
-        elif found := self.do_HEAD():
+        if self.path.startswith("/api/models/owner/repo"):
+            self.list_files()
+            return
+        found = self.do_HEAD()
+        if found:
             path, start, end = found
             self.server.tokens.add(self.headers["Authorization"])
             with path.open("rb") as file, suppress(ConnectionError):
                 file.seek(start)
                 while chunk := file.read(min(1 << 16, end - file.tell())):
                     self.server.sent += self.wfile.write(chunk)
+
+    def list_files(self):
+        if self.refuses("list"):
+            return
+        names = sorted(str(x.relative_to(self.server.folder)) for x in self.server.folder.rglob("*.gguf"))
+        if "/tree/main" in self.path:
+            content = [{"type": "file", "path": name, "size": 1, "oid": "1"} for name in names]
+        else:  # The summary of a large repository is not complete.
+            content = {"id": "owner/repo", "siblings": [{"rfilename": name} for name in names[:1000]]}
+        body = json.dumps(content).encode()
+        self.answer(200, len(body), {})
+        self.wfile.write(body)
 
     def answer(self, status, length, headers):
         self.send_response(status)
@@ -80,7 +90,10 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.ranges, server.sent, server.tokens = tmp_path / "hub", True, 0, set()
+        server.folder = tmp_path / "hub"
+        server.ranges = True
+        server.sent = 0
+        server.tokens = set()
         server.refusals = {}
         (server.folder / "Q4").mkdir(parents=True)
         ggufs.write(server.folder / "Q4/m-Q4_K_M.gguf", keys=LONG_HEADER, split_max_tensors=6)
@@ -110,7 +123,8 @@ def test_a_twin_takes_only_the_headers_and_later_needs_no_network(server, monkey
     assert ggufs.tensors("twin.gguf") == ggufs.tensors(ggufs.write(Path("whole.gguf")))
     assert server.sent <= most_sent and server.tokens == {"Bearer hf_mine"}
     first = Path("twin.gguf").read_bytes()
-    server.shutdown(), server.server_close()
+    server.shutdown()
+    server.server_close()
     assert twin("hf:owner/repo:Q4_K_M").status == 0 and Path("twin.gguf").read_bytes() == first
 
 
@@ -131,7 +145,7 @@ def test_what_the_hub_lacks_is_named(server, spec, message):
 
 
 @pytest.mark.slow
-def test_a_download_is_planned_made_once_and_cleaned(server, repo, cli, cxx_and_make):
+def test_a_download_is_planned_made_once_used_with_no_network_and_cleaned(server, repo, cli, cxx_and_make):
     good = llama.start(repo)
     repo.commit("Slower", llama.speed(1000, 50))
     words = good, "main", "--repo", repo.path, "--model", "hf:owner/repo", "--backend", "cpu", "--json"
@@ -142,12 +156,15 @@ def test_a_download_is_planned_made_once_and_cleaned(server, repo, cli, cxx_and_
         size,
         size,
     )
-    assert not hub.downloads().exists()
+    assert not hub.hub_cache().exists()
     Path("config.toml").write_text('[cache]\nmax_size = "1MB"')
     assert finish(spawn(*words)).target["model"]["size"] == size
     assert finish(spawn("plan", *words)).target["model"]["download"] == 0
+    server.shutdown()
+    server.server_close()
+    assert finish(spawn(*words)).target["model"]["size"] == size
     assert cli("clean", "--model", "hf:owner/repo").status == 0
-    assert all(path.stat().st_size < 10_000 for path in hub.downloads().rglob("*") if path.is_file())
+    assert all(path.stat().st_size < 10_000 for path in hub.hub_cache().rglob("*") if path.is_file())
 
 
 FILES = [
@@ -184,20 +201,20 @@ FILES = [
     ],
 )
 def test_a_quant_gives_the_file_of_that_whole_name(monkeypatch, tag, chosen):
-    monkeypatch.setattr(hub, "_files", lambda _: FILES)
+    monkeypatch.setattr(hub, "_list_files", lambda _: FILES)
     assert hub.find(f"hf:owner/repo{tag}").file == chosen
 
 
 @pytest.mark.parametrize("tag", ["Q8", "Q4_XS", "Q4_K", "K_M", "F32", "FP16", "Q5_1", "Q1_S"])
 def test_a_part_of_a_quants_name_is_refused_with_the_choices(monkeypatch, tag):
-    monkeypatch.setattr(hub, "_files", lambda _: FILES)
-    with pytest.raises(BadInput, match=rf"no {tag} model\. It has: m-BF16"):
+    monkeypatch.setattr(hub, "_list_files", lambda _: FILES)
+    with pytest.raises(BadInput, match=rf"no {tag} .*m-BF16"):
         hub.find(f"hf:owner/repo:{tag}")
 
 
 def test_a_quant_of_several_models_is_refused_with_the_choices(monkeypatch):
-    monkeypatch.setattr(hub, "_files", lambda _: FILES)
-    with pytest.raises(BadInput, match=r"several Q2_K models: small\.Q2_K\.gguf, large\.Q2_K\.gguf"):
+    monkeypatch.setattr(hub, "_list_files", lambda _: FILES)
+    with pytest.raises(BadInput, match=r"small\.Q2_K\.gguf, large\.Q2_K\.gguf"):
         hub.find("hf:owner/repo:Q2_K")
 
 
@@ -207,6 +224,21 @@ def test_the_twin_of_f16_is_not_made_from_bf16(server):
     ggufs.write(server.folder / "m-F16.gguf")
     ran = twin("hf:owner/repo:F16")
     assert ran.status == 0, ran.err
+
+
+@pytest.mark.slow
+def test_a_model_is_found_among_thousands_of_files(server):
+    for number in range(1200):
+        (server.folder / f"A{number}-Q2_K.gguf").touch()
+    ran = twin("hf:owner/repo:Q4_K_M")
+    assert ran.status == 0, ran.err
+
+
+def test_the_hub_is_not_asked_in_offline_mode(server, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    server.refusals = {"list": [(500, {})]}
+    ran = twin("hf:owner/repo:Q4_K_M")
+    assert ran.status == 3 and server.refusals["list"]
 
 
 @pytest.mark.slow
@@ -229,28 +261,14 @@ GATED = {"X-Error-Code": "GatedRepo"}
 @pytest.mark.parametrize(
     ("request_kind", "status", "headers", "token", "exit_code", "message"),
     [
-        ("list", 401, {}, "hf_old", 2, "rejects the token in HF_TOKEN"),
-        ("HEAD", 401, {}, "hf_old", 2, "rejects the token in HF_TOKEN"),
-        ("list", 401, {}, "", 2, "wants a token for owner/repo (401), and none is set"),
-        ("HEAD", 401, GATED, "", 2, "is gated. Accept its terms"),
-        ("GET", 403, GATED, "hf_mine", 2, "is gated. The account of the token in HF_TOKEN has no access"),
-        (
-            "HEAD",
-            403,
-            {"X-Error-Message": "No scope."},
-            "hf_mine",
-            2,
-            "(403: No scope). Check what the token",
-        ),
-        (
-            "list",
-            429,
-            {"Retry-After": "3600"},
-            "",
-            3,
-            "rate limit is reached (429). Run this again in 3600 s",
-        ),
-        ("HEAD", 429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, "", 3, "rate limit is reached"),
+        ("list", 401, {}, "hf_old", 2, "HF_TOKEN (401)"),
+        ("HEAD", 401, {}, "hf_old", 2, "HF_TOKEN (401)"),
+        ("list", 401, {}, "", 2, "set HF_TOKEN"),
+        ("HEAD", 401, GATED, "", 2, "gated"),
+        ("GET", 403, GATED, "hf_mine", 2, "approval"),
+        ("HEAD", 403, {"X-Error-Message": "No scope."}, "hf_mine", 2, "403: No scope"),
+        ("list", 429, {"Retry-After": "3600"}, "", 3, "3600 s"),
+        ("HEAD", 429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, "", 3, "429"),
     ],
 )
 @pytest.mark.slow(keep=1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from perfbisect.models.stored import stored_models, use
+from perfbisect.models.storage import keep_in_use, stored_models
 from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.system import host
 from perfbisect.system.home import home
@@ -32,7 +32,8 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert not stored_models()
     ran = run("run", *words, "--json")
     assert ran.err.index("needs real weights") < ran.err.index("100% of") < ran.err.index("building")
-    model, [stored] = ran.target["model"], stored_models()
+    model = ran.target["model"]
+    [stored] = stored_models()
     assert (model["twin"], model["generated"], model["size"]) == (True, False, stored.size)
     assert model["sha256"] == hashlib.sha256(stored.parts[0].read_bytes()).hexdigest()
     assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "unknown"
@@ -103,7 +104,7 @@ def test_a_twin_that_will_not_fit_says_which_cut_would(run, monkeypatch):
     ggufs.write(Path("m.gguf"), layers=[ggufs.DENSE] * 20)
     monkeypatch.setattr(host, "memory", lambda: 20_000)
     ran = run("run", "--model", "twin:m.gguf")
-    assert ran.status == 2 and "would fit with --layers 7" in ran.err
+    assert ran.status == 2 and "--layers 7" in ran.err
     assert "will not fit" not in run("plan", "--model", "twin:m.gguf", "--layers", 7).out
 
 
@@ -119,7 +120,7 @@ def test_models_count_towards_the_cap_and_go_singly(run, cli, cxx_and_make):
     assert kept() == ["generated:dense-q4_k_m", "generated:hybrid-q4_k_m"] and own.exists()
     assert "generated-hybrid-q4_k_m" in cli("clean", "--model", "mine.gguf").err
     assert cli("clean", "--model", "").status == 2 and (home() / "builds").exists()
-    with use(next(home().glob("models/random/*dense*")), None):
+    with keep_in_use(next(home().glob("models/random/*dense*")), None):
         assert "A run is using" in cli("clean", "--model", "generated:dense").err
     assert cli("clean", "--model", "generated:dense").status == 0
     assert kept() == ["generated:hybrid-q4_k_m"] and "generated-hybrid-q4_k_m" in cli("clean").out

@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 
 from perfbisect.errors import BadInput
-from perfbisect.models.choice import Room, choose_model
-from perfbisect.models.resolve import resolve_model
-from perfbisect.models.vocabulary import WORDS
+from perfbisect.models.choice import TargetMemory, choose_model
+from perfbisect.models.generated import WORDS
+from perfbisect.models.storage import resolve_model
 from perfbisect.system.home import home
+from tests.support import ggufs
 
 
 def choose(source, named=None):
-    return choose_model(source, named or {}, None, Room(False, 1 << 40))
+    return choose_model(source, named or {}, None, TargetMemory(False, 1 << 40))
 
 
 def resolve(source, named=None):
@@ -53,9 +54,31 @@ def run(program, model, *args):
 
 
 def test_the_generated_model_is_the_same_everywhere(generated):
-    # A change here needs a new recipe number, or users keep their old file.
-    assert generated.sha256 == "cd5e7331db24358d28b221a151f14392dd5b122f35e83a59e52f02e2a666eb61"
+    # A change here needs a new version of the weights, or users keep their old file.
+    assert generated.sha256 == "cf2ed8b5973ce1fd8842ea127a1a3df2c92c9543d9d689d4ee96a716d94bc09e"
     assert generated.weights == "default"
+
+
+def test_the_default_model_keeps_its_sizes():
+    for is_gpu, width, layers, megabytes in ((False, 1024, 8, 88), (True, 2048, 16, 622)):
+        choice = choose_model(None, {}, None, TargetMemory(is_gpu, 1 << 40))
+        keys = ("embedding_length", "block_count", "rope.dimension_count")
+        assert [choice.header.count(key) for key in keys] == [width, layers, 64]
+        assert round(choice.size / 1e6) == megabytes
+
+
+def test_a_default_model_that_an_earlier_version_wrote_stays_in_use_until_it_is_cleaned(cli):
+    earlier = home() / "models" / "random-llama-1024x8-q4_0-v1.gguf"
+    earlier.parent.mkdir(parents=True)
+    content = ggufs.write(earlier, keys={"general.name": "perfbisect random weights"}).read_bytes()
+    model = resolve(None)
+    assert (model.path, model.weights) == (earlier, "default")
+    assert model.sha256 == hashlib.sha256(content).hexdigest()
+    assert cli("clean", "--models").status == 0 and not earlier.exists()
+    assert choose(None).parts != [earlier]
+    earlier.parent.mkdir(exist_ok=True)
+    ggufs.write(earlier)  # This one is the user's.
+    assert choose(None).parts != [earlier]
 
 
 def test_llama_bench_runs_the_generated_model(generated, tool):
@@ -77,7 +100,8 @@ def test_each_word_is_one_token_and_any_text_has_tokens(generated, tool):
 
 
 def test_stray_bytes_and_the_end_of_text_lose_even_with_a_head_start(generated, tool):
-    end_of_text, byte_ff = 2, 258
+    end_of_text = 2
+    byte_ff = 258
     options = f"-n 12 -c 256 -t 1 --temp 0 --no-warmup -l {end_of_text}+20 -l {byte_ff}+20".split()
     text = run(tool("llama-completion"), generated, "-p", "the", *options).stdout
     assert re.fullmatch(rb"[ -~]{16,}\n*", text)
@@ -152,7 +176,7 @@ def test_a_file_that_is_no_model_says_what_it_is(tmp_path, content, message):
         ("smal", r"no model 'smal'.*\(small\)"),
         ("generated:sparse", "dense, moe, hybrid"),
         ("generated:moe-q9", "q4_k_m"),
-        ("twin:", "Name the model after twin:"),
+        ("twin:", "twin:model.gguf"),
         ("twins:m.gguf", "Did you mean twin:m.gguf"),
         ("owner/repo:Q8_0", "Did you mean hf:owner/repo:Q8_0"),
         ("moe-q8_0", "Did you mean generated:moe-q8_0"),

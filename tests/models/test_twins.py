@@ -12,15 +12,15 @@ import gguf
 import numpy as np
 import pytest
 
+from perfbisect.models.generated import QUANTS, SHAPES, WORDS
 from perfbisect.models.header import Header, Tensor, Value
-from perfbisect.models.shapes import QUANTS, SHAPES
-from perfbisect.models.tensor_types import NUMBERS, TYPES
-from perfbisect.models.vocabulary import WORDS
-from perfbisect.models.weights import Weights
+from perfbisect.models.tensor_types import TYPE_NUMBERS, TYPES
+from perfbisect.models.weights import RandomWeights
 from tests.support import ggufs
 from tests.support.ggufs import DENSE
 
-STATE, EXPERTS = ("ssm_in", "ffn_up"), ("attn_q", "ffn_up_exps")
+STATE = ("ssm_in", "ffn_up")
+EXPERTS = ("attn_q", "ffn_up_exps")
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def model(cli):
 
 
 def values(name, shape, kind, **metadata):
-    tensor = Tensor(name, shape, NUMBERS[kind])
+    tensor = Tensor(name, shape, TYPE_NUMBERS[kind])
     header = Header({key: Value.of(value) for key, value in metadata.items()}, [tensor], "llama")
-    data = np.concatenate(list(Weights(header).of(tensor)))
+    data = np.concatenate(list(RandomWeights(header).of(tensor)))
     if kind == "I32":
         return data.view("<i4").reshape(shape[::-1])
     return gguf.dequantize(data.reshape(shape[1], -1), gguf.GGMLQuantizationType[kind])
@@ -91,13 +91,14 @@ def test_a_header_has_no_weights_and_no_path_and_gives_the_same_weights(model):
     paths |= {"general.url": "https://me:secret@example.org/m", "general.author": "secret"}
     kept = {"general.size_label": "1B", "tokenizer.chat_template": "</s>"}
     original = ggufs.write(Path("secret.gguf").absolute(), keys=paths | kept)
-    assert "no weights and no path" in model(original, "--header", out="small.gguf").out
+    assert model(original, "--header", out="small.gguf").status == 0
     content = Path("small.gguf").read_bytes()
     assert b"secret" not in content and np.float32(1234.5).tobytes() not in content
-    model("twin:small.gguf"), model(f"twin:{original}", out="direct.gguf")
+    model("twin:small.gguf")
+    model(f"twin:{original}", out="direct.gguf")
     assert ggufs.metadata("twin.gguf").keys() == ggufs.metadata("direct.gguf").keys() - paths.keys()
     assert Path("twin.gguf").read_bytes()[-5000:] == Path("direct.gguf").read_bytes()[-5000:]
-    assert "only a header. For random weights, write twin:" in model("small.gguf", out="x.gguf").err
+    assert re.search(r"twin:\S*small\.gguf", model("small.gguf", out="x.gguf").err)
 
 
 def test_the_parts_of_a_split_model_become_one(model):
@@ -107,19 +108,20 @@ def test_the_parts_of_a_split_model_become_one(model):
     assert ggufs.tensors("twin.gguf") == ggufs.tensors(whole)
     assert not any(key.startswith("split.") for key in ggufs.metadata("twin.gguf"))
     Path("m-00001-of-00004.gguf").rename("first.gguf")
-    assert "only a part of a split model" in model("twin:first.gguf").err
+    assert "split model" in model("twin:first.gguf").err
 
 
 def test_no_file_of_the_users_is_overwritten(model):
     before = ggufs.write(Path("m.gguf")).read_bytes()
     for words in (["twin:m.gguf"], ["m.gguf", "--header"]):
         ran = model(*words, out="m.gguf")
-        assert ran.status == 2 and "would be lost" in ran.err
+        assert ran.status == 2 and "--out m.gguf" in ran.err
     assert Path("m.gguf").read_bytes() == before
     assert [model("twin:m.gguf").status for _ in range(2)] == [0, 0]
-    assert "is the model to be read" in model("twin:./twin.gguf").err
-    assert "Check its path" in model("twin:~no-such-user/m.gguf").err
-    assert "has weights already" in model("m.gguf").err
+    written = Path("twin.gguf").stat()
+    for spec in ("twin:./twin.gguf", "twin:~no-such-user/m.gguf", "m.gguf"):
+        assert model(spec).status == 2
+    assert Path("twin.gguf").stat().st_mtime_ns == written.st_mtime_ns
 
 
 @pytest.mark.parametrize(
@@ -150,10 +152,10 @@ def test_a_cut_keeps_whole_periods_and_each_kind_of_layer(model, architecture, l
 @pytest.mark.parametrize(
     ("architecture", "keys", "spec", "asked", "reason"),
     [
-        ("gemma3", {}, "twin:m.gguf", 2, "infers its attention scale from its number of layers"),
+        ("gemma3", {}, "twin:m.gguf", 2, "attention scale"),
         ("gemma4", {".attention.shared_kv_layers": 2}, "twin:m.gguf", 2, "share caches"),
         ("llama", {}, "twin:m.gguf", 5, "more than the 4"),
-        ("llama", {}, "m.gguf", 2, "Write --model twin:m.gguf"),
+        ("llama", {}, "m.gguf", 2, "--model twin:m.gguf"),
     ],
 )
 def test_a_cut_that_would_be_another_model_is_refused(model, architecture, keys, spec, asked, reason):
@@ -165,14 +167,17 @@ def test_a_cut_that_would_be_another_model_is_refused(model, architecture, keys,
 def test_a_full_disk_is_noticed_first_and_a_cut_that_fits_is_named(model, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=600_000_000))
     ran = model("generated:moe-bf16")
-    assert ran.status == 3 and "takes 556 MB" in ran.err and "would fit with --layers 2" in ran.err
+    assert ran.status == 3 and "556 MB" in ran.err and "--layers 2" in ran.err
     assert not list(Path().glob("*gguf*"))
 
 
 def test_each_shape_has_rows_that_any_type_can_fill():
-    rows = {size for pair in SHAPES.values() for shape in pair for size in (shape.width, shape.feed_forward)}
+    rows = set()
+    for pair in SHAPES.values():
+        for shape in pair:
+            rows |= {shape.width, shape.feed_forward}
     names = {name for quant in QUANTS.values() for name in quant[1:] if name}
-    assert all(row % TYPES[NUMBERS[name]].weights == 0 for row in rows for name in names)
+    assert all(row % TYPES[TYPE_NUMBERS[name]].weights == 0 for row in rows for name in names)
 
 
 @pytest.mark.parametrize("spec", ["dense-q4_k_m", "moe-mxfp4", "hybrid-iq4_xs"])

@@ -4,13 +4,13 @@ import gguf
 import numpy as np
 import pytest
 
-from perfbisect.models import shapes
+from perfbisect.models import generated
 
 DENSE = ("attn_q", "ffn_up")
 
 
 def write(path, architecture="llama", layers=(DENSE,) * 4, keys=None, **writer_options):
-    """`layers` names the tensors of each. A key that starts with a dot is the architecture's."""
+    """Write a model whose `layers` have these tensors. A key that starts with a dot is the architecture's."""
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     for key, value in {
         ".block_count": len(layers),
@@ -40,11 +40,11 @@ def tensors(path):
 
 @pytest.fixture
 def small_shapes(monkeypatch):
-    """The generated shapes, at a size that is quick to write."""
+    """Shrink the generated shapes to a size that is quick to write."""
     small = {
-        "dense": shapes.Shape(512, 2, 256),
-        "moe": shapes.Shape(512, 2, 256, 4, 2),
-        "hybrid": shapes.Shape(512, 4, 256, attention_every=2),
+        "dense": generated.Shape(512, 2, 256),
+        "moe": generated.Shape(512, 2, 256, 4, 2),
+        "hybrid": generated.Shape(512, 4, 256, attention_every=2),
     }
     for name, shape in small.items():
-        monkeypatch.setitem(shapes.SHAPES, name, (shape, shape))
+        monkeypatch.setitem(generated.SHAPES, name, (shape, shape))

@@ -5,7 +5,7 @@ from pathlib import Path
 from perfbisect.config import Config, TargetTable
 from perfbisect.git.repository import open_repository
 from perfbisect.machine.targets import Target
-from perfbisect.models.resolve import ModelFile
+from perfbisect.models.storage import ModelFile
 from perfbisect.options import WorkloadOptions
 from perfbisect.system.home import home
 

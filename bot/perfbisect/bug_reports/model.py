@@ -10,8 +10,9 @@ from perfbisect.bug_reports.text import ReportText
 from perfbisect.config import Config
 from perfbisect.flags import words_of
 from perfbisect.git.repository import Repository
-from perfbisect.models.choice import GENERATED, Room, choose_model
-from perfbisect.models.lookalike import generated_like, has_experts, lookalike, quantisations_in
+from perfbisect.models.choice import TargetMemory, choose_model
+from perfbisect.models.file_names import has_experts, quantisations_in
+from perfbisect.models.generated import GENERATED, generated_like, lookalike
 from perfbisect.projects.llama_cpp.model_support import lacked_by
 from perfbisect.projects.pasted import file_name
 
@@ -91,7 +92,7 @@ def check_stand_in(repository: Repository, ends: Sequence[str], reading: Reading
     stand_in = reading.options.get("--model", "")
     if not stand_in.startswith(GENERATED):
         return
-    header = choose_model(stand_in, {}, None, Room(False, 0)).header
+    header = choose_model(stand_in, {}, None, TargetMemory(False, 0)).header
     for end in ends:
         if header and (lacked := lacked_by(repository, end, header)):
             reason = f"{stand_in} is most like the report's model, but an end does not know {lacked}."

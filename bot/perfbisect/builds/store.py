@@ -14,7 +14,8 @@ from pydantic import BaseModel
 from perfbisect.builds.isolation import WorkingCopies
 from perfbisect.builds.keys import KEY_VERSION
 from perfbisect.builds.source import Build
-from perfbisect.models.stored import evictable, written
+from perfbisect.models.choice import random_models_folder
+from perfbisect.models.storage import evictable_models
 from perfbisect.system import native
 from perfbisect.system.files import leaves, remove_abandoned_drafts, write_whole
 from perfbisect.system.home import downloads, home
@@ -128,10 +129,10 @@ class Store:
 
     def trim(self) -> None:
         """Evict builds, models and half downloads down to the cap, sparing what a live run uses."""
-        for folder in (written(), written().parent):
+        for folder in (random_models_folder(), random_models_folder().parent):
             remove_abandoned_drafts(folder)
         cap = self._max_bytes
-        models, spared_bytes = evictable()
+        models, spared_bytes = evictable_models()
         items = [
             _Cached(each.size, each.last_used, each.remove, can_stay=each.size <= cap) for each in models
         ]

@@ -17,8 +17,8 @@ from perfbisect.cli.runs import resolve_run_id
 from perfbisect.config import find_config, load_config
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal, is_damaged
-from perfbisect.models.choice import HUB, TWIN, Room, choose_model, location_of, plainly
-from perfbisect.models.stored import StoredModel, stored_models, twin_of
+from perfbisect.models.choice import HUB, TWIN, TargetMemory, canonical_source, choose_model, location_of
+from perfbisect.models.storage import StoredModel, stored_models, twin_source
 from perfbisect.options import Options
 from perfbisect.quantities import format_size
 from perfbisect.report.document import one_line, plural
@@ -271,11 +271,11 @@ def _models_named(name: str, stored: list[StoredModel]) -> list[StoredModel]:
     """Return the models that go by this file name, or by any spelling of a --model that led to them."""
     location, is_twin = location_of(name, _configured_models())
     source = TWIN + location if is_twin else location
-    names_in_any_case = {plainly(name).lower(), plainly(source).lower()}
+    names_in_any_case = {canonical_source(name).lower(), canonical_source(source).lower()}
     exact_names: set[str] = set()
     if is_twin and not location.startswith(HUB):
         with suppress(RuntimeError):  # The path may start with a ~user who does not exist.
-            exact_names = {twin_of(location), *_twin_file_names(location, stored)}
+            exact_names = {twin_source(location), *_twin_file_names(location, stored)}
     return [
         model
         for model in stored
@@ -299,7 +299,7 @@ def _twin_file_names(source: str, stored: list[StoredModel]) -> list[str]:
     names = []
     for layers in layer_counts:
         with suppress(BadInput):
-            choice = choose_model(TWIN + source, {}, layers, Room(is_gpu=False, host=0))
+            choice = choose_model(TWIN + source, {}, layers, TargetMemory(is_gpu=False, host=0))
             names += [path.name for path in choice.parts]
     return names
 

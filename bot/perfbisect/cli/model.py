@@ -8,10 +8,19 @@ from perfbisect.commands.model import room_on
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import resolve_targets
-from perfbisect.models.choice import GENERATED, HUB, TWIN, ModelChoice, choose_model, location_of, weights_of
-from perfbisect.models.files import header_of, holds_only, local_parts
-from perfbisect.models.resolve import write_model
-from perfbisect.models.twin import without_notes
+from perfbisect.models.choice import (
+    HUB,
+    TWIN,
+    ModelChoice,
+    choose_model,
+    local_parts,
+    location_of,
+    weights_of,
+)
+from perfbisect.models.generated import GENERATED
+from perfbisect.models.header import header_of, holds_only
+from perfbisect.models.storage import write_model
+from perfbisect.models.twins import without_notes
 from perfbisect.options import Options
 from perfbisect.quantities import format_size
 from perfbisect.system.files import write_whole

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import Target
-from perfbisect.models.choice import ModelChoice, Room, choose_model
-from perfbisect.models.room import check_memory
+from perfbisect.models.choice import ModelChoice, TargetMemory, check_memory, choose_model
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.llama_cpp.model_support import lacked_by
 from perfbisect.quantities import format_size
@@ -25,9 +24,9 @@ _WEAK_OUTPUT_CHECK = (
 )
 
 
-def room_on(target: Target) -> Room:
+def room_on(target: Target) -> TargetMemory:
     sizes = [gpu.memory or 0 for gpu in target.gpus]
-    return Room(target.backend != "cpu", host.memory(), sum(sizes) * all(sizes))
+    return TargetMemory(target.backend != "cpu", host.memory(), sum(sizes) * all(sizes))
 
 
 def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -> ModelChoice:

@@ -23,7 +23,7 @@ from perfbisect.journal.tables import finished_builds, latest_launches
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.measure.forecast import launch_seconds, launches_left
 from perfbisect.models.choice import ModelChoice
-from perfbisect.models.resolve import ModelFile
+from perfbisect.models.storage import ModelFile
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.result import FORMAT, Reported

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from perfbisect.git.working_tree import is_snapshot
 from perfbisect.machine.facts import HIDDEN, publishable
-from perfbisect.models.choice import HUB, TWIN, spelled
+from perfbisect.models.choice import HUB, TWIN, with_lowercase_prefix
 from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
@@ -44,6 +44,6 @@ def _question(kind: str, request: Request, commits: CommitRange) -> list[str]:
 
 
 def _without_folder(model: str) -> str:
-    if (model := spelled(model)).startswith(TWIN):
+    if (model := with_lowercase_prefix(model)).startswith(TWIN):
         return TWIN + _without_folder(model.removeprefix(TWIN))
     return model if model.startswith(HUB) else Path(model).name

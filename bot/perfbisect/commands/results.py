@@ -8,7 +8,7 @@ from perfbisect.git.naming import describe
 from perfbisect.journal.journal import Journal
 from perfbisect.machine.facts import describe_machine
 from perfbisect.measure.runner import Runner
-from perfbisect.models.resolve import ModelFile
+from perfbisect.models.storage import ModelFile
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Commit, Finding, Model, OtherArguments, TargetResult, with_upstream
 

@@ -28,8 +28,7 @@ from perfbisect.measure.replay import Replay
 from perfbisect.measure.rounds import Rounds
 from perfbisect.measure.runner import Runner
 from perfbisect.models.choice import ModelChoice
-from perfbisect.models.resolve import ModelFile, resolve_model
-from perfbisect.models.stored import use
+from perfbisect.models.storage import ModelFile, keep_in_use, resolve_model
 from perfbisect.options import Direction
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
@@ -151,7 +150,7 @@ class Run:
             if choice.weights != "trained" and not choice.is_here:
                 writing.enter_context(MachineLock(self._say_waiting).hold(measuring=False))
             model = resolve_model(choice, self.listener)
-        self._held.enter_context(use(model.path, choice.asked_as))
+        self._held.enter_context(keep_in_use(model.path, choice.asked_as))
         return model
 
     def adopt(self, runner: Runner) -> None:

@@ -30,7 +30,8 @@ from perfbisect.github.trust import (
 )
 from perfbisect.github_client import GitHubClient
 from perfbisect.machine.targets import Target
-from perfbisect.models.choice import GENERATED, TWIN, plainly
+from perfbisect.models.choice import TWIN, canonical_source
+from perfbisect.models.generated import GENERATED
 from perfbisect.options import read_options
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.quantities import format_duration, parse_duration
@@ -240,7 +241,7 @@ def _choose_model(typed: str, config: Config) -> str:
     """Return a model that the config names, its twin, or a generated one, but never a path or an address."""
     if typed in config.models:
         return typed
-    model = plainly(typed)
+    model = canonical_source(typed)
     if model.startswith(GENERATED):
         return model
     if model.startswith(TWIN):

@@ -1,1 +1,1 @@
-"""The model that a workload runs."""
+"""The model that a workload runs: the user's file, a download, or one with random weights."""

@@ -17,7 +17,7 @@ from perfbisect.inputs.pasted_command import PastedCommand
 from perfbisect.machine.facts import holds_a_secret
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
-from perfbisect.models.lookalike import lookalike
+from perfbisect.models.generated import lookalike
 from perfbisect.options import Options
 
 # These would load another build's programs or libraries in place of the candidate's.

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.util import source_from_cache
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -36,6 +37,7 @@ _COLOUR = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\(B)")
 _TRACER = Path(__file__).with_name("tracer.py")
 _KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 
+T = TypeVar("T")
 Command = Sequence[str] | str  # A string goes to sh, or on Windows to cmd.
 PidCallback = Callable[[int], None]
 
@@ -71,6 +73,12 @@ class Budget:
             yield
         finally:
             self._deadline = final_deadline
+
+    def shared_among(self, items: Sequence[T]) -> Iterator[T]:
+        """Yield each item, and allow the work on it an equal share of the time that is left."""
+        for done, item in enumerate(items):
+            with self.share(1 / (len(items) - done)):
+                yield item
 
 
 @dataclass(frozen=True)

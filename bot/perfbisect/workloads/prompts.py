@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perfbisect.errors import BadInput
-from perfbisect.models.vocabulary import WORDS
+from perfbisect.models.generated import WORDS
 
 Count = Callable[[str], int]  # by the server's own tokenizer
 

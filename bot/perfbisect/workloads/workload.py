@@ -14,7 +14,7 @@ from perfbisect.git.repository import Repository
 from perfbisect.journal.records import Work
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
-from perfbisect.models.resolve import ModelFile
+from perfbisect.models.storage import ModelFile
 from perfbisect.options import WorkloadOptions
 from perfbisect.system import native
 from perfbisect.system.secrets import without_secrets
