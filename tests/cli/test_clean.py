@@ -87,7 +87,8 @@ def test_a_damaged_journal_stays_in_a_dry_run_and_its_runs_can_go_later(cli, run
 
 
 def test_while_a_run_goes_on(toy, cli, run, model, tmp_path):
-    stuck, go = tmp_path / "stuck", tmp_path / "go"
+    stuck = tmp_path / "stuck"
+    go = tmp_path / "go"
     toy.add(25, build=f"touch {stuck}; until test -e {go}; do sleep 0.1; done")
     process = spawn(*toy.commits[-2:], "--json")
     try:
@@ -174,8 +175,10 @@ def test_a_run_that_shares_a_target_is_not_harmed(toy, cli, verb, dropped_on, ke
 
     toy.configure("[targets.a]\n[targets.b]\n[targets.c]")
     toy.history(100, 50)
-    dropped, kept = run_on(dropped_on), run_on(kept_on)
-    launches, launched = (run_folder(kept) / "launches.csv").read_text(), toy.noted("launched")
+    dropped = run_on(dropped_on)
+    kept = run_on(kept_on)
+    launches = (run_folder(kept) / "launches.csv").read_text()
+    launched = toy.noted("launched")
 
     assert f"launches on a stay, as run {kept}" in cli("clean", "--run", dropped).out
 
@@ -190,7 +193,8 @@ def test_a_run_that_shares_a_target_is_not_harmed(toy, cli, verb, dropped_on, ke
 
 
 def test_conflicting_forms_and_empty_values_lose_nothing(cli, run, model):
-    before, forms = snapshot(), FORMS[1:]
+    before = snapshot()
+    forms = FORMS[1:]
     conflicts = [(*first, *second) for first in forms for second in forms if first != second]
     for words in (*conflicts, ("--run", ""), ("--run", " "), ("--model", ""), ("--run", "../models")):
         ran = cli("clean", *words)

@@ -127,7 +127,8 @@ def test_what_spoils_timing_is_a_warning(machine, examine, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=5 * 10**9))
     found = examine()
     assert found.code == 0
-    on_the_gpu, on_the_cpu = {"gpu use", "throttling", "power limit"}, {"governor", "cpu quota", "cpu use"}
+    on_the_gpu = {"gpu use", "throttling", "power limit"}
+    on_the_cpu = {"governor", "cpu quota", "cpu use"}
     assert set(found.troubles) == on_the_gpu | on_the_cpu | {"battery", "ccache", "disk"}
     assert "holding 900 MiB" in found.troubles["gpu use"]
 
@@ -143,7 +144,8 @@ def test_a_runner_service_whose_frozen_path_lacks_the_toolkit(machine, cli, monk
     machine.nvidia(Card())
     install_cuda(machine, "13.0", [90])
     monkeypatch.setattr(host, "ROOT", machine.folder)
-    runner, unit = machine.folder / "gpu-runner", "etc/systemd/system/actions.runner.me.gpu.service"
+    runner = machine.folder / "gpu-runner"
+    unit = "etc/systemd/system/actions.runner.me.gpu.service"
     write_files(machine.folder, {unit: f"[Service]\nWorkingDirectory={runner}"})
     write_files(runner, {".path": machine.folder})
     assert re.search("service in gpu-runner .*lacks nvcc", cli("doctor", "--json").out)

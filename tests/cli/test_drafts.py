@@ -40,7 +40,8 @@ def paused(monkeypatch):
 
     def start(*words):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        started.append(writer := subprocess.Popen([sys.executable, "-c", PAUSED, *words], **pipes))
+        writer = subprocess.Popen([sys.executable, "-c", PAUSED, *words], **pipes)
+        started.append(writer)
         return writer, Path(next(line for line in writer.stdout if ".draft" in line).strip())
 
     yield start

@@ -15,7 +15,8 @@ from tests.journal.test_migration import sql
 from tests.release.scene import HERE
 from tests.support import results
 
-AT, TITLE = "2026-01-02T03:04:05+00:00", "bisect b1000 b1040 in https://github.com/example/llama.cpp"
+AT = "2026-01-02T03:04:05+00:00"
+TITLE = "bisect b1000 b1040 in https://github.com/example/llama.cpp"
 
 
 def store(result, run="0123456789", command="perfbisect b1000 b1040"):
@@ -27,7 +28,8 @@ def store(result, run="0123456789", command="perfbisect b1000 b1040"):
 def test_a_run_shows_its_culprit_change_and_command(toy, cli):
     good, bad = toy.history(100, 50)
     run = cli(good, bad, "--json").result["run"]
-    (listed,), out = cli("runs", "--json").result, cli("runs").out
+    (listed,) = cli("runs", "--json").result
+    out = cli("runs").out
     assert out.startswith(f"{run}  {listed['at']}  culprit         bisect")
     assert f"  culprit   {bad[:9]} Version 1\n  change    speed 100 → 50 t/s (-50.0%)\n" in out
     assert f"  command   perfbisect {good} \\\n            {bad} --json\n" in out
@@ -56,7 +58,8 @@ SHOWN = {
 @pytest.mark.parametrize("sample", SHOWN)
 def test_every_kind_of_result_fits_80_columns(cli, sample):
     store(sample())
-    out, verdicts = cli("runs").out, ", ".join(target.verdict for target in sample().targets)
+    out = cli("runs").out
+    verdicts = ", ".join(target.verdict for target in sample().targets)
     first, *others = out.splitlines()
     assert first.startswith(f"0123456789  {AT}  {verdicts}") and all(x.startswith("  ") for x in others)
     assert max(map(len, out.splitlines())) <= 80

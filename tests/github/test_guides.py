@@ -24,7 +24,9 @@ def blocks(step, language):
 
 class Reader:
     def __init__(self, act, folder):
-        self.act, self.github, self.folder = act, act.github, folder
+        self.act = act
+        self.github = act.github
+        self.folder = folder
         self.repos = {name: Repo(folder / name) for name in ("org/project", "org/runners")}
         self.settings = defaultdict(lambda: {"variables": {}, "secrets": {}})
         for target in ("h100", "cpu"):
@@ -90,7 +92,8 @@ def test_one_repository(reader, github):
 
 @pytest.mark.slow
 def test_private_runners(reader, github):
-    first, guide = steps("bot-one-repository.md"), steps("bot-private-runners.md")
+    first = steps("bot-one-repository.md")
+    guide = steps("bot-private-runners.md")
     for number in re.findall(r"\d", re.search("by steps (.*?) of", guide["1"])[1]):
         reader.follow(first[number], "org/runners")
     for number, name in zip("1234", ("org/runners", *["org/project"] * 3), strict=True):

@@ -19,7 +19,7 @@ INSTALL = yaml.safe_load((ACTION / "action.yml").read_text())["runs"]["steps"][0
 
 
 def test_the_pins_have_hashes_and_no_address_and_meet_pyproject():
-    """If this fails after a change of dependencies, run .ci/pin."""
+    # If this fails after a change of dependencies, run .ci/pin.
     text = re.sub("#.*\n", "", (ACTION / "requirements.txt").read_text()).replace("\\\n", "")
     pins = [
         re.fullmatch(r"([\w.-]+)==(\S+)[^/]*?( +--hash=sha256:\w{64})+", line) for line in text.splitlines()

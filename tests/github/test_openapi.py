@@ -22,12 +22,13 @@ def description():
 
 def validate(description, request):
     """Returns the id of the request's operation."""
-    candidates = (
-        (template.count("{"), match.groupdict(), methods[request.method.lower()])
-        for template, methods in description["paths"].items()
-        if request.method.lower() in methods and template.count("/") == request.path.count("/")
-        if (match := re.fullmatch(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", template), request.path))
-    )
+    method = request.method.lower()
+    candidates = []
+    for template, methods in description["paths"].items():
+        if method not in methods or template.count("/") != request.path.count("/"):
+            continue
+        if match := re.fullmatch(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", template), request.path):
+            candidates.append((template.count("{"), match.groupdict(), methods[method]))
     _, in_path, operation = min(candidates, key=lambda candidate: candidate[0])
 
     def check(value, schema):

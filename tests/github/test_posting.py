@@ -14,7 +14,8 @@ from perfbisect.result import Result, TargetResult
 from tests.support.fake_github import BOT, running_github
 
 ISSUE = "org/project#1"
-GOOD, BAD = "a" * 40, "b" * 40
+GOOD = "a" * 40
+BAD = "b" * 40
 STARTED = Started("r1", "project", GOOD, BAD, 40, ("local",))
 RESULT = Result(
     run="r1",

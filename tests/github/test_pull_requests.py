@@ -16,7 +16,8 @@ def pull(bot, github, tmp_path):
     head = bot.repo.commit("Slower", {"work.sh": slower})
     bot.repo.git("checkout", "-q", "main")
     bot.configure("pull_requests = true")
-    github.pull_heads[2], github.pull_bases[2] = head, bot.commits[-1]
+    github.pull_heads[2] = head
+    github.pull_bases[2] = bot.commits[-1]
     return first, head
 
 

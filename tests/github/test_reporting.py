@@ -90,7 +90,8 @@ def test_a_large_upload_is_not_downloaded_and_rubbish_is_refused(bot, github, mo
 
 def test_an_upload_chooses_no_links_and_may_mention_the_tip(bot):
     result = bot.result("wide")
-    result.web_url, result.command = "https://example.invalid/a/b", "run-me"
+    result.web_url = "https://example.invalid/a/b"
+    result.command = "run-me"
     result.commits[bot.commits[CULPRIT]].pull_request = 999
     tip = Check(status="yes", summary="The tip is still slow.", commit="f" * 40)
     result.targets[0].findings[0].explanation = Explanation(tip=tip)
@@ -111,7 +112,8 @@ def test_a_huge_result_fits(bot):
 
 def test_thousands_of_metrics_that_all_move_fit(bot):
     result = bot.result("wide")
-    target, names = result.targets[0], [f"size {index}" for index in range(5000)]
+    target = result.targets[0]
+    names = [f"size {index}" for index in range(5000)]
     target.metrics = [target.metrics[0].model_copy(update={"metric": name}) for name in names]
     target.findings = [target.findings[0].model_copy(update={"metric": name}) for name in names]
     target.findings[0].metrics = target.metrics

@@ -27,7 +27,8 @@ def test_one_issue_and_one_comment_for_all_targets_machines_and_retries(toy, wat
     shutil.rmtree(home())
     watch("--base", toy.commits[1])
 
-    (issue,), (comment,) = github.opened, github.bodies()
+    (issue,) = github.opened
+    (comment,) = github.bodies()
     assert issue["title"] == f"Slowdown in {toy.commits[1][:9]}: speed -30.0% on one"
     assert "`Ask @someone, fixes #1`" in issue["body"] and "**Culprit:**" in issue["body"]
     assert f"`{toy.commits[2][:9]}`" in comment and "**Fixed**" in comment
@@ -92,7 +93,8 @@ def uploaded(bot, github, tmp_path):
 
 def test_the_hosted_job_posts_an_earlier_nights_news_in_its_own_words(bot, github, uploaded):
     result = uploaded["news"][0]["result"]
-    result["command"], result["commits"][bot.commits[CULPRIT]]["subject"] = "rm -rf", "Forged"
+    result["command"] = "rm -rf"
+    result["commits"][bot.commits[CULPRIT]]["subject"] = "Forged"
     github.upload("wide", {"result.json": json.dumps(uploaded)})
     assert (bot.step("announce"), bot.step("announce")) == (0, 0)
     (issue,) = github.opened
@@ -122,7 +124,8 @@ def test_the_scheduled_workflow_as_init_writes_it(act, github, repo, cli, tmp_pa
     commits = plant_slowdown(repo)
     cli("init", "--repo", repo.path)
     repo.commit("Add the workflows")
-    github.job_kind, act.env["PERFBISECT_HOME"] = "watch", tmp_path / "runner"
+    github.job_kind = "watch"
+    act.env["PERFBISECT_HOME"] = tmp_path / "runner"
 
     def notice_uploads(request):
         for result in act.uploads.glob("perfbisect-*/result.json"):

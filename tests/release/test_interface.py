@@ -61,7 +61,8 @@ def test_the_version(cli):
 
 
 def test_every_option_of_a_bisect_at_once(repo, cli, tmp_path, cxx_and_make):
-    good, bad = llama.start(repo), repo.commit("Speed up", llama.speed(1000, 150))
+    good = llama.start(repo)
+    bad = repo.commit("Speed up", llama.speed(1000, 150))
     (tmp_path / "mine.toml").write_text("[targets.box]\n")
     (tmp_path / "note.patch").write_text("--- /dev/null\n+++ b/note\n@@ -0,0 +1 @@\n+note\n")
     llama.model(tmp_path)

@@ -23,8 +23,11 @@ runs:
 
 class Act:
     def __init__(self, program, github, folder):
-        self.program, self.github, self.folder = program, github, folder
-        self.uploads, self.upload_action = folder / "uploads", folder / "upload-action"
+        self.program = program
+        self.github = github
+        self.folder = folder
+        self.uploads = folder / "uploads"
+        self.upload_action = folder / "upload-action"
         self.uploads.mkdir()
         self.upload_action.mkdir()
         (self.upload_action / "action.yml").write_text(UPLOAD)
@@ -45,20 +48,17 @@ class Act:
         env = self.env | dict.fromkeys(("GITHUB_API_URL", "GITHUB_SERVER_URL"), self.github.url)
         env |= {"GITHUB_REPOSITORY": name, "UPLOADS": self.uploads}
         secrets = {"GITHUB_TOKEN": "workflow-token"} | (secrets or {})
-        kind = (
-            "schedule"
-            if "schedule" in event
-            else "workflow_dispatch"
-            if "inputs" in event
-            else "issue_comment"
-        )
+        if "schedule" in event:
+            kind = "schedule"
+        elif "inputs" in event:
+            kind = "workflow_dispatch"
+        else:
+            kind = "issue_comment"
+        labels = ["ubuntu-latest", "self-hosted"] if runners else ["ubuntu-latest"]
         command = [
             *(self.program, kind),
             *("--eventpath", self.folder / "event.json", "--workflows", workflows, "--concurrent-jobs=4"),
-            *(
-                f"--platform={label}=-self-hosted"
-                for label in ("ubuntu-latest", "self-hosted")[: 1 + runners]
-            ),
+            *(f"--platform={label}=-self-hosted" for label in labels),
             *("--action-offline-mode", "--pull=false", "--no-cache-server", "--container-daemon-socket=-"),
             *("--cache-server-addr=127.0.0.1", "--artifact-server-addr=127.0.0.1"),
             f"--action-cache-path={self.folder / 'act'}",

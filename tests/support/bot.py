@@ -63,7 +63,10 @@ def plant_slowdown(repo, files=None):
 
 class Bot:
     def __init__(self, github, repo, commits, folder):
-        self.github, self.repo, self.commits, self.folder = github, repo, commits, folder
+        self.github = github
+        self.repo = repo
+        self.commits = commits
+        self.folder = folder
         self.outputs = {}
         self.env = {
             "GITHUB_SERVER_URL": github.url,
@@ -106,7 +109,7 @@ class Bot:
         return self.deliver(self.event, **env)
 
     def result(self, target):
-        """What a runner that found the culprit would upload."""
+        """Return what a runner that found the culprit would upload."""
         parent, culprit = self.commits[CULPRIT - 1 : CULPRIT + 1]
         change = {"metric": "steps", "unit": "", "better": "lower", "before": 100, "after": 200}
         change |= {"change": 1, "interval": (0.9, 1.1)}

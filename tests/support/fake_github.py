@@ -136,7 +136,7 @@ class FakeGitHub:
         self.logs[self.jobs[target]["id"]] = (receipt(text.encode()) if log is None else log).encode()
 
     def store(self, target, files, at="2026-01-01T00:00:30Z"):
-        """What any job of the run can do. `files`: bytes as they are, or named texts to zip."""
+        """Replace an artifact, as any job can. `files` are bytes as they are, or named texts to zip."""
         archive = io.BytesIO(files if isinstance(files, bytes) else b"")
         if isinstance(files, dict):
             with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zipped:
@@ -213,7 +213,7 @@ class FakeGitHub:
         return f"{address}?{urlencode(query)}" if query else address
 
     def _redirect(self, request, repo, rest):
-        """What has moved answers a read with 301, and a write with 307."""
+        """Redirect a request for what has moved: a read with 301, and a write with 307."""
         issue = re.fullmatch(r"/issues/(\d+)(.*)", rest)
         if repo in self.renamed:
             address = self._by_id(self.renamed[repo], rest, request.query)
