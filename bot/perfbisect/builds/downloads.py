@@ -1,4 +1,7 @@
-"""Finds the assets of a release on GitHub, on a mirror or in a folder, and downloads them."""
+"""Finds the assets of a release on GitHub, on a mirror or in a folder, and downloads them.
+
+Every run imports this module, so the libraries for HTTP are imported only where a request is made.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -7,10 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
-from urllib.request import url2pathname
 
-import requests
 import tenacity
 from pydantic import BaseModel, ValidationError
 
@@ -24,6 +26,9 @@ from perfbisect.system.locks import locked
 from perfbisect.system.receipts import DOWNLOAD_FILES
 from perfbisect.system.secrets import without_credentials
 from perfbisect.system.shell import Budget
+
+if TYPE_CHECKING:
+    from requests import Response
 
 BACKOFF = tenacity.wait_exponential(max=8)
 _MAX_BYTES = 4 * 1024**3  # This is twice what GitHub allows.
@@ -75,6 +80,8 @@ class ReleaseHost(ABC):
         return None
 
     def _revision_at(self, place: str | Path) -> str | None:
+        import requests
+
         if isinstance(place, Path):
             status = place.stat()
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -93,13 +100,15 @@ class ReleaseHost(ABC):
         return f"{validator} {reply.headers.get('Content-Length')}" if validator else ""
 
 
-def _validator(reply: requests.Response) -> str:
+def _validator(reply: "Response") -> str:
     """Return the ETag or the time by which a server tells versions of a file apart, or an empty string."""
     return reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
 
 
 def open_host(address: str) -> ReleaseHost:
     """Return the host for a value of `project.releases`. Raise `BadInput` if it names none."""
+    from urllib.request import url2pathname
+
     address = address.strip()
     if repository := _GITHUB.fullmatch(address):
         return _GitHubHost(repository[1])
@@ -197,30 +206,24 @@ class _GitHubHost(ReleaseHost):
 
     def _list(self, tag: str) -> list[Asset] | None:
         """Return the release's assets as the API lists them. If it does not, note why and return None."""
+        from perfbisect.github_client import ApiError, GitHubClient
+
         token = users_token()
-        server = urlsplit(self._api).netloc
-        headers = {"Accept": "application/vnd.github+json"}
-        if token:
-            headers["Authorization"] = f"Bearer {token}"
-        url = f"{self._api}/repos/{self.name}/releases/tags/{quote(tag, safe='')}"
+        client = GitHubClient(token)
         try:
-            reply = requests.get(url, headers=headers, timeout=_TIMEOUT)
-            if reply.status_code == 404:
+            reply = client.get(f"/repos/{self.name}/releases/tags/{quote(tag, safe='')}", attempts=1)
+            listed = _ListedRelease.model_validate(reply).assets
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
                 return []
-            if reply.ok:
-                listed = _ListedRelease.model_validate_json(reply.content).assets
-                return [asset.as_asset() for asset in listed if asset.state == "uploaded"]
-        except requests.RequestException as error:
-            self._obstacle = f"{server} could not be reached ({type(error).__name__})."
+            self._obstacle = str(error)
+            if error.is_rate_limit and not token:
+                self._obstacle += " GITHUB_TOKEN raises it."
+            return None
         except ValidationError:
-            self._obstacle = f"{server} did not answer as GitHub's API does."
-        else:
-            self._obstacle = f"{server} answered {reply.status_code}."
-            if reply.status_code in (403, 429):
-                self._obstacle = f"The rate limit of {server} is spent."
-                if not token:
-                    self._obstacle += " GITHUB_TOKEN raises it."
-        return None
+            self._obstacle = f"{client.host} did not answer as GitHub's API does."
+            return None
+        return [asset.as_asset() for asset in listed if asset.state == "uploaded"]
 
 
 @contextmanager
@@ -251,7 +254,7 @@ def fetched(asset: Asset, budget: Budget, show_progress: Notify) -> Iterator[Pat
 
 
 class _Download:
-    """The download of one URL into a folder. Its methods return whether the server has the file."""
+    """The download of one URL into a folder."""
 
     def __init__(self, asset: Asset, url: str, folder: Path, budget: Budget, show_progress: Notify) -> None:
         self._asset = asset
@@ -262,7 +265,7 @@ class _Download:
         self._validator_file = folder / "revision"
 
     def complete(self) -> bool:
-        """Fetch what is missing of the file, and check it."""
+        """Fetch what is missing of the file, and check it. Return whether the server has it."""
         for _ in range(2):  # The second time is from the start, as the part on disk may be what is wrong.
             if not self._fetch_with_retries():
                 return False
@@ -272,6 +275,9 @@ class _Download:
         raise Broken(f"{self._asset.name} does not match the SHA-256 that GitHub gives for it")
 
     def _fetch_with_retries(self) -> bool:
+        """Return what `_fetch_rest` does, trying again after an error of the network."""
+        import requests
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(requests.RequestException),
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
@@ -288,6 +294,9 @@ class _Download:
             ) from error
 
     def _fetch_rest(self) -> bool:
+        """Make one request for the rest of the file, and return whether the server has it."""
+        import requests
+
         self._budget.check()
         done = self.file.stat().st_size if self.file.exists() else 0
         with requests.get(self._url, headers=self._headers(done), stream=True, timeout=_TIMEOUT) as reply:
@@ -299,7 +308,9 @@ class _Download:
                 return self._fetch_rest()
             reply.raise_for_status()
             self._validator_file.write_text(_validator(reply), "utf-8")
-            self._save(reply, done if status == HTTPStatus.PARTIAL_CONTENT else 0)
+            is_whole = self._save(reply, done if status == HTTPStatus.PARTIAL_CONTENT else 0)
+        if not is_whole:
+            raise requests.ConnectionError
         return True
 
     def _headers(self, done: int) -> dict[str, str]:
@@ -312,8 +323,8 @@ class _Download:
                 headers["If-Range"] = validator
         return headers
 
-    def _save(self, reply: requests.Response, done: int) -> None:
-        """Write the reply's body after the first `done` bytes of the file."""
+    def _save(self, reply: "Response", done: int) -> bool:
+        """Write the reply's body after the file's first `done` bytes, and return whether all of it came."""
         length = reply.headers.get("Content-Length", "")
         total = done + int(length) if length.isdecimal() else 0
         with self.file.open("ab" if done else "wb") as file:
@@ -326,5 +337,4 @@ class _Download:
                 else:
                     self._show_progress(format_size(done))
                 self._budget.check()
-        if done < total:
-            raise requests.ConnectionError
+        return done >= total

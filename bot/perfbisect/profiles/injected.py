@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken, MachineFailure
@@ -41,7 +40,6 @@ _LONGEST_NAME = 80
 _OPERATOR = re.compile(r"\boperator ?(?:\(\)|[^\w\s(]+|new|delete)")
 _NOISE = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]|<unnamed>::|_INTERNAL_\w+::")
 _TILE_SIZES = re.compile(r"(?<=_)(?:tilesize)?\d\d+x\d+\w*")  # cuBLAS has a kernel for each size.
-_TENSOR_TYPES = {str(kind.value): kind.name for kind in GGMLQuantizationType}
 
 # From the text of a process's keys file and some of its keys, it returns the symbol of each.
 _FindSymbols = Callable[[str, list[int]], list[str]]
@@ -307,10 +305,19 @@ def _split_symbol(symbol: str) -> tuple[str, list[str]]:
 def _short_parameter(parameter: str) -> str:
     """Return a template parameter that says what is computed, or an empty string for a size or a switch."""
     if tensor_type := re.fullmatch(r" ?\(ggml_type\)(\d+)", parameter):
-        return _TENSOR_TYPES.get(tensor_type[1], f"type {tensor_type[1]}")
+        return _tensor_type_name(int(tensor_type[1]))
     if function := re.match(r" ?&\(?(.+)", parameter):
         return without_parameters(short_name(function[1]))
     plain_type = re.fullmatch(r" ?(?:__nv_|__)?([A-Za-z]\w*) ?", parameter)
     if plain_type and plain_type[1] not in ("true", "false"):
         return plain_type[1]
     return ""
+
+
+def _tensor_type_name(number: int) -> str:
+    from gguf import GGMLQuantizationType  # It is slow to import, and most runs profile nothing.
+
+    try:
+        return GGMLQuantizationType(number).name
+    except ValueError:
+        return f"type {number}"
