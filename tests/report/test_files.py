@@ -3,7 +3,6 @@ import json
 import re
 
 import pytest
-from pandas import DataFrame
 
 from perfbisect.errors import BadInput
 from perfbisect.report.files import read_result, write_reports
@@ -12,7 +11,7 @@ from perfbisect.result import Probe, Result
 from tests.support import results
 
 COLUMNS = ["round", "args", "metric", "value", "unit"]
-NO_LAUNCHES = DataFrame(columns=COLUMNS)
+NO_LAUNCHES = [COLUMNS]
 
 
 @pytest.mark.parametrize("sample", results.SAMPLES)
@@ -50,7 +49,8 @@ def test_a_file_that_is_no_result_is_refused_by_name(tmp_path, content):
 
 def test_launches_hold_no_formulas(tmp_path):
     row = dict.fromkeys(COLUMNS, "a") | {"round": 3, "value": 1083.25, "unit": "+1", "args": "-fa 1"}
-    write_reports(results.culprit(), DataFrame([row | {"metric": '\t=cmd|"x",\nb'}, row]), tmp_path)
+    formula = row | {"metric": '\t=cmd|"x",\nb'}
+    write_reports(results.culprit(), [COLUMNS, list(formula.values()), list(row.values())], tmp_path)
     with (tmp_path / "launches.csv").open(newline="") as file:
         first, second = csv.DictReader(file)
     assert first["metric"] == '\' =cmd|"x", b'

@@ -172,16 +172,13 @@ def across_targets():
 
 
 def swept():
-    cells = [
-        change(after=(70 if depth else 85) if flash else 100.2, setting=f"-fa {flash} -d {depth}")
-        for flash in (0, 1)
-        for depth in (0, 4096)
-    ]
+    speeds = {"-fa 0 -d 0": 100.2, "-fa 0 -d 4096": 100.2, "-fa 1 -d 0": 85, "-fa 1 -d 4096": 70}
+    cells = [change(after=speed, setting=setting) for setting, speed in speeds.items()]
     return result(target("compared", probes=[], metrics=cells), kind="compare")
 
 
 def many_metrics():
-    """Of 300 rows, the transposed ones take 30% longer."""
+    """Return a result with 300 rows, of which the transposed ones take 30% longer."""
     rows = [
         change(f"time:m={m},a_t={t}", m, m * (slower + m % 7 / 1000), unit="us", better="lower")
         for m in range(100, 250)

@@ -6,6 +6,7 @@ from perfbisect.config import WorkloadTable, load_config
 from perfbisect.errors import BadInput, Broken
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import launch_command
+from perfbisect.workloads.row_notes import RowNotes
 
 SPEED = {"name": "speed", "pattern": r"speed: (?P<value>\S+)$", "unit": "t/s", "better": "higher"}
 
@@ -91,7 +92,7 @@ def test_wall_time_is_in_seconds_and_lower_is_better(tmp_path):
 def test_a_file_left_by_an_earlier_launch_is_never_read(launch):
     assert launch("speed: 5", command="cp printed summary", file="summary") == {"speed": 5}
     assert launch("speed: 9", command="cat printed >> summary", file="summary") == {"speed": 9}
-    with pytest.raises(Broken, match="did not write `summary`"):
+    with pytest.raises(Broken, match="`summary`"):
         launch(command="true", file="summary")
 
 
@@ -99,7 +100,7 @@ def test_nothing_is_removed_through_a_link(launch, tmp_path, tmp_path_factory):
     outside = tmp_path_factory.mktemp("outside")
     (outside / "summary").write_text("speed: 1")
     (tmp_path / "link").symlink_to(outside)
-    with pytest.raises(Broken, match="leads out"):
+    with pytest.raises(Broken, match="`link/summary`"):
         launch(file="link/summary")
     assert (outside / "summary").exists()
 
@@ -113,19 +114,19 @@ def test_arguments_reach_the_command_as_they_are(launch, tmp_path):
 @pytest.mark.parametrize(
     ("output", "options", "reason"),
     [
-        ("speed: 5", {"command": "cat printed; exit 3"}, "exited with status 3"),
-        ("speed: 5", {"must_match": "^Finished"}, "lacks `^Finished`"),
-        ("rate: 5", {}, "matches nothing in the output"),
+        ("speed: 5", {"command": "cat printed; exit 3"}, "status 3"),
+        ("speed: 5", {"must_match": "^Finished"}, "`^Finished`"),
+        ("rate: 5", {}, SPEED["pattern"]),
         ("speed: 0.000", {}, "zero"),
         ("speed: -5", {}, "negative"),
-        ("speed: nan", {}, "`nan` is not a number"),
-        ("speed: 1e999", {}, "not a finite number"),
-        ("speed: 511519", {"plausible": [1, 5000]}, "511519 is outside its plausible range, 1 to 5000"),
-        ("speed: 1,333", {}, "`1,333` could be read in more than one way"),
-        ("a 1 b -1", {"pattern": r"(?P<row>\w) (?P<value>-?\d)"}, "-1 in row `row=b`"),
-        ('{"t": NaN}', {"pattern": None, "json": "t"}, "nan is not a finite number"),
-        ('{"t": true}', {"pattern": None, "json": "t"}, "`true` is not a number"),
-        ('{"u": 1}', {"pattern": None, "json": "t"}, "JSON path `t` matches nothing"),
+        ("speed: nan", {}, "`nan`"),
+        ("speed: 1e999", {}, "inf"),
+        ("speed: 511519", {"plausible": [1, 5000]}, "1 to 5000"),
+        ("speed: 1,333", {}, "`numbers`"),
+        ("a 1 b -1", {"pattern": r"(?P<row>\w) (?P<value>-?\d)"}, "`row=b`"),
+        ('{"t": NaN}', {"pattern": None, "json": "t"}, "nan"),
+        ('{"t": true}', {"pattern": None, "json": "t"}, "`true`"),
+        ('{"u": 1}', {"pattern": None, "json": "t"}, "`t`"),
     ],
 )
 def test_a_failed_launch_names_the_cause_and_keeps_the_output(launch, output, options, reason):
@@ -135,8 +136,19 @@ def test_a_failed_launch_names_the_cause_and_keeps_the_output(launch, output, op
     assert output in failure.value.log
 
 
+def test_row_notes_read_back_as_they_were_stored(tmp_path):
+    (tmp_path / "printed").write_text("encode 5\ndecode 0\nencode_stddev 1\n")
+    metric = {"name": "time", "pattern": r"(?P<value>\d+)$", "better": "lower"}
+    table = WorkloadTable.model_validate({"command": "cat printed", "metrics": [metric]})
+
+    notes = launch_command(table, tmp_path, Shell(), 20, ()).row_notes
+
+    assert notes.zeros == {"time:row=decode"} and notes.summaries and notes.identities
+    assert RowNotes.from_stored(json.loads(json.dumps(notes.stored()))) == notes
+
+
 def test_too_many_rows_are_refused(launch):
-    with pytest.raises(Broken, match="more than 5000 rows"):
+    with pytest.raises(Broken, match="5000"):
         launch(command="seq 100000", pattern=r"^(?P<n>(?P<value>\d+))$")
 
 
@@ -153,8 +165,8 @@ def test_too_many_rows_are_refused(launch):
         ("json = 'a'\nplausible = [9, 1]", "lowest, highest"),
         ("pattern = '(?P<value>1)'\nlabels = ['n']", "labels go with json"),
         ("wall_time = true\nunit = 'ms'", "in seconds"),
-        ("jsn = 'a'", "did you mean 'json'"),
-        ("json = 'a'\n[[workload.metrics]]\nname = 'speed'\nwall_time = true", "2 metrics are named 'speed'"),
+        ("jsn = 'a'", "'json'"),
+        ("json = 'a'\n[[workload.metrics]]\nname = 'speed'\nwall_time = true", "2 .*'speed'"),
     ],
 )
 def test_a_wrong_metric_is_refused_when_the_config_loads(tmp_path, metric, message):

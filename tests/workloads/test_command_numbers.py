@@ -78,7 +78,7 @@ def test_what_could_be_two_numbers_is_refused_by_name(pattern, written):
     ],
 )
 def test_fields_are_not_guessed_at(pattern, text):
-    with pytest.raises(ValueError, match=r"more than"):
+    with pytest.raises(ValueError, match="`numbers`"):
         read(pattern, text)
 
 

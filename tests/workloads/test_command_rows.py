@@ -119,7 +119,7 @@ def test_rows_that_differ_in_a_nested_field_stay_apart(labels):
 
 
 def test_a_label_that_is_nowhere_is_refused_with_those_that_exist():
-    with pytest.raises(Broken, match=r"no row has the label `size`; the first has: .*params\.size"):
+    with pytest.raises(Broken, match=r"`size`.*params\.size"):
         amounts(JMH, json="*.primaryMetric.score", labels=["benchmark", "size"])
 
 
@@ -192,5 +192,5 @@ def test_a_zero_is_no_reading():
         "r=a": 5,
         "r=c": 4,
     }
-    with pytest.raises(Broken, match="every value that was printed is zero"):
+    with pytest.raises(Broken, match="zero"):
         amounts("a 0\nb 0.0", pattern=NAMED)

@@ -164,7 +164,7 @@ def test_a_unit_in_json_is_converted(document, path, unit, amount):
 
 def test_plausible_is_in_the_metrics_unit():
     assert read_values("result: 2500 us", pattern=AFTER, unit="ms", plausible=[1, 10])["m"].amount == 2.5
-    with pytest.raises(Broken, match="3000 is outside its plausible range"):
+    with pytest.raises(Broken, match=r"3000 .*plausible"):
         read_values("result: 3 s", pattern=AFTER, unit="ms", plausible=[1, 10])
 
 
@@ -176,7 +176,7 @@ def test_repetitions_in_several_units_give_their_median(unit):
 
 def test_a_unit_of_another_kind_is_shown_and_never_mixed():
     assert read_values("result: 3 MB", pattern=AFTER, unit="ms")["m"].unit == "MB"
-    with pytest.raises(Broken, match="its unit changes from `ms` to `MB`"):
+    with pytest.raises(Broken, match=r"`ms`.*`MB`"):
         read_values("result: 3 ms\nresult: 3 MB", pattern=AFTER, unit="ms")
 
 

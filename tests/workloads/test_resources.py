@@ -6,7 +6,7 @@ import pytest
 from perfbisect.config import TargetTable
 from perfbisect.machine.targets import Target
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch
+from perfbisect.workloads.workload import RESOURCE_METRICS, MemoryWatch
 
 
 def target(backend):
@@ -17,7 +17,7 @@ def test_a_childs_brief_spike_counts(tmp_path):
     watch = MemoryWatch(target("cpu"), RESOURCE_METRICS)
     spike = "import time; len(b'x' * (150 << 20)); time.sleep(0.4)"
 
-    Shell().run(f'{sys.executable} -c "{spike}"; true', tmp_path, timeout=30, watch=watch)
+    Shell().run(f'{sys.executable} -c "{spike}"; true', tmp_path, timeout=30, on_poll=watch)
 
     assert list(watch.values()) == ["peak_ram"]
     assert 150 < watch.values()["peak_ram"].amount < 200
@@ -34,7 +34,7 @@ def test_a_child_adds_only_memory_of_its_own(tmp_path, program, mebibytes):
     watch = MemoryWatch(target("cpu"), ["peak_ram"])
     command = [sys.executable, "-c", f"import os, time; {program}; time.sleep(1)"]
 
-    Shell().run(command, tmp_path, timeout=30, watch=watch)
+    Shell().run(command, tmp_path, timeout=30, on_poll=watch)
 
     assert mebibytes < watch.values()["peak_ram"].amount < mebibytes + 50
 

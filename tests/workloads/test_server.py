@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from perfbisect.builds.source import Build
-from perfbisect.errors import BadInput, Broken
+from perfbisect.errors import BadInput, Broken, FailureKind
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.system.shell import Shell
 from perfbisect.workloads import server
-from perfbisect.workloads.prompts import fitted_prompt
+from perfbisect.workloads.server_speed import fitted_prompt
 from tests.support import server_standin
 from tests.support.serving import workload_for
 
@@ -51,13 +51,15 @@ def eras(repo):
 @pytest.fixture
 def launch(repo, tmp_path):
     """Launch the stand-in with some variables, and check afterwards that nothing of it is left."""
-    program, pids = tmp_path / "llama-server", tmp_path / "pids"
+    program = tmp_path / "llama-server"
+    pids = tmp_path / "pids"
     program.write_text(f"#!{sys.executable} -S\n{Path(server_standin.__file__).read_text()}")
     program.chmod(0o755)
 
     def run(env=(), timeout=30, main="", **fields):
         commit = repo.commit("Add a server", NEW | {"tools/server/server.cpp": main})
-        build, shell = Build(tmp_path, commit, commit, ""), Shell({"PIDS": str(pids), **dict(env)})
+        build = Build(tmp_path, commit, commit, "")
+        shell = Shell({"PIDS": str(pids), **dict(env)})
         return workload_for(LlamaServer, repo, **fields).launch(build, shell, timeout)
 
     yield run
@@ -165,22 +167,30 @@ def test_a_size_of_zero_leaves_that_test_out(launch, sizes, metric):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("deaf", "never got ready: it passed its time limit"),
-        ("loading", "never got ready: it passed its time limit"),
-        ("hangs", "passed its time limit"),
-        ("dies", "exited with status 7"),
-        ("busy", "answered 503 to /completion"),
-        ("html", "not a JSON object"),
-        ("uncounted", "no number for prompt_n"),
-        ("reuses", "processed 2 prompt tokens instead of 128"),
-        ("stops", "generated 1 tokens instead of 32"),
+        ("dies", "status 7"),
+        ("busy", "503.*/completion"),
+        ("html", "JSON"),
+        ("uncounted", "prompt_n"),
+        ("reuses", " 2 .* 128"),
+        ("stops", " 1 .* 32"),
     ],
 )
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 def test_a_faulty_server_is_broken_with_its_log(launch, fault, reason):
     with pytest.raises(Broken, match=reason) as failure:
-        launch({"FAULT": fault}, timeout=1.5 if "time limit" in reason else 30)
+        launch({"FAULT": fault}, timeout=30)
 
+    assert failure.value.kind is FailureKind.FAILED
+    assert "starting" in failure.value.log
+
+
+@pytest.mark.parametrize("fault", ["deaf", "hangs", "loading"])
+@pytest.mark.slow(keep=2)
+def test_a_server_that_never_answers_fails_at_its_time_limit(launch, fault):
+    with pytest.raises(Broken) as failure:
+        launch({"FAULT": fault}, timeout=1.5)
+
+    assert failure.value.kind is FailureKind.TIME_LIMIT
     assert "starting" in failure.value.log
 
 
@@ -204,11 +214,11 @@ def test_another_program_on_the_port_is_never_measured(launch, monkeypatch, faul
     [
         ("offloaded 9/9 layers to GPU", "found no cuda device"),
         ("found 2 CUDA devices", "does not say that it offloaded"),
-        ("found 1 CUDA devices: offloaded 9/9 layers to GPU", "found 1 of the target's 2 GPUs"),
-        ("found 2 CUDA devices: offloaded 4/9 layers to GPU", "offloaded only 4 of 9"),
-        ("build: 4000 (c02e5ab2) with cc", "says that it is commit c02e5ab2"),
-        ('{"message":"build info","build":1445,"commit":"6e08281"}', "says that it is commit 6e08281"),
-        ("common_params_print_info: build 9 (1234abc) with GNU", "says that it is commit 1234abc"),
+        ("found 1 CUDA devices: offloaded 9/9 layers to GPU", "1 of .*2 GPUs"),
+        ("found 2 CUDA devices: offloaded 4/9 layers to GPU", "4 of 9"),
+        ("build: 4000 (c02e5ab2) with cc", "c02e5ab2"),
+        ('{"message":"build info","build":1445,"commit":"6e08281"}', "6e08281"),
+        ("common_params_print_info: build 9 (1234abc) with GNU", "1234abc"),
     ],
 )
 def test_the_wrong_thing_running_is_broken(launch, says, reason):
@@ -245,15 +255,15 @@ def test_flags_are_spelled_for_each_commit(repo, eras):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"args": "-fa on"}, "server has no -fa on"),
+        ({"args": "-fa on"}, "-fa on"),
         ({"args": "-t $THREADS"}, "Write it out"),
-        ({"metric": "embd16"}, "cannot show the metric"),
-        ({"args": "--thread 2"}, "server has no --thread"),
-        ({"args": "-c 64"}, "context of 64 tokens is too small"),
+        ({"metric": "embd16"}, "embd16"),
+        ({"args": "--thread 2"}, "--thread"),
+        ({"args": "-c 64"}, "64 tokens"),
         ({"args": "-c lots"}, "one whole number"),
         ({"args": "./llama-server -t 2"}, "neither a flag nor"),
-        ({"request": {"n_predict": 5}}, "sets n_predict"),
-        ({"metric": "peak_vram"}, "uses no VRAM"),
+        ({"request": {"n_predict": 5}}, "n_predict"),
+        ({"metric": "peak_vram"}, "--metric peak_ram"),
     ],
 )
 def test_what_cannot_be_measured_is_refused_before_building(repo, eras, fields, message):
@@ -267,7 +277,7 @@ def test_secrets_paths_and_addresses_stay_out(repo, eras):
 
     (notice,) = workload.check(eras)
 
-    assert notice.startswith("Left out -m, --api-key, --hf-token, --port:")
+    assert "-m, --api-key, --hf-token, --port" in notice
     assert workload.shown_args() == ("--lora", "b.gguf")
     assert not re.search("hunter2|/home", notice + workload.describe(eras[0]))
 

@@ -15,7 +15,7 @@ from perfbisect.projects.project import Project
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
-from perfbisect.workloads.recurring import Recurring
+from perfbisect.workloads.repetitions import RowHistory
 from perfbisect.workloads.row_notes import KnownRows
 from perfbisect.workloads.workload import Reading, Workload
 
@@ -102,8 +102,8 @@ class CommandWorkload(Workload):
         return self._known_rows.names(settings)
 
     @cached_property
-    def _recurring(self) -> Recurring:
-        return Recurring()
+    def _recurring(self) -> RowHistory:
+        return RowHistory()
 
     @cached_property
     def _known_rows(self) -> KnownRows:

@@ -13,8 +13,7 @@ from perfbisect.models.header import Header
 from perfbisect.options import BuildOptions, Options, WorkloadOptions
 from perfbisect.projects.names import Kind, built_in_titles, facts_of
 from perfbisect.system import host
-from perfbisect.workloads.resources import RESOURCE_METRICS
-from perfbisect.workloads.workload import Settings, Workload
+from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload
 
 
 @dataclass(frozen=True)

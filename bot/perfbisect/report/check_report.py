@@ -229,6 +229,3 @@ def check_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
             yield "If the two should differ, add what the workload reads to `keep` under `[project]`."
         if result.runs_a_model and not _has_swept(result):
             yield "That is one model and setting. `--sweep` covers the other shapes, types and settings."
-
-
-state = check_state

@@ -1,6 +1,9 @@
 """Write the files of --out, and read a result.json back."""
 
+import csv
+import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, overload
 
@@ -17,13 +20,15 @@ from perfbisect.system.ledger import write_own
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+# The first row is the header.
+Table = Sequence[Sequence[object]]
 _Form = TypeVar("_Form", bound=BaseModel)
 
 # This is well above the largest that perfbisect has been seen to write.
 MAX_RESULT_BYTES = 128 * 1024 * 1024
 
 
-def render_reports(result: Result, launches: "DataFrame | str") -> dict[str, bytes]:
+def render_reports(result: Result, launches: "Table | DataFrame") -> dict[str, bytes]:
     """Return the content of each report by its file name."""
     return {
         "result.json": render_json(result).encode(),
@@ -33,7 +38,7 @@ def render_reports(result: Result, launches: "DataFrame | str") -> dict[str, byt
     }
 
 
-def write_reports(result: Result, launches: "DataFrame | str", folder: Path) -> None:
+def write_reports(result: Result, launches: "Table | DataFrame", folder: Path) -> None:
     """Write all the reports into a folder."""
     for name, content in render_reports(result, launches).items():
         write_own(folder / name, content)
@@ -50,11 +55,16 @@ def _fields_to_write(record: BaseModel) -> dict[str, object]:
     return {name: value for name, value in record if value is not None or fields[name].is_required()}
 
 
-def render_csv(launches: "DataFrame | str") -> str:
+def render_csv(launches: "Table | DataFrame") -> str:
     """Return the text of launches.csv."""
-    if isinstance(launches, str):
-        return launches
-    return launches.map(_spreadsheet_cell).to_csv(index=False, lineterminator="\n")
+    if not isinstance(launches, Sequence):
+        cells = launches.astype(object).where(launches.notna(), None)
+        launches = [list(launches.columns), *cells.to_numpy().tolist()]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in launches:
+        writer.writerow(map(_spreadsheet_cell, row))
+    return text.getvalue()
 
 
 def _spreadsheet_cell(value: object) -> object:

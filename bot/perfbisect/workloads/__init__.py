@@ -1,1 +1,1 @@
-"""One launch in, metrics out."""
+"""Launch a benchmark on a build, and read its figures."""

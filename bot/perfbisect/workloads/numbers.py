@@ -31,32 +31,35 @@ _SAY_STYLE = (
 class Printed(float):
     """A number that knows what one in its last printed place is worth."""
 
-    span = (0, 0)  # where it stands in the text that it was read from
-    unit = ""  # where reading it took its units in, as with "1m23.4s"
+    extent = (0, 0)  # It starts and ends here in the text that it was read from.
+    unit = ""  # This is set where the units were part of the number, as in "1m23.4s".
 
     def __init__(self, text: str) -> None:
         digits, _, exponent = text.lower().partition("e")
-        self.last_digit = float(f"1e{int(exponent[:9] or 0) - len(digits.partition('.')[2])}")
+        _, _, decimals = digits.partition(".")
+        self.last_digit = float(f"1e{int(exponent[:9] or 0) - len(decimals)}")
 
 
 def read_number(match: re.Match[str], style: NumberStyle | None) -> Printed:
-    """The number at the group `value`. A `ValueError` names text that is no number, or could be two."""
-    if duration := _duration(match):
+    """Return the number at the group `value`. Raise `ValueError` at text that is none, or could be two."""
+    duration = _duration(match)
+    if duration:
         return duration
     token = _token(match, style)
     if not token:
         raise ValueError(f"`{match['value'].strip()[:_LONGEST]}` is not a number")
-    if whole := _with_scale(match, token):
-        raise ValueError(f"`{whole}` is more than a plain number; have the benchmark print one")
-    readings = _readings(token[0])
-    doubt = None if style else _with_unclear_mark(match, token, readings)
-    if style != "1234.5" and (doubt := doubt or _with_spaced_digits(match, token)):
-        raise ValueError(f"`{doubt}` could be read in more than one way; {_SAY_STYLE}")
-    decimal_mark = style[-2] if style else "."
-    if decimal_mark not in readings:
+    compound = _compound_around(match, token)
+    if compound:
+        raise ValueError(f"`{compound}` is more than a plain number; have the benchmark print one")
+    ambiguous = _ambiguous_text(match, token, style)
+    if ambiguous:
+        raise ValueError(f"`{ambiguous}` could be read in more than one way; {_SAY_STYLE}")
+
+    decimal_mark = "," if style == "1.234,5" else "."
+    number = _readings(token[0]).get(decimal_mark)
+    if number is None:
         raise ValueError(f"`{token[0]}` is not a number written as {style}")
-    number = readings[decimal_mark]
-    number.span = token.span()
+    number.extent = token.span()
     return number
 
 
@@ -64,35 +67,48 @@ def _duration(match: re.Match[str]) -> Printed | None:
     """Read all of "1m23.4s" or "1 h 5 min", whichever part was captured."""
     start = match.start("value")
     for found in _DURATION.finditer(match.string, max(0, start - _LONGEST), start + _LONGEST):
-        if found.start() <= start < found.end() and sum(map(bool, found.groups())) > 1:
-            minutes = 60 * int(found["hours"] or 0) + int(found["minutes"] or 0)
-            number = Printed(str(60 * minutes + Decimal(found["seconds"]) if found["seconds"] else minutes))
-            number.span = found.span()
-            number.unit = "s" if found["seconds"] else "min"
-            return number
+        parts = [part for part in found.groups() if part]
+        if len(parts) < 2 or not found.start() <= start < found.end():
+            continue
+        minutes = 60 * int(found["hours"] or 0) + int(found["minutes"] or 0)
+        if found["seconds"]:
+            number = Printed(str(60 * minutes + Decimal(found["seconds"])))
+            number.unit = "s"
+        else:
+            number = Printed(str(minutes))
+            number.unit = "min"
+        number.extent = found.span()
+        return number
     return None
 
 
 def _token(match: re.Match[str], style: NumberStyle | None) -> re.Match[str] | None:
-    """The number in the text that holds what was captured."""
-    core = match["value"].strip().rstrip(".,")
+    """Return the whole number in the text that holds what was captured, or None if there is none."""
+    captured = match["value"].strip().rstrip(".,")
     # `\S+` also captures a unit that follows with no space.
-    if with_unit := re.fullmatch(r"([-+−]?\.?\d.*?)(?:[^\W\d_]|[/%])+", core):
-        core = with_unit[1].rstrip()
-    start = match.start("value") + match["value"].index(core)
-    end = start + len(core)
+    with_unit = re.fullmatch(r"([-+−]?\.?\d.*?)(?:[^\W\d_]|[/%])+", captured)
+    if with_unit:
+        captured = with_unit[1].rstrip()
+    start = match.start("value") + match["value"].index(captured)
+    end = start + len(captured)
 
     def find(shape: re.Pattern[str]) -> re.Match[str] | None:
         tokens = shape.finditer(match.string, max(0, start - _LONGEST), start + _LONGEST * 2)
         return next((token for token in tokens if token.start() <= start < end <= token.end()), None)
 
-    token = find(_SPACED if " " in core else _FIELD if style == "1234.5" else _WITH_COMMAS)
-    # What is no number in any style is a row of fields.
-    return find(_FIELD) if token and not style and not _readings(token[0]) else token
+    if " " in captured:
+        token = find(_SPACED)
+    elif style == "1234.5":
+        token = find(_FIELD)
+    else:
+        token = find(_WITH_COMMAS)
+    if token and not style and not _readings(token[0]):
+        return find(_FIELD)  # What is no number in any style is a row of fields.
+    return token
 
 
 def _readings(token: str) -> dict[str, Printed]:
-    """What the token is worth, by the decimal mark that it could have been written with."""
+    """Return what the token is worth, for each decimal mark that it could have been written with."""
     bare = re.sub(f"[ {_GROUP_MARKS}]", "", token).replace("−", "-")
     readings = {}
     if _POINT.fullmatch(bare):
@@ -102,39 +118,62 @@ def _readings(token: str) -> dict[str, Printed]:
     return readings
 
 
-def _around(match: re.Match[str], token: re.Match[str]) -> tuple[str, str]:
-    """The text on each side of the token, unless the pattern goes on there and so accounts for it."""
-    before = token.string[max(0, token.start() - 5) : token.start()]
-    after = token.string[token.end() : token.end() + _LONGEST]
-    return before * (token.start() <= match.start()), after * (token.end() >= match.end())
+def _unmatched_sides(match: re.Match[str], token: re.Match[str]) -> tuple[str, str]:
+    """Return the text on each side of the token. A side is empty where the pattern accounts for it."""
+    before = ""
+    if token.start() <= match.start():
+        before = token.string[max(0, token.start() - 5) : token.start()]
+    after = ""
+    if token.end() >= match.end():
+        after = token.string[token.end() : token.end() + _LONGEST]
+    return before, after
 
 
-def _with_scale(match: re.Match[str], token: re.Match[str]) -> str | None:
-    """1:23.45, 1m23.45 and 10⁻⁴, of which the pattern sees only a part."""
-    before, after = _around(match, token)
+def _compound_around(match: re.Match[str], token: re.Match[str]) -> str | None:
+    """Return all of 1:23.45, 1m23.45 or 10⁻⁴ if the pattern sees only a part of it."""
+    before, after = _unmatched_sides(match, token)
+    text = token[0]
     head = re.search(r"(?<!\w)\d+[:m]$", before)
+    if head:
+        text = head[0] + text
     tail = re.match(r"[:m]\d[\d:.]*|⁻\w+", after)
-    return f"{head[0] if head else ''}{token[0]}{tail[0] if tail else ''}" if head or tail else None
+    if tail:
+        text += tail[0]
+    return text if head or tail else None
 
 
-def _with_unclear_mark(
-    match: re.Match[str], token: re.Match[str], readings: dict[str, Printed]
-) -> str | None:
-    """12,5 and 1,333; and a comma that may part two fields, as in `pp512,333.08`."""
+def _ambiguous_text(match: re.Match[str], token: re.Match[str], style: NumberStyle | None) -> str | None:
+    """Return the text that could be read in two ways, unless the metric's style settles that."""
+    if style is None and _has_unclear_mark(match, token):
+        return token[0]
+    if style == "1234.5":
+        return None
+    return _with_spaced_digits(match, token)
+
+
+def _has_unclear_mark(match: re.Match[str], token: re.Match[str]) -> bool:
+    """Return whether a token is like 12,5 or 1,333, or has a comma that may part fields: `pp512,333.08`."""
+    readings = _readings(token[0])
     if "," not in token[0]:
-        return None if "." in readings else token[0]
+        return "." not in readings
+    if "," in readings:
+        return True
     text = token.string
     stepped_over = text[max(match.start(), token.start()) : match.start("value")]
     stepped_over += text[match.end("value") : min(match.end(), token.end())]
-    in_a_row = "," in stepped_over or re.match(r"[\w,]", text[token.start() - 1 : token.start()])
-    return token[0] if "," in readings or in_a_row else None
+    previous_character = text[token.start() - 1 : token.start()]
+    return "," in stepped_over or bool(re.match(r"[\w,]", previous_character))
 
 
 def _with_spaced_digits(match: re.Match[str], token: re.Match[str]) -> str | None:
-    """1 333.08, which may as well be two columns."""
-    before, after = _around(match, token)
+    """Return all of 1 333.08 if the token is a part of it. That may as well be two columns."""
+    before, after = _unmatched_sides(match, token)
+    candidates = [token[0] + after]
     head = re.search(r"(?<![\w.,])\d+ $", before)
-    for text in (token[0] + after, head[0] + token[0] if head else ""):
-        if (spaced := _SPACED.match(text)) and spaced.end() > len(token[0]):
+    if head:
+        candidates.append(head[0] + token[0])
+    for text in candidates:
+        spaced = _SPACED.match(text)
+        if spaced and spaced.end() > len(token[0]):
             return spaced[0]
     return None

@@ -1,49 +1,84 @@
 """What a launch notes of its rows besides their values, and the names that rows keep between commits."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 # The journal keeps the notes among a launch's settings, under these prefixes.
 _ZERO = "zero row "
 _SUMMARY = "summary row "
 _IDENTITY = "identity of row "
 
+_BETWEEN_FIELDS = "\x1e"
+_BETWEEN_MARKS = "\x1f"
+
 
 @dataclass(frozen=True)
-class Identity:
-    """A row's name depends on the rows beside it. This is what the output says of the row itself."""
+class RowIdentity:
+    """What the output says of a row itself. Unlike its name, this does not depend on the rows beside it."""
 
-    stem: str  # the metric, with the labels that the config gives
-    marks: frozenset[str]
-    telling: frozenset[str]  # the marks that tell it from its neighbours
-    count: int = 1  # of the printed rows that it is the median of
-    is_mixed: bool = False  # those rows clearly differ from each other, in every launch
+    stem: str  # This is the metric's name, with the labels that the config gives.
+    marks: frozenset[str]  # These are all the details and hints that were printed with it.
+    distinguishing: frozenset[str]  # These marks tell it from its neighbours.
+    count: int = 1  # It is the median of this many printed rows.
+    is_mixed: bool = False  # Those rows clearly differ from each other, in every launch.
+
+    def has_same_marks(self, other: Self) -> bool:
+        return self.marks == other.marks
 
     def fits(self, other: Self) -> bool:
-        return self.telling <= other.marks and other.telling <= self.marks
+        """Return whether each of the two has all the marks that distinguish the other."""
+        return self.distinguishing <= other.marks and other.distinguishing <= self.marks
 
     def has_other_rows_than(self, other: Self) -> bool:
+        """Return whether the two are medians of different mixtures, which cannot be compared."""
         return self.count != other.count and (self.is_mixed or other.is_mixed)
 
     def stored(self) -> str:
-        fields = [self.stem, *map(_joined, (self.marks, self.telling)), str(self.count), str(self.is_mixed)]
-        return "\x1e".join(fields)
+        """Return the text that the journal keeps."""
+        marks = _BETWEEN_MARKS.join(sorted(self.marks))
+        distinguishing = _BETWEEN_MARKS.join(sorted(self.distinguishing))
+        return _BETWEEN_FIELDS.join([self.stem, marks, distinguishing, str(self.count), str(self.is_mixed)])
 
     @classmethod
     def from_stored(cls, text: str) -> Self:
-        stem, marks, telling, count, is_mixed = text.rsplit("\x1e", 4)
-        return cls(stem, _parted(marks), _parted(telling), int(count), is_mixed == "True")
+        """Return the identity that `stored` gave this text for."""
+        stem, marks, distinguishing, count, is_mixed = text.rsplit(_BETWEEN_FIELDS, 4)
+        return cls(stem, _split_marks(marks), _split_marks(distinguishing), int(count), is_mixed == "True")
+
+
+def _split_marks(text: str) -> frozenset[str]:
+    return frozenset(mark for mark in text.split(_BETWEEN_MARKS) if mark)
 
 
 @dataclass
 class RowNotes:
-    zeros: set[str] = field(default_factory=set)  # lower is better, and they read zero
-    summaries: set[str] = field(default_factory=set)  # left out, as spreads or summaries of other rows
-    identities: dict[str, Identity] = field(default_factory=dict)
+    """What one launch of a custom workload says of its rows, each by its name."""
+
+    zeros: set[str] = field(default_factory=set)  # Lower is better for these, and they read zero.
+    summaries: set[str] = field(default_factory=set)  # These are left out, as they sum up other rows.
+    identities: dict[str, RowIdentity] = field(default_factory=dict)
+
+    def stored(self) -> dict[str, object]:
+        """Return the notes as JSON for the journal, without the kinds that there are none of."""
+        fields = {
+            "zeros": sorted(self.zeros),
+            "summaries": sorted(self.summaries),
+            "identities": {name: identity.stored() for name, identity in self.identities.items()},
+        }
+        return {kind: notes for kind, notes in fields.items() if notes}
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        """Return the notes that `stored` gave these fields for."""
+        identities = {
+            name: RowIdentity.from_stored(text) for name, text in fields.get("identities", {}).items()
+        }
+        return cls(set(fields.get("zeros", ())), set(fields.get("summaries", ())), identities)
 
     def as_settings(self) -> dict[str, str]:
+        """Return the notes as entries among a launch's settings."""
         return {
             **{_ZERO + name: "" for name in sorted(self.zeros)},
             **{_SUMMARY + name: "" for name in sorted(self.summaries)},
@@ -68,66 +103,82 @@ def with_renamed_zeros(settings: Mapping[str, str], names: Mapping[str, str]) ->
     return {keys.get(key, key): text for key, text in settings.items()}
 
 
-class KnownRows:
-    """A row keeps the name that it first had in this run, whatever rows are added beside it."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, dict[str, Identity]] = defaultdict(dict)  # by stem and name
-
-    def names(self, settings: Mapping[str, str]) -> dict[str, str]:
-        """Return the known name of each of a launch's rows that has another one now."""
-        by_stem: dict[str, dict[str, Identity]] = defaultdict(dict)
-        for name, text in _under(_IDENTITY, settings).items():
-            identity = Identity.from_stored(text)
-            by_stem[identity.stem][name] = identity
-        names: dict[str, str] = {}
-        for stem, rows in by_stem.items():
-            names |= _named(rows, self._known[stem])
-        return {name: known for name, known in names.items() if known != name}
-
-
-def _named(rows: Mapping[str, Identity], known: dict[str, Identity]) -> dict[str, str]:
-    """Name the rows of one stem, and add them to `known`."""
-    names = _counterparts(rows, known)
-    for name, row in rows.items():
-        if name not in names:
-            # Its own name may belong to another row by now.
-            is_free = name not in names.values() and name not in known
-            names[name] = name if is_free else _with_label(name, f"row={' '.join(sorted(row.marks))}")
-        first = known.setdefault(names[name], row)
-        if row.has_other_rows_than(first):
-            names[name] = _with_label(names[name], f"rows={row.count}")
-        elif first.fits(row):
-            telling = first.telling | row.telling
-            known[names[name]] = replace(first, telling=telling, is_mixed=first.is_mixed or row.is_mixed)
-    return names
-
-
-def _counterparts(rows: Mapping[str, Identity], known: Mapping[str, Identity]) -> dict[str, str]:
-    """Pair rows of the same name and marks first, then those that alone fit, and then those of one name."""
-    names = {name: name for name, row in rows.items() if name in known and known[name].marks == row.marks}
-    free = {name: row for name, row in known.items() if name not in names}
-    for pairs in (lambda one, other: one.marks == other.marks, Identity.fits):
-        left = {name: row for name, row in rows.items() if name not in names}
-        for known_name, first in list(free.items()):
-            fitting = [name for name, row in left.items() if pairs(first, row)]
-            if len(fitting) == 1 and sum(pairs(each, left[fitting[0]]) for each in free.values()) == 1:
-                names[fitting[0]] = known_name
-                del left[fitting[0]], free[known_name]
-    return names | {name: name for name in rows if name not in names and name in free}
-
-
-def _with_label(name: str, label: str) -> str:
-    return f"{name},{label}" if ":" in name else f"{name}:{label}"
-
-
 def _under(prefix: str, settings: Mapping[str, str]) -> dict[str, str]:
     return {key.removeprefix(prefix): text for key, text in settings.items() if key.startswith(prefix)}
 
 
-def _joined(marks: frozenset[str]) -> str:
-    return "\x1f".join(sorted(marks))
+class KnownRows:
+    """Lets a row keep the name that it first had in this run, whatever rows are added beside it."""
+
+    def __init__(self) -> None:
+        self._by_stem: dict[str, dict[str, RowIdentity]] = defaultdict(dict)
+
+    def names(self, notes: RowNotes | Mapping[str, str]) -> dict[str, str]:
+        """Return the known name of each of a launch's rows that has another one now."""
+        if not isinstance(notes, RowNotes):
+            notes = RowNotes.from_stored({"identities": _under(_IDENTITY, notes)})
+        by_stem: dict[str, dict[str, RowIdentity]] = defaultdict(dict)
+        for name, identity in notes.identities.items():
+            by_stem[identity.stem][name] = identity
+        names: dict[str, str] = {}
+        for stem, rows in by_stem.items():
+            names |= _name_rows(rows, self._by_stem[stem])
+        return {name: known for name, known in names.items() if known != name}
 
 
-def _parted(text: str) -> frozenset[str]:
-    return frozenset(filter(None, text.split("\x1f")))
+def _name_rows(rows: Mapping[str, RowIdentity], known: dict[str, RowIdentity]) -> dict[str, str]:
+    """Return the lasting name of each row of one stem, and add the new rows to `known`."""
+    names = _counterparts(rows, known)
+    for name, row in rows.items():
+        if name not in names:
+            # Its own name may belong to another row by now.
+            if name in known or name in names.values():
+                names[name] = _with_label(name, f"row={' '.join(sorted(row.marks))}")
+            else:
+                names[name] = name
+        first = known.setdefault(names[name], row)
+        if row.has_other_rows_than(first):
+            names[name] = _with_label(names[name], f"rows={row.count}")
+        elif first.fits(row):
+            known[names[name]] = replace(
+                first,
+                distinguishing=first.distinguishing | row.distinguishing,
+                is_mixed=first.is_mixed or row.is_mixed,
+            )
+    return names
+
+
+def _counterparts(rows: Mapping[str, RowIdentity], known: Mapping[str, RowIdentity]) -> dict[str, str]:
+    """Map rows to the known rows that they are, going from the surest evidence to the weakest."""
+    names = {name: name for name, row in rows.items() if name in known and known[name].has_same_marks(row)}
+    new_rows = {name: row for name, row in rows.items() if name not in names}
+    free_rows = {name: row for name, row in known.items() if name not in names}
+    names |= _take_unique_pairs(new_rows, free_rows, RowIdentity.has_same_marks)
+    names |= _take_unique_pairs(new_rows, free_rows, RowIdentity.fits)
+    names |= {name: name for name in new_rows if name in free_rows}
+    return names
+
+
+def _take_unique_pairs(
+    new_rows: dict[str, RowIdentity],
+    free_rows: dict[str, RowIdentity],
+    matches: Callable[[RowIdentity, RowIdentity], bool],
+) -> dict[str, str]:
+    """Pair the rows that match each other and nothing else, and remove them from both sides."""
+    pairs = {}
+    for known_name, known_row in list(free_rows.items()):
+        candidates = [name for name, row in new_rows.items() if matches(known_row, row)]
+        if len(candidates) != 1:
+            continue
+        [name] = candidates
+        rivals = [row for row in free_rows.values() if matches(row, new_rows[name])]
+        if len(rivals) == 1:
+            pairs[name] = known_name
+            del new_rows[name]
+            del free_rows[known_name]
+    return pairs
+
+
+def _with_label(name: str, label: str) -> str:
+    separator = "," if ":" in name else ":"
+    return name + separator + label

@@ -1,4 +1,4 @@
-"""A server on loopback for the length of one launch: started, awaited, asked and always stopped."""
+"""Run a server on loopback for the length of one launch: start it, await it, ask it and always stop it."""
 
 import contextlib
 import http.client
@@ -18,16 +18,15 @@ from perfbisect.errors import Broken
 from perfbisect.machine.targets import Target
 from perfbisect.system.processes import listening_on, with_descendants
 from perfbisect.system.shell import MAX_OUTPUT, Process, Shell
-from perfbisect.workloads.resources import MemoryWatch, wanted_resources
-from perfbisect.workloads.workload import Value, Workload
+from perfbisect.workloads.workload import MemoryWatch, Value, Workload, wanted_resources
 
 Fields = Mapping[str, object] | None
 
 HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
-_LAST_WORDS_SECONDS = 0.5  # for a crashing server to end, so that the reason can say how
+_LAST_WORDS_SECONDS = 0.5  # A crashing server gets this long to end, so that the reason can say how.
 _HANG_UP_SECONDS = 1
-# KoboldCpp answers 503 while it is busy, and the llama-server of 2023 404 until it has freed its slot.
+# One server answers 503 while it is busy, and another 404 until it has freed its slot.
 _WHILE_BUSY = tenacity.Retrying(
     retry=tenacity.retry_if_result(lambda answer: answer.status in (404, 503)),
     wait=tenacity.wait_fixed(_POLL_SECONDS),
@@ -37,10 +36,10 @@ _WHILE_BUSY = tenacity.Retrying(
 
 
 class Elapsed(NamedTuple):
-    """From sending the first of some requests to the last byte of the last answer."""
+    """The time from sending the first of some requests to the last byte of the last answer."""
 
     seconds: float
-    over_by: float  # by `time.monotonic`, which the profilers go by
+    over_by: float  # This is its end by `time.monotonic`, which the profilers go by.
 
 
 class _Reply(NamedTuple):
@@ -54,7 +53,7 @@ class _Reply(NamedTuple):
 def serving(
     command: Sequence[str], folder: Path, shell: Shell, timeout: float, workload: Workload, ready_path: str
 ) -> Iterator["Server"]:
-    """Yields once the model is loaded. Any `Broken` raised in the block gains the server's log."""
+    """Yield a server once its model is loaded. Any `Broken` raised in the block gains the server's log."""
     port = free_port()
     with shell.start([*command, "--host", HOST, "--port", str(port)], folder, timeout=timeout) as process:
         try:
@@ -62,39 +61,48 @@ def serving(
             server.await_ready(ready_path)
             yield server
         except Broken as error:
-            raise Broken(error.reason, process.log()) from error
+            raise Broken(error.reason, process.log(), error.kind) from error
 
 
 def free_port() -> int:
+    """Return a port on loopback that nothing listens on now."""
     with socket.create_server((HOST, 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 class Server:
+    """A running server. Its time limit and its memory are watched whenever an answer is awaited."""
+
     def __init__(self, process: Process, port: int, target: Target, resources: Collection[str]) -> None:
-        self.process, self._port, self._resources = process, port, resources
+        self.process = process
+        self._port = port
+        self._resources = resources
         self._memory = MemoryWatch(target, resources)
         self._load_seconds = 0.0
 
     def await_ready(self, path: str) -> None:
+        """Wait until `path` says that the model is loaded, and make sure that it was our server that did."""
         try:
             while not self._is_ready(path):
-                # Often enough to time the load to half a percent.
-                self._watch(max(0.005, (time.perf_counter() - self.process.started) / 200))
+                # This asks often enough to time the load to half a percent.
+                so_far = time.perf_counter() - self.process.started
+                self._watch(max(0.005, so_far / 200))
         except Broken as error:
-            raise Broken(f"the server never got ready: {error.reason}") from error
+            raise Broken(f"the server never got ready: {error.reason}", kind=error.kind) from error
         self._load_seconds = time.perf_counter() - self.process.started
         if listening_on(HOST, self._port) - with_descendants(self.process.pid):
             raise Broken(f"another program has taken port {self._port}")
 
     def ask(self, path: str, fields: Fields = None) -> dict[str, Any]:
-        """POST `fields`, or else GET. Anything but a JSON object with status 200 is `Broken`."""
-        return self.ask_together(path, [fields])[0][0]
+        """POST `fields`, or GET if there are none. Raise `Broken` unless the answer is a JSON object."""
+        [answer], _ = self.ask_together(path, [fields])
+        return answer
 
     def ask_together(self, path: str, requests: Sequence[Fields]) -> tuple[list[dict[str, Any]], Elapsed]:
-        """Send them all at once, and time them."""
+        """Send several requests at once. Return their answers, and how long they took together."""
+        sends = [partial(_WHILE_BUSY.copy(), self._send, path, fields) for fields in requests]
         try:
-            replies = self._awaited([partial(_WHILE_BUSY.copy(), self._send, path, x) for x in requests])
+            replies = self._awaited(sends)
         except (OSError, http.client.HTTPException) as error:
             self._watch(_LAST_WORDS_SECONDS)
             raise Broken(f"the server dropped the request for {path}") from error
@@ -104,15 +112,16 @@ class Server:
         return [_answer(path, reply) for reply in replies], elapsed
 
     def printed(self) -> str:
-        """All of its output so far."""
+        """Return all of the server's output so far."""
         return self.process.printed()
 
     def resources(self) -> dict[str, Value]:
+        """Return the load time and the peaks of memory, as far as they were asked for."""
         self._watch(0)
-        timed = "load_time" in self._resources
-        return (
-            {"load_time": Value(self._load_seconds, "s", "lower")} if timed else {}
-        ) | self._memory.values()
+        values = {}
+        if "load_time" in self._resources:
+            values["load_time"] = Value(self._load_seconds, "s", "lower")
+        return values | self._memory.values()
 
     def _is_ready(self, path: str) -> bool:
         try:
@@ -123,14 +132,19 @@ class Server:
         return reply.status in (200, 404) and b"loading model" not in reply.body
 
     def _watch(self, seconds: float) -> None:
+        """Wait that long and note the server's memory. Raise `Broken` if it has ended."""
         if self.process.wait(seconds):
             self.process.finished().checked("the server")
             raise Broken("the server stopped by itself")
         self._memory(self.process.pid)
 
     def _send(self, path: str, fields: Fields) -> _Reply:
-        """http.client knows no proxies and no redirects."""
-        method, body = ("GET", None) if fields is None else ("POST", json.dumps(fields).encode())
+        """Send one request with http.client, which follows no proxy and no redirect."""
+        method = "GET"
+        body = None
+        if fields is not None:
+            method = "POST"
+            body = json.dumps(fields).encode()
         headers = {"Content-Type": "application/json", "Connection": "close"}
         with contextlib.closing(http.client.HTTPConnection(HOST, self._port)) as connection:
             connection.connect()
@@ -143,7 +157,7 @@ class Server:
         return _Reply(response.status, content, sent, received)
 
     def _awaited(self, sends: Sequence[Callable[[], _Reply]]) -> list[_Reply]:
-        """Waits here, where the limits are enforced."""
+        """Send in the background and wait on this thread, where the limits are enforced."""
         replies = [_in_background(send) for send in sends]
         while futures.wait(replies, _POLL_SECONDS).not_done:
             self._watch(0)
@@ -151,17 +165,20 @@ class Server:
 
 
 def _read_body(response: http.client.HTTPResponse) -> tuple[bytes, float]:
-    """Also return when its last byte came, which may be well before the connection closes."""
+    """Return the body and when its last byte came, which may be well before the connection closes."""
     content = bytearray()
     received = time.perf_counter()
-    while len(content) < MAX_OUTPUT and (chunk := response.read1()):
+    while len(content) < MAX_OUTPUT:
+        chunk = response.read1()
+        if not chunk:
+            break
         received = time.perf_counter()
         content += chunk
     return bytes(content), received
 
 
 def _await_hang_up(connection: socket.socket) -> None:
-    """KoboldCpp stays busy for 50 ms after it has answered, which must not count against the next request."""
+    """Wait for the server to hang up. Any time that it stays busy must not count against the next request."""
     connection.settimeout(_HANG_UP_SECONDS)
     with contextlib.suppress(OSError):
         connection.recv(1)
@@ -171,15 +188,18 @@ def _answer(path: str, reply: _Reply) -> dict[str, Any]:
     if reply.status != 200:
         said = " ".join(reply.body[:200].decode(errors="replace").split())
         raise Broken(f"the server answered {reply.status} to {path}: {said}")
-    with contextlib.suppress(ValueError):
+    try:
         # A random model's text is not always UTF-8.
-        if isinstance(answer := json.loads(reply.body.decode(errors="replace")), dict):
-            return answer
-    raise Broken(f"the server's answer to {path} is not a JSON object")
+        answer = json.loads(reply.body.decode(errors="replace"))
+    except ValueError:
+        answer = None
+    if not isinstance(answer, dict):
+        raise Broken(f"the server's answer to {path} is not a JSON object")
+    return answer
 
 
 def _in_background(send: Callable[[], _Reply]) -> futures.Future[_Reply]:
-    """On a daemon thread: an executor's would keep perfbisect from exiting while a request hangs."""
+    """Send on a daemon thread. An executor's would keep perfbisect from exiting while a request hangs."""
     answer: futures.Future[_Reply] = futures.Future()
 
     def run() -> None:

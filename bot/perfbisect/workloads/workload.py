@@ -1,4 +1,4 @@
-"""What is run on a build, and what one launch yields."""
+"""What is run on a build, and what one launch yields: its speeds, its load time and its memory."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,19 +10,26 @@ from typing import Any, ClassVar, Literal, Self
 from perfbisect.builds.source import Build
 from perfbisect.config import Config
 from perfbisect.digest import digest
+from perfbisect.errors import BadInput
+from perfbisect.flags import FlagTable, KnownFlag
 from perfbisect.git.repository import Repository
 from perfbisect.journal.records import Work
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile
 from perfbisect.options import WorkloadOptions
-from perfbisect.system import native
+from perfbisect.system.files import read_input_text
+from perfbisect.system.processes import ram_used, with_descendants
 from perfbisect.system.secrets import without_secrets
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.model_path import model_argument
-from perfbisect.workloads.prompts import read_prompt
+from perfbisect.workloads.row_notes import RowNotes
 
 Settings = Mapping[str, str]
+
+MEMORY_METRICS = ("peak_ram", "peak_vram")
+RESOURCE_METRICS = ("load_time", *MEMORY_METRICS)
+_MIB = 1024 * 1024
+_MAX_PROMPT_FILE = 4 * _MIB
 
 
 @dataclass(frozen=True)
@@ -32,18 +39,24 @@ class Timed:
     seconds: float
     work: int
     unit: str = "token"
-    over_by: float = math.inf  # by `time.monotonic`, where the launch went on to other work
-    followed_by: float = 0  # seconds of other work before then
+    # If the launch went on to other work, the stretch had ended by this reading of `time.monotonic`.
+    over_by: float = math.inf
+    # This many seconds of other work came between the stretch and `over_by`.
+    followed_by: float = 0
 
 
 @dataclass(frozen=True)
 class Value:
+    """One metric of one launch."""
+
     amount: float
     unit: str
     better: Literal["higher", "lower"]
-    last_digit: float = 0  # what one in the last printed place is worth; 0 where that is too little to matter
+    # This is what one in the last printed place is worth, or 0 where that is too little to matter.
+    last_digit: float = 0
     timed: Timed | None = field(default=None, compare=False)
-    printed_unit: str = ""  # what a custom workload printed with the number, before it was converted
+    # A custom workload printed this unit with the number, before the amount was converted.
+    printed_unit: str = ""
 
     def stored(self) -> Sequence[object]:
         """Return the fields that the journal keeps."""
@@ -52,18 +65,23 @@ class Value:
 
     @classmethod
     def from_stored(cls, fields: Sequence[Any]) -> Self:
+        """Return the value that `stored` gave these fields for."""
         names = ("amount", "unit", "better", "last_digit", "printed_unit")
         return cls(**dict(zip(names, fields, strict=False)))
 
 
 @dataclass(frozen=True)
 class Reading:
+    """All that one launch yields."""
+
     values: Mapping[str, Value] = field(default_factory=dict)
-    # The settings that the program says it ran with. A moved default shows here.
-    # A custom workload gives its `RowNotes`.
+    # The program says that it ran with these settings. A moved default shows here.
     settings: Settings = field(default_factory=dict)
-    output: str = ""  # what an output check computed
-    is_settled: bool = True  # otherwise it takes another launch to name the values
+    # An output check has computed this.
+    output: str = ""
+    # This is false if it takes another launch to know what the values are called.
+    is_settled: bool = True
+    row_notes: RowNotes = field(default_factory=RowNotes)
 
 
 @dataclass(frozen=True)
@@ -81,81 +99,115 @@ class Variation:
     """Workload arguments under which a gap may show that the usual ones hide."""
 
     args: tuple[str, ...]
-    concerns_weights: bool = False  # chooses the kernels that multiply them, so each quantisation differs
+    # They choose the kernels that multiply the weights, so each quantisation may behave differently.
+    concerns_weights: bool = False
 
 
 @dataclass(frozen=True)
 class Workload(ABC):
-    """A benchmark or an output check. Only `launch` is required."""
+    """A benchmark or an output check. A subclass needs only `launch`; every other method has a default."""
 
     repository: Repository
     target: Target
     config: Config
-    options: WorkloadOptions  # its `args` start with the target's
-    model: ModelFile | None = None  # None if it needs none
-    all_metrics: bool = False  # also load time and memory
-    source_folders: ClassVar[tuple[str, ...]] = ()  # where the tree has the benchmark itself
-    needs_model: ClassVar[bool] = True  # if its project does
+    options: WorkloadOptions  # Its `args` start with the target's.
+    model: ModelFile | None = None  # This is None if the workload needs no model.
+    all_metrics: bool = False  # Load time and memory are measured too.
+
+    # The project's tree has the benchmark itself in these folders.
+    source_folders: ClassVar[tuple[str, ...]] = ()
+    # This is false for a workload that runs no model although its project does.
+    needs_model: ClassVar[bool] = True
+    # This is what is known of its program's flags.
+    flag_table: ClassVar[FlagTable[KnownFlag]] = FlagTable("the workload")
+
+    # Checking and launching
+
+    def check(self, commits: Sequence[str]) -> list[str]:
+        """Return notices about the user's arguments at these commits, or raise `BadInput`.
+
+        This needs neither a compiler nor the model.
+        """
+        return []
+
+    def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
+        """Return the workload without the arguments that cannot work with a model, and notices on that."""
+        return self, []
+
+    @abstractmethod
+    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        """Launch once, with `args` overriding the user's. Raise `Broken` unless the right thing ran."""
+
+    def known_names(self, metrics: Collection[str], notes: RowNotes | Settings) -> Mapping[str, str]:
+        """Map each of a launch's metrics that earlier launches gave under another name to that name."""
+        return {}
+
+    def agreement(self, output: str) -> str | None:
+        """Return what to say if two commits share this output, for a check that gives only a verdict."""
+        return None
+
+    # What a launch is given
 
     @property
     def revision(self) -> int:
-        """Raised when readings change meaning, so that older launches are not reused."""
+        """Return a number that is raised when readings change meaning, so older launches are not reused."""
         return 0
 
     @cached_property
     def prompt_text(self) -> str:
-        """Of --prompt-file, or empty."""
-        return read_prompt(self.options.prompt_file) if self.options.prompt_file else ""
-
-    @property
-    def room(self) -> int:
-        """The most tokens that the user's flags leave to one request. 0 if they set no limit."""
-        return 0
+        """Return the text of --prompt-file, which is empty if that option was not given."""
+        path = self.options.prompt_file
+        if not path:
+            return ""
+        text = read_input_text(path, "prompt file", _MAX_PROMPT_FILE)
+        if not text.strip():
+            raise BadInput(f"The prompt file {path.name} is empty.")
+        return text
 
     @property
     def request_fields(self) -> Mapping[str, object]:
+        """Return the fields that --request adds to each request to a server."""
         return self.config.requests.get(self.options.request or "", {})
 
     @property
-    def model_name(self) -> str:
-        return self.model.name if self.model else "MODEL"
+    def room(self) -> int:
+        """Return the most tokens that the user's flags leave to one request, or 0 if they set no limit."""
+        return 0
 
     @property
     def speculates(self) -> bool:
-        """Whether its arguments ask for speculative decoding."""
+        """Return whether the arguments ask for speculative decoding."""
         return False
 
-    @abstractmethod
-    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        """One launch, with `args` overriding the user's. Raises `Broken` unless the right thing ran."""
-
-    def command_on(self, build: Build, program: str) -> list[str]:
-        """Runs one of llama.cpp's programs on the model, from the build's folder."""
-        return [str(build.folder / (program + native.PROGRAM_SUFFIX)), "-m", self.model_for(build)]
-
-    def model_for(self, build: Build) -> str:
-        assert self.model
-        return model_argument(self.model.path, build.folder)
-
-    def check(self, commits: Sequence[str]) -> list[str]:
-        """Notices about the user's arguments at these commits, or `BadInput`. Needs no compiler or model."""
-        return []
-
-    def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
-        """Without the arguments that cannot work with this model, and notices of what it cannot show."""
-        return self, []
-
-    def describe(self, commit: str) -> str:
-        """The launch as a command for people: no secrets, and the model by its file name."""
-        return ""
+    def expanded_args(self) -> tuple[str, ...]:
+        """Return the workload arguments, with the content of any settings file that they name."""
+        return self.options.args
 
     def tokens(self, commit: str) -> dict[str, int]:
-        """How many one launch processes as prompts (pp) and generates (tg), if that is known."""
+        """Return how many tokens one launch reads ("pp") and generates ("tg"), if that is known."""
         return {}
 
     def work(self, commit: str) -> Work:
+        """Return how much one launch has to do, from which its time is forecast."""
         command = digest(self.config.workload.command, without_secrets(self.options.args), self.options.model)
         return Work(command, self.tokens(commit), self.model.size if self.model else 0)
+
+    # What a report shows
+
+    @property
+    def model_name(self) -> str:
+        """Return the model's file name, or a placeholder while there is no model."""
+        return self.model.name if self.model else "MODEL"
+
+    def shown_args(self) -> tuple[str, ...]:
+        """Return the workload arguments without any secret."""
+        return tuple(without_secrets(self.expanded_args()))
+
+    def describe(self, commit: str) -> str:
+        """Return the launch as a command for people, without secrets and with the model's file name."""
+        return ""
+
+    # Other arguments to launch with
 
     def shorter(
         self,
@@ -166,48 +218,70 @@ class Workload(ABC):
         *,
         roughly: bool,
     ) -> tuple[str, ...]:
-        """Arguments that give the `needed` metrics much sooner than a launch of `seconds` gave `usual`."""
+        """Return arguments that give the `needed` metrics much sooner, or none if there are no such.
+
+        A full launch has taken `seconds`, and has given the values in `usual`.
+        """
         return ()
 
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
-        """Arguments that make a launch end with this metric's work, where it would not."""
+        """Return arguments that make a launch end with this metric's work, where it otherwise would not."""
         return ()
 
-    def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
-        """For those of one launch's metrics that earlier launches gave under another name, that name."""
-        return {}
-
-    def agreement(self, output: str) -> str | None:
-        """Of an output check that gives a verdict and no numbers: what to say if two commits share it."""
-        return None
-
-    def expanded_args(self) -> tuple[str, ...]:
-        """The workload arguments, with the content of any settings file that they name."""
-        return self.options.args
-
-    def shown_args(self) -> tuple[str, ...]:
-        """The workload arguments as a report may show them."""
-        return tuple(without_secrets(self.expanded_args()))
-
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
-        """Ways to run `tree`, which has the settings `after`, with the other values of those that moved."""
+        """Return ways to run `tree`, whose settings are `after`, with other values of those that moved."""
         return []
 
     def sweep(self, commits: Sequence[str]) -> list[tuple[str, ...]]:
-        """The cells of compare's --sweep: workload arguments that all these commits understand."""
+        """Return the arguments of each cell of a comparison's --sweep. All these commits understand them."""
         return []
 
     def variations(self, commits: Sequence[str]) -> list[Variation]:
-        """The same for a bisect's, the likeliest first. They leave the user's own settings alone."""
+        """Return the cells of a bisect's --sweep, the likeliest first. They keep the user's own settings."""
         return []
 
 
-def at_which(changes: Mapping[str, Sequence[str]]) -> list[str]:
-    """From what is changed at each commit, notices that name the commit unless they hold for all."""
+def notices_by_commit(changes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Turn what was changed at each commit into notices, which name a commit unless they hold for all."""
+    commits_by_change: dict[str, list[str]] = {}
+    for commit, own_changes in changes.items():
+        for change in dict.fromkeys(own_changes):
+            commits_by_change.setdefault(change, []).append(commit)
     notices = []
-    for change in dict.fromkeys(change for listed in changes.values() for change in listed):
-        commits = [commit[:9] for commit, listed in changes.items() if change in listed]
-        notices.append(
-            f"At {commits[0]} and commits like it, " * (len(commits) < len(changes)) + f"{change}."
-        )
+    for change, commits in commits_by_change.items():
+        if len(commits) < len(changes):
+            notices.append(f"At {commits[0][:9]} and commits like it, {change}.")
+        else:
+            notices.append(f"{change}.")
     return notices
+
+
+def wanted_resources(workload: Workload) -> tuple[str, ...]:
+    """Return the resource metrics that were asked for. Watching others would take time from the workload."""
+    target = workload.target
+    metric = workload.options.metric
+    if metric == "peak_vram" and target.backend == "cpu":
+        raise BadInput(f"Target {target.name} runs on the CPU and uses no VRAM. Use --metric peak_ram.")
+    return tuple(name for name in RESOURCE_METRICS if workload.all_metrics or name == metric)
+
+
+class MemoryWatch:
+    """Keeps the most memory that a process and its descendants held together. Call it often with the pid."""
+
+    def __init__(self, target: Target, metrics: Collection[str]) -> None:
+        self._target = target
+        self._peaks = {name: 0 for name in MEMORY_METRICS if name in metrics}
+        if target.backend == "cpu":
+            self._peaks.pop("peak_vram", None)
+
+    def __call__(self, pid: int) -> None:
+        if not self._peaks:
+            return
+        pids = with_descendants(pid)
+        for name, peak in self._peaks.items():
+            used = ram_used(pids) if name == "peak_ram" else self._target.vram_used(pids)
+            self._peaks[name] = max(peak, used or 0)
+
+    def values(self) -> dict[str, Value]:
+        """Return the peaks, without those that could not be read."""
+        return {name: Value(peak / _MIB, "MiB", "lower") for name, peak in self._peaks.items() if peak}

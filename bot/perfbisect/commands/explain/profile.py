@@ -17,7 +17,7 @@ from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.profiles.vulkan import TimingLog
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Change, Explanation, Profile, carriers, largest_first
-from perfbisect.workloads.resources import RESOURCE_METRICS
+from perfbisect.workloads.workload import RESOURCE_METRICS
 
 _PROFILERS: dict[str, type[Profiler]] = {"cpu": Sampler, "cuda": Cupti, "vulkan": TimingLog}
 _MOST_PAIRS = 5

@@ -36,12 +36,26 @@ from perfbisect.projects.koboldcpp.user_settings import (
 from perfbisect.projects.koboldcpp.version_names import NAMING
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.prompts import words_text
-from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Elapsed, Server, serving
-from perfbisect.workloads.server_speed import Completion, Counts, check_request, measure_speed, number
-from perfbisect.workloads.sizes import Sizes, check_sizes
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload, at_which
+from perfbisect.workloads.server_speed import (
+    Completion,
+    Counts,
+    Sizes,
+    check_request,
+    check_sizes,
+    integer_in,
+    measure_speed,
+    words_text,
+)
+from perfbisect.workloads.workload import (
+    Alternative,
+    Reading,
+    Settings,
+    Variation,
+    Workload,
+    notices_by_commit,
+    wanted_resources,
+)
 
 _SMALLEST_DEFAULT_CONTEXT = 2048
 _GENERATED_SHARE = 0.75  # from v1.93, KoboldCpp cuts a request that would generate 80% of the context
@@ -109,7 +123,7 @@ class KoboldServer(Workload):
         return [
             *dropped_notices(self._given),
             *target_notices(self._given, self.target),
-            *at_which(changes),
+            *notices_by_commit(changes),
             *notices,
             *self._vulkan_notices(versions),
         ]
@@ -364,7 +378,7 @@ class _KoboldApi:
 
     def count(self, text: str) -> int:
         # Some versions answer 0 when the count passes their limit.
-        return number(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value") or sys.maxsize
+        return integer_in(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value") or sys.maxsize
 
     def generate(self, prompt: str, tokens: int) -> Completion:
         printed, elapsed = self._send([prompt], tokens)
@@ -375,7 +389,7 @@ class _KoboldApi:
         # A failed generation still answers 200, and leaves the figures of the one before.
         if not processed or "Failed to predict" in printed:
             raise Broken(_PROMPT_FAILED)
-        generated = number(self.server.ask("/api/extra/perf"), "last_token_count")
+        generated = integer_in(self.server.ask("/api/extra/perf"), "last_token_count")
         return Completion(Counts(int(processed[-1]), generated), elapsed)
 
     def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Counts], Elapsed]:

@@ -15,9 +15,8 @@ from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, script_a
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Merged
-from perfbisect.workloads.resources import RESOURCE_METRICS
-from perfbisect.workloads.sizes import Sizes
-from perfbisect.workloads.workload import Settings, Workload
+from perfbisect.workloads.server_speed import Sizes
+from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload
 
 _CACHE_TYPES = {number: name for name, number in QUANTKV_NUMBERS.items()}
 

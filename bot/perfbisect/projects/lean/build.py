@@ -16,8 +16,7 @@ from perfbisect.machine.toolchain import TOOLS
 from perfbisect.options import BuildOptions
 from perfbisect.projects.lean.sources import Definitions, KernelFiles, with_only_instances
 from perfbisect.system import host
-from perfbisect.workloads.resources import RESOURCE_METRICS
-from perfbisect.workloads.workload import Workload
+from perfbisect.workloads.workload import RESOURCE_METRICS, Workload
 
 _LIBRARY = "libperfbisect-placeholders.so"
 LINKER_FLAGS = f"-Wl,--push-state,--no-as-needed,{_LIBRARY},--pop-state"

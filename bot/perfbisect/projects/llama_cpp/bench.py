@@ -31,8 +31,16 @@ from perfbisect.projects.llama_cpp.programs import (
     server_at,
 )
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.resources import RESOURCE_METRICS, MemoryWatch, wanted_resources
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload
+from perfbisect.workloads.workload import (
+    RESOURCE_METRICS,
+    Alternative,
+    MemoryWatch,
+    Reading,
+    Settings,
+    Variation,
+    Workload,
+    wanted_resources,
+)
 
 # A larger model gets fewer repetitions.
 _LARGE_MODEL_ON_CPU = 1 << 30

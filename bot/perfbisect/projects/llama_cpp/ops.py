@@ -24,8 +24,7 @@ from perfbisect.projects.llama_cpp.ops_program import (
 from perfbisect.projects.names import OPS
 from perfbisect.projects.pasted import with_environment
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.resources import MEMORY_METRICS, MemoryWatch, wanted_resources
-from perfbisect.workloads.workload import Reading, Workload
+from perfbisect.workloads.workload import MEMORY_METRICS, MemoryWatch, Reading, Workload, wanted_resources
 
 _CASE = re.compile(r"[A-Z][A-Z\d_]*\([^()]*\)")
 _OPERATION_OR_CASE = re.compile(r"(\w+)(\([^()]*\))?")

@@ -33,18 +33,26 @@ from perfbisect.projects.llama_cpp.server_flags import (
     without_folder,
 )
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.resources import wanted_resources
 from perfbisect.workloads.server import Elapsed, Server, serving
 from perfbisect.workloads.server_speed import (
     Completion,
     Counts,
+    Sizes,
     check_request,
+    check_sizes,
+    integer_in,
     measure_speed,
     measure_throughput,
-    number,
 )
-from perfbisect.workloads.sizes import Sizes, check_sizes
-from perfbisect.workloads.workload import Alternative, Reading, Settings, Variation, Workload, at_which
+from perfbisect.workloads.workload import (
+    Alternative,
+    Reading,
+    Settings,
+    Variation,
+    Workload,
+    notices_by_commit,
+    wanted_resources,
+)
 
 # The server has named its commit as JSON, as key=value, as "build: 4000 (c02e5ab2)" and as "b9180-1a2b3c4d5".
 _LOGGED_COMMIT = re.compile(r'(?:commit"?[:=]"|build(?::| =)? \d+ \(|build_info: b\d+-)([0-9a-f]{7,40})\b')
@@ -93,7 +101,7 @@ class LlamaServer(Workload):
             )
         if repeated := ", ".join(dict.fromkeys(flags.overridden)):
             notices.append(f"Of each repeated {repeated}, the last counts, as in llama.cpp.")
-        notices += at_which(changes)
+        notices += notices_by_commit(changes)
         notices += target_blind_spots(self.target, self.options.args)
         notices += request_blind_spots([name for name, _ in flags.given])
         slots = flags.count("-np")
@@ -291,9 +299,9 @@ class _LlamaApi:
         timings = answer.get("timings") or {}
         # Before b1413, `predicted_n` is the library's count, which a prompt of one token adds to.
         if "tokens_predicted" in answer:
-            generated = number(answer, "tokens_predicted")
+            generated = integer_in(answer, "tokens_predicted")
         else:
-            generated = number(timings, "predicted_n")
+            generated = integer_in(timings, "predicted_n")
         if self.source.counts_decode_steps:
             generated += 1
-        return Counts(number(timings, "prompt_n"), generated)
+        return Counts(integer_in(timings, "prompt_n"), generated)

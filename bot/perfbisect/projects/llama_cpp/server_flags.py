@@ -17,7 +17,7 @@ from perfbisect.machine.targets import Target
 from perfbisect.projects.ggml_runtime import ALL_LAYERS
 from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, SWITCH_STATES, Role
 from perfbisect.projects.llama_cpp.programs import ServerOption, check_row_split, server_at
-from perfbisect.workloads.sizes import Sizes
+from perfbisect.workloads.server_speed import Sizes
 
 _Words = tuple[str, ...]
 
