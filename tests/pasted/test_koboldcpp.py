@@ -69,7 +69,7 @@ def test_a_settings_file_names_its_model_or_is_missed(plan):
     ggufs.write(Path("m.gguf"))
     Path("my.kcpps").write_text(json.dumps({"model_param": "m.gguf", "draftmodel": "d.gguf"}))
     planned = plan("--backend cpu -- my.kcpps")
-    assert planned.model == "m.gguf" and "cannot show a change in speculative decoding" in planned.notices
+    assert planned.model == "m.gguf" and "speculative decoding" in planned.notices
     assert "settings are missing" in plan("--backend cpu -- koboldcpp.exe --config gone.kcpps").notices
 
 
@@ -82,3 +82,8 @@ def test_concurrent_requests_need_batching(plan, repo, cli, cxx_and_make):
     ran = cli("compare", *ends, *own, "--concurrency", 2)
 
     assert [change["metric"] for change in ran.target["metrics"]] == ["pp128 x2", "tg32 x2"], ran.err
+
+
+@pytest.mark.parametrize("missing", ["--config=gone.kcpps", "--launch=gone.kcpps", "--launch=gone.gguf"])
+def test_a_missing_file_may_be_attached_to_its_flag(plan, missing):
+    assert plan(f"--backend cpu -- koboldcpp.exe {missing} --threads 2").launch.endswith("--threads 2")

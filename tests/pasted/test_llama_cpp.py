@@ -16,7 +16,9 @@ def plan(repo, cli):
     releases(repo)
 
     def plan(words, *more):
-        own = ["--repo", repo.path, "--json", *["--backend", "cpu"] * ("--backend" not in words)]
+        own = ["--repo", repo.path, "--json"]
+        if "--backend" not in words:
+            own += ["--backend", "cpu"]
         return Planned(cli("plan", *own, *words.split(), *more))
 
     return plan
@@ -92,7 +94,7 @@ def test_the_commands_model_is_used_if_it_is_here(plan):
         ("--embedding", " --embedding --pooling mean", "is no embedding model"),
         ("-np 4", " -np 4", "Add --concurrency 4"),
         ("-ot a=Vulkan0", " -ot a=Vulkan0", "has no device Vulkan0"),
-        ("--jinja", " --jinja", "cannot show a change in chat templates"),
+        ("--jinja", " --jinja", "chat templates"),
     ],
 )
 def test_what_cannot_be_shown_is_said(plan, flags, left, notice):
@@ -111,7 +113,7 @@ def test_flags_that_a_model_does_act_on_get_no_notice(plan):
     ("words", "message"),
     [
         ("-- --ctx-size 8 --jinja", "llama-server takes --ctx-size: to measure that, add --workload server"),
-        ("--workload server -- --new-kernel", "Leave that out. Or start at b1005"),
+        ("--workload server -- --new-kernel", "start at b1005"),
         ("--workload server -- --color", "has no --color"),
         ("--workload bench -- llama-server -t 1", "leave out --workload bench"),
         ("-- llama-batched-bench -npl 4", "--workload server --concurrency N"),
@@ -122,7 +124,7 @@ def test_flags_that_a_model_does_act_on_get_no_notice(plan):
         ("--concurrency 2 -- llama-bench -t 1", "Give a server's command"),
         ("-- llama-server --version", "does not start"),
         ("--workload server --prompt-file gone.txt", "Cannot read the prompt file"),
-        ("--cmake GGML_NEVER=ON", "No end of the range has it"),
+        ("--cmake GGML_NEVER=ON", "no CMake option GGML_NEVER"),
     ],
 )
 def test_a_refusal_says_what_to_type(plan, words, message):

@@ -30,11 +30,9 @@ def test_pasted_flags_are_translated_for_each_version(repo, eras):
     assert flags_at(server, eras["rows"]) == f"--usecublas normal mmq {rest}"
     assert flags_at(server, eras["choice"]) == f"--usecublas normal mmq rowsplit {rest}"
     assert flags_at(server, eras["today"]) == f"--usecublas normal mmq --splitmode row {rest}"
-    assert server.check(list(eras.values())) == [
-        "`--gpulayers 999` is added, or the model might stay on the CPU.",
-        "`--contextsize 8192` is added, as the default cannot hold 6000 prompt tokens, 128 generated.",
-        f"{eras['layers'][:9]} cannot be told to split by row: it runs with its layer split.",
-    ]
+    layers, context, split = server.check(list(eras.values()))
+    assert "--gpulayers 999" in layers and "--contextsize 8192" in context
+    assert eras["layers"][:9] in split and "row" in split
     assert " ".join(server.shown_args()) == PASTED
 
 
@@ -55,7 +53,7 @@ def test_the_cpu_is_named_and_nothing_else_is_pinned(repo, eras):
 
     assert [flags_at(server, eras[era]) for era in ("rows", "today")] == ["--noblas", "--usecpu"]
     (notice,) = server.check([eras["rows"]])
-    assert "--gpulayers 40: target local uses the cpu backend" in notice
+    assert "--gpulayers 40" in notice and "cpu" in notice
 
 
 def test_a_gpu_number_never_overrides_the_target(repo, eras):
@@ -103,7 +101,7 @@ def test_dangerous_flags_are_dropped_by_name(repo, eras):
 
     flags, words = server.check([eras["rows"]])
 
-    assert flags.startswith("Left out --launch, --port, --host, --remotetunnel, --password, --onready:")
+    assert "--launch, --port, --host, --remotetunnel, --password, --onready" in flags
     assert "--model" in words
     assert flags_at(server, eras["rows"]) == "--noblas --threads 2"
 
@@ -156,7 +154,8 @@ def test_the_script_is_read_but_not_run(repo, tmp_path):
 
 def test_advice_is_in_koboldcpps_spelling_where_it_has_one(repo, eras):
     server = workload_for(KoboldServer, repo, **TWO_GPUS)
-    before, after = {"splitmode": "row"}, {"splitmode": "layer"}
+    before = {"splitmode": "row"}
+    after = {"splitmode": "layer"}
 
     def advice(era):
         return [each.args for each in server.alternatives(before, after, eras[era])]

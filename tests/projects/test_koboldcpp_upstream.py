@@ -26,7 +26,8 @@ def bench_for(repo):
         repo.git("checkout", "-q", "upstream")
         repo.commit("Tune", llama.speed(1, 1))
         repo.git("checkout", "-q", "main")
-        merge, server = repo.merge("upstream"), workload_for(KoboldServer, repo, args)
+        merge = repo.merge("upstream")
+        server = workload_for(KoboldServer, repo, args)
         merged = merged_llama_cpp(server, parent, [merge], metric, {"threads": "3"})
         words = merged.benchmark.describe(merged.bad).split()[3:]
         return merged.metric, dict(zip(words[::2], words[1::2], strict=True))

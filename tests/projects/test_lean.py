@@ -77,7 +77,7 @@ def gpu(tmp_path):
 
 
 def compiled(library="libggml-cuda.so"):
-    """What each stored build holds: kernels by their number, and files by their name."""
+    """Return what each stored build holds: kernels by their number, and files by their name."""
     listings = (
         subprocess.check_output(["nm", "-C", "--defined-only", path], text=True)
         for path in home().glob(f"builds/*/*/files/{library}")

@@ -10,7 +10,8 @@ from tests.support import llama_standin as llama
 from tests.support.gpus import Card, Machine
 
 BENCH = "tools/llama-bench/llama-bench.cpp"
-INTEGERS, SWITCH = "auto p = split<int>(argv[++i]);", "auto p = split<bool>(argv[++i]);"
+INTEGERS = "auto p = split<int>(argv[++i]);"
+SWITCH = "auto p = split<bool>(argv[++i]);"
 OLD = {"-b": INTEGERS, "-t": INTEGERS, "-ngl": INTEGERS, "-fa": SWITCH, "-mmp": SWITCH, "-dio": SWITCH}
 OLD |= {"-r": "params.reps = std::stoi(argv[++i]);", "-sm": 'm = argv[++i]; m == "layer"; m == "row";'}
 NEW = OLD | {"-ub": INTEGERS, "-lm": "argv[++i];", "-fa": "argv[++i]; FLASH_ATTN_TYPE_AUTO;"}

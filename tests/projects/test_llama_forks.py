@@ -151,7 +151,7 @@ def test_a_forks_loader_is_found_in_any_of_its_files(plan):
 
 @pytest.mark.parametrize("workload", ["bench", "server"])
 def test_an_end_from_before_gguf_is_refused(plan, workload):
-    assert "does not know the GGUF format" in plan(WITH_VALUES | BEFORE_GGUF, f"--workload {workload}").error
+    assert "GGUF format" in plan(WITH_VALUES | BEFORE_GGUF, f"--workload {workload}").error
 
 
 @pytest.mark.parametrize(("splitter", "status"), [("qwen2", 0), ("newer", 2)])

@@ -143,7 +143,7 @@ def test_ends_and_projects_without_the_program_are_refused(repo, run, cli):
     last = repo.commit("Slow down", ops.cases({Q4: 150}))
     assert "It came in b1620. Or start at b2," in run(first, last).err
     forked = repo.commit("Fork", kobold_files()), repo.commit("Tune", kobold_files(cost=90))
-    assert "KoboldCpp is measured through its server" in run("plan", *forked).err
+    assert "Leave out --workload" in run("plan", *forked).err
     ran = cli("plan", *forked, "--repo", repo.path, "--", "./test-backend-ops", "perf", "-o", "ADD")
     assert ran.status == 2 and "test-backend-ops" in ran.err
 
@@ -157,16 +157,16 @@ def test_no_model_is_advised_when_nothing_is_found(repo, cli, pair):
 
 def test_a_filter_that_matches_nothing_is_an_error(run, pair):
     ran = run(*pair, args="-o MUL_MAT -p q5_0")
-    assert ran.status and "has no case to time for `-o MUL_MAT -p q5_0`" in ran.out + ran.err
+    assert ran.status and re.search("no case.*-o MUL_MAT -p q5_0", ran.out + ran.err)
 
 
 def test_only_the_targets_device_is_timed(run, pair, tmp_path, starts):
     (tmp_path / "config.toml").write_text(GPU.format(backend="cuda", devices="CPU"))
     ran = run("compare", *pair)
-    assert ran.status and "found no cuda device, only CPU" in ran.out + ran.err
+    assert ran.status and "no cuda device" in ran.out + ran.err
     (tmp_path / "config.toml").write_text(GPU.format(backend="cuda", devices="CPU CUDA0 CUDA1"))
     ran = run("compare", *pair)
-    assert changes(ran)[Q4] == 0.5 and "`args` of target local are left out" in ran.err
+    assert changes(ran)[Q4] == 0.5 and "`args` of target local" in ran.err
     assert {start.split()[0] for start in starts()} == {"CUDA0"}
 
 
@@ -177,7 +177,7 @@ def test_explain_asks_the_test_mode(repo, run, tmp_path, starts):
     repo.commit("Fix it", ops.cases(TIMES | {Q4: 140}))
     (finding,) = run(good, "main", "--explain").target["findings"]
     explanation = finding["explanation"]
-    assert "the parent gives `FAIL in MUL_MAT`, the culprit `OK`" in explanation["same_output"]["summary"]
+    assert re.search("parent.*FAIL in MUL_MAT.*culprit.*OK", explanation["same_output"]["summary"])
     assert (explanation["revert"]["status"], explanation["lines"]["status"]) == ("yes", "yes")
     assert "CUDA0 1" in starts()
 

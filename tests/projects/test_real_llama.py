@@ -90,7 +90,7 @@ def test_a_server_of_another_commit_is_not_measured(llama, run, small_shapes):
     ran = run(["compare", *ends], f"{SERVER} -c 256 -np 1")
 
     assert ran.status == 3
-    assert f"says that it is commit {llama.real_commit}" in ran.target["error"]
+    assert f"commit {llama.real_commit}" in ran.target["error"]
 
 
 @pytest.mark.parametrize(

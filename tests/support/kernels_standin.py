@@ -50,7 +50,10 @@ EVERYTHING = "1 2 201 202 601 602 801 802 norm sort"
 
 
 def dispatch(kernel="Q4_0"):
-    """With `-fa 1` it sorts, and calls a wider kernel. Nothing fails if a kernel does no work."""
+    """Return the file that calls the kernels. With `-fa 1` it sorts, and calls a wider one.
+
+    Nothing fails if a kernel does no work.
+    """
     return {
         f"{FOLDER}/ggml-cuda.cu": f"""#include "mmq.cuh"
 int ran;

@@ -8,7 +8,8 @@ import json
 
 from tests.support import llama_standin
 
-_VALUE, _NONE = "[](common_params & params, int value) {}", "[](common_params & params) {}"
+_VALUE = "[](common_params & params, int value) {}"
+_NONE = "[](common_params & params) {}"
 
 
 def option(names, more="", *, value=True, body=""):
@@ -66,13 +67,14 @@ def releases(repo):
 
 class Planned:
     def __init__(self, ran):
-        self.status, self.error = ran.status, " ".join(ran.err.split())
+        self.status = ran.status
+        self.error = " ".join(ran.err.split())
         self.plan = {} if ran.status else ran.result
         self.notices = " ".join(self.plan.get("notices", ()))
 
     @property
     def launch(self):
-        """Without the model, which is the first flag."""
+        """The planned command without the model, which is the first flag."""
         assert not self.status, self.error
         program, _, rest = self.plan["targets"][0]["workload"].partition(".gguf")
         return f"{program.split()[0]}{rest}".partition("  #")[0]

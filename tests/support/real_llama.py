@@ -89,7 +89,8 @@ def server_parser(program):
 
 class RealLlama:
     def __init__(self, repo, bench, server):
-        self.repo, self.records = repo, repo.path.parent / "records"
+        self.repo = repo
+        self.records = repo.path.parent / "records"
         self.records.mkdir()
         # The programs are of one package, and llama-bench has no --version.
         self.real_commit = re.search(r"version: .*?\b([0-9a-f]{7,40})\)", printed(server, "--version"))[1]

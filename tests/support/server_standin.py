@@ -60,7 +60,8 @@ def complete(fields):
     counted = 1 if FAULT == "stops" else fields["n_predict"]
     steps = counted - 1
     if FAULT == "counts steps":  # as from b1413 to b1777
-        steps = counted = max(counted, 3)
+        counted = max(counted, 3)
+        steps = counted
     prompt_seconds = read * PROMPT_SECONDS
     generation_seconds = steps * STEP_SECONDS
     time.sleep(prompt_seconds + generation_seconds)

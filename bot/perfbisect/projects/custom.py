@@ -48,7 +48,7 @@ class CommandBuild(BuildSource):
             raise BadInput("A custom project needs project.build, project.keep and [workload] in its config.")
         for pattern in self.table.keep:
             if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
-                raise BadInput(f"project.keep: {pattern!r} is outside the checkout. Use a relative path.")
+                raise BadInput(f"project.keep: {pattern!r} is outside the checkout.", "Use a relative path.")
         return []
 
     def build(self, context: BuildContext) -> BuildInfo:

@@ -18,7 +18,7 @@ from perfbisect.machine.targets import Target
 from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, compilers, required_versions
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.script import SCRIPT
-from perfbisect.projects.lean.build import LINKER_FLAGS, LeanBuild, wants_lean_builds
+from perfbisect.projects.lean import LINKER_FLAGS, LeanBuild, wants_lean_builds
 from perfbisect.system import host
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Workload
@@ -75,7 +75,7 @@ class MakeBuild(BuildSource):
 
     def toolchain(self) -> Mapping[str, str]:
         if host.IS_WINDOWS:
-            raise BadInput(f"KoboldCpp is not built from source on Windows. Use WSL2.{OR_RELEASES}")
+            raise BadInput("KoboldCpp is not built from source on Windows.", f"Use WSL2.{OR_RELEASES}")
         shell = self.target.shell
         versions = dict(required_versions(shell, ["make", *compilers(self.target.backend)], OR_RELEASES))
         # glslc is optional, since a tree holds its compiled shaders, or else a glslc of its own.
@@ -86,18 +86,18 @@ class MakeBuild(BuildSource):
 
     def check(self, commits: Sequence[str]) -> list[str]:
         if self.target.backend not in _LIBRARIES:
-            raise BadInput(f"KoboldCpp has no {self.target.backend} backend. Try --backend vulkan.")
+            raise BadInput(f"KoboldCpp has no {self.target.backend} backend.", "Try --backend vulkan.")
         switch = _LIBRARIES[self.target.backend].switch
         for commit in commits:
             makefile = self.repository.read(commit, "Makefile") or ""
             if re.search(r"^koboldcpp:", makefile, re.MULTILINE) and "koboldcpp_default" not in makefile:
                 raise BadInput(
-                    f"At {commit[:9]}, KoboldCpp cannot load GGUF models. Start from v1.41 or later."
+                    f"At {commit[:9]}, KoboldCpp cannot load GGUF models.", "Start from v1.41 or later."
                 )
             if switch and switch not in makefile:
                 raise BadInput(
-                    f"At {commit[:9]}, KoboldCpp has no {self.target.backend} backend yet. "
-                    "Start from a later version, or choose another --backend."
+                    f"At {commit[:9]}, KoboldCpp has no {self.target.backend} backend yet.",
+                    "Start from a later version, or choose another --backend.",
                 )
         return []
 

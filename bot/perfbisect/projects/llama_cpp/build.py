@@ -15,7 +15,7 @@ from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
 from perfbisect.options import BuildOptions
-from perfbisect.projects.lean.build import LINKER_FLAGS, LeanBuild, wants_lean_builds
+from perfbisect.projects.lean import LINKER_FLAGS, LeanBuild, wants_lean_builds
 from perfbisect.projects.llama_cpp.blind_spots import uses_rpc
 from perfbisect.projects.llama_cpp.ninja import NinjaBuild
 from perfbisect.projects.llama_cpp.programs import program_name
@@ -106,8 +106,8 @@ class CMakeBuild(BuildSource):
         for name, lacking in commits_lacking.items():
             if set(lacking) == set(commits):
                 raise BadInput(
-                    f"At {lacking[-1][:9]}, llama.cpp has no CMake option {name}, and would ignore it. "
-                    "No end of the range has it: correct it or leave it out."
+                    f"At {lacking[-1][:9]}, llama.cpp has no CMake option {name}, and would ignore it.",
+                    "No end of the range has it: correct it or leave it out.",
                 )
             notices.append(
                 f"{lacking[0][:9]} has no CMake option {name}. It is applied to the commits that have it, so "

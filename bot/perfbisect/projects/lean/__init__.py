@@ -1,1 +1,0 @@
-"""Lean builds of ggml's projects: compile only the code that a workload runs."""
