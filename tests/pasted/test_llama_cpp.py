@@ -80,7 +80,7 @@ def test_the_commands_model_is_used_if_it_is_here(plan):
     assert "own model, hf:a/b/c.gguf" in named.notices and "cannot show" not in named.notices
     assert plan("b1001 b1008 --model generated:dense -- -m mine.gguf").model.startswith("generated")
     planned = plan("b1001 b1008 -- -m /home/someone/Big-30B-A3B-UD-Q4_K_XL.gguf -fa 1")
-    assert planned.model.startswith("random") and "someone" not in planned.notices
+    assert planned.model.startswith("generated-default") and "someone" not in planned.notices
     assert "is not on this machine" in planned.notices and "generated:moe-q4_k_m" in planned.notices
 
 

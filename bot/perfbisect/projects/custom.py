@@ -16,8 +16,8 @@ from perfbisect.system import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
 from perfbisect.workloads.repetitions import RowHistory
-from perfbisect.workloads.row_notes import KnownRows
-from perfbisect.workloads.workload import Reading, Workload
+from perfbisect.workloads.row_notes import KnownRows, RowNotes
+from perfbisect.workloads.workload import Reading, Settings, Workload
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
 _MISSING = re.compile(
@@ -87,7 +87,7 @@ class CommandWorkload(Workload):
         shell = _with_own_libraries(shell, build)
         try:
             return launch_command(
-                self.config.workload, build.folder, shell, timeout, words, self._recurring, build.identity
+                self.config.workload, build.folder, shell, timeout, words, self._row_history, build.identity
             )
         except Broken as failure:
             if _MISSING.search(failure.log):
@@ -98,11 +98,11 @@ class CommandWorkload(Workload):
     def describe(self, commit: str) -> str:
         return command_line(self.config.workload, self.shown_args())
 
-    def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
-        return self._known_rows.names(settings)
+    def known_names(self, metrics: Collection[str], notes: RowNotes | Settings) -> Mapping[str, str]:
+        return self._known_rows.names(notes)
 
     @cached_property
-    def _recurring(self) -> RowHistory:
+    def _row_history(self) -> RowHistory:
         return RowHistory()
 
     @cached_property

@@ -24,7 +24,15 @@ from perfbisect.projects.llama_cpp.ops_program import (
 from perfbisect.projects.names import OPS
 from perfbisect.projects.pasted import with_environment
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.workload import MEMORY_METRICS, MemoryWatch, Reading, Workload, wanted_resources
+from perfbisect.workloads.row_notes import RowNotes
+from perfbisect.workloads.workload import (
+    MEMORY_METRICS,
+    MemoryWatch,
+    Reading,
+    Settings,
+    Workload,
+    wanted_resources,
+)
 
 _CASE = re.compile(r"[A-Z][A-Z\d_]*\([^()]*\)")
 _OPERATION_OR_CASE = re.compile(r"(\w+)(\([^()]*\))?")
@@ -89,7 +97,7 @@ class BackendOps(Workload):
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         return ("-o", metric) if _CASE.fullmatch(metric) else ()
 
-    def known_names(self, metrics: Collection[str], settings: Mapping[str, str] = {}) -> Mapping[str, str]:
+    def known_names(self, metrics: Collection[str], notes: RowNotes | Settings) -> Mapping[str, str]:
         """Name each case by the text that it first had in this run."""
         first_texts = self._first_texts
         taken = {first_texts[name] for name in metrics if name in first_texts}
