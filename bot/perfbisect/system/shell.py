@@ -161,13 +161,11 @@ class Shell:
         *,
         timeout: float,
         on_poll: PidCallback | None = None,
-        watch: PidCallback | None = None,
     ) -> Finished:
         """Run a command to its end, and raise `Broken` if it passes a limit.
 
         `on_poll` is called with its pid 20 times a second.
         """
-        on_poll = on_poll or watch
         with self.start(command, cwd, timeout=timeout) as process:
             while not process.wait(_POLL_SECONDS):
                 if on_poll:
