@@ -1,16 +1,17 @@
 """Makes the command that `--from` stands for: the bug report's, with the user's own words on top."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from perfbisect.bug_reports.reading import OwnWords, Reading
-from perfbisect.bug_reports.text import MAX_BYTES
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of
 from perfbisect.github.from_report import read_report
 from perfbisect.github.issues import names_an_issue, read_issue
 from perfbisect.inputs.addresses import split_range
+from perfbisect.inputs.report_reading import OwnWords, Reading
+from perfbisect.inputs.report_text import MAX_BYTES
 from perfbisect.options import Options, field_name
 from perfbisect.projects.kinds import read_command
 from perfbisect.projects.pasted import file_here
@@ -29,8 +30,9 @@ def command_from_report(
     versions: list[str] = []
     for operand in operands:
         versions += split_range(operand) or [operand]
-    reading = read_report(text, written, config, OwnWords(options, versions, has_flags="--" in words))
-    command = _combined_command(words, options, reading)
+    own = OwnWords(options, versions, "--" in words, has_command=bool(read_command(options.args).program))
+    reading = read_report(text, written, config, own)
+    command = _combined_command(words, own, reading)
     if reading.doubts:
         lines = [
             "The report cannot be read without a guess.",
@@ -48,29 +50,29 @@ def _load_report(source: str) -> tuple[str, str | None]:
     path = file_here(source)
     if not path and names_an_issue(source):
         return read_issue(source)
-    if not path and not Path(source).exists():
+    if not path and not os.path.lexists(source):
         raise BadInput(
-            f"There is no report at {source[:200]}. Give a text file, OWNER/REPO#NUMBER or the URL of an issue."
+            f"There is no report at {source[:200]}. Give a text file, "
+            "OWNER/REPO#NUMBER or the URL of an issue."
         )
     return read_input_text(path or Path(source), "report", MAX_BYTES), None
 
 
-def _combined_command(words: Sequence[str], options: Options, reading: Reading) -> list[str]:
-    own = _without_from(words)
+def _combined_command(words: Sequence[str], own: OwnWords, reading: Reading) -> list[str]:
+    own_words = _without_from(words)
     command = []
-    if own and own[0] in ("run", "plan"):
-        command.append(own.pop(0))
-    command += [*reading.versions, *own]
+    if own_words and own_words[0] in ("run", "plan"):
+        command.append(own_words.pop(0))
+    command += [*reading.versions, *own_words]
 
-    has_own_program = bool(read_command(options.args).program)
     for option, value in reading.options.items():
-        is_given = getattr(options, field_name(option)) is not None
-        is_implied = option == "--workload" and has_own_program
+        is_given = getattr(own.options, field_name(option)) is not None
+        is_implied = option == "--workload" and own.has_command
         if not is_given and not is_implied:
             command += [option, value]
 
     # A whole command of the user's replaces all of the report's flags.
-    args = list(options.args) if has_own_program else _merged_flags(reading.args_to_show, options.args)
+    args = own.options.args if own.has_command else _merged_flags(reading.args_to_show, own.options.args)
     if args:
         command += ["--", *args]
     return command

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from perfbisect.commands.model import checked_model
 from perfbisect.errors import BadInput
-from perfbisect.git.packages import named_backend
 from perfbisect.machine.targets import Target, resolve_targets
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.commit_range import CommitRange
+from perfbisect.projects.kinds import named_backend
 from perfbisect.request import Request
 from perfbisect.workloads.workload import Workload
 

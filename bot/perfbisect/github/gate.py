@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import get_args
 from urllib.parse import quote
 
-from perfbisect.bug_reports.reading import OwnWords, Reading
 from perfbisect.config import Config, find_config, load_config, read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.github.actions import (
@@ -39,6 +38,7 @@ from perfbisect.github.issues import IssueThread, issue_text
 from perfbisect.github.plan import JobPlan, job_matrix, make_job_plan, served_targets
 from perfbisect.github.trust import NotAccepted
 from perfbisect.github_client import ApiError, GitHubClient
+from perfbisect.inputs.report_reading import OwnWords, Reading
 from perfbisect.options import Backend
 from perfbisect.quantities import format_duration
 from perfbisect.report.document import plural

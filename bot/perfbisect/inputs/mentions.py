@@ -5,10 +5,11 @@ other things, so there only the forms that are rarely anything else count.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
+from itertools import islice
 
 from perfbisect.errors import BadInput
 from perfbisect.git.naming import HASH, Naming
@@ -26,6 +27,7 @@ from perfbisect.inputs.lookup import (
     split_ancestry,
 )
 from perfbisect.inputs.packages import packages_in
+from perfbisect.inputs.report_text import Field, ReportText
 
 
 class Form(Enum):
@@ -258,3 +260,171 @@ def _name_of_page(url: re.Match[str]) -> str:
         return name_in_url(url[0]) or ""
     except BadInput:
         return ""  # It links to an issue, say.
+
+
+# In a bug report
+
+# Projects build their patterns from these. See `mentions_in_report` for the names of the groups.
+WHOLE_HASH = rf"{HASH}(?![0-9a-z])"
+BUILD_NUMBER = r"(?!0|202\d\b(?! \())\d{4,5}(?![.,]?\w)"
+UNIT = (
+    r"(?! - )\W{0,3}(?:[tk]o?k?(?:en)?s? ?/|tps|it/|[mn]?s\b|sec|min|[kmgt]i?b|[bkx]\b|%|bpw|tok"
+    r"|[mg]hz|mt/s|v\b|context|ctx|prompt|word|char|xt|ti\b)"
+)
+_MIXED_HASH = rf"(?=[0-9]{{0,39}}[a-f])(?=[a-f]{{0,39}}[0-9]){WHOLE_HASH}"
+_PULL_NUMBER = r"(?P<pull>\d{3,6})\b"
+_OF_ANY_PROJECT = (
+    rf"(?:/commits?/|/compare/|/tree/|(?<=\w)\.\.\.?)(?P<hash>{WHOLE_HASH})",
+    # A part of a UUID, a digest or a file's address is no commit.
+    rf"(?<![\w=])(?<!blob/)(?<!assets/)(?<!sha256:)(?<!-[0-9a-f]{{4}}-)(?P<hash>{_MIXED_HASH})"
+    r"(?!-[0-9a-f]{4}-)",
+    rf"(?:\[[^\]\n]{{0,12}}\]\()?https?://[\w./-]{{1,80}}?/(?P<project>[\w.-]+)/pull/{_PULL_NUMBER}",
+    rf"(?:(?<![\w&/])#|\b(?:pr|pull request) ?#?){_PULL_NUMBER}",
+)
+_OTHER_VERSION = r"(?<![\w./-])(?P<other>v?\d{1,3}\.\d{1,3}\.\d{1,4}|v\d{1,3}\.\d{1,3}|b\d{4,5})(?!\.?\d)"
+_BARE_NUMBER = rf"(?<![\w.,:/=#-])v?(?P<bare>{BUILD_NUMBER})(?!{UNIT}| ?(?:to|->|→|-|vs\.?) ?\d+{UNIT})"
+_OWNERS_OF_NUMBERS = (
+    r"driver|windows|bios|kernel|msvc|macos|ubuntu|android|nvidia-smi|rtx|gtx|rx|radeon|ryzen|epyc|xeon"
+    r"|core|ddr\d|port|ada"
+)
+_ENDS_IN_A_FLAG = re.compile(r"(?<!\S)`?--?[a-z][\w-]* $")
+_GRAPHICS_CARD = re.compile(r"[1-5]0[5-9]0|1660|1650")
+_SIGN_OF_A_LOG = re.compile(r" = |namespace\(|ctxlimit|\w_\w+[:=]|speed:|time:")
+_MOST_ON_A_LINE = 20
+_CHARACTERS_OF_CONTEXT = 100
+# A whole hash would be fetched from the server, which has those of every fork too.
+_HASH_DIGITS_USED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportMention(Mention):
+    line: int  # This is an index into the report's lines.
+    span: range
+    printed_build: str | None = None  # It stands beside the hash that is the name.
+    bare_number: str | None = None  # The reporter wrote only this.
+
+    @property
+    def is_sure(self) -> bool:
+        """Tell whether it is surely meant as a version of the project."""
+        return self.form in (Form.PRINTED, Form.HASH, Form.NAME)
+
+    @property
+    def shown(self) -> str:
+        """Return the version in a form that the reporter would recognise."""
+        if self.printed_build:
+            return f"{self.name} as {self.printed_build}"
+        return self.bare_number or self.name
+
+
+def mentions_in_report(
+    report: ReportText, naming: Naming, own_patterns: Sequence[str]
+) -> Iterator[ReportMention]:
+    """Yield every word of a report that looks like a version, whether or not it is one of the project's.
+
+    `own_patterns` find the project's versions in lower case, and the earlier one wins where two overlap.
+    Their groups are `hash`, `build`, `release`, `short` for a release without its major version, `fork` for
+    a fork's suffix, and `named` for a word before a release that says that it is one.
+    """
+    anywhere = [re.compile(pattern) for pattern in (*own_patterns, *_OF_ANY_PROJECT)]
+    in_prose = [*anywhere, re.compile(_OTHER_VERSION)]
+    if naming.build_numbers:
+        in_prose.append(re.compile(_BARE_NUMBER))
+    for number, line in enumerate(report.lines):
+        patterns = in_prose if line.is_prose else anywhere
+        taken: list[range] = []
+        for pattern in patterns:
+            for found in islice(pattern.finditer(line.text.lower()), _MOST_ON_A_LINE):
+                if any(found.start() < span.stop and span.start < found.end() for span in taken):
+                    continue
+                if mention := _Match(report, naming, number, found).mention():
+                    taken.append(mention.span)
+                    yield mention
+
+
+class _Match:
+    """A match of a pattern in a report, whose surrounding words decide whether it is a version."""
+
+    def __init__(self, report: ReportText, naming: Naming, number: int, found: re.Match[str]) -> None:
+        self._report = report
+        self._naming = naming
+        self._number = number
+        self._line = report.lines[number]
+        self._found = found
+        self._groups = {name: text for name, text in found.groupdict().items() if text}
+        self._before = found.string[max(0, found.start() - _CHARACTERS_OF_CONTEXT) : found.start()]
+
+    def mention(self) -> ReportMention | None:
+        groups = self._groups
+        if "other" in groups:
+            return self._other_version(groups["other"])
+        if "short" in groups:
+            return self._short_release(groups["short"])
+        if "bare" in groups:
+            return self._bare_number(groups["bare"])
+        if "pull" in groups:
+            return self._pull_request(groups["pull"])
+        if "release" in groups:
+            return self._release(groups["release"])
+        if "hash" in groups:
+            return self._hash(groups["hash"][:_HASH_DIGITS_USED], groups.get("build"))
+        return self._build(groups["build"])
+
+    def _as(self, name: str, form: Form) -> ReportMention:
+        return ReportMention(name, form, line=self._number, span=range(*self._found.span()))
+
+    def _other_version(self, version: str) -> ReportMention | None:
+        # Most are of the reporter's system, or number a section.
+        if self._line.field == Field.TITLE or version[0] in "vb" or self._report.other_project:
+            return self._as(version, Form.FOREIGN)
+        return None
+
+    def _short_release(self, number: str) -> ReportMention | None:
+        release = f"{self._naming.major}.{number}"
+        if "named" in self._groups and self._line.is_prose:
+            return self._as(release, Form.NAME)
+        if self._line.field == Field.TITLE:
+            return replace(self._as(release, Form.LOOSE), bare_number=number)
+        return None
+
+    def _bare_number(self, number: str) -> ReportMention | None:
+        is_a_size = int(number) % 256 == 0 or int(number) % 1000 == 0
+        is_hardware = _GRAPHICS_CARD.fullmatch(number) or self._line.field in (Field.HARDWARE, Field.MODEL)
+        if is_a_size or is_hardware or self._is_anothers_number() or _ENDS_IN_A_FLAG.search(self._before):
+            return None
+        return replace(self._as(f"b{number}", Form.LOOSE), bare_number=number)
+
+    def _pull_request(self, number: str) -> ReportMention | None:
+        if self._line.is_printed and self._line.field != Field.FIRST_BAD:
+            return None
+        if "project" in self._groups:
+            own_names = any_of(self._report.vocabulary.project_names)
+            is_own = bool(re.fullmatch(own_names, self._groups["project"]))
+        else:
+            is_own = not self._report.other_project
+        return self._as(f"#{number}", Form.PULL_REQUEST if is_own else Form.FOREIGN)
+
+    def _release(self, release: str) -> ReportMention | None:
+        may_be_a_figure = _SIGN_OF_A_LOG.search(self._before) or not self._line.is_prose
+        if may_be_a_figure and "named" not in self._groups:
+            return None
+        if "fork" in self._groups:
+            return self._as(release + self._groups["fork"], Form.FOREIGN)
+        return self._as(release, Form.PRINTED if "welcome to" in self._before else Form.NAME)
+
+    def _hash(self, digits: str, build: str | None) -> ReportMention:
+        if not build:
+            return self._as(digits, Form.HASH)
+        mention = self._as(digits, Form.PRINTED)
+        # A build from a shallow clone counts from 1, so a low number means nothing.
+        if len(build) <= 3:
+            return mention
+        return replace(mention, printed_build=f"b{build}")
+
+    def _build(self, number: str) -> ReportMention:
+        if self._found[0].startswith(("build", "version", "release")) and self._is_anothers_number():
+            return self._as(number, Form.FOREIGN)
+        return self._as(f"b{number}", Form.NAME)
+
+    def _is_anothers_number(self) -> bool:
+        owners = any_of([_OWNERS_OF_NUMBERS, *self._report.vocabulary.other_owners_of_builds])
+        return bool(re.search(rf"\b{owners}\b[^,;.]{{0,25}}$", self._before))

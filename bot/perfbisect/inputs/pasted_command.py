@@ -15,9 +15,6 @@ from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.packages import backend_of_packages
 from perfbisect.options import Backend
 
-# A command with only these flags prints something and ends.
-ONLY_PRINT = ("--version", "--help", "-h", "--list-devices")
-
 # These two stand among the words, for the end of a line and for an operator such as a pipe.
 _LINE_END = "\n"
 _COMMAND_END = "\0"
@@ -50,12 +47,11 @@ class PastedCommand:
     wrappers: tuple[str, ...] = ()  # These programs start it, and could change its speed.
     has_later_flags: bool = False  # Flags follow its end, so they are not among `args`.
     backend: Backend | None = None  # The program's path or image says that it was built for this.
-    package: str = ""
 
 
 @dataclass(frozen=True)
 class Programs:
-    """How one project's programs look in a command. Each function returns "" for anything else."""
+    """How one project's programs look in a command. A function returns "" if it finds no program."""
 
     # This returns today's name of the program that a word, such as a path, names.
     named: Callable[[str], str]
@@ -69,6 +65,8 @@ class Programs:
     file_prefix: str = ""
     # A file with one of these endings can be given in place of flags.
     settings_files: tuple[str, ...] = ()
+    # This tells whether a flag makes a program print something, such as its version, and end.
+    only_prints: Callable[[str], bool] = lambda _flag: False
 
 
 @dataclass(frozen=True)
@@ -125,6 +123,10 @@ class CommandReader:
                 return program
         return ""
 
+    def only_prints(self, flag: str) -> bool:
+        """Tell whether a flag makes a program print something, such as its version, and end."""
+        return any(programs.only_prints(flag) for programs in self._projects)
+
     def _read_words(self, given: Sequence[str], skips_left: int = _MOST_SKIPPED_COMMANDS) -> PastedCommand:
         # A continuation that was pasted into one line leaves its mark, or a space before the next flag.
         words = [word.lstrip() if is_flag(word.lstrip()) else word for word in given]
@@ -141,7 +143,7 @@ class CommandReader:
         later: list[str] = []
         if program or (args and is_flag(args[0])):
             args, later = _split_at_end_of_command(args)
-        only_prints = bool(program and args) and set(args) <= set(ONLY_PRINT)
+        only_prints = bool(program and args) and all(map(self.only_prints, args))
         if only_prints and self._find_program([*before, *later]):
             if not skips_left:
                 return PastedCommand(tuple(args), program)
@@ -157,7 +159,6 @@ class CommandReader:
             wrappers=tuple(name for name in earlier_programs if name in _WRAPPERS),
             has_later_flags=any(map(is_flag, later)),
             backend=backend_of_packages(" ".join(words[len(before) : start_of_args]), self._spellings),
-            package=" ".join(words[len(before) : start_of_args]),
         )
 
     def _find_program(self, words: Sequence[str]) -> tuple[str, int, int] | None:

@@ -150,10 +150,8 @@ def resolve_ends(
     Unless `ordered` is set, GOOD may be the newer one, and one name that is given twice is one commit.
     """
     bad = resolve(repository, bad_text, naming)
-    if good_text == bad_text and not ordered:
-        good = bad
-    else:
-        good = resolve(repository, good_text, naming, bad)
+    is_one_commit = good_text == bad_text and not ordered
+    good = bad if is_one_commit else resolve(repository, good_text, naming, bad)
     if ordered:
         _check_date_of_good(repository, good_text, good, bad)
     resolutions = [_resolution(good_text, good), _resolution(bad_text, bad)]

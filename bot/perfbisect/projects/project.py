@@ -1,6 +1,6 @@
 """What a kind of project gives to the code that knows no project: its workloads, builds and names."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from perfbisect.builds.published import PublishedBuild
@@ -12,8 +12,7 @@ from perfbisect.inputs.pasted_command import PastedCommand, Programs
 from perfbisect.models.header import Header
 from perfbisect.options import BuildOptions, Options, WorkloadOptions
 from perfbisect.projects.names import Kind, built_in_titles, facts_of
-from perfbisect.system import host
-from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload
+from perfbisect.workloads.workload import Settings, Workload
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Project:
 
     @property
     def home_url(self) -> str | None:
-        """The repository that is cloned when the user names none."""
+        """Return the repository that is cloned when the user names none."""
         return facts_of(self.kind).home_url
 
     def build_source(self, workload: Workload, options: BuildOptions) -> BuildSource:
@@ -74,13 +73,3 @@ class Project:
         """Tell whether the commit holds this project. Every commit holds a custom one."""
         markers = facts_of(self.kind).markers
         return not markers or any(repository.exists(commit, path) for path in markers)
-
-
-def is_lean(workload: Workload, options: BuildOptions, backends: Collection[str]) -> bool:
-    """By default on those backends, and on HIP if the target asks for it."""
-    backend, asked = workload.target.backend, workload.target.table.lean
-    chosen = asked is not False if backend in backends else backend == "hip" and bool(asked)
-    # Leaving code out may change load time and memory. Placeholders need an ELF linker.
-    return chosen and not (
-        options.full_builds or workload.options.metric in RESOURCE_METRICS or host.IS_MACOS or host.IS_WINDOWS
-    )

@@ -6,6 +6,7 @@ from pathlib import PureWindowsPath
 from perfbisect.git.naming import Naming, Package, Spelling
 from perfbisect.inputs.packages import package_of
 from perfbisect.inputs.pasted_command import Programs
+from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, Role
 from perfbisect.projects.names import OPS
 
 _ARCHIVE = re.compile(
@@ -101,4 +102,5 @@ PROGRAMS = Programs(
     image=_IMAGE.pattern,
     default_of_image=_default_of_image,
     file_prefix="llama",
+    only_prints=lambda flag: SERVER_FLAGS.has_role(flag, Role.ONLY_PRINTS),
 )

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from perfbisect.options import Options
-from perfbisect.projects.kinds import read_command
 from perfbisect.result import Reported
 
 _MOST_NAMED = 8
@@ -16,27 +15,25 @@ class OwnWords:
 
     options: Options = field(default_factory=Options)
     versions: Sequence[str] = ()
-    has_flags: bool = False  # `--` was given, even with nothing after it
-
-    @property
-    def has_command(self) -> bool:
-        return bool(read_command(self.options.args).program)
+    has_flags: bool = False  # They gave `--`, even with nothing after it.
+    has_command: bool = False  # What they gave after `--` names a program.
 
 
 @dataclass
 class Reading:
-    """A part in doubt has a placeholder in capitals, so a reading with doubts cannot be run."""
+    """The command that a report stands for. A part in doubt has a placeholder in capitals."""
 
     versions: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     args: list[str] = field(default_factory=list)
     reported: list[Reported] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    reasons: list[str] = field(default_factory=list)  # each with its own advice
-    flag_reasons: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)  # Each is a doubt with its own advice.
+    flag_reasons: list[str] = field(default_factory=list)  # These doubts share one piece of advice.
 
     @property
     def doubts(self) -> list[str]:
+        """Return why the command cannot be run as it is, and what the user has to add."""
         if not self.flag_reasons:
             return self.reasons
         advice = "Put the flags to use after `--`, or end with `--` to add none."
@@ -44,6 +41,7 @@ class Reading:
 
     @property
     def args_to_show(self) -> list[str]:
+        """Return the workload's arguments, with a placeholder if some are in doubt."""
         return [*self.args, "FLAGS"] if self.flag_reasons else self.args
 
     def doubt_option(self, option: str, placeholder: str, reason: str) -> None:
@@ -54,6 +52,7 @@ class Reading:
         self.flag_reasons.append(reason)
 
     def name_unused(self, what: str, names: Iterable[str]) -> None:
+        """Add a notice that lists things of the report that the run does not use, if there are any."""
         if text := listed(names):
             self.notices.append(f"Not used, {what}: {text}.")
 

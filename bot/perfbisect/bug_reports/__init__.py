@@ -1,1 +1,0 @@
-"""A stranger's bug report, read by rules."""
