@@ -193,7 +193,7 @@ class ReportText:
 
     @cached_property
     def other_project(self) -> str | None:
-        """Return a program built on the project that the report may be about. On the project's form it is not."""
+        """Return another program that the report may be about, unless it is on the project's own form."""
         if self.field(Field.VERSION):
             return None
         found = re.search(rf"\b{any_of(self.vocabulary.other_projects)}(?![a-z])", self.whole, re.I)
