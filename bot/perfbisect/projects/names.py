@@ -26,8 +26,6 @@ class ProjectFacts:
     development_branches: tuple[str, ...] = ()
     # Compiling needs these programs, besides the compilers.
     build_tools: tuple[str, ...] = ()
-    # This is the project that it merges from.
-    upstream: Kind | None = None
     # Its users state speeds in milliseconds per token.
     thinks_in_milliseconds: bool = False
 
@@ -48,7 +46,6 @@ FACTS: dict[str, ProjectFacts] = {
         markers=("koboldcpp.py",),
         development_branches=("concedo_experimental",),
         build_tools=("make",),
-        upstream="llama.cpp",
         thinks_in_milliseconds=True,
     ),
     "custom": ProjectFacts(title="a custom project"),
