@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from functools import cache
 from pathlib import Path
 
 from platformdirs import user_config_path, user_data_path
@@ -13,8 +14,14 @@ def home() -> Path:
     """Return the folder that holds all builds, models and runs. It need not exist yet."""
     chosen = os.environ.get("PERFBISECT_HOME")
     if chosen:
-        return Path(chosen).expanduser().resolve()
+        return _resolved(Path(chosen).expanduser().absolute())
     return user_data_path("perfbisect", appauthor=False)
+
+
+@cache
+def _resolved(path: Path) -> Path:
+    """Follow the links in a path only once, since a run asks for its home thousands of times."""
+    return path.resolve()
 
 
 def personal_config() -> Path:
