@@ -232,7 +232,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag("-fitt --fit-target", TOKEN_COUNT, setting="fit_target", column="fitt"),
         BenchFlag("-fitc --fit-ctx", TOKEN_COUNT, setting="fit_min_ctx", column="fitc"),
         BenchFlag(
-            "-embd --embeddings --embedding",
+            "-embd --embeddings",
             _BIT,
             about=Subject.EMBEDDINGS,
             setting="embeddings",

@@ -342,6 +342,3 @@ def _needed_flags(
             if name not in flags and dialect.spelling(name):
                 added[name] = _Addition((str(sizes.roomy_context),), "since a text is embedded in one batch")
     return added
-
-
-first_spelling = SERVER_FLAGS.passed_name
