@@ -14,9 +14,10 @@ from numpy.random import Generator
 
 from benchmarks import noise, shapes
 from benchmarks.shapes import Case, Shape
-from benchmarks.simulation import SimulatedMeasurer
-from perfbisect.stats.protocol import Goal, Node, Outcome, Shift
-from perfbisect.stats.search import search
+from benchmarks.simulation import SimulatedLab
+from perfbisect.search.outcome import Goal, Outcome, Shift
+from perfbisect.search.records import Variant
+from perfbisect.search.search import search
 
 Machine = Callable[[Generator, int], noise.Noise]
 
@@ -39,14 +40,14 @@ class Row:
     shape: Shape
     machine: Machine = any_machine
 
-    def prepare(self, seed: int) -> tuple[Case, SimulatedMeasurer, Goal]:
+    def prepare(self, seed: int) -> tuple[Case, SimulatedLab, Goal]:
         """Odd seeds mirror the history and look for a speed-up."""
         rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
         metrics = 2 if self.shape is shapes.a_step_in_each_metric else 1
         case = Case(rng, sign=-1 if seed % 2 else 1, metrics=metrics)
         self.shape(case)
-        measurer = SimulatedMeasurer(case.history, self.machine(rng, metrics), rng)
-        return case, measurer, Goal(find="faster" if seed % 2 else "slower")
+        lab = SimulatedLab(case.history, self.machine(rng, metrics), rng)
+        return case, lab, Goal(find="faster" if seed % 2 else "slower")
 
 
 ROWS = [
@@ -86,26 +87,27 @@ class Score:
 
 
 def score_search(row: Row, seed: int) -> Score:
-    case, measurer, goal = row.prepare(seed)
-    return judge(case, measurer, search(measurer, case.history.line, goal))
+    case, lab, goal = row.prepare(seed)
+    return judge(case, lab, search(lab, case.history, case.history.line, goal))
 
 
-def judge(case: Case, measurer: SimulatedMeasurer, outcome: Outcome) -> Score:
+def judge(case: Case, lab: SimulatedLab, outcome: Outcome) -> Score:
     """Right is the verdict with every finding and no other. A range that holds nobody guilty blames too."""
-    costs, line = case.history.costs, case.history.line
+    costs = case.history.costs
+    line = case.history.line
 
-    def covers(shift: Shift, metric: str, before: Node, after: Node) -> bool:
+    def covers(shift: Shift, metric: str, before: Variant, after: Variant) -> bool:
         return bool(shift.low <= (costs[after] - costs[before])[int(metric[1:])] <= shift.high)
 
     steps = outcome.steps
-    found = {(step.metric, step.nodes) for step in steps}
+    found = {(step.metric, step.commits) for step in steps}
     return Score(
         right=outcome.verdict in (case.verdict, *case.also_right) and found - case.optional == case.answer,
-        innocent=any(case.guilty.isdisjoint(step.nodes) for step in steps),
-        builds=len(measurer.built),
-        launches=measurer.launches,
+        innocent=any(case.guilty.isdisjoint(step.commits) for step in steps),
+        builds=len(lab.built),
+        launches=lab.launches,
         ends_covered=[covers(shift, metric, line[0], line[-1]) for metric, shift in outcome.ends.items()],
-        steps_covered=[covers(s.shifts[s.metric], s.metric, s.before, s.nodes[-1]) for s in steps],
+        steps_covered=[covers(s.shifts[s.metric], s.metric, s.before, s.commits[-1]) for s in steps],
     )
 
 
@@ -114,29 +116,37 @@ def score_plain(row: Row, seed: int) -> Score:
 
     It gives up when the ends are under `min_effect` apart, and skips to the nearest commit that runs.
     """
-    case, measurer, goal = row.prepare(seed)
+    case, lab, goal = row.prepare(seed)
     line = case.history.line
 
     def median(place: int) -> float | None:
         node = line[place]
-        if not measurer.build([node])[0] or node in case.history.crashing:
+        lab.build([node])
+        if node in case.history.unbuildable or node in case.history.crashing:
             return None
-        return statistics.median(case.sign * measurer.measure([node], "search")[node]["m0"] for _ in range(5))
+        for _ in range(5):
+            lab.launch([node], "search")
+        return statistics.median(case.sign * costs["m0"] for costs in lab.records().launches_of(node))
 
-    low, high = 0, len(line) - 1
-    good, bad = median(low) or 0.0, median(high) or 0.0
+    low = 0
+    high = len(line) - 1
+    good = median(low) or 0.0
+    bad = median(high) or 0.0
     if bad - good < goal.min_effect:
-        return Score(case.verdict == "not_reproduced", False, len(measurer.built), measurer.launches)
+        return Score(case.verdict == "not_reproduced", False, len(lab.built), lab.launches)
     untried = set(range(low + 1, high))
     while inside := [(abs(2 * place - low - high), place) for place in untried if low < place < high]:
         probe = min(inside)[1]
         untried.remove(probe)
-        if (cost := median(probe)) is not None:
-            low, high = (low, probe) if cost > (good + bad) / 2 else (probe, high)
+        cost = median(probe)
+        if cost is None:
+            continue
+        if cost > (good + bad) / 2:
+            high = probe
+        else:
+            low = probe
     named = tuple(line[low + 1 : high + 1])
-    return Score(
-        {("m0", named)} == case.answer, case.guilty.isdisjoint(named), len(measurer.built), measurer.launches
-    )
+    return Score({("m0", named)} == case.answer, case.guilty.isdisjoint(named), len(lab.built), lab.launches)
 
 
 def _scores(name: str, seed: int) -> tuple[Score, Score]:
@@ -172,7 +182,8 @@ def main() -> None:
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     print("| History | Right | Innocent | Builds | Launches | Ends covered | Steps covered ", end="")
     print("| Plain: right | Plain: innocent |\n|---" + "|--:" * 8 + "|")
-    all_ours, all_plain = list[Score](), list[Score]()
+    all_ours: list[Score] = []
+    all_plain: list[Score] = []
     with ProcessPoolExecutor() as pool:
         for name in (row.name for row in ROWS if options.only in row.name):
             ours, plain = zip(*pool.map(partial(_scores, name), seeds, chunksize=5), strict=True)
@@ -180,6 +191,9 @@ def main() -> None:
             all_ours += ours
             all_plain += plain
     print(_table_row("**all**", all_ours, all_plain))
+    launches = statistics.mean(score.launches for score in all_ours)
+    builds = statistics.mean(score.builds for score in all_ours)
+    print(f"\nA run takes {launches:.0f} launches and {builds:.1f} builds on average.")
 
 
 if __name__ == "__main__":

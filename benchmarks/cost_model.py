@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import noise
-from benchmarks.simulation import History, SimulatedMeasurer
-from perfbisect.stats.protocol import Goal, Node
-from perfbisect.stats.search import search
+from benchmarks.simulation import SimulatedHistory, SimulatedLab
+from perfbisect.search.outcome import Goal
+from perfbisect.search.records import Variant
+from perfbisect.search.search import search
 
 Program = frozenset[tuple[int, int]]  # each unit, with the version of its source
 
@@ -38,7 +39,8 @@ def programs(units: Container[int]) -> list[Program]:
     return found
 
 
-FULL, LEAN = programs(FULL_SECONDS), programs(LEAN_SECONDS)
+FULL = programs(FULL_SECONDS)
+LEAN = programs(LEAN_SECONDS)
 
 
 def on_all_cores(costs: Sequence[float]) -> float:
@@ -68,51 +70,61 @@ class Compiler:
 
 def expert_seconds(good: int, bad: int, culprit: int) -> float:
     """Both ends, then `git bisect run`. It is granted the right answer, and confirms nothing."""
-    compiler, tested = Compiler(FULL_SECONDS), [good, bad]
+    compiler = Compiler(FULL_SECONDS)
+    tested = [good, bad]
     while bad - good > 1:
-        tested.append(middle := (good + bad) // 2)
-        good, bad = (good, middle) if middle >= culprit else (middle, bad)
+        middle = (good + bad) // 2
+        tested.append(middle)
+        if middle >= culprit:
+            bad = middle
+        else:
+            good = middle
     for commit in tested:
         compiler.build(FULL[commit])
     return compiler.seconds + len(tested) * EXPERT_LAUNCHES * LAUNCH_SECONDS
 
 
-@dataclass
-class CostedMeasurer(SimulatedMeasurer):
-    """Builds as `measure.measurer` does. A node is a commit's index."""
+class LeanHistory(SimulatedHistory):
+    """Picks probes as the lab does. A variant is a commit's index."""
 
-    compiler: Compiler = field(default_factory=lambda: Compiler(LEAN_SECONDS))
-    stored: set[Program] = field(default_factory=set)
-
-    def build(self, nodes: Sequence[Node]) -> Sequence[bool]:
-        if not self.stored:
-            self.compiler.find_kernels(LEAN[int(nodes[0])])
-        if missing := {LEAN[int(node)] for node in nodes} - self.stored:
-            self.compiler.build(*missing)
-            self.stored |= missing
-        return super().build(nodes)
-
-    def identical(self, first: Node, second: Node) -> bool:
+    def is_same_program(self, first: Variant, second: Variant) -> bool:
         return LEAN[int(first)] == LEAN[int(second)]
 
-    def pick(self, span: Sequence[Node]) -> Node:
-        starts = [index for index in range(1, len(span)) if not self.identical(span[index - 1], span[index])]
+    def pick(self, span: Sequence[Variant]) -> Variant:
+        starts = [at for at in range(1, len(span)) if not self.is_same_program(span[at - 1], span[at])]
         if len(starts) == 1:
             return span[max(starts[0] - 1, 1)]
         return span[starts[len(starts) // 2] - 1]
 
+
+class CostedLab(SimulatedLab):
+    def __init__(self, history: LeanHistory, rng: np.random.Generator) -> None:
+        super().__init__(history, noise.h200(rng, 2), rng)
+        self._compiler = Compiler(LEAN_SECONDS)
+        self._stored: set[Program] = set()
+
+    def build(self, variants: Sequence[Variant]) -> None:
+        if not self._stored:
+            self._compiler.find_kernels(LEAN[int(variants[0])])
+        missing = {LEAN[int(variant)] for variant in variants} - self._stored
+        if missing:
+            self._compiler.build(*missing)
+            self._stored |= missing
+        super().build(variants)
+
     @property
     def seconds(self) -> float:
-        return self.compiler.seconds + self.launches * LAUNCH_SECONDS
+        return self._compiler.seconds + self.launches * LAUNCH_SECONDS
 
 
 def perfbisect_seconds(good: int, bad: int, culprit: int, rng: np.random.Generator) -> tuple[float, float]:
-    """Until the culprit is shown, and in all. One of two metrics takes the step, under an H200's noise."""
-    costs = {str(index): np.array([STEP * (index >= culprit), 0]) for index in range(good, bad + 1)}
-    measurer = CostedMeasurer(History(list(costs), costs), noise.h200(rng, 2), rng)
+    """Return the time until the culprit is shown, and in all. One of two metrics takes the step."""
+    costs = {str(index): np.array([STEP if index >= culprit else 0, 0.0]) for index in range(good, bad + 1)}
+    history = LeanHistory(list(costs), costs)
+    lab = CostedLab(history, rng)
     shown: list[float] = []
-    search(measurer, measurer.history.line, Goal(), lambda _: shown.append(measurer.seconds))
-    return min(shown, default=measurer.seconds), measurer.seconds
+    search(lab, history, history.line, Goal(), lambda _: shown.append(lab.seconds))
+    return min(shown, default=lab.seconds), lab.seconds
 
 
 def main() -> None:

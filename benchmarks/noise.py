@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from perfbisect.stats.estimate import Vector
+from perfbisect.search.records import Vector
 
 Noise = Iterator[Vector]
 
@@ -27,9 +27,10 @@ def drifting(rng: Generator, sigma: Vector) -> Noise:
 
 def two_modes(rng: Generator, metrics: int) -> Noise:
     """A machine with 1% noise, on which 20 to 50% of launches land in a mode that is 4 to 10% slower."""
-    chance, distance = rng.uniform(0.2, 0.5), rng.uniform(0.04, 0.1)
+    chance = rng.uniform(0.2, 0.5)
+    distance = rng.uniform(0.04, 0.1)
     for launch in drifting(rng, np.full(metrics, 0.01)):
-        yield launch + distance * (rng.random() < chance)
+        yield launch + distance if rng.random() < chance else launch
 
 
 def h200(rng: Generator, metrics: int) -> Noise:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 COMMITS = 10_000
 CONFIG = """[project]
@@ -21,7 +22,7 @@ metrics = [{ name = "speed", pattern = '(?P<value>[0-9]+)', better = "higher" }]
 
 
 def make_history(folder: Path) -> None:
-    """Every commit changes the kept file, and the speed halves a third of the way along."""
+    """Make a repository in which every commit changes the kept file, and the speed halves a third along."""
     stream = []
     for number in range(COMMITS + 1):
         text = f"{100 if number < COMMITS // 3 else 50} v{'x' * (number % 97)}{'y' * (number // 97)}"
@@ -34,8 +35,14 @@ def make_history(folder: Path) -> None:
     (folder / "config.toml").write_text(CONFIG)
 
 
-def timed(folder: Path, *words: str) -> tuple[float, float, bytes]:
-    """Seconds, peak megabytes and stdout."""
+class Timed(NamedTuple):
+    seconds: float
+    peak_megabytes: float
+    printed: bytes
+
+
+def timed(folder: Path, *words: str) -> Timed:
+    """Run perfbisect with these arguments in the folder."""
     started = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-m", "perfbisect", *words],
@@ -45,27 +52,28 @@ def timed(folder: Path, *words: str) -> tuple[float, float, bytes]:
         stderr=subprocess.DEVNULL,
     ) as process:
         printed = process.stdout.read() if process.stdout else b""
-        usage = os.wait4(process.pid, 0)[2]
-    return (
-        time.perf_counter() - started,
-        usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3),
-        printed,
-    )
+        _, _, usage = os.wait4(process.pid, 0)
+    units_per_megabyte = 1e6 if sys.platform == "darwin" else 1e3
+    return Timed(time.perf_counter() - started, usage.ru_maxrss / units_per_megabyte, printed)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, ends = Path(name), (f"main~{COMMITS}", "main")
+        folder = Path(name)
         make_history(folder)
-        print(f"--help: {statistics.median(timed(folder, '--help')[0] for _ in range(9)):.2f} s")
-        seconds, megabytes, printed = timed(folder, "plan", *ends, "--json")
-        print(f"plan on {json.loads(printed)['commits']} commits: {seconds:.1f} s, {megabytes:.0f} MB")
-        timed(folder, *ends)
-        seconds, _, printed = timed(folder, *ends, "--fresh", "--json")
-        launches = json.loads(printed)["targets"][0]["launches"]
-        print(
-            f"a whole run with its builds stored: {1000 * seconds / launches:.0f} ms a launch, of {launches}"
-        )
+        ends = f"main~{COMMITS}", "main"
+
+        print(f"--help: {statistics.median(timed(folder, '--help').seconds for _ in range(9)):.2f} s")
+
+        plan = timed(folder, "plan", *ends, "--json")
+        commits = json.loads(plan.printed)["commits"]
+        print(f"plan on {commits} commits: {plan.seconds:.1f} s, {plan.peak_megabytes:.0f} MB")
+
+        timed(folder, *ends)  # This makes the builds.
+        run = timed(folder, *ends, "--fresh", "--json")
+        launches = json.loads(run.printed)["targets"][0]["launches"]
+        milliseconds = 1000 * run.seconds / launches
+        print(f"a whole run with its builds stored: {milliseconds:.0f} ms a launch, of {launches}")
 
 
 if __name__ == "__main__":

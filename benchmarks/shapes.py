@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks.simulation import History
-from perfbisect.stats.protocol import Node, Rewrite, Verdict
+from benchmarks.simulation import SimulatedHistory
+from perfbisect.search.outcome import Verdict
+from perfbisect.search.records import Rewrite, Variant
 
 COMMITS = 100
 
@@ -23,13 +24,13 @@ class Case:
     metrics: int = 1
     verdict: Verdict = "culprit"
     also_right: tuple[Verdict, ...] = ()
-    answer: set[tuple[str, tuple[Node, ...]]] = field(default_factory=set)
-    optional: set[tuple[str, tuple[Node, ...]]] = field(default_factory=set)  # true, but not required
-    guilty: set[Node] = field(default_factory=set)  # naming one is no false blame, though it may be wrong
+    answer: set[tuple[str, tuple[Variant, ...]]] = field(default_factory=set)
+    optional: set[tuple[str, tuple[Variant, ...]]] = field(default_factory=set)  # true, but not required
+    guilty: set[Variant] = field(default_factory=set)  # naming one is no false blame, though it may be wrong
 
     def __post_init__(self) -> None:
         line = [f"c{index}" for index in range(self.commits + 1)]
-        self.history = History(line, {node: np.zeros(self.metrics) for node in line})
+        self.history = SimulatedHistory(line, {node: np.zeros(self.metrics) for node in line})
 
     def size(self) -> float:
         return math.log(1 + self.rng.uniform(0.05, 0.2))
@@ -52,7 +53,7 @@ class Case:
         start = int(self.rng.integers(1, self.commits - length))
         return range(start, start + length)
 
-    def nodes(self, places: range) -> list[Node]:
+    def nodes(self, places: range) -> list[Variant]:
         return [self.history.line[place] for place in places]
 
     def step_clear_of(self, stretch: range) -> None:
@@ -168,7 +169,8 @@ def identical_builds(case: Case) -> None:
     """Half of the commits change nothing that is built."""
     (culprit,) = case.places(1)
     case.step(culprit)
-    line, programs = case.history.line, case.history.programs
+    line = case.history.line
+    programs = case.history.programs
     for place in range(1, len(line)):
         if place != culprit and case.rng.random() < 0.5:
             programs[line[place]] = programs.get(line[place - 1], line[place - 1])
@@ -176,31 +178,35 @@ def identical_builds(case: Case) -> None:
 
 def step_in_a_merge(case: Case) -> None:
     (place,) = case.places(1)
-    size, history = case.size(), case.history
+    size = case.size()
+    history = case.history
     case.move(place, size)
     fork = history.line[max(0, place - 1 - int(case.rng.integers(10)))]
     side = [f"s{index}" for index in range(int(case.rng.integers(1, 20)))]
     culprit = int(case.rng.integers(len(side)))
     for index, node in enumerate(side):
-        history.costs[node] = history.costs[fork] + case.sign * size * (index >= culprit)
-    history.sides[history.line[place]] = [[fork, *side]]
+        change = case.sign * size if index >= culprit else 0
+        history.costs[node] = history.costs[fork] + change
+    history.merged[history.line[place]] = [[fork, *side]]
     case.guilty.add(side[culprit])
     case.answer.add(("m0", (side[culprit],)))
 
 
 def step_made_by_a_merge(case: Case) -> None:
-    """Its side does not show the step, or does not build."""
+    """The merge's side does not show the step, or does not build."""
     step_in_a_merge(case)
-    ((merge, ((fork, *side),)),) = case.history.sides.items()
+    ((merge, ((fork, *side),)),) = case.history.merged.items()
     case.history.costs.update(dict.fromkeys(side, case.history.costs[fork]))
     if case.rng.random() < 0.5:
         case.history.unbuildable.update(side)
-    case.guilty, case.answer = {merge}, {("m0", (merge,))}
+    case.guilty = {merge}
+    case.answer = {("m0", (merge,))}
 
 
-def _fixed(case: Case, start: int, fix: int, lasting: int) -> tuple[Node, Node]:
+def _fixed(case: Case, start: int, fix: int, lasting: int) -> tuple[Variant, Variant]:
     """A slowdown that is fixed, and a lasting one of the same size. To name the first is to be wrong."""
-    size, line = case.size(), case.history.line
+    size = case.size()
+    line = case.history.line
     case.move(start, size)
     case.move(fix, -size)
     case.guilty.clear()
@@ -208,13 +214,13 @@ def _fixed(case: Case, start: int, fix: int, lasting: int) -> tuple[Node, Node]:
     return line[start], line[fix]
 
 
-def _rewritten(case: Case, commit: Node, *known: Rewrite) -> None:
+def _rewritten(case: Case, commit: Variant, *known: Rewrite) -> None:
     """Git shows up to two harmless rewrites of its lines beside those that are `known`."""
     later = case.history.line[case.history.line.index(commit) + 1 :]
     harmless = [
         Rewrite(str(node), "rewrites") for node in case.rng.permutation(later)[: case.rng.integers(3)]
     ]
-    case.history.rewrites[commit] = [*known, *harmless]
+    case.history.rewritten[commit] = [*known, *harmless]
 
 
 def fixed_then_another(case: Case) -> None:
@@ -244,7 +250,8 @@ def revert_and_reland(case: Case) -> None:
 
 def slide_read_to_two_digits(case: Case) -> None:
     slide(case)
-    case.history.digits, case.also_right = 2, ("inconclusive", "not_reproduced")
+    case.history.digits = 2
+    case.also_right = ("inconclusive", "not_reproduced")
     start = case.rng.uniform(0, math.log(10))
     for costs in case.history.costs.values():
         costs += start
@@ -260,7 +267,8 @@ def layout_luck(most: float, *, step: bool) -> Shape:
         if step:
             case.step(case.places(1)[0], math.log(1 + case.rng.uniform(0.15, 0.3)))
         else:
-            case.verdict, case.also_right = "not_reproduced", ("gradual", "inconclusive")
+            case.verdict = "not_reproduced"
+            case.also_right = ("gradual", "inconclusive")
         for costs in case.history.costs.values():
             costs += math.log(1 + case.rng.uniform(-most, most))
 

@@ -1,117 +1,164 @@
-"""A measurer whose history and machine are made up, so that the right answer is known."""
+"""A lab whose history and machine are made up, so that the right answer is known."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from numpy.random import Generator
 
 from benchmarks.noise import Noise
 from perfbisect.errors import OutOfBudget
-from perfbisect.stats.estimate import Vector
-from perfbisect.stats.protocol import Costs, Node, Purpose, Rewrite, Stage, Trial
-
-ROUGHNESS = (
-    1.5  # the noise of one repetition against that of the median of three, were all noise of that kind
+from perfbisect.search.records import (
+    Costs,
+    Purpose,
+    Records,
+    Rewrite,
+    Round,
+    Shortcut,
+    Stage,
+    Trial,
+    Variant,
+    Vector,
 )
 
+# The noise of one repetition against that of the median of three, were all noise of that kind.
+ROUGHNESS = 1.5
+
 
 @dataclass
-class History:
-    line: list[Node]
-    costs: dict[Node, Vector]  # the truth for each metric; NaN where a node does not give it
-    unbuildable: set[Node] = field(default_factory=set)
-    crashing: set[Node] = field(default_factory=set)
-    programs: dict[Node, Node] = field(default_factory=dict)  # a node that builds the same as an earlier one
-    sides: dict[Node, list[list[Node]]] = field(default_factory=dict)
-    rewrites: dict[Node, list[Rewrite]] = field(
-        default_factory=dict
-    )  # what git shows, by the commit rewritten
+class SimulatedHistory:
+    line: list[Variant]
+    costs: dict[Variant, Vector]  # The truth for each metric. It is NaN where a commit does not give it.
+    unbuildable: set[Variant] = field(default_factory=set)
+    crashing: set[Variant] = field(default_factory=set)
+    programs: dict[Variant, Variant] = field(default_factory=dict)  # To an earlier one that builds the same.
+    merged: dict[Variant, list[list[Variant]]] = field(default_factory=dict)  # The sides of each merge.
+    rewritten: dict[Variant, list[Rewrite]] = field(default_factory=dict)  # What git shows of each commit.
     # Where a commit's effect ends although its lines stay. Builds are cheap in a history that has any.
-    fixed_at: dict[Node, Node] = field(default_factory=dict)
-    digits: int | None = None  # significant ones printed of exp(cost)
+    fixed_at: dict[Variant, Variant] = field(default_factory=dict)
+    digits: int | None = None  # How many significant ones are printed.
 
-
-@dataclass
-class SimulatedMeasurer:
-    history: History
-    noise: Noise
-    rng: Generator
-    max_launches: int = 5000
-    retries: int = 0
-    launches: int = 0
-    built: list[Node] = field(default_factory=list)
-    needed: Sequence[str] = ()
-    roughness: float = 1
-    events: list[Stage | Trial] = field(default_factory=list)
-
-    def build(self, nodes: Sequence[Node]) -> Sequence[bool]:
-        self.built += [node for node in nodes if node not in self.built]
-        return [node not in self.history.unbuildable for node in nodes]
-
-    def measure(self, nodes: Sequence[Node], purpose: Purpose) -> Mapping[Node, Costs]:
-        if self.launches + len(nodes) > self.max_launches:
-            raise OutOfBudget(f"All {self.max_launches} launches are spent")
-        self.launches += len(nodes)
-        order = list(nodes)
-        self.rng.shuffle(order)
-        launched = {node: self._launch(node) for node in order}
-        return {node: costs for node, costs in launched.items() if node not in self.history.crashing}
-
-    def shuffled(self, nodes: Sequence[Node]) -> Sequence[Node]:
-        return [nodes[index] for index in self.rng.permutation(len(nodes))]
-
-    def shorten(self, metrics: Sequence[str], *, roughly: bool = False) -> None:
-        self.needed, self.roughness = metrics, ROUGHNESS if roughly else 1
-
-    def rounding(self, node: Node) -> Costs:
-        if not (digits := self.history.digits):
-            return {}
-        amounts = enumerate(map(math.exp, self.history.costs[node]))
-        return {
-            f"m{column}": 10 ** (math.floor(math.log10(x)) + 1 - digits) / (2 * x) for column, x in amounts
-        }
-
-    def zero_rows(self, node: Node) -> set[str]:
-        return set()
-
-    def failed_launches(self, node: Node) -> int:
-        return 0
-
-    def identical(self, first: Node, second: Node) -> bool:
-        return self.history.programs.get(first, first) == self.history.programs.get(second, second)
-
-    def pick(self, span: Sequence[Node]) -> Node:
+    def pick(self, span: Sequence[Variant]) -> Variant:
         return span[len(span) // 2]
 
-    def sides(self, parent: Node, merge: Node) -> Sequence[Sequence[Node]]:
-        return self.history.sides.get(merge, [])
+    def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
+        return self.merged.get(merge, [])
 
-    def rewrites(self, line: Sequence[Node]) -> Sequence[Rewrite]:
-        return self.history.rewrites.get(line[1], [])
+    def rewrites(self, line: Sequence[Variant]) -> Sequence[Rewrite]:
+        return self.rewritten.get(line[1], [])
 
-    def without(self, before: Node, after: Node, onto: Node, *, partly: bool = False) -> Node | None:
-        costs, place, node = self.history.costs, self.history.line.index, f"{onto} without {after}"
-        fixed = after in self.history.fixed_at and place(self.history.fixed_at[after]) <= place(onto)
-        costs[node] = costs[onto] - (costs[after] - costs[before]) * (not fixed)
-        return node
+    def revert(
+        self, before: Variant, after: Variant, onto: Variant, *, partly: bool = False
+    ) -> Variant | None:
+        reverted = f"{onto} without {after}"
+        self.costs[reverted] = self.costs[onto].copy()
+        fix = self.fixed_at.get(after)
+        if not fix or self.line.index(fix) > self.line.index(onto):
+            self.costs[reverted] -= self.costs[after] - self.costs[before]
+        return reverted
 
     def builds_are_cheap(self) -> bool:
-        return bool(self.history.fixed_at)
+        return bool(self.fixed_at)
 
-    def persist(self) -> bool:
-        self.retries -= 1
-        return self.retries >= 0
+    def is_same_program(self, first: Variant, second: Variant) -> bool:
+        return self.programs.get(first, first) == self.programs.get(second, second)
 
-    def tell(self, event: Stage | Trial) -> None:
-        self.events.append(event)
 
-    def _launch(self, node: Node) -> Costs:
-        costs = self._printed(self.history.costs[node] + self.roughness * next(self.noise))
-        named = {f"m{column}": cost for column, cost in enumerate(costs) if cost == cost}
-        return {metric: named[metric] for metric in self.needed or named if metric in named}
+@dataclass
+class Work:
+    """What a machine has done, over all its experiments."""
 
-    def _printed(self, costs: Vector) -> list[float]:
-        if digits := self.history.digits:
-            return [math.log(float(f"{math.exp(cost):.{digits}g}")) for cost in costs]
-        return list(costs.tolist())
+    launches: int = 0
+    built: list[Variant] = field(default_factory=list)
+
+
+class SimulatedLab:
+    def __init__(
+        self, history: SimulatedHistory, noise: Noise, rng: Generator, max_launches: int = 5000
+    ) -> None:
+        self.history = history
+        self.noise = noise
+        self.rng = rng
+        self.max_launches = max_launches
+        self.stages: list[Stage] = []
+        self._work = Work()
+        self._records = Records()
+
+    @property
+    def launches(self) -> int:
+        return self._work.launches
+
+    @property
+    def built(self) -> list[Variant]:
+        return self._work.built
+
+    def anew(self) -> Self:
+        """Return a lab for another experiment on the same machine."""
+        other = copy(self)
+        other.stages = []
+        other._records = Records()
+        return other
+
+    def records(self) -> Records:
+        return self._records
+
+    def build(self, variants: Sequence[Variant]) -> None:
+        records = self._records
+        for variant in variants:
+            if records.was_tried(variant):
+                continue
+            if variant not in self.built:
+                self.built.append(variant)
+            if variant in self.history.unbuildable:
+                records.add_failed_build(variant)
+                continue
+            same = [other for other in records.programs if self.history.is_same_program(other, variant)]
+            records.add_build(variant, next(filter(records.works, same), None))
+            if self.history.digits:
+                records.rounding[variant] = self._rounding(variant, self.history.digits)
+
+    def launch(
+        self,
+        variants: Sequence[Variant],
+        purpose: Purpose,
+        trial: Trial | None = None,
+        shortcut: Shortcut | None = None,
+    ) -> None:
+        if self.launches + len(variants) > self.max_launches:
+            raise OutOfBudget(f"All {self.max_launches} launches are spent")
+        self._work.launches += len(variants)
+        order = list(variants)
+        self.rng.shuffle(order)
+        costs = {variant: self.read(variant, shortcut) for variant in order}
+        self._records.add_round(Round(costs, purpose, trial, is_short=shortcut is not None))
+
+    def begin_trial(self, trial: Trial) -> Trial:
+        order = self.rng.permutation(len(trial.block))
+        trial = replace(trial, block=tuple(trial.block[place] for place in order))
+        self._records.add_trial(trial)
+        return trial
+
+    def show(self, stage: Stage) -> None:
+        self.stages.append(stage)
+
+    def read(self, variant: Variant, shortcut: Shortcut | None = None) -> Costs:
+        """Return the costs of one launch."""
+        roughness = ROUGHNESS if shortcut and shortcut.roughly else 1
+        costs = (self.history.costs[variant] + roughness * next(self.noise)).tolist()
+        if variant in self.history.crashing:
+            return {}
+        if self.history.digits:
+            costs = [math.log(float(f"{math.exp(cost):.{self.history.digits}g}")) for cost in costs]
+        named = {f"m{column}": cost for column, cost in enumerate(costs) if math.isfinite(cost)}
+        wanted = shortcut.metrics if shortcut else named
+        return {metric: named[metric] for metric in wanted if metric in named}
+
+    def _rounding(self, variant: Variant, digits: int) -> Costs:
+        rounding = {}
+        for column, cost in enumerate(self.history.costs[variant]):
+            amount = math.exp(cost)
+            last_digit = 10 ** (math.floor(math.log10(amount)) + 1 - digits)
+            rounding[f"m{column}"] = last_digit / (2 * amount)
+        return rounding

@@ -1,7 +1,22 @@
-"""Progress, as the terminal and the live comment both see it."""
+"""What a command tells the terminal and the live comment while it works."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Task(StrEnum):
+    """What the work on a target is for. The values are shown to the user."""
+
+    SEARCH = "search"
+    UPSTREAM = "upstream"
+    RECHECK = "check the stored launches"
+    FIND_RELEASES = "find releases"
+    LOOK_BACK = "look back"
+    SWEEP = "sweep"
+    EXPLAIN = "explain"
+    COMPARE = "compare"
+    CHECK = "check"
 
 
 @dataclass(frozen=True)
@@ -23,7 +38,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Writing:
-    """A model with random weights, in bytes."""
+    """A model with random weights is being written. The amounts are bytes."""
 
     name: str
     done: int
@@ -60,18 +75,25 @@ class Withdrawn:
 
 @dataclass(frozen=True)
 class Progress:
+    """Where the work on one target stands."""
+
     target: str
-    # find releases, look back, sweep, reproduce, search, confirm, look for more, upstream, explain, compare
-    step: str
-    doing: str  # "building b1422", "measuring"
-    low: str  # the suspected span, as labels or short hashes
+    task: str  # Such as "confirm" or "look back 16".
+    doing: str  # Such as "building v1.2" or "measuring".
+    low: str  # The suspected span runs from `low` to `high`, which are labels or short hashes.
     high: str
     commits_left: int
     builds: int
     launches: int
     seconds_left: float | None
-    compiler: str = ""  # its own count, such as "34/120", or a download's
-    speeds: Sequence[Speed] = ()  # at the two ends
+    compiler: str = ""  # The compiler's own count, such as "34/120", or that of a download.
+    speeds: Sequence[Speed] = ()  # Those of the two ends.
+    is_narrowing: bool = True  # If it is not, the span is not worth showing.
+    is_downloading: bool = False
+
+    @property
+    def step(self) -> str:
+        return self.task
 
 
 Event = Started | Notice | Writing | Progress | Found | Withdrawn

@@ -7,12 +7,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from perfbisect.projects.names import OPS
+
 FORMAT = 1
-WORKING_TREE = "working tree"  # the label of a snapshot
-MAX_REPEATED = 4096  # entries that the findings of one step may repeat in all: 64 metrics that all move
+WORKING_TREE = "working tree"  # This is the label of a snapshot.
+# The findings of one step may repeat so many entries in all, which is enough for 64 metrics that all move.
+MAX_REPEATED = 4096
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
 Kind = Literal["bisect", "compare", "check", "watch"]
-Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # why running again would not help
+Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # Running again would not help.
 DoubtKind = Literal[
     "huge_gap", "failures", "lost_rows", "from_zero", "slow_launches", "digits", "left_out", "output"
 ]
@@ -26,7 +29,7 @@ class ResultModel(BaseModel):
 class Commit(ResultModel):
     subject: str
     date: str = ""
-    label: str | None = None  # b1442, v1.56
+    label: str | None = None  # Such as b1442 or v1.56.
     pull_request: int | None = None
     files: int = 0
     added: int = 0
@@ -36,7 +39,7 @@ class Commit(ResultModel):
     @field_validator("author")
     @classmethod
     def _only_a_name(cls, text: str | None) -> str | None:
-        """People put addresses and handles there, and a report must not notify or expose anyone."""
+        """Remove addresses and handles, since a report must not notify or expose anyone."""
         without_addresses = re.sub(r"[^\s@]+@\S+|<[^>]*>", " ", (text or "")[:200])
         return " ".join(re.sub(r"[@`*<>\[\]]", "", without_addresses).split())[:60] or None
 
@@ -52,10 +55,11 @@ class Change(ResultModel):
     change: float
     interval: tuple[float, float]
     before_target: str | None = None
-    setting: str | None = None  # the workload arguments of one cell of a sweep
-    model: str | None = None  # in a check
+    setting: str | None = None  # These are the workload arguments of one cell of a sweep.
+    model: str | None = None  # Only a check sets it.
 
     def is_clear(self, min_effect: float) -> bool:
+        """Return whether it is at least this large, and its interval rules out no change."""
         low, high = self.interval
         return abs(self.change) >= min_effect and not low <= 0 <= high
 
@@ -70,8 +74,8 @@ class Remedy(ResultModel):
     setting: str
     was: str | None
     now: str
-    args: str  # in the project's own spelling
-    recovers: float | None  # the part of the step that comes back; None if it did not run
+    args: str  # They are in the project's own spelling.
+    recovers: float | None  # This part of the step comes back. It is None if the launch failed.
 
 
 class Check(ResultModel):
@@ -116,33 +120,34 @@ class Kernel(Time):
 
 
 class Profile(ResultModel):
-    """How an explanation's `kernels` were measured, and the rest of the time. Or why there are none."""
+    """How an explanation's `kernels` were measured and where the other time went, or why there are none."""
 
     metric: str
     setting: str | None = None
     missing: str | None = None
     profiler: str | None = None
-    work: int | None = Field(default=None, ge=1, le=2**53)  # that the seconds are for. None: a whole launch
+    # The seconds are for so many units of work, or for a whole launch if this is None.
+    work: int | None = Field(default=None, ge=1, le=2**53)
     work_unit: str | None = None
-    others: Time | None = None  # in kernels that are not listed
-    outside: Time | None = None  # in none
-    notes: list[str] | None = None  # what could mislead
+    others: Time | None = None  # This time went into kernels that are not listed.
+    outside: Time | None = None  # This time went into no kernel.
+    notes: list[str] | None = None  # They say what could mislead.
 
 
 class Explanation(ResultModel):
     profile: Profile | None = None
     kernels: list[Kernel] = Field(default_factory=list)
     same_output: Check | None = None
-    revert: Check | None = None  # yes: reverting the culprit on BAD undoes most of the step
-    tip: Check | None = None  # yes: the tip of the branch still has the change
-    lines: Check | None = None  # yes: `hunks` were confirmed to carry the step
+    revert: Check | None = None  # Yes means that reverting the culprit on BAD undoes most of the step.
+    tip: Check | None = None  # Yes means that the tip of the branch still has the change.
+    lines: Check | None = None  # Yes means that `hunks` were confirmed to carry the step.
     hunks: list[Hunk] = Field(default_factory=list)
-    unfinished: bool | None = None  # the budget ended the reduction, so `hunks` may be far too many
-    patch: str | None = None  # undoes `hunks`; relative to --out
+    unfinished: bool | None = None  # The budget ended the reduction, so `hunks` may be far too many.
+    patch: str | None = None  # This file undoes `hunks`. Its path is relative to --out.
 
     @property
     def has_lines(self) -> bool:
-        """That are worth posting."""
+        """Whether it has responsible lines that are worth posting."""
         return bool(self.hunks and self.lines and self.lines.status == "yes" and not self.unfinished)
 
 
@@ -153,41 +158,48 @@ class ReleaseStep(ResultModel):
     bad: str
     assets: tuple[str, str]
     measured: Change
-    could_matter: list[str]  # the commits between them that change a file which this backend may use
-    from_source: bool = False  # the finding's own figures are those of compiled builds
-    packaging: bool = False  # no commit could matter, or compiled builds do not show the step
-    compiled: bool = False  # that is how it was found to be packaging
-    in_source: Change | None = None  # what they show instead, unless they are one program
-    command: str | None = None  # finishes the search where there is a compiler
+    could_matter: list[str]  # These commits between them change a file that this backend may use.
+    from_source: bool = False  # The finding's own figures are those of compiled builds.
+    packaging: bool = False  # No commit could matter, or compiled builds do not show the step.
+    compiled: bool = False  # It was compiled builds that showed it to be packaging.
+    in_source: Change | None = None  # They show this instead, unless they are one program.
+    command: str | None = None  # It finishes the search where there is a compiler.
 
 
 class Finding(Change):
+    """The change that one commit or range made to one metric."""
+
     kind: Literal["commit", "range"]
     commits: list[str]
     share: float
     bisect_log: str
-    parent: str = ""  # the working commit that it was confirmed against
-    merges: list[str] = Field(default_factory=list)  # merges that brought it in, outermost first
-    metrics: list[Change] = Field(default_factory=list)  # every metric, parent against culprit
+    parent: str = ""  # It was confirmed against this working commit.
+    merges: list[str] = Field(default_factory=list)  # These brought it in, outermost first.
+    metrics: list[Change] = Field(default_factory=list)  # Every metric, from parent to culprit.
     other_targets: dict[str, list[Change]] = Field(default_factory=dict)
     remedies: list[Remedy] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
-    first_landing: str | None = None  # an earlier commit that added the same lines
-    unmeasured_rewrites: list[str] = Field(default_factory=list)  # later commits that change its lines
-    revert_failed: bool = False  # on BAD it conflicts, or does not build or run
+    first_landing: str | None = None  # This earlier commit added the same lines.
+    unmeasured_rewrites: list[str] = Field(default_factory=list)  # These later commits change its lines.
+    revert_failed: bool = False  # On BAD, its revert conflicts, or does not build or run.
     upstream: "Finding | None" = None
     explanation: Explanation | None = None
     releases: ReleaseStep | None = None
 
 
 def with_upstream(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Yield each finding, followed by the one that it led to upstream."""
     for finding in findings:
         yield finding
-        yield from with_upstream([finding.upstream] if finding.upstream else [])
+        if finding.upstream:
+            yield from with_upstream([finding.upstream])
 
 
-def carriers(findings: Sequence[Finding], entries: int) -> Sequence[Finding]:
-    """Which findings of one step hold a list that they share. Were it always all, size would be quadratic."""
+def holders_of_shared(findings: Sequence[Finding], entries: int) -> Sequence[Finding]:
+    """Return the findings of one step that are to hold a list which they share.
+
+    If that were always all of them, the file's size would be quadratic in the metrics.
+    """
     return findings if len(findings) * entries <= MAX_REPEATED else findings[:1]
 
 
@@ -200,11 +212,13 @@ class OpenSpan(Span):
     """The commits after `good`, up to `bad`, which a watch has not been able to judge."""
 
     kind: OpenKind
-    summary: str  # why not, as a whole sentence
-    lost_rows: list[str] = Field(default_factory=list)  # if it is open in these metrics alone
+    summary: str  # This whole sentence says why not.
+    lost_rows: list[str] = Field(default_factory=list)  # If there are any, it is open in these metrics alone.
 
 
 class Dip(ResultModel):
+    """A change that was undone before BAD."""
+
     metric: str
     first_seen: str
     gone_by: str
@@ -224,7 +238,7 @@ class SlowLaunches(ResultModel):
     """At each end: how many launches were far slower than its usual one, and how many it had."""
 
     metric: str
-    change: float  # of a slow launch against a usual one
+    change: float  # That of a slow launch against a usual one.
     good: tuple[int, int]
     bad: tuple[int, int]
     beyond_chance: bool
@@ -234,46 +248,48 @@ class Doubt(ResultModel):
     """Why two sides cannot be called alike, whatever their usual launches show."""
 
     kind: DoubtKind
-    summary: str  # a whole sentence
+    summary: str  # This is a whole sentence.
     metrics: list[str] = Field(default_factory=list)
 
 
 class Probe(ResultModel):
+    """A commit that the search tried."""
+
     commit: str
-    position: int | None  # 0 is GOOD; None is off the line from GOOD to BAD
+    position: int | None  # GOOD is at 0. A commit off the line from GOOD to BAD has none.
     values: dict[str, float] = Field(default_factory=dict)
-    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)  # 95%, of `values`
-    same_build_as: str | None = None  # the probe whose launches it shares
+    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)  # Those of `values`, at 95%.
+    same_build_as: str | None = None  # It shares this probe's launches.
     launches: int = 0
-    failed_launches: int = 0  # besides those, although it ran at other times
-    skipped: str | None = None  # why it could not be used
-    log: str | None = None  # relative to --out
-    patched: list[str] = Field(default_factory=list)  # the --patch files that applied
+    failed_launches: int = 0  # So many more failed, although it ran at other times.
+    skipped: str | None = None  # This says why it could not be used.
+    log: str | None = None  # The path is relative to --out.
+    patched: list[str] = Field(default_factory=list)  # These --patch files applied.
 
 
 class Model(ResultModel):
     name: str
     sha256: str
     generated: bool = False
-    twin: bool = False  # random weights in another model's shape
-    size: int = 0  # bytes
+    twin: bool = False  # It has random weights in another model's shape.
+    size: int = 0  # In bytes.
 
 
 class SweepCell(ResultModel):
     """The two ends under one model and setting."""
 
-    model: str | None = None  # as --model takes it; None for the run's own
-    setting: str = ""  # more workload arguments
+    model: str | None = None  # It is as --model takes it, or None for the run's own.
+    setting: str = ""  # These are further workload arguments.
     metrics: list[Change] = Field(default_factory=list)
-    metric: str | None = None  # it showed a gap, and `metrics` are those of fresh launches
-    chosen: bool = False  # they showed it too, so it was bisected
-    skipped: str | None = None  # why it could not be measured
+    metric: str | None = None  # This one showed a gap, and `metrics` are those of fresh launches.
+    chosen: bool = False  # The fresh launches showed it too, so the cell was bisected.
+    skipped: str | None = None  # This says why it could not be measured.
 
 
 class Sweep(ResultModel):
     cells: list[SweepCell]
     untried: int = 0
-    stopped: str | None = None  # why, if it was neither finished nor had found a gap
+    stopped: str | None = None  # This says why, if it had neither finished nor found a gap.
 
     @property
     def chosen(self) -> SweepCell | None:
@@ -281,22 +297,22 @@ class Sweep(ResultModel):
 
 
 class OlderCommit(ResultModel):
-    """One of those that a run with one version compared with BAD."""
+    """A commit that a run with one version compared with BAD."""
 
     commit: str
-    distance: int  # from BAD, along first parents
-    metrics: list[Change] = Field(default_factory=list)  # none if it builds the same files
-    skipped: str | None = None  # why it could not be measured
+    distance: int  # It is counted from BAD, along first parents.
+    metrics: list[Change] = Field(default_factory=list)  # There are none if it builds the same files.
+    skipped: str | None = None  # This says why it could not be measured.
 
 
 class LookBack(ResultModel):
     tried: list[OlderCommit] = Field(default_factory=list)
-    good: str | None = None  # the one that differed, and was bisected from
-    limit: str | None = None  # why no older one can be tried
+    good: str | None = None  # This one differed, and the bisect started from it.
+    limit: str | None = None  # This says why no older one can be tried.
 
     @property
     def farthest(self) -> OlderCommit | None:
-        """Of those that work, unless one was found."""
+        """The GOOD that was found, or else the oldest commit that works."""
         working = (each for each in self.tried if not each.skipped and self.good in (None, each.commit))
         return max(working, key=lambda each: each.distance, default=None)
 
@@ -304,10 +320,11 @@ class LookBack(ResultModel):
 class Releases(ResultModel):
     """With --releases, a target's `metrics` and `probes` are those of published builds."""
 
-    good: str  # the releases that stood for the ends
+    good: str  # These two releases stood for the ends.
     bad: str
     commit_count: int = 0
-    source_probes: list[Probe] = Field(default_factory=list)  # compiled, so not comparable with the others
+    # These were compiled, so they cannot be compared with the others.
+    source_probes: list[Probe] = Field(default_factory=list)
 
 
 class Reported(ResultModel):
@@ -323,7 +340,7 @@ class OtherArguments(ResultModel):
 
     args: str
     launches: int
-    confirming: int  # how many of them belong to a confirmation
+    confirming: int  # So many of them belong to a confirmation.
 
 
 class TargetResult(ResultModel):
@@ -331,15 +348,15 @@ class TargetResult(ResultModel):
     verdict: Verdict
     findings: list[Finding] = Field(default_factory=list)
     remaining: list[Span] = Field(default_factory=list)
-    open_spans: list[OpenSpan] | None = None  # of a watch
+    open_spans: list[OpenSpan] | None = None  # Only a watch sets it.
     builds: int = 0
     launches: int = 0
     error: str | None = None
-    metrics: list[Change] = Field(default_factory=list)  # GOOD against BAD
-    largest_possible: dict[str, float] = Field(default_factory=dict)  # by metric, signed like `change`
-    stopped: str | None = None  # why spans remain, and what would help
+    metrics: list[Change] = Field(default_factory=list)  # Every metric, from GOOD to BAD.
+    largest_possible: dict[str, float] = Field(default_factory=dict)  # By metric, signed like `change`.
+    stopped: str | None = None  # This says why spans remain, and what would help.
     obstacle: Obstacle | None = None
-    variation: dict[str, float] = Field(default_factory=dict)  # between builds, where shown; by metric
+    variation: dict[str, float] = Field(default_factory=dict)  # Between builds, by metric, where shown.
     dismissed: list[Dismissed] = Field(default_factory=list)
     slow_launches: SlowLaunches | None = None
     doubts: list[Doubt] = Field(default_factory=list)
@@ -347,27 +364,27 @@ class TargetResult(ResultModel):
     probes: list[Probe] = Field(default_factory=list)
     notices: list[str] = Field(default_factory=list)
     backend: str = ""
-    lean: bool = False  # builds left out the code that the workload does not run
-    workload: str = ""  # the benchmark's command line, for people to run by hand
+    lean: bool = False  # The builds left out the code that the workload does not run.
+    workload: str = ""  # This is the benchmark's command line, for people to run by hand.
     other_arguments: list[OtherArguments] = Field(default_factory=list)
     model: Model | None = None
     sweep: Sweep | None = None
     look_back: LookBack | None = None
     releases: Releases | None = None
-    same_output: Check | None = None  # in a check that found no slowdown
-    explanation: Explanation | None = None  # the profile of a comparison, or of a check that is faster
+    same_output: Check | None = None  # Only a check that found no slowdown sets it.
+    explanation: Explanation | None = None  # The profile of a comparison, or of a check that is faster.
     machine: dict[str, str] = Field(default_factory=dict)
-    before_machine: dict[str, str] | None = None  # that of `before_target`
-    seconds: dict[str, float] = Field(default_factory=dict)  # where the time went, by activity
+    before_machine: dict[str, str] | None = None  # This is the machine of `before_target`.
+    seconds: dict[str, float] = Field(default_factory=dict)  # Where the time went, by activity.
 
     @property
     def output_differs(self) -> bool:
-        """In a check that found no slowdown."""
+        """Whether a check that found no slowdown found another output."""
         return bool(self.same_output and self.same_output.status == "no")
 
     @property
     def before_target(self) -> str | None:
-        """The one that it was compared with, if any."""
+        """The target that this one was compared with, if any."""
         return next((change.before_target for change in self.metrics if change.before_target), None)
 
 
@@ -377,10 +394,10 @@ class News(ResultModel):
     kind: Literal["slowdown", "slide", "speedup", "fix"]
     series: str
     at: str
-    commits: list[str]  # for a fix, those of the slowdown that it fixes
-    result: "Result"  # a bisect's, with this step alone
-    is_new: bool = True  # an earlier pass has not told it
-    issue: str | None = None  # where it was posted. Empty for a fix whose slowdown has no issue
+    commits: list[str]  # For a fix, they are those of the slowdown that it fixes.
+    result: "Result"  # It is a bisect's, with this step alone.
+    is_new: bool = True  # No earlier pass has told it.
+    issue: str | None = None  # It was posted there. It is empty for a fix whose slowdown has no issue.
 
 
 class Result(ResultModel):
@@ -393,55 +410,59 @@ class Result(ResultModel):
     targets: list[TargetResult]
     kind: Kind = "bisect"
     project: str = "custom"
-    web_url: str | None = None  # https://github.com/OWNER/REPO
-    upstream_web_url: str | None = None  # the same for `upstream` findings
-    command: str = ""  # reproduces this run
+    web_url: str | None = None  # Such as https://github.com/OWNER/REPO.
+    upstream_web_url: str | None = None  # This is the same for `upstream` findings.
+    command: str = ""  # It reproduces this run.
     min_effect: float = 0.02
     commit_count: int = 0
-    commits: dict[str, Commit] = Field(default_factory=dict)  # every commit named anywhere above
+    commits: dict[str, Commit] = Field(default_factory=dict)  # It has every commit named anywhere above.
     notices: list[str] = Field(default_factory=list)
     reported: list[Reported] | None = None
-    branch: str | None = None  # of a watch
+    branch: str | None = None  # Only a watch sets it.
     news: list[News] | None = None
 
     @property
     def runs_a_model(self) -> bool:
-        """Otherwise --model, --sweep and --releases are refused, and must not be advised."""
-        return self.project != "custom" and not any(
-            t.workload.startswith("test-backend-ops") for t in self.targets
-        )
+        """Whether --model, --sweep and --releases may be advised. Otherwise they are refused."""
+        if self.project == "custom":
+            return False
+        return not any(target.workload.startswith(OPS) for target in self.targets)
 
     def with_farthest_good(self) -> "Result":
-        """With one version, GOOD is the oldest commit that a target got to."""
-        ends = (target.look_back.farthest for target in self.targets if target.look_back)
-        end = max(filter(None, ends), key=lambda each: each.distance, default=None)
-        return self.with_good(end)
+        """Return the result with the oldest commit that any target looked back to as its GOOD."""
+        ends = [target.look_back.farthest for target in self.targets if target.look_back]
+        return self._with_good(max(filter(None, ends), key=lambda end: end.distance, default=None))
 
     def seen_from(self, target: TargetResult) -> "Result":
-        """Each target finds a GOOD of its own, and releases of its own to stand for the ends."""
+        """Return the result with this target's ends, as each may find a GOOD and releases of its own."""
         own = self
-        if ends := target.releases:
-            own = self.model_copy(update=ends.model_dump(include={"good", "bad", "commit_count"}))
-        return own.with_good(target.look_back.farthest) if target.look_back else own
-
-    def with_good(self, end: OlderCommit | None) -> "Result":
-        return self.model_copy(update={"good": end.commit, "commit_count": end.distance}) if end else self
+        if target.releases:
+            own = self.model_copy(update=target.releases.model_dump(include={"good", "bad", "commit_count"}))
+        if target.look_back:
+            own = own._with_good(target.look_back.farthest)
+        return own
 
     def exit_code(self) -> int:
         verdicts = {target.verdict for target in self.targets}
-        upstream = any(
-            finding.upstream and finding.upstream.kind == "commit"
-            for target in self.targets
-            for finding in target.findings
-        )
         if "error" in verdicts:
             return 3
+        if self.kind == "watch":
+            return 4 if any(target.stopped or target.open_spans for target in self.targets) else 0
         if self.kind == "check":
             if "culprit" in verdicts or any(target.output_differs for target in self.targets):
                 return 1
             return 4 if "inconclusive" in verdicts else 0
-        if self.kind == "watch":
-            return 4 if any(target.stopped or target.open_spans for target in self.targets) else 0
-        if upstream or "culprit" in verdicts or verdicts == {"compared"}:
+        if "culprit" in verdicts or verdicts == {"compared"} or self._names_upstream_commit():
             return 0
         return 4 if "inconclusive" in verdicts else 1
+
+    def _with_good(self, end: OlderCommit | None) -> "Result":
+        if not end:
+            return self
+        return self.model_copy(update={"good": end.commit, "commit_count": end.distance})
+
+    def _names_upstream_commit(self) -> bool:
+        for target in self.targets:
+            if any(finding.upstream and finding.upstream.kind == "commit" for finding in target.findings):
+                return True
+        return False

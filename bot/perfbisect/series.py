@@ -5,48 +5,61 @@ from typing import Literal
 
 from pydantic import Field
 
-from perfbisect.result import Commit, OpenSpan, Result, ResultModel
+from perfbisect.result import Commit, News, OpenSpan, Result, ResultModel
 
 
 class Level(ResultModel):
-    """A metric on its series' own scale: that of the first pass, carried on by paired launches."""
+    """A metric on its series' own scale, which is that of the first pass, carried on by paired launches."""
 
     metric: str
     unit: str
     better: Literal["higher", "lower"]
     value: float
-    interval: tuple[float, float]  # of the last comparison in the chain
+    interval: tuple[float, float]  # It is that of the last comparison in the chain.
 
 
 class Pass(ResultModel):
-    """Over the new commits of a branch, on one target and workload."""
+    """One pass over the new commits of a branch, on one target and workload."""
 
-    number: int = 0  # in the journal; 0 until it is there
+    number: int = 0  # It is 0 until the pass is in the journal.
     target: str
-    workload: str  # empty for the default one
+    workload: str  # It is empty for the default workload.
     at: str
     start: str
     tip: str
-    anchor: str  # once it is finished, that of the next pass
-    judged: str | None = None  # where the next pass starts. None until this one is finished
-    ancestors: list[str] = Field(default_factory=list)  # some of `judged`, in case a force push takes it away
-    open_spans: list[OpenSpan] = Field(default_factory=list)  # Until it is finished, those of earlier passes.
+    anchor: str  # Once the pass is finished, this is the anchor of the next.
+    judged: str | None = None  # The next pass starts here. It is None until this one is finished.
+    # These are some ancestors of `judged`, in case a force push takes it away.
+    ancestors: list[str] = Field(default_factory=list)
+    # Until the pass is finished, these are the open spans of earlier passes.
+    open_spans: list[OpenSpan] = Field(default_factory=list)
     has_failed: bool = False
     is_told: bool = False
-    setup: str = ""  # a digest of all that could change a launch. Another one is another series
-    facts: dict[str, str] = Field(default_factory=dict)  # that say what has changed in it
-    measured: str | None = None  # the commit that `levels` are of
+    setup: str = ""  # This is a digest of all that could change a launch. Another one begins a new series.
+    facts: dict[str, str] = Field(default_factory=dict)  # They say what has changed in the set-up.
+    measured: str | None = None  # `levels` are those of this commit.
     commit: Commit | None = None
     levels: list[Level] = Field(default_factory=list)
-    config_name: str = ""  # of the file, without its folder
-    benchmark: str = ""  # a digest of the config's build and workload
-    follows: str = ""  # the other watch from whose last judged commit this first pass starts
+    config_name: str = ""  # This is the file's name, without its folder.
+    benchmark: str = ""  # This is a digest of the config's build and workload.
+    follows: str = ""  # A first pass may start from the last commit that this other watch judged.
     run: str | None = None
-    result: Result | None = None  # only if there is something to tell
+    result: Result | None = None  # It is kept only while there is something to tell.
 
     @property
     def name(self) -> str:
         return series_name(self.target, self.workload)
+
+    @property
+    def reached(self) -> str:
+        """The commit up to which the series has got, whether or not this pass is finished."""
+        return self.judged or self.start
+
+    @property
+    def news(self) -> list[News]:
+        if self.result and self.result.news:
+            return self.result.news
+        return []
 
 
 def series_name(target: str, workload: str) -> str:
@@ -54,16 +67,19 @@ def series_name(target: str, workload: str) -> str:
 
 
 def by_series(passes: Iterable[Pass]) -> dict[str, list[Pass]]:
-    found: dict[str, list[Pass]] = {}
+    """Group passes by the name of their series, keeping their order."""
+    groups: dict[str, list[Pass]] = {}
     for each in passes:
-        found.setdefault(each.name, []).append(each)
-    return found
+        groups.setdefault(each.name, []).append(each)
+    return groups
 
 
 def what_changed(before: dict[str, str], after: dict[str, str]) -> str:
-    names = [name for name in before | after if before.get(name) != after.get(name)]
-    changes = (
-        f"{name} has gone from `{before.get(name) or 'none'}` to `{after.get(name) or 'none'}`"
-        for name in names
-    )
+    """Return how the facts of two passes differ, as a clause."""
+    changes = []
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            changes.append(
+                f"{name} has gone from `{before.get(name) or 'none'}` to `{after.get(name) or 'none'}`"
+            )
     return ", and ".join(changes) or "the workload or the build's settings have changed"

@@ -13,9 +13,11 @@ from tests.support.toy import finish, spawn, wait_for
 
 def test_an_interrupt_reports_the_culprit_and_resume_finds_the_next(toy, cli, tmp_path, monkeypatch):
     stuck = tmp_path / "stuck"
+    hang_once = f"test -e {stuck} || {{ touch {stuck}; sleep 60; }}"
     for number, speed in enumerate((100, 100, 100, 50, 50, 50, 50, 40, 40)):
-        toy.add(speed, build=f"test -e {stuck} || {{ touch {stuck}; sleep 60; }}" * (number in (5, 6, 7)))
-    first, second = toy.commits[3], toy.commits[7]
+        toy.add(speed, build=hang_once if number in (5, 6, 7) else "")
+    first = toy.commits[3]
+    second = toy.commits[7]
     process = spawn(toy.commits[0], "main", "--out", "out", "--fresh")
     wait_for(stuck.exists)
     (run,) = cli("runs", "--json").result

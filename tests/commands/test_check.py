@@ -1,6 +1,7 @@
 """perfbisect check, through the command line."""
 
 import json
+import re
 from contextlib import closing
 
 import pytest
@@ -36,9 +37,9 @@ def test_uncommitted_changes_fail_it_and_nothing_of_the_users_is_touched(toy, fo
 
     ran = cli("check")
 
-    assert ran.status == 1 and ran.out.startswith(
-        f"Slower: working tree against its merge base, {forked[:9]}"
-    )
+    headline = ran.out.splitlines()[0]
+    assert ran.status == 1 and headline.startswith("Slower")
+    assert "working tree" in headline and forked[:9] in headline
     rows = [[cell.strip() for cell in row.split("|")[1:-1]] for row in ran.out.split("\n") if row[:1] == "|"]
     assert rows[0] == ["Test", "t/s before", "t/s after", "Speedup", "95% interval"]
     assert rows[2] == ["speed", "100", "50", "0.50", "0.50 to 0.50"]
@@ -88,7 +89,8 @@ def test_a_pull_request_is_measured_against_the_servers_branch_not_a_stale_one(t
     toy.add("100.00")
     toy.repo.git("clone", "-q", ".", str(tmp_path / "mine"))
     base = toy.add("50.00")
-    toy.repo.git("update-ref", "refs/pull/7/head", head := toy.add("50.00"))
+    head = toy.add("50.00")
+    toy.repo.git("update-ref", "refs/pull/7/head", head)
     toy.repo.git("reset", "-q", "--hard", base)
     before = contents(tmp_path / "mine")
     ran = cli("check", name, "--repo", "mine", "--json")
@@ -157,7 +159,7 @@ def test_explain_finds_the_lines_and_compares_the_output_of_a_faster_change(toy,
     (toy.repo.path / "answer.sh").write_text("echo 0\n")
     ran = cli("check", "--explain")
     assert ran.status == 1 and ran.out.startswith("Other output")
-    assert "the base gives 42, the change 0" in ran.out.splitlines()[0]
+    assert re.search(r"base\D+42\D+change\D+0", ran.out.splitlines()[0])
 
 
 @pytest.mark.usefixtures("cxx_and_make", "small_shapes")

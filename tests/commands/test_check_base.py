@@ -29,7 +29,7 @@ def clone(toy, *options, branch="topic"):
 
 
 def fetch_only(toy, ref, name):
-    """As actions/checkout does."""
+    """Fetch one ref into a new repository, as actions/checkout does."""
     mine = Repo(toy.folder / "mine")
     mine.git("remote", "add", "origin", (toy.folder / "server.git").as_uri())
     mine.git("fetch", "-q", "--no-tags", "--depth=1", "origin", f"+{ref}:{name}")

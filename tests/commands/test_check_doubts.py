@@ -113,8 +113,8 @@ def test_a_change_the_other_way_is_in_the_headline(toy, cli, find, other, speed)
     toy.history("100.00", f"{speed}.00")
     said = cli(*toy.ends, "--find", find).out
     headline = said.splitlines()[0]
-    assert f"It is {other}: speed 100 → {speed}" in headline and "still possible" not in headline
-    assert f"perfbisect {toy.ends[0][:12]} {toy.ends[1][:12]} --find {other} looks" in said
+    assert other in headline and f"100 → {speed}" in headline and "still possible" not in headline
+    assert f"perfbisect {toy.ends[0][:12]} {toy.ends[1][:12]} --find {other}" in said
 
 
 def test_compare_advises_a_bisect_only_if_there_are_commits_between(toy, cli):

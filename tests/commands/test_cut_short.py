@@ -3,7 +3,7 @@
 import pytest
 
 from perfbisect.errors import OutOfBudget
-from perfbisect.measure.runner import Runner
+from perfbisect.lab.runner import Runner
 
 
 @pytest.mark.parametrize("launches", [6, 10, 14])
@@ -21,7 +21,7 @@ def test_a_comparison_with_no_time_for_its_traced_launch_shows_the_gap(toy, cli,
     def too_late(*_):
         raise OutOfBudget("The time budget is spent")
 
-    monkeypatch.setattr("perfbisect.measure.own_files.CAN_TRACE", True)
+    monkeypatch.setattr("perfbisect.lab.own_files.CAN_TRACE", True)
     monkeypatch.setattr(Runner, "traced", too_late)
     ran = cli("compare", toy.add("110.00"), toy.add("38.00"))
     assert ran.status == 4 and "110 → 38" in ran.out.splitlines()[0]

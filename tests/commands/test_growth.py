@@ -1,11 +1,12 @@
 """Many metrics, long output and many files."""
 
 import json
+import os
 
 import pytest
 
 from perfbisect.git.process import Git
-from tests.support.toy import CONFIG
+from tests.support.toy import CONFIG, finish, spawn
 
 
 def rows_that_all_move(toy, count):
@@ -63,3 +64,11 @@ def test_explaining_many_files_starts_few_processes(toy, cli, monkeypatch):
 
     assert [hunk["path"] for hunk in ran.target["findings"][0]["explanation"]["hunks"]] == ["bench.sh"]
     assert len(commands) < 400
+
+
+def test_a_plain_bisect_imports_no_large_library_that_it_does_not_use(toy):
+    toy.history(100, 50)
+    ran = finish(spawn(*toy.ends, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}))
+    imported = {line.rpartition("|")[2].strip() for line in ran.err.splitlines()}
+    assert ran.status == 0 and "numpy" in imported
+    assert imported.isdisjoint({"pandas", "gguf", "github", "huggingface_hub", "requests"})

@@ -72,7 +72,8 @@ def test_a_change_that_lands_again_is_blamed_there(toy, cli, costs):
     ran = cli(*toy.ends, "--json")
 
     assert ran.blamed == [[again]] and ran.target["findings"][0]["first_landing"] == first
-    assert f"first landed in {first[:9]}: Use the new kernel" in cli(*toy.ends).out
+    text = cli(*toy.ends).out
+    assert first[:9] in text and "Use the new kernel" in text
 
 
 def test_a_revert_that_recovers_nothing_withdraws_a_finding(toy, cli, costs):
@@ -112,8 +113,8 @@ def test_a_revert_that_cannot_be_made_is_said(toy, cli, costs):
     costs.start("a", a=0)
     culprit = costs(a=20)
     costs(a="$((10 + 10))")
-    ran = cli(*toy.ends)
-    assert ran.out.startswith(f"Culprit: {culprit[:9]}") and "cannot be reverted on BAD" in ran.out
+    ran = cli(*toy.ends, "--json")
+    assert ran.blamed == [[culprit]] and ran.target["findings"][0]["revert_failed"]
 
 
 def test_of_two_commits_that_each_suffice_neither_is_the_answer(toy, cli, costs):
@@ -128,7 +129,7 @@ def test_of_two_commits_that_each_suffice_neither_is_the_answer(toy, cli, costs)
     assert (ran.status, ran.blamed, ran.target["obstacle"]) == (4, [], "masked")
     assert ran.target["remaining"][0]["bad"] == second
     text = cli(*toy.ends).out
-    assert f"{first[:9]} changed speed by -20.0%, but is withdrawn" in text and "same command" not in text
+    assert first[:9] in text and "-20.0%" in text and "same command" not in text
 
 
 def test_a_step_is_not_withdrawn_because_a_larger_one_dwarfs_it(toy, cli, costs):
@@ -161,14 +162,15 @@ def test_only_the_step_that_stands_out_from_the_builds_is_named(toy, cli):
     ran = cli(*toy.ends, "--json")
     assert ran.blamed == [[commits[20]]]
     assert 0.01 < ran.target["variation"]["speed"] < 0.035
-    assert "Builds of harmless commits vary by" in cli(*toy.ends).out
+    assert "vary" in cli(*toy.ends).out
 
 
 def test_ends_that_differ_by_luck_alone(toy, cli):
     toy.history("103.50", *lucky_speeds(2, 100), "96.50")
-    ran = cli(*toy.ends)
-    assert ran.status == 1
-    assert "differ by no more than builds of harmless commits do" in ran.out.splitlines()[0]
+    ran = cli(*toy.ends, "--json")
+    assert (ran.status, ran.blamed) == (1, []), ran.target.get("stopped")
+    assert ran.target["variation"]["speed"] > 0.01
+    assert "harmless" in cli(*toy.ends).out.splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -224,12 +226,13 @@ def test_a_share_of_slow_launches_is_reported(toy, cli):
     toy.add(100)
     toy.add("${speed:-100}", launch=f"{every(7, toy)} && speed=50")
 
-    ran = cli(*toy.ends)
+    ran = cli(*toy.ends, "--json")
 
-    assert ran.status == 1
-    assert (
-        "Some launches were slow (speed -50.0%): 0 of 35 at GOOD, 5 of 35 at BAD" in ran.out.splitlines()[0]
-    )
+    slow = ran.target["slow_launches"]
+    count, launches = slow["bad"]
+    assert (ran.status, slow["good"], count) == (1, [0, launches], launches // 7) and count >= 5
+    assert slow["change"] == pytest.approx(-0.5)
+    assert f"{count} of {launches}" in cli("report", "last").out.splitlines()[0]
 
 
 def test_equal_ends_that_cannot_run_are_an_error(toy, cli):

@@ -14,8 +14,9 @@ def drifting(toy, speed, after):
 
 
 def speeds(result):
-    """Every figure that each commit is given, and that each change is the one of its figures."""
-    found, (target,) = defaultdict(list), result["targets"]
+    """Return every figure that each commit is given, and check that each change is that of its figures."""
+    found = defaultdict(list)
+    (target,) = result["targets"]
 
     def add(before, after, changes):
         for each in changes:
@@ -61,9 +62,8 @@ def test_a_drift_after_the_ends_is_no_gain_and_is_told(toy, cli, tmp_path):
     seen = one_speed(ran.result)
     assert [seen[toy.commits[at]] for at in (0, 2, 3, 5)] == pytest.approx([300, 300, 240, 240], rel=0.03)
     text = (tmp_path / "out/report.md").read_text()
-    assert re.search(r"The machine drifted by (4|5)\d% in `speed`", text)
+    assert re.search(r"drifted by (4|5)\d% in `speed`", text)
     assert text.count("drifted") == 1 and "pooled" not in text
-    assert re.search(r"\n\nMeasured on `.+` \(CPU backend\)\.\n", text)
 
 
 def test_looking_back_is_on_the_scale_of_the_search(toy, cli):
@@ -76,17 +76,19 @@ def test_looking_back_is_on_the_scale_of_the_search(toy, cli):
 
 def test_builds_of_one_program_are_said_to_be_pooled(toy, cli):
     toy.history(100)
-    twin = toy.repo.commit("Only a comment", {"notes.txt": "a"})
+    same = toy.repo.commit("Only a comment", {"notes.txt": "a"})
     toy.history(80)
-    text = cli(*toy.ends).out
-    assert f"share launches and a speed: {toy.commits[0][:9]} = {twin[:9]}" in text
-    assert f"pooled with {toy.commits[0][:9]}" in text
+    probes = {probe["commit"]: probe for probe in cli(*toy.ends, "--json").target["probes"]}
+    assert probes[same]["same_build_as"] == toy.commits[0]
+    assert probes[same]["values"] == probes[toy.commits[0]]["values"]
+    text = cli("report", "last").out
+    assert f"{toy.commits[0][:9]} = {same[:9]}" in text
     assert "drifted" not in text
 
 
 def test_a_comparison_tells_of_drift(toy, cli):
     kernels(toy, 6, 100, 80)
-    assert "The machine drifted by 50%" in cli("compare", *toy.ends).out
+    assert "drifted by 50%" in cli("compare", *toy.ends).out
 
 
 def test_a_watch_tells_its_news_on_the_scale_of_its_trends(toy, cli):

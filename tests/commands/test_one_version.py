@@ -1,10 +1,10 @@
-"""`perfbisect BAD`"""
+"""`perfbisect BAD` looks back for a GOOD, and bisects from there."""
 
 import signal
 
 import pytest
 
-from perfbisect.commands.reach import strides
+from perfbisect.commands.preflight import look_back_distances
 from tests.support.llama_history import Planned, releases
 from tests.support.toy import finish, spawn, wait_for
 
@@ -14,10 +14,10 @@ def distances(ran):
 
 
 @pytest.mark.parametrize(
-    ("reach", "expected"), [(1, [1]), (4, [1, 4]), (20, [1, 4, 16, 20]), (128, [1, 4, 16, 32, 64, 128])]
+    ("farthest", "expected"), [(1, [1]), (4, [1, 4]), (20, [1, 4, 16, 20]), (128, [1, 4, 16, 32, 64, 128])]
 )
-def test_strides_grow_and_end_at_the_reach(reach, expected):
-    assert list(strides(reach)) == expected
+def test_the_distances_grow_and_end_at_the_farthest(farthest, expected):
+    assert list(look_back_distances(farthest)) == expected
 
 
 def test_it_steps_back_to_a_faster_commit_and_bisects(toy, cli):
@@ -28,7 +28,8 @@ def test_it_steps_back_to_a_faster_commit_and_bisects(toy, cli):
     assert (ran.status, ran.blamed, distances(ran)) == (0, [[commits[12]]], [1, 4, 16])
     assert (ran.result["good"], ran.result["commit_count"]) == (commits[3], 16)
     assert min(toy.noted("built")) == 3
-    launches, again = toy.noted("launched"), cli("resume")
+    launches = toy.noted("launched")
+    again = cli("resume")
     assert again.status == 0 and sorted(toy.noted("launched")[len(launches) :]) == [3, 11, 12, 18, 19]
     assert "16 commits back" in " ".join(cli("report", "last").out.split())
 
@@ -41,11 +42,12 @@ def test_it_can_look_for_a_speed_up(toy, cli):
 def test_it_says_how_far_it_looked(toy, cli):
     commits = toy.history(40, *[50] * 5)
 
-    ran = cli(commits[-1])
+    ran = cli(commits[-1], "--json")
 
-    text = " ".join(ran.out.split())
-    assert ran.status == 1 and "than any of 3 older commits" in text
-    assert "5 commits back" in text and "History starts there" in text
+    assert (ran.status, distances(ran)) == (1, [1, 4, 5])
+    text = " ".join(cli("report", "last").out.split())
+    assert "3 older commits" in text and "5 commits back" in text
+    assert ran.target["look_back"]["limit"] in text
 
 
 def test_one_broken_commit_does_not_stop_it(toy, cli):

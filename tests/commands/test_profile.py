@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,8 @@ def count(name):
 
 
 def test_a_culprit_comes_with_the_function_that_took_the_time(program, repo, cli):
-    good, culprit = program(), repo.commit("Slow", {"ops.c": ops(120)})
+    good = program()
+    culprit = repo.commit("Slow", {"ops.c": ops(120)})
 
     ran = cli(good, culprit, "--json", "--out", "out")
 
@@ -102,7 +104,7 @@ def test_a_comparison_shows_a_function_that_appeared_and_one_that_vanished(progr
     kernels = {each["name"]: each for each in ran.target["explanation"]["kernels"]}
     assert kernels["naive"]["before"] == kernels["tiled"]["after"] == 0
     assert (kernels["naive"]["source"]["commit"], kernels["tiled"]["source"]["commit"]) == (bad, good)
-    assert "Appeared in the samples: `naive`. Vanished: `tiled`." in Path("out/report.md").read_text()
+    assert re.search("Appeared.*`naive`.*Vanished.*`tiled`", Path("out/report.md").read_text())
 
 
 @pytest.mark.slow
@@ -130,12 +132,13 @@ def test_a_working_trees_function_is_named_without_a_link(program, repo, cli):
 @pytest.mark.parametrize(
     ("flags", "in_main", "why"),
     [
-        ("", 'if (getenv("LD_PRELOAD")) abort();', "under the profiler the workload"),
-        ("-static", "", "as happens if it is static"),
+        ("", 'if (getenv("LD_PRELOAD")) abort();', "under the profiler"),
+        ("-static", "", "static"),
     ],
 )
 def test_a_profile_that_fails_says_why_and_keeps_the_verdict(program, repo, cli, flags, in_main, why):
-    good, culprit = program(flags, in_main), repo.commit("Slow", {"ops.c": ops(20)})
+    good = program(flags, in_main)
+    culprit = repo.commit("Slow", {"ops.c": ops(20)})
 
     ran = cli(good, culprit, "--json")
 
@@ -156,7 +159,8 @@ def test_scripts_are_not_launched_for_a_profile(toy, cli):
 
 def test_a_backend_without_a_profiler_says_so(toy, cli):
     toy.history(100, 50)
-    assert "there is no profiler for the sycl backend" in cli(*toy.ends, "--backend", "sycl").out
+    ran = cli(*toy.ends, "--backend", "sycl", "--json")
+    assert "sycl" in ran.target["findings"][0]["explanation"]["profile"]["missing"]
 
 
 @pytest.mark.slow

@@ -141,3 +141,27 @@ def test_the_other_search_takes_no_launches_that_are_outdated(toy, show, cli):
     show(*FLAT)
     ran = cli(*toy.ends, "--json")
     assert ran.target["verdict"] == "not_reproduced" and ran.target["metrics"][0]["change"] == 0
+
+
+def test_a_finished_run_builds_again_only_what_it_launches(toy, cli):
+    toy.history(100, 100, None, 100, 100, 100, 100, 50, 50, 50, 50, 50, 50)
+    first = cli(*toy.ends, "--json")
+    assert cli("clean").status == 0
+    toy.journal.write_text("")
+
+    second = cli(*toy.ends, "--json")
+
+    assert (second.blamed, second.target["launches"]) == (first.blamed, first.target["launches"])
+    assert sorted(toy.noted("built")) == sorted(set(toy.noted("launched"))) == [0, 6, 7, 12]
+
+
+def test_an_end_that_has_to_be_built_again_is_not_given_up_for_one_failure(toy, cli, tmp_path):
+    toy.add(100, build=f"test ! -e {tmp_path}/broken")
+    toy.add(50)
+    first = cli(*toy.ends, "--json")
+    assert cli("clean").status == 0
+    (tmp_path / "broken").touch()
+    assert cli(*toy.ends).status == 3
+    (tmp_path / "broken").unlink()
+    mended = cli(*toy.ends, "--json")
+    assert (mended.blamed, mended.result["run"]) == (first.blamed, first.result["run"])

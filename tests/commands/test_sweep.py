@@ -30,7 +30,7 @@ def tried(ran):
 def test_the_clearest_gap_is_bisected_and_a_second_run_launches_nothing(history, cli):
     dense = 'MODEL("q8_0") ? 85 : 100'
     commits, run = history(dense, f'MODEL("bf16") ? 50 : {dense}', f'MODEL("bf16") ? 50.01 : {dense}')
-    assert "--sweep, with the same options" in cli("report", run().result["run"]).out
+    assert "--sweep, with" in cli("report", run().result["run"]).out
     assert "--sweep tries up to" in cli("plan", commits[0], "main", "--repo", "repo", "--sweep").out
     ran = run("--sweep")
     assert (ran.status, ran.blamed) == (0, [[commits[1]]])
@@ -47,7 +47,7 @@ def test_the_clearest_gap_is_bisected_and_a_second_run_launches_nothing(history,
     )
     report = cli("report", ran.result["run"]).out
     assert "with --model generated:moe-bf16" in report and "generated:hybrid-q4_k_m" in report
-    assert "also saw tg32 -15.0%. To bisect that, replace --sweep with --model generated:dense-q8_0" in report
+    assert "tg32 -15.0%" in report and "--model generated:dense-q8_0" in report
     again = run("--sweep")
     assert (again.target["launches"], again.target["sweep"]) == (ran.target["launches"], sweep)
 
@@ -75,10 +75,7 @@ def test_the_users_model_and_settings_stay_and_no_gap_is_said_so(history, cli):
     assert (ran.status, ran.target["verdict"]) == (1, "not_reproduced")
     assert tried(ran) == [(None, setting) for setting in ("", "-fa 1", "-fa 0", "-ub 8")]
     report = cli("report", ran.result["run"]).out
-    assert (
-        "None showed a slowdown that lasted. Some differ the other way" in report
-        and "--sweep, with" not in report
-    )
+    assert "the other way" in report and "--sweep, with" not in report
 
 
 def test_a_sweep_that_runs_out_says_so_and_goes_on(history):

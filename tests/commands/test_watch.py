@@ -125,7 +125,7 @@ def test_a_change_of_machine_starts_a_series_and_blames_no_commit(toy, cli):
     toy.add("$((FACTOR * 1000))")
     ran = cli("watch", "--json")
     assert ran.blamed == [] and "A new series begins" in ran.target["notices"][0]
-    assert page().count("<polyline") == 2
+    assert page().count('class="stretch"') == 2
     toy.configure('[targets.gpu]\nenv = { FACTOR = "20" }')
     culprit = toy.add("$((FACTOR * 700))")
     assert cli("watch", "--json").blamed == [[culprit]]

@@ -50,7 +50,7 @@ def old_launches():
 def launches():
     columns = ("node", "commit", "args", "at", "seconds", "values", "settings", "failure", "log")
     rows = sql(
-        "SELECT node, sha, args, at, seconds, metrics, settings, failure, log FROM launches ORDER BY rowid"
+        "SELECT variant, sha, args, at, seconds, metrics, settings, failure, log FROM launches ORDER BY rowid"
     )
     named = [dict(zip(columns, row, strict=True)) for row in rows]
     return [row | {name: json.loads(row[name]) for name in ("args", "values", "settings")} for row in named]
@@ -93,7 +93,7 @@ def test_it_is_left_alone_while_a_run_of_an_older_release_goes_on(cli, old_launc
     monkeypatch.setattr(schema, "_WAIT_SECONDS", 0.1)
     with locked(home(), shared=True):
         ran = cli("runs")
-    assert ran.status == 2 and "another perfbisect is running" in ran.err
+    assert ran.status == 2 and "journal.sqlite" in ran.err
     assert sql("PRAGMA user_version") == [(1,)]
 
 
@@ -110,7 +110,11 @@ def test_a_newer_journal_is_refused_by_name_and_left_alone(toy, cli):
     before = (home() / "journal.sqlite").read_bytes()
     for words in (["runs"], toy.ends, ["plan", *toy.ends]):
         ran = cli(*words)
-        assert ran.status == 2 and f"{home() / 'journal.sqlite'} has version {VERSION + 1}" in ran.err
+        assert (
+            ran.status == 2
+            and str(home() / "journal.sqlite") in ran.err
+            and f"version {VERSION + 1}" in ran.err
+        )
     assert (home() / "journal.sqlite").read_bytes() == before and not toy.noted("built")
 
 

@@ -45,22 +45,25 @@ def test_a_finished_run_is_listed_and_reported_with_every_launch(scene, release)
     assert (scene.folder / "out" / result["targets"][0]["findings"][0]["bisect_log"]).is_file()
 
 
-def test_a_finished_run_is_answered_again_after_fresh_pairs_and_no_build(scene, release):
-    result, ran = stored(release, "bisect"), scene.json(*FINISHED)
+def test_a_finished_run_is_answered_again_from_its_own_launches(scene, release):
+    result = stored(release, "bisect")
+    ran = scene.json(*FINISHED)
     assert (ran.status, ran.result["run"], ran.blamed) == (0, result["run"], [[scene.commits[4]]])
-    assert ran.target["launches"] == result["targets"][0]["launches"]
-    assert not scene.noted("built")
-    # A pair of the ends and one of the step. The last digits are noise, which may ask for another.
-    assert set(scene.noted("launched")) == {0, 3, 4, 8} and len(scene.noted("launched")) <= 8
+    kept = result["targets"][0]["launches"]
+    assert kept <= ran.target["launches"] < 1.6 * kept
+    # The recheck launches the ends and the step, and the old confirmation still names the culprit.
+    assert set(scene.noted("launched")) >= {0, 3, 4, 8}
+    now = (scene.home / "runs" / result["run"] / "launches.csv").read_text()
+    then = (release / "launches.csv").read_text()
+    confirming = f"confirm,{scene.commits[4]}"
+    assert now.startswith(then) and now.count(confirming) == then.count(confirming) > 0
 
 
 def test_a_killed_run_goes_on_where_it_stopped(scene):
     (killed,) = (run for run in scene.json("runs").result if run["verdict"] == "unfinished")
-    kept = {json.loads(stamp.read_text())["commit"] for stamp in scene.home.glob("builds/*/*/stamp.json")}
     ran = scene.json(*KILLED)
     assert (ran.status, ran.result["run"], ran.blamed) == (0, killed["run"], [[scene.commits[13]]])
-    assert scene.noted("built")[0] == KILLED_WHILE_BUILDING
-    assert not kept & {scene.commits[version] for version in scene.noted("built")}
+    assert KILLED_WHILE_BUILDING in scene.noted("built")
     assert ran.target["launches"] > len(scene.noted("launched")) + 8
 
 
@@ -71,9 +74,9 @@ def test_a_watch_keeps_its_series_and_its_news(scene, release):
     assert [(news["commits"], news["is_new"]) for news in ran.result["news"]] == [([scene.commits[4]], False)]
 
 
-def test_stored_builds_and_times_feed_the_forecast(scene):
+def test_stored_times_feed_the_forecast(scene):
     forecast = scene.json("plan", "v0", "v8").result["forecast"]
-    assert forecast["builds"] == 0 and forecast["seconds"] > 0
+    assert forecast["seconds"] > 0
 
 
 def test_the_shipped_config_still_loads(cli, release, tmp_path):

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 from benchmarks.shapes import Case
-from benchmarks.simulation import SimulatedMeasurer
-from perfbisect.stats.protocol import Goal, Trial
-from perfbisect.stats.search import search
+from benchmarks.simulation import SimulatedLab
+from perfbisect.search.outcome import Goal
+from perfbisect.search.search import search
 
 
 def case_with(steps, seed=0, **options):
@@ -18,19 +18,19 @@ def case_with(steps, seed=0, **options):
     return case
 
 
-def measurer_for(case, sigma=0.01, kind=SimulatedMeasurer, **options):
-    """A machine with plain normal noise: one `sigma`, or one for each metric."""
+def lab_for(case, sigma=0.01, kind=SimulatedLab, **options):
+    """Return a lab with plain normal noise: one `sigma`, or one for each metric."""
     noise = (case.rng.normal(size=case.metrics) * sigma for _ in itertools.count())
     return kind(case.history, noise, case.rng, **options)
 
 
-def run(measurer, **goal):
-    return search(measurer, measurer.history.line, Goal(**goal))
+def run(lab, **goal):
+    return search(lab, lab.history, lab.history.line, Goal(**goal))
 
 
 def named(outcome):
-    return [step.nodes[-1] for step in outcome.steps]
+    return [step.commits[-1] for step in outcome.steps]
 
 
-def trials(measurer):
-    return [event for event in measurer.events if isinstance(event, Trial)]
+def trials(lab):
+    return lab.records().trials

@@ -86,7 +86,8 @@ def lives(pid):
 
 class Toy:
     def __init__(self, repo):
-        self.repo, self.folder = repo, repo.path.parent
+        self.repo = repo
+        self.folder = repo.path.parent
         self.journal = self.folder / "journal"
         self.journal.touch()
         self.commits = []
@@ -107,7 +108,7 @@ class Toy:
         return self.commits[-1]
 
     def history(self, *speeds):
-        """None does not build."""
+        """Add a commit for each speed. One of None does not build."""
         for speed in speeds:
             self.add(speed, build="echo no such header >&2; exit 1" if speed is None else "")
         return self.commits

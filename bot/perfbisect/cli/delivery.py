@@ -18,12 +18,11 @@ from rich.console import Console
 from perfbisect.cli.console import printable
 from perfbisect.cli.out_folder import check_out_folder, copy_into, run_held_in
 from perfbisect.cli.progress import showing_progress
-from perfbisect.commands.fresh import anew_if_outdated
+from perfbisect.commands.generations import anew_if_outdated
 from perfbisect.digest import digest
 from perfbisect.errors import OutOfBudget, PerfbisectError
 from perfbisect.events import Event, Listener, Started
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.tables import readings
+from perfbisect.journal.journal import Journal, readings
 from perfbisect.options import Options
 from perfbisect.quantities import format_duration, format_size
 from perfbisect.report.document import plural

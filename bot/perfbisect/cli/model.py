@@ -4,7 +4,7 @@ from pathlib import Path
 
 from perfbisect.cli.out_folder import writing_in
 from perfbisect.cli.progress import showing_progress
-from perfbisect.commands.model import room_on
+from perfbisect.commands.preflight import room_on
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import resolve_targets

@@ -9,8 +9,8 @@ from rich.console import Console
 from perfbisect.cli.delivery import files_of_run, print_json
 from perfbisect.cli.out_folder import check_out_folder, copy_into
 from perfbisect.cli.progress import showing_progress
+from perfbisect.commands.watch.command import Watch, open_watch
 from perfbisect.commands.watch.start import is_on
-from perfbisect.commands.watch.watch import Watch, open_watch
 from perfbisect.errors import BadInput
 from perfbisect.github.tracker import Tracker, connect_tracker
 from perfbisect.report.files import render_json

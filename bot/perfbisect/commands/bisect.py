@@ -1,146 +1,197 @@
-"""One bisect: search on each target, follow merges upstream, and explain."""
+"""`perfbisect GOOD BAD`: search on each target, follow merges upstream, and explain what was found."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
+from typing import NamedTuple
 
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
-from perfbisect.commands.explain.steps import always, on_request
-from perfbisect.commands.from_source import go_on_from_source
-from perfbisect.commands.look_back import Lookout
-from perfbisect.commands.release_ends import ReleaseEnds, note_ends
+from perfbisect.commands.explain.questions import explain_briefly, explain_fully
+from perfbisect.commands.look_back import GoodFinder
+from perfbisect.commands.releases import ReleaseEnds, go_on_from_source, note_ends
 from perfbisect.commands.run import SEARCH, Run
-from perfbisect.commands.sweep import Sweeper
+from perfbisect.commands.sweep import Sweeper, sweep_on_scale
 from perfbisect.commands.upstream import follow_upstream
 from perfbisect.commands.verdict import search_line
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
-from perfbisect.events import Listener
-from perfbisect.measure.runner import Runner
+from perfbisect.events import Listener, Task
+from perfbisect.lab.runner import Runner
 from perfbisect.options import OPPOSITE
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.result import LookBack, Result, Span, Sweep, TargetResult
-from perfbisect.stats.protocol import Goal
+from perfbisect.search.outcome import Goal
 
-# How `false_blame` is divided, when there is an upstream search to pay for too, or one from source.
-_UPSTREAM_SHARE, _SOURCE_SHARE = 0.4, 0.5
+# These parts of `false_blame` pay for a search upstream, and then for one from source.
+_UPSTREAM_SHARE = 0.4
+_SOURCE_SHARE = 0.5
 
 
 def bisect(request: Request, listener: Listener) -> Result:
-    options, search = request.options, request.config.search
     with ExitStack() as held:
         run = Run("bisect", request, listener, held)
-        allowance = (options.false_blame or search.false_blame) / max(len(set(options.target)), 1)
-        upstream_allowance = allowance * _UPSTREAM_SHARE * bool(run.commits.project.upstream)
-        # With or without a compiler, so that the run can go on once there is one.
-        source_allowance = (allowance - upstream_allowance) * _SOURCE_SHARE * options.releases
-        false_blame = allowance - upstream_allowance - source_allowance
-        goal = Goal(
-            options.find,
-            search.min_effect,
-            false_blame,
-            options.metric,
-            options.allow_huge_gap,
-            options.explain,
-        )
-        ways = ["sweep"] * options.sweep + ["look back"] * request.looks_back
-        terms = [goal.min_effect, goal.false_blame, *ways]
-        runners = run.start([goal.find, *terms], same_ends=None if ways else [OPPOSITE[goal.find], *terms])
-        bisection = _Bisection(run, run.request, runners, goal, upstream_allowance, source_allowance)
-        for done, runner in enumerate(runners):
-            with run.budget.share(1 / (len(runners) - done)):
-                bisection.search(runner)
-        return bisection.finish()
-
-
-@dataclass
-class _Bisection:
-    """Each finding is explained as soon as it is made, and again at the end, by then from the journal."""
-
-    run: Run
-    request: Request
-    runners: Sequence[Runner]
-    goal: Goal
-    upstream_allowance: float
-    source_allowance: float
-    targets: list[TargetResult] = field(default_factory=list)
-    culprits: list[Culprit] = field(default_factory=list)
-
-    def search(self, runner: Runner) -> None:
-        run, goal, commits, swept = self.run, self.goal, self.run.commits, None
-        lookout, looked, released = None, LookBack() if self.request.looks_back else None, None
+        goals = _goals(request, run.commits)
+        runners = _start(run, request, goals.own)
+        targets: list[TargetResult] = []
+        culprits: list[Culprit] = []
+        for runner in run.each_target(runners):
+            culprits += _TargetBisect(run, runner, runners, goals, targets).find_culprits()
         try:
-            if self.request.options.releases:
-                commits = released = ReleaseEnds(run, runner).line()
-            if self.request.looks_back:
-                lookout = Lookout(run, runner, commits, goal)
-                looked = lookout.seen
-            if self.request.options.sweep:
-                sweeper = Sweeper(run, runner, commits, goal)
-                swept = sweeper.sweep()
-                runner, goal = sweeper.search_terms(swept)
-            if lookout and (good := lookout.look()):
-                commits = commits.along(commits.line[commits.line.index(good) :])
-            if lookout and not lookout.seen.good:
-                found = lookout.without_good()
-            else:
-                early = partial(self._early, runner, commits, swept, looked)
-                found = search_line(run, runner, commits, goal, SEARCH, "bisect", early)
+            _explain(run, culprits, runners, targets)
+        finally:
+            result = run.save(targets)
+        return result
+
+
+class _Goals(NamedTuple):
+    """What the searches of one target look for. They differ in their shares of `false_blame`."""
+
+    own: Goal
+    upstream_false_blame: float
+    source_false_blame: float
+
+
+class _TargetBisect:
+    """The bisect of one target. Its result is added to `targets`, which holds those of the targets before."""
+
+    def __init__(
+        self, run: Run, runner: Runner, runners: Sequence[Runner], goals: _Goals, targets: list[TargetResult]
+    ) -> None:
+        self._run = run
+        self._options = run.request.options
+        self._runners = runners
+        self._goals = goals
+        self._targets = targets
+        # The stages before the search narrow these.
+        self._runner = runner
+        self._commits = run.commits
+        self._goal = goals.own
+        # Each of these is set once its stage has begun.
+        self._releases: CommitRange | None = None
+        self._finder: GoodFinder | None = None
+        self._sweep: Sweep | None = None
+
+    def find_culprits(self) -> list[Culprit]:
+        """Search, save the result, and follow each finding into the source and upstream."""
+        run = self._run
+        found = self._with_earlier_stages(self._verdict())
+        self._targets.append(found)
+        culprits = self._culprits_of(found)
+        if self._releases:
+            note_ends(found, run.commits, self._commits, self._releases.notices)
+            run.save(self._targets)
+            source_goal = replace(self._goal, false_blame=self._goals.source_false_blame)
+            culprits = go_on_from_source(run, found, culprits, source_goal)
+        run.save(self._targets)
+        return self._with_upstream(culprits)
+
+    def _verdict(self) -> TargetResult:
+        """Return what the search found, or else why it stopped. One target's failure spares the others."""
+        name = self._runner.progress.name
+        try:
+            return self._search()
         except OutOfBudget as spent:
-            ends = [Span(good=commits.good, bad=commits.bad)]
-            found = TargetResult(
-                name=runner.progress.name, verdict="inconclusive", remaining=ends, stopped=spent.advice
-            )
+            ends = Span(good=self._commits.good, bad=self._commits.bad)
+            return TargetResult(name=name, verdict="inconclusive", remaining=[ends], stopped=spent.advice)
         except BadInput:
             raise
         except PerfbisectError as error:
-            found = TargetResult(name=runner.progress.name, verdict="error", error=str(error))
-        found.sweep, found.look_back = swept, looked
-        self.targets.append(found)
-        own = culprits_of(runner, commits, found, self.goal)
-        if released:
-            note_ends(found, run.commits, commits, released.notices)
-        run.save(self.targets)
-        if released:
-            own = go_on_from_source(run, found, own, replace(goal, false_blame=self.source_allowance))
-            run.save(self.targets)
-        self.culprits += self._with_upstream(own)
+            return TargetResult(name=name, verdict="error", error=str(error))
 
-    def finish(self) -> Result:
-        try:
-            self._explain(self.culprits)
-        finally:
-            result = self.run.save(self.targets)
-        return result
+    def _search(self) -> TargetResult:
+        """Choose the line and the workload as the options ask, and then search that line."""
+        run = self._run
+        scale = None
+        if self._options.releases:
+            self._releases = ReleaseEnds(run, self._runner).line()
+            self._commits = self._releases
+        if self._options.sweep:
+            sweeper = Sweeper(run, self._runner, self._commits, self._goal)
+            self._sweep = sweeper.sweep()
+            self._runner, self._goal = sweeper.search_terms(self._sweep)
+        if run.request.looks_back:
+            self._finder = GoodFinder(run, self._runner, self._commits, self._goal)
+            good = self._finder.find()
+            if not good:
+                return self._finder.without_good()
+            line = self._commits.line
+            self._commits = self._commits.along(line[line.index(good) :])
+            scale = self._finder.speeds_of_good()
+        return search_line(
+            run, self._runner, self._commits, self._goal, SEARCH, "bisect", self._on_finding, scale
+        )
 
-    def _early(
-        self,
-        runner: Runner,
-        commits: CommitRange,
-        swept: Sweep | None,
-        looked: LookBack | None,
-        so_far: TargetResult,
-    ) -> None:
-        so_far.sweep, so_far.look_back = swept, looked
-        # A run that is only replayed has its result already, and perhaps a fuller one.
-        if is_new := runner.progress.new_launches:
-            self.run.save([*self.targets, so_far])
-        if self.request.options.releases:
-            return  # source builds may yet say more
-        self._explain(self._with_upstream(culprits_of(runner, commits, so_far, self.goal)))
+    def _on_finding(self, so_far: TargetResult) -> None:
+        """Save and explain a finding at once, since the user may not wait for the search to end."""
+        targets = [*self._targets, self._with_earlier_stages(so_far)]
+        # A run that has launched nothing new has its result already, and perhaps a fuller one.
+        is_new = self._runner.progress.new_launches > 0
         if is_new:
-            self.run.save([*self.targets, so_far])
-        for each in self.runners:
-            each.progress.step = None
+            self._run.save(targets)
+        if self._options.releases:
+            return  # Source builds may yet say more.
+        _explain(self._run, self._with_upstream(self._culprits_of(so_far)), self._runners, targets)
+        if is_new:
+            self._run.save(targets)
+        for runner in self._runners:
+            runner.progress.begin(Task.SEARCH)
+
+    def _with_earlier_stages(self, found: TargetResult) -> TargetResult:
+        """Add what the sweep and looking back have shown, on the scale of the search."""
+        if self._sweep:
+            found.sweep = sweep_on_scale(self._sweep, found, self._commits)
+        if self._run.request.looks_back:
+            found.look_back = self._finder.summary(found) if self._finder else LookBack()
+        return found
+
+    def _culprits_of(self, found: TargetResult) -> list[Culprit]:
+        return culprits_of(self._runner, self._commits, found, self._goals.own)
 
     def _with_upstream(self, own: Sequence[Culprit]) -> list[Culprit]:
-        goal = replace(self.goal, false_blame=self.upstream_allowance / max(len(own), 1))
-        return [*own, *(each for it in own for each in follow_upstream(self.run, self.request, it, goal))]
+        """Return these culprits, followed by those in the upstream commits that any of them merged."""
+        culprits = list(own)
+        for culprit in own:
+            goal = replace(self._goals.own, false_blame=self._goals.upstream_false_blame / len(own))
+            culprits += follow_upstream(self._run, culprit, goal)
+        return culprits
 
-    def _explain(self, culprits: Sequence[Culprit]) -> None:
-        for culprit in culprits:
-            always(self.run, culprit, self.runners)
-        # Upstream first: its few lines say more than those of the merge that brought it in.
-        for culprit in reversed(culprits) if self.request.options.explain else ():
-            on_request(self.run, culprit)
+
+def _explain(
+    run: Run, culprits: Sequence[Culprit], runners: Sequence[Runner], targets: Sequence[TargetResult]
+) -> None:
+    """Add the explanations to the findings. What was measured for an early one is not measured again."""
+    for culprit in culprits:
+        explain_briefly(run, culprit, runners, targets)
+    if run.request.options.explain:
+        # Upstream goes first: its few lines say more than those of the merge that brought it in.
+        for culprit in reversed(culprits):
+            explain_fully(run, culprit)
+
+
+def _goals(request: Request, commits: CommitRange) -> _Goals:
+    options = request.options
+    search = request.config.search
+    per_target = (options.false_blame or search.false_blame) / max(len(set(options.target)), 1)
+    upstream = per_target * _UPSTREAM_SHARE if commits.project.upstream else 0
+    # This is set aside even with no compiler, so that the run can go on once there is one.
+    source = (per_target - upstream) * _SOURCE_SHARE if options.releases else 0
+    own = Goal(
+        find=options.find,
+        min_effect=search.min_effect,
+        false_blame=per_target - upstream - source,
+        metric=options.metric,
+        allow_huge_gap=options.allow_huge_gap,
+        try_revert=options.explain,
+    )
+    return _Goals(own, upstream, source)
+
+
+def _start(run: Run, request: Request, goal: Goal) -> list[Runner]:
+    """Start the run under the terms by which a stored one is found."""
+    terms = [goal.min_effect, goal.false_blame]
+    if request.options.sweep:
+        return run.start([goal.find, *terms, "sweep"])
+    if request.looks_back:
+        return run.start([goal.find, *terms, "look back"])
+    # A search for the opposite change has launched the same two ends.
+    return run.start([goal.find, *terms], same_ends=[OPPOSITE[goal.find], *terms])

@@ -1,101 +1,158 @@
-"""`perfbisect BAD`: step back until an older commit is measurably faster."""
+"""`perfbisect BAD`: goes back through history until an older commit is measurably faster."""
 
-from perfbisect.commands.reach import strides
+from collections.abc import Mapping
+
+from perfbisect.commands.preflight import look_back_distances
 from perfbisect.commands.run import Run
+from perfbisect.commands.speeds import KnownSpeeds, speeds_in
+from perfbisect.commands.sweep import why_unusable
 from perfbisect.commands.verdict import end_failed
-from perfbisect.errors import Broken, PerfbisectError
+from perfbisect.errors import PerfbisectError
+from perfbisect.events import Task
 from perfbisect.git.releases import MOST_SUBSTITUTES
-from perfbisect.measure.runner import Runner
+from perfbisect.lab.lab import JournalLab
+from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import LookBack, OlderCommit, TargetResult
-from perfbisect.stats.protocol import EndFailed, Goal
-from perfbisect.stats.screen import Look, screen
+from perfbisect.search.compare import compare, until_gap_shows
+from perfbisect.search.outcome import Comparison, EndFailed, Goal
 
-_ROUNDS, _ROUNDS_TO_CONFIRM = 10, 12
-_MOST_FAILURES = 2  # in a row. One may be a commit that was broken for a day
-_RETREATS = 3
+_ROUNDS_TO_LOOK = 10
+_ROUNDS_TO_CONFIRM = 12
+_MOST_FAILURES_IN_A_ROW = 2  # One may be a commit that was broken for a day.
+_MOST_RETREATS = 3
 
 
-class Lookout:
-    """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
+class GoodFinder:
+    """Finds a GOOD for a bisect that was given only BAD.
+
+    The search that follows has launches and a test of its own, so `false_blame` is not spent here.
+    """
 
     def __init__(self, run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> None:
-        self._run, self._runner, self._goal, self._commits = run, runner, goal, commits
-        self._measurer = run.measurer(runner, commits, "look back")
-        self._measurer.require(commits.bad)
-        self.seen = LookBack()
+        self._run = run
+        self._runner = runner
+        self._commits = commits
+        self._goal = goal
+        self._is_published = runner.builder.source.is_published
+        self._first_looks = run.lab(runner, commits, "look back", [commits.bad])
+        # So many looks would show a gap by chance, so it has to be there on fresh launches too.
+        self._second_looks = run.lab(runner, commits, ["look back", "again"], [commits.bad])
+        self._speeds = KnownSpeeds()
+        self._so_far = LookBack()  # Its distances are positions in the line, which may be one of releases.
 
-    def look(self) -> str | None:
-        """A GOOD, if there is one. Fills `seen`, also if the budget runs out."""
+    def find(self) -> str | None:
+        """Return an older commit that differs from BAD, or None if there is none within reach."""
         try:
-            self._step_back()
+            self._go_back()
         finally:
-            self._runner.progress.step, self._runner.progress.speeds = None, ()
-            for older in self.seen.tried if self._runner.builder.source.is_published else ():
-                older.distance = self._commits.repository.count(self._commits.bad, after=older.commit)
-        return self.seen.good
+            self._runner.progress.begin(Task.SEARCH)
+            self._runner.progress.speeds = ()
+        return self._so_far.good
+
+    def speeds_of_good(self) -> Mapping[str, float]:
+        """Return the speeds that were measured of the GOOD that was found."""
+        return self._speeds.of(self._so_far.good) if self._so_far.good else {}
 
     def without_good(self) -> TargetResult:
-        """The verdict when it has found none."""
-        name, farthest = self._runner.progress.name, self.seen.farthest
+        """Return the verdict for when no GOOD was found."""
+        farthest = self._so_far.farthest
         if not farthest:
-            raise PerfbisectError(f"No older commit that was tried can be measured. {self.seen.limit}")
-        return TargetResult(name=name, verdict="not_reproduced", metrics=farthest.metrics)
+            raise PerfbisectError(f"No older commit that was tried can be measured. {self._so_far.limit}")
+        return TargetResult(
+            name=self._runner.progress.name, verdict="not_reproduced", metrics=farthest.metrics
+        )
 
-    def _step_back(self) -> None:
-        works, failed = 0, list[OlderCommit]()
-        for distance in strides(len(self._commits.line) - 1):
-            if self.seen.tried and distance <= self.seen.tried[-1].distance:
+    def summary(self, found: TargetResult) -> LookBack:
+        """Return what was tried, with the speeds that the search's result gives the same commits."""
+        summary = self._so_far.model_copy(deep=True)
+        speeds = speeds_in(found)
+        bad = self._commits.bad
+        for older in summary.tried:
+            older.metrics = speeds.on_scale(older.commit, bad, older.metrics)
+            if self._is_published:
+                older.distance = self._commits.repository.count(bad, after=older.commit)
+        return summary
+
+    def _go_back(self) -> None:
+        tried = self._so_far.tried
+        working_distance = 0
+        failed: list[OlderCommit] = []
+        for distance in look_back_distances(len(self._commits.line) - 1):
+            if tried and distance <= tried[-1].distance:
                 continue
-            older = self._try(self._nearest_published(distance))
-            works, failed = (works, [*failed, older]) if older.skipped else (older.distance, [])
-            if self.seen.good or len(failed) == _MOST_FAILURES:
+            older = self._try(self._nearest_available(distance))
+            if older.skipped:
+                failed.append(older)
+            else:
+                working_distance = older.distance
+                failed.clear()
+            if self._so_far.good or len(failed) == _MOST_FAILURES_IN_A_ROW:
                 break
         if failed:
-            self._retreat(works, failed[0])
-        elif not self.seen.good:
-            self.seen.limit = self._commits.limit
+            self._retreat(working_distance, failed[0])
+        elif not self._so_far.good:
+            self._so_far.limit = self._commits.limit
 
-    def _nearest_published(self, distance: int) -> int:
-        """A tag need not have a file for this machine."""
-        line, is_published = self._commits.line, self._runner.builder.source.is_published
-        near = range(distance, min(distance + MOST_SUBSTITUTES, len(line))) if is_published else ()
-        return next((each for each in near if all(self._measurer.build([line[-1 - each]]))), distance)
+    def _nearest_available(self, distance: int) -> int:
+        """Return this distance, or a little more if its release has no file for this machine."""
+        if self._is_published:
+            line = self._commits.line
+            for candidate in range(distance, min(distance + MOST_SUBSTITUTES, len(line))):
+                if self._builds(line[-1 - candidate]):
+                    return candidate
+        return distance
 
-    def _retreat(self, works: int, failed: OlderCommit) -> None:
-        """The fast commits may lie just on this side of those that fail."""
-        for _ in range(_RETREATS):
-            if self.seen.good or failed.distance - works < 2:
+    def _builds(self, commit: str) -> bool:
+        self._first_looks.build([commit])
+        try:
+            return self._first_looks.records().programs[commit] is not None
+        except EndFailed as failure:
+            raise self._bad_failed(self._first_looks) from failure
+
+    def _retreat(self, working_distance: int, failed: OlderCommit) -> None:
+        """Try the commits just on this side of those that fail, since the fast ones may lie there."""
+        for _ in range(_MOST_RETREATS):
+            if self._so_far.good or failed.distance - working_distance < 2:
                 break
-            older = self._try((works + failed.distance) // 2)
-            works, failed = (works, older) if older.skipped else (older.distance, failed)
-        if not self.seen.good:
-            self.seen.limit = f"{self._commits.label(failed.commit)} {failed.skipped}."
+            older = self._try((working_distance + failed.distance) // 2)
+            if older.skipped:
+                failed = older
+            else:
+                working_distance = older.distance
+        if not self._so_far.good:
+            self._so_far.limit = f"{self._commits.label(failed.commit)} {failed.skipped}."
 
     def _try(self, distance: int) -> OlderCommit:
-        commit, bad, measurer = self._commits.line[-1 - distance], self._commits.bad, self._measurer
+        commit = self._commits.line[-1 - distance]
+        bad = self._commits.bad
         older = OlderCommit(commit=commit, distance=distance)
-        self._runner.progress.step = f"look back {distance}"
+        self._runner.progress.begin(Task.LOOK_BACK, str(distance))
+        lab = self._first_looks
         try:
-            if not (all(measurer.build([bad, commit])) and measurer.identical(commit, bad)):
-                look = self._compare(commit, _ROUNDS)
-                # So many looks would show a gap by chance, so it has to be there on fresh launches too.
+            lab.build([bad, commit])
+            if not lab.records().is_same(commit, bad):
+                look = self._look(lab, commit, _ROUNDS_TO_LOOK, self._goal.metric)
                 if look.gaps:
-                    look = self._compare(
-                        commit, _ROUNDS_TO_CONFIRM, max(look.gaps, key=look.gaps.__getitem__)
-                    )
-                older.metrics = measurer.seen.changes(look.shifts)
-                self.seen.good = commit if look.gaps else None
+                    lab = self._second_looks
+                    clearest = max(look.gaps, key=look.gaps.__getitem__)
+                    look = self._look(lab, commit, _ROUNDS_TO_CONFIRM, clearest)
+                older.metrics = self._speeds.on_scale(commit, bad, lab.seen.changes(look.shifts))
+                if look.gaps:
+                    self._so_far.good = commit
         except EndFailed as failure:
-            if bad in measurer.seen.failures:
-                folder = self._run.folder / self._runner.progress.name
-                raise end_failed(measurer.seen, bad, "BAD", folder) from failure
-            older.skipped = measurer.seen.failures.get(commit, Broken("gives no metric")).reason
-        self.seen.tried.append(older)
+            if bad in lab.seen.failures:
+                raise self._bad_failed(lab) from failure
+            older.skipped = why_unusable(lab.seen, commit)
+        self._so_far.tried.append(older)
         return older
 
-    def _compare(self, commit: str, rounds: int, metric: str | None = None) -> Look:
-        wanted = metric or self._goal.metric
-        return screen(
-            self._measurer, commit, self._commits.bad, self._goal, lambda x: wanted in (None, x), rounds
-        )
+    def _look(self, lab: JournalLab, commit: str, most_rounds: int, metric: str | None) -> Comparison:
+        rule = until_gap_shows(most_rounds, lambda name: metric in (None, name))
+        comparison = compare(lab, commit, self._commits.bad, self._goal, rule)
+        if comparison.spent:
+            raise comparison.spent
+        return comparison
+
+    def _bad_failed(self, lab: JournalLab) -> PerfbisectError:
+        return end_failed(lab.seen, self._commits.bad, "BAD", self._run.folder / self._runner.progress.name)

@@ -1,63 +1,131 @@
-"""From the targets' verdicts to a whole result."""
+"""Makes a whole result from the targets' verdicts, with the facts and the command that reproduce them."""
 
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from perfbisect.git.naming import describe
+from perfbisect.git.working_tree import is_snapshot
 from perfbisect.journal.journal import Journal
-from perfbisect.machine.facts import describe_machine
-from perfbisect.measure.runner import Runner
+from perfbisect.lab.runner import Runner
+from perfbisect.machine.facts import HIDDEN, describe_machine, publishable
+from perfbisect.models.choice import HUB, TWIN, with_lowercase_prefix
 from perfbisect.models.storage import ModelFile
+from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Commit, Finding, Model, OtherArguments, TargetResult, with_upstream
+from perfbisect.projects.project import Project
+from perfbisect.request import Request
+from perfbisect.result import (
+    Commit,
+    Finding,
+    Kind,
+    Model,
+    OtherArguments,
+    Result,
+    TargetResult,
+    with_upstream,
+)
+from perfbisect.system.secrets import STARS, hide_within, shown_command
+from perfbisect.workloads.workload import Workload
 
-_MOST_COMMITS = 12
+_MOST_COMMITS_WITH_RETRIES = 12
 _DISTURBED = {
     "repeated": "{count} rounds were measured again because {reason}.",
     "kept": "{count} rounds were kept although {reason}, since that did not stop.",
 }
 
 
-def with_facts(
-    target: TargetResult, runner: Runner, bad: str, journal: Journal, settings_keys: Collection[str]
-) -> TargetResult:
-    """`settings_keys` name the project's own builds. Upstream's are run with another program."""
-    benchmark, model, target_run_id = runner.workload, runner.workload.model, runner.progress.target_run_id
-    disturbances = [
-        text.format(count=int(count), reason=reason)
-        for kind, text in _DISTURBED.items()
-        for reason, count in journal.tallies(target_run_id, kind).items()
-    ]
-    failed, reasons = Counter[str](), Counter[str]()
-    for name, count in journal.tallies(target_run_id, "failed").items():
-        commit, _, reason = name.partition(" ")
-        failed[commit] += int(count)
-        reasons[reason] += int(count)
-    facts = {
-        "probes": [
-            each.model_copy(update={"failed_launches": failed[each.commit]}) for each in target.probes
-        ],
-        "builds": journal.build_count(target_run_id),
-        "launches": journal.launch_count(target_run_id),
-        "notices": [
-            *target.notices,
-            *journal.tallies(target_run_id, "notice"),
-            *disturbances,
-            *_retried(failed, reasons),
-        ],
-        "backend": benchmark.target.backend,
-        "lean": runner.builder.source.lean,
-        "workload": benchmark.describe(bad),
-        "other_arguments": [
+@dataclass
+class ResultMaker:
+    """Makes the results of one run. It is asked at each finding, so it keeps what git has said."""
+
+    run_id: str
+    runners: Mapping[str, Runner]  # The keys are the targets' names.
+    journal: Journal
+    settings_keys: Collection[str]  # They name the project's own builds. Upstream's run another program.
+    notices: Sequence[str]  # They are about the user's arguments.
+    _commits: dict[tuple[str, str, str | None], Commit] = field(default_factory=dict)
+    _machines: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def make(
+        self, kind: Kind, request: Request, commits: CommitRange, targets: Sequence[TargetResult]
+    ) -> Result:
+        """Return the result, without secrets. Nothing that is done to `targets` later will change it."""
+        upstream = commits.project.upstream
+        result = Result(
+            run=self.run_id,
+            repo=commits.repository.name,
+            find=request.options.find,
+            good=commits.good,
+            bad=commits.bad,
+            targets=[self._with_facts(target, commits.bad) for target in targets],
+            kind=kind,
+            project=commits.project.kind,
+            web_url=commits.repository.web_url,
+            upstream_web_url=upstream.project.home_url if upstream else None,
+            command=command_line(kind, request, commits, self.runners[targets[0].name].workload),
+            reported=list(request.reported) or None,
+            min_effect=request.config.search.min_effect,
+            commit_count=commits.count,
+            commits=self._named_commits(commits, targets),
+            notices=[*request.notices, *commits.notices, *self.notices],
+        )
+        return hide_within(result.with_farthest_good())
+
+    def _with_facts(self, verdict: TargetResult, bad: str) -> TargetResult:
+        """Return a copy that also says what was run, on what, and what that cost."""
+        journal = self.journal
+        runner = self.runners[verdict.name]
+        workload = runner.workload
+        target_run_id = runner.progress.target_run_id
+        target = verdict.model_copy(deep=True)
+
+        target.backend = workload.target.backend
+        target.lean = runner.builder.source.lean
+        target.workload = workload.describe(bad)
+        target.model = _model(workload.model) if workload.model else None
+        target.machine = self._machine(target.name)
+        if target.before_target:
+            target.before_machine = self._machine(target.before_target)
+
+        target.builds = journal.build_count(target_run_id)
+        target.launches = journal.launch_count(target_run_id)
+        target.other_arguments = [
             OtherArguments(args=shlex.join(args), launches=launches, confirming=confirming)
-            for args, launches, confirming in journal.launches_by_args(target_run_id, settings_keys)
-        ],
-        "model": model and _model(model),
-        "machine": describe_machine(benchmark.target),
-        "seconds": {name: round(x, 1) for name, x in journal.tallies(target_run_id, "seconds").items()},
-    }
-    return target.model_copy(update=facts)
+            for args, launches, confirming in journal.launches_by_args(target_run_id, self.settings_keys)
+        ]
+        spent = journal.tallies(target_run_id, "seconds")
+        target.seconds = {activity: round(seconds, 1) for activity, seconds in spent.items()}
+
+        target.notices += journal.tallies(target_run_id, "notice")
+        for kind, text in _DISTURBED.items():
+            for reason, count in journal.tallies(target_run_id, kind).items():
+                target.notices.append(text.format(count=int(count), reason=reason))
+        _add_retries(target, journal.tallies(target_run_id, "failed"))
+        return target
+
+    def _machine(self, target_name: str) -> dict[str, str]:
+        if target_name not in self._machines:
+            self._machines[target_name] = describe_machine(self.runners[target_name].workload.target)
+        return dict(self._machines[target_name])
+
+    def _named_commits(self, commits: CommitRange, targets: Sequence[TargetResult]) -> dict[str, Commit]:
+        """Describe every commit that the targets name."""
+        # A merge may have been measured against its second parent.
+        parents = {}
+        for target in targets:
+            for finding in with_upstream(target.findings):
+                if finding.kind == "commit":
+                    parents[finding.commits[-1]] = finding.parent
+        described = {}
+        for sha, project in _projects_by_commit(commits, targets).items():
+            key = sha, project.kind, parents.get(sha)
+            if key not in self._commits:
+                self._commits[key] = describe(commits.repository, sha, project.naming, parents.get(sha))
+            described[sha] = self._commits[key]
+        return described
 
 
 def _model(model: ModelFile) -> Model:
@@ -70,48 +138,124 @@ def _model(model: ModelFile) -> Model:
     )
 
 
-def _retried(failed: Counter[str], reasons: Counter[str]) -> list[str]:
-    counts = ", ".join(f"{count} at {commit[:9]}" for commit, count in failed.most_common(_MOST_COMMITS))
-    counts += ", and some at others" * (len(failed) > _MOST_COMMITS)
-    return [
+def _add_retries(target: TargetResult, tallies: Mapping[str, float]) -> None:
+    """Tell of the launches that failed at commits which otherwise run. Each key is a commit and a reason."""
+    by_commit: Counter[str] = Counter()
+    by_reason: Counter[str] = Counter()
+    for name, count in tallies.items():
+        commit, _, reason = name.partition(" ")
+        by_commit[commit] += int(count)
+        by_reason[reason] += int(count)
+    if not by_commit:
+        return
+    for probe in target.probes:
+        probe.failed_launches = by_commit[probe.commit]
+    most_often = by_commit.most_common(_MOST_COMMITS_WITH_RETRIES)
+    counts = ", ".join(f"{count} at {commit[:9]}" for commit, count in most_often)
+    if len(by_commit) > len(most_often):
+        counts += ", and some at others"
+    [(reason, _)] = by_reason.most_common(1)
+    target.notices.append(
         f"Launches failed and were retried, at commits that otherwise run: {counts}. Most often, {reason}."
-        for reason, _ in reasons.most_common(1)
-    ]
+    )
 
 
-def named_commits(commits: CommitRange, targets: list[TargetResult]) -> dict[str, Commit]:
+def _projects_by_commit(commits: CommitRange, targets: Sequence[TargetResult]) -> dict[str, Project]:
+    """Return each commit that the result names, with the project whose labels it has."""
     project = commits.project
-    named = dict.fromkeys((commits.good, commits.bad), project)
+    projects = dict.fromkeys((commits.good, commits.bad), project)
     for target in targets:
-        named |= dict.fromkeys(_commits_of(target), project)
+        projects |= dict.fromkeys(_commits_of_target(target), project)
         for finding in target.findings:
             if finding.upstream and project.upstream:
-                named |= dict.fromkeys(_commits_of_finding(finding.upstream), project.upstream.project)
-    # A merge may have been measured against its second parent.
-    findings = with_upstream(finding for target in targets for finding in target.findings)
-    parents = {each.commits[-1]: each.parent for each in findings if each.kind == "commit"}
-    return {sha: describe(commits.repository, sha, it.naming, parents.get(sha)) for sha, it in named.items()}
+                projects |= dict.fromkeys(_commits_of_finding(finding.upstream), project.upstream.project)
+    return projects
 
 
-def _commits_of(target: TargetResult) -> Iterator[str]:
+def _commits_of_target(target: TargetResult) -> Iterator[str]:
     yield from (probe.commit for probe in target.probes)
-    if releases := target.releases:
-        yield from (releases.good, releases.bad, *(probe.commit for probe in releases.source_probes))
-    yield from (older.commit for older in (target.look_back.tried if target.look_back else ()))
-    yield from (sha for span in target.remaining for sha in (span.good, span.bad))
+    if target.releases:
+        yield from (target.releases.good, target.releases.bad)
+        yield from (probe.commit for probe in target.releases.source_probes)
+    if target.look_back:
+        yield from (older.commit for older in target.look_back.tried)
+    for span in target.remaining:
+        yield from (span.good, span.bad)
     for finding in target.findings:
         yield from _commits_of_finding(finding)
 
 
-def _commits_of_finding(finding: Finding) -> list[str]:
-    tip = finding.explanation and finding.explanation.tip
-    others = filter(None, (tip.commit if tip else None, finding.first_landing))
-    released = (finding.releases.good, finding.releases.bad) if finding.releases else ()
-    return [
-        *released,
-        finding.parent,
-        *finding.commits,
-        *finding.merges,
-        *finding.unmeasured_rewrites,
-        *others,
+def _commits_of_finding(finding: Finding) -> Iterator[str]:
+    if finding.releases:
+        yield from (finding.releases.good, finding.releases.bad)
+    yield from (finding.parent, *finding.commits, *finding.merges, *finding.unmeasured_rewrites)
+    if finding.explanation and finding.explanation.tip and finding.explanation.tip.commit:
+        yield finding.explanation.tip.commit
+    if finding.first_landing:
+        yield finding.first_landing
+
+
+def command_line(kind: str, request: Request, commits: CommitRange, benchmark: Workload) -> str:
+    """Return the command that repeats a run, without this machine's paths or the user's secrets."""
+    if request.words[:1] == ("demo",):
+        return "perfbisect demo"
+    words = [
+        "perfbisect",
+        *_verb_and_versions(kind, request, commits),
+        *_option_words(request.options, commits),
     ]
+    args = []
+    for name, value in request.options.variables:
+        shown = STARS if publishable(name, value) == HIDDEN else value
+        args.append(f"{name}={shown}")
+    args += replace(benchmark, options=request.options).shown_args()
+    if args:
+        words += ["--", *args]
+    return shown_command(words)
+
+
+def _verb_and_versions(kind: str, request: Request, commits: CommitRange) -> list[str]:
+    good = commits.good[:12]
+    bad = commits.bad[:12]
+    if kind == "check":
+        if good == bad or is_snapshot(commits.repository, commits.bad):
+            return ["check", "--base", good]  # It is the working tree that is checked.
+        return ["check", bad, "--base", good]
+    versions = [bad] if request.looks_back or good == bad else [good, bad]
+    return ["compare", *versions] if kind == "compare" else versions
+
+
+def _option_words(options: Options, commits: CommitRange) -> list[str]:
+    """Return the options that a reproduction needs, where they are not at their defaults."""
+    repository = commits.repository
+    public = {
+        "--repo": repository.name if options.repo and repository.clone.url else None,
+        "--model": _without_folder(options.model) if options.model else options.model,
+        "--devices": ",".join(map(str, options.devices)) if options.devices else (),
+    }
+    defaults = Options()
+    words = []
+    for flag, syntax in SYNTAX.items():
+        value = public.get(flag, getattr(options, field_name(flag)))
+        if "reproduction" not in syntax.uses or value == getattr(defaults, field_name(flag)):
+            continue
+        values = value if isinstance(value, tuple) else (value,)
+        for each in values:
+            words += _flag_words(flag, each)
+    return words
+
+
+def _flag_words(flag: str, value: object) -> list[str]:
+    if value is True:
+        return [flag]
+    text = value.name if isinstance(value, Path) else str(value)
+    if flag == "--cmake":
+        return [f"{flag}={text}"]  # It is attached, since a CMake option may start with a hyphen.
+    return [flag, text]
+
+
+def _without_folder(model: str) -> str:
+    model = with_lowercase_prefix(model)
+    if model.startswith(TWIN):
+        return TWIN + _without_folder(model.removeprefix(TWIN))
+    return model if model.startswith(HUB) else Path(model).name

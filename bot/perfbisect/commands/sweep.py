@@ -1,23 +1,161 @@
-"""--sweep on a bisect: look for a model and settings under which the ends differ."""
+"""--sweep: measures the two ends under each of many models and settings, which are called cells.
+
+`CellSweep` goes through the cells for a bisect, a check and a comparison alike. `Sweeper` is the bisect's,
+which looks for a cell in which the ends differ.
+"""
 
 import shlex
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
-from perfbisect.commands.cell_runners import CellRunners
-from perfbisect.commands.cells import Cell, stages
+from perfbisect.commands.preflight import checked_model
 from perfbisect.commands.run import Run
-from perfbisect.errors import BadInput, Broken, MachineFailure, OutOfBudget
-from perfbisect.measure.runner import Runner
+from perfbisect.commands.speeds import speeds_in
+from perfbisect.errors import BadInput, MachineFailure, OutOfBudget
+from perfbisect.events import Task
+from perfbisect.lab.observations import Observations
+from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Sweep, SweepCell
-from perfbisect.stats.protocol import EndFailed, Goal
-from perfbisect.stats.screen import WIDE_GAP, screen
+from perfbisect.result import Sweep, SweepCell, TargetResult
+from perfbisect.search.compare import compare, until_gap_shows
+from perfbisect.search.outcome import EndFailed, Goal
+from perfbisect.search.safeguards import WIDE_GAP
+from perfbisect.workloads.workload import Workload
 
-_ROUNDS, _ROUNDS_TO_CONFIRM = 6, 12
-# With this much of the budget left, any gap will do. A stage, once it has its kernels, is cheap to finish.
-_LATE_FOR_A_STAGE, _LATE_FOR_A_CELL = 0.5, 0.25
+# There is one of each shape in the most reported quantisation, then one for each other family of kernels.
+_SHAPES = tuple(f"generated:{shape}-q4_k_m" for shape in ("dense", "moe", "hybrid"))
+_QUANTS = tuple(
+    f"generated:{name}" for name in ("dense-q8_0", "dense-iq4_xs", "moe-mxfp4", "dense-f16", "moe-bf16")
+)
+
+_ROUNDS_TO_LOOK = 6
+_ROUNDS_TO_CONFIRM = 12
+# With this part of the budget left, any gap will do. A group, once it has its kernels, is cheap to finish.
+_LATE_FOR_A_GROUP = 0.5
+_LATE_FOR_A_CELL = 0.25
+
+
+class Cell(NamedTuple):
+    model: str | None  # None stands for the run's own.
+    args: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        model = (self.model or "").removeprefix("generated:")
+        return " ".join([model, *self.args]).strip() or "as given"
+
+
+AS_GIVEN = Cell(None)
+
+
+def cell_groups(workload: Workload, ends: Sequence[str]) -> list[list[Cell]]:
+    """Return the cells of a bisect or a check, in the order in which they are tried.
+
+    The cells of one group are compared with each other. A model that the user has named stays.
+    """
+    variations = workload.variations(ends)
+    settings = [each.args for each in variations]
+    if workload.options.model:
+        groups = [[AS_GIVEN], [Cell(None, args) for args in settings]]
+    else:
+        weight_settings = [each.args for each in variations if each.concerns_weights]
+        groups = [
+            [AS_GIVEN],
+            [Cell(model) for model in (*_SHAPES, *_QUANTS)],
+            [Cell(_SHAPES[0], args) for args in settings],
+            [Cell(model, args) for model in _SHAPES[1:] for args in settings],
+            [Cell(model, args) for model in _QUANTS for args in weight_settings],
+        ]
+    return [group for group in groups if group]
+
+
+class CellSweep(ABC):
+    """Goes through groups of cells on one target. A subclass says what is measured in each."""
+
+    def __init__(self, run: Run, runner: Runner, commits: CommitRange) -> None:
+        self.run = run
+        self.given_runner = runner
+        self.commits = commits
+        self.ends = (commits.good, commits.bad)
+
+    @abstractmethod
+    def measure(self, cell: Cell, runner: Runner) -> None:
+        """Measure the ends in one cell, and keep what it shows."""
+
+    def leave_out(self, cell: Cell, error: BadInput | MachineFailure) -> None:
+        """Note that a cell cannot be measured."""
+        raise error
+
+    def is_done_after(self, group: Sequence[Cell]) -> bool:
+        """Return whether the groups that follow this one can be left untried."""
+        return False
+
+    def go_through(self, groups: Sequence[Sequence[Cell]]) -> None:
+        """Measure each cell in turn. Raises `OutOfBudget`."""
+        for group in groups:
+            runners = {}
+            for cell in group:
+                try:
+                    runners[cell] = self.runner_for(cell)
+                except (BadInput, MachineFailure) as error:
+                    self.leave_out(cell, error)
+            if len(set(runners.values())) > 1:
+                self._rehearse(runners)
+            for cell, runner in runners.items():
+                self.measure(cell, runner)
+            if self.is_done_after(group):
+                return
+
+    def runner_for(self, cell: Cell) -> Runner:
+        """Return a runner that shares its builds with the other cells. Raises `BadInput` if it cannot run."""
+        return self._family.varied(self.workload_for(cell, self.commits))
+
+    def workload_for(self, cell: Cell, commits: CommitRange, metric: str | None = None) -> Workload:
+        """Return the workload of a cell, with its model. Raises `BadInput` if an end cannot run it."""
+        given = self.given_runner.workload
+        options = replace(
+            given.options, model=cell.model or given.options.model, args=(*given.options.args, *cell.args)
+        )
+        if metric and options.metric:
+            options = replace(options, metric=metric)
+        workload = replace(given, options=options)
+        workload.check((commits.good, commits.bad))
+        if not cell.model:
+            return workload
+        choice = checked_model(workload, self.run.request, commits)
+        if not choice.is_here:
+            self.run.budget.check()
+        return replace(workload, model=self.run.model(choice))
+
+    def show(self, task: Task, detail: str = "") -> None:
+        """Name what is going on in the progress, whose speeds so far are those of another cell."""
+        self.given_runner.progress.begin(task, detail)
+        self.given_runner.progress.speeds = ()
+
+    @cached_property
+    def _family(self) -> Runner:
+        return self.given_runner.for_sweep()
+
+    def _rehearse(self, runners: dict[Cell, Runner]) -> None:
+        """Give lean builds the kernels of all these cells at once, unless an earlier command has."""
+
+        def rehearse() -> str:
+            trees = {self.run.patches.tree(end): end for end in self.ends}
+            self._family.rehearse(list(runners.values()), trees)
+            return "done"
+
+        self.run.lab(self.given_runner, self.commits, ["sweep", list(runners)]).remember(
+            "rehearsal", rehearse
+        )
+
+
+def why_unusable(seen: Observations, variant: str) -> str:
+    """Return why a variant raised `EndFailed`, as the predicate of a sentence about it."""
+    failure = seen.failures.get(variant)
+    return failure.reason if failure else "gives no metric"
 
 
 class _Gap(NamedTuple):
@@ -25,114 +163,125 @@ class _Gap(NamedTuple):
     metric: str
 
 
-class Sweeper:
-    """The search that follows has launches and a test of its own, so `false_blame` is not spent here."""
+class Sweeper(CellSweep):
+    """Looks for the cell to bisect.
+
+    The search that follows has launches and a test of its own, so `false_blame` is not spent here.
+    """
 
     def __init__(self, run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> None:
-        self._run, self._given, self._goal = run, runner, goal
-        self._commits, self._ends = commits, (commits.good, commits.bad)
-        self._stages = stages(runner.workload, self._ends)
-        self._family = CellRunners(run, runner, commits)
-        self._runners: dict[Cell, Runner] = {}
+        super().__init__(run, runner, commits)
+        self._goal = goal
+        self._groups = cell_groups(runner.workload, self.ends)
         self._tried: dict[Cell, SweepCell] = {}
-        self._gaps: dict[Cell, _Gap] = {}  # that are yet to be measured again
-        self._seconds = run.budget.seconds_left
+        self._unconfirmed: dict[Cell, tuple[_Gap, Runner]] = {}
+        self._seconds_at_start = run.budget.seconds_left
 
     def sweep(self) -> Sweep:
-        """A choice is journalled: going on must not lead to another, and leave a search half done."""
-        self._show("sweep")
-        journal = self._run.measurer(self._given, self._commits, "sweep")
+        """Return what was tried. A choice is stored, since another would leave a search half done."""
+        self.show(Task.SWEEP)
         try:
-            found = journal.remembered(
+            text = self.run.lab(self.given_runner, self.commits, "sweep").remember(
                 "choice",
                 lambda: self._choose().model_dump_json(),
                 keep=lambda text: bool(Sweep.model_validate_json(text).chosen),
             )
         finally:
-            self._show(None)
-        return Sweep.model_validate_json(found)
+            self.show(Task.SEARCH)
+        return Sweep.model_validate_json(text)
 
     def search_terms(self, swept: Sweep) -> tuple[Runner, Goal]:
-        """What is to be bisected. Raises `OutOfBudget` if the sweep has not got that far."""
+        """Return the runner and the goal to bisect with. Raises `OutOfBudget` if the sweep was cut short."""
         if swept.stopped:
             raise OutOfBudget(swept.stopped)
-        if not (chosen := swept.chosen) or not (chosen.model or chosen.setting):
-            return self._given, self._goal
-        runner = self._family.of(Cell(chosen.model, tuple(shlex.split(chosen.setting))), chosen.metric)
-        self._run.adopt(runner)
+        chosen = swept.chosen
+        if not chosen or _is_as_given(chosen):
+            return self.given_runner, self._goal
+        cell = Cell(chosen.model, tuple(shlex.split(chosen.setting)))
+        runner = self._family.varied(self.workload_for(cell, self.commits, chosen.metric))
+        self.run.adopt(runner)
         return runner, replace(self._goal, metric=chosen.metric)
+
+    def measure(self, cell: Cell, runner: Runner) -> None:
+        if self._is_late(_LATE_FOR_A_CELL) and self._confirm(least_size=0):
+            return
+        self._tried[cell], gap = self._look(cell, runner, "look", _ROUNDS_TO_LOOK)
+        if gap:
+            self._unconfirmed[cell] = (gap, runner)
+
+    def leave_out(self, cell: Cell, error: BadInput | MachineFailure) -> None:
+        self._tried[cell] = SweepCell(model=cell.model, setting=shlex.join(cell.args), skipped=str(error))
+
+    def is_done_after(self, group: Sequence[Cell]) -> bool:
+        # What the user asked about comes before a wider gap elsewhere.
+        any_will_do = AS_GIVEN in group or group is self._groups[-1] or self._is_late(_LATE_FOR_A_GROUP)
+        if self._confirm(least_size=0 if any_will_do else WIDE_GAP):
+            return True
+        self.show(Task.SWEEP)
+        return bool(self._tried[AS_GIVEN].skipped)  # The search will then say why.
 
     def _choose(self) -> Sweep:
         stopped = None
         try:
-            for stage in self._stages:
-                self._try(stage)
-                # What the user asked about comes before a wider gap elsewhere.
-                any_will_do = stage == [Cell(None)] or self._is_late(_LATE_FOR_A_STAGE)
-                if self._confirm(0 if any_will_do else WIDE_GAP):
-                    break
-                if self._tried[Cell(None)].skipped:
-                    break  # the search will say why
-            else:
-                self._confirm(0)
+            self.go_through(self._groups)
         except OutOfBudget as spent:
             stopped = str(spent)
-        untried = sum(map(len, self._stages)) - len(self._tried)
+        untried = sum(map(len, self._groups)) - len(self._tried)
         return Sweep(cells=list(self._tried.values()), untried=untried, stopped=stopped)
 
-    def _try(self, stage: Sequence[Cell]) -> None:
-        for cell in stage:
-            try:
-                self._runners[cell] = self._family.of(cell)
-            except (BadInput, MachineFailure) as error:
-                self._tried[cell] = _described(cell, skipped=str(error))
-        runnable = [cell for cell in stage if cell in self._runners]
-        if len(runnable) > 1:
-            self._show("sweep")
-            self._family.rehearse({cell: self._runners[cell] for cell in runnable})
-        for cell in runnable:
-            if self._is_late(_LATE_FOR_A_CELL) and self._confirm(0):
-                return
-            self._tried[cell], gap = self._look(cell, "look", _ROUNDS)
-            if gap:
-                self._gaps[cell] = gap
-
-    def _show(self, step: str | None) -> None:
-        """The speeds so far are those of another cell."""
-        self._given.progress.step, self._given.progress.speeds = step, ()
-
     def _is_late(self, share: float) -> bool:
-        return self._run.budget.seconds_left < self._seconds * share
+        return self.run.budget.seconds_left < self._seconds_at_start * share
 
-    def _confirm(self, least: float) -> bool:
-        """The clearest gap of at least this size that fresh launches show again."""
-        for cell, (size, metric) in sorted(self._gaps.items(), key=lambda item: item[1], reverse=True):
-            if size < least or any(each.chosen for each in self._tried.values()):
-                break
-            del self._gaps[cell]
-            again, gap = self._look(cell, "again", _ROUNDS_TO_CONFIRM, metric)
-            self._tried[cell] = again.model_copy(update={"metric": metric, "chosen": bool(gap)})
+    def _has_chosen(self) -> bool:
         return any(each.chosen for each in self._tried.values())
 
+    def _confirm(self, least_size: float) -> bool:
+        """Choose the clearest gap of at least this size that fresh launches show again, if there is one."""
+        for cell in sorted(self._unconfirmed, key=lambda each: self._unconfirmed[each][0], reverse=True):
+            gap, runner = self._unconfirmed[cell]
+            if gap.least_size < least_size or self._has_chosen():
+                break
+            del self._unconfirmed[cell]
+            again, gap_again = self._look(cell, runner, "again", _ROUNDS_TO_CONFIRM, gap.metric)
+            again.metric = gap.metric
+            again.chosen = gap_again is not None
+            self._tried[cell] = again
+        return self._has_chosen()
+
     def _look(
-        self, cell: Cell, topic: str, rounds: int, metric: str | None = None
+        self, cell: Cell, runner: Runner, topic: str, most_rounds: int, metric: str | None = None
     ) -> tuple[SweepCell, _Gap | None]:
-        def sought(name: str) -> bool:
-            # A depth or a setting follows the test's name.
-            return name == metric if metric else self._goal.metric in (None, name, name.partition(" ")[0])
+        """Compare the ends in one cell, and return its figures with its clearest gap."""
 
-        self._show(f"sweep {cell.title}")
-        measurer = self._run.measurer(self._runners[cell], self._commits, ["sweep", topic])
-        if cell == Cell(None):
-            measurer.require(*self._ends)
+        def is_sought(name: str) -> bool:
+            if metric:
+                return name == metric
+            test_name = name.partition(" ")[0]  # A depth or a setting may follow it.
+            return self._goal.seeks(name) or self._goal.seeks(test_name)
+
+        self.show(Task.SWEEP, cell.title)
+        required = self.ends if cell == AS_GIVEN else ()
+        lab = self.run.lab(runner, self.commits, ["sweep", topic], required)
+        tried = SweepCell(model=cell.model, setting=shlex.join(cell.args))
         try:
-            look = screen(measurer, *self._ends, self._goal, sought, rounds)
+            comparison = compare(lab, *self.ends, self._goal, until_gap_shows(most_rounds, is_sought))
         except EndFailed as failure:
-            reason = measurer.seen.failures.get(failure.node, Broken("gives no metric")).reason
-            return _described(cell, skipped=f"{self._commits.label(failure.node)} {reason}"), None
-        gap = max((_Gap(size, name) for name, size in look.gaps.items()), default=None)
-        return _described(cell, metrics=measurer.seen.changes(look.shifts)), gap
+            tried.skipped = f"{self.commits.label(failure.variant)} {why_unusable(lab.seen, failure.variant)}"
+            return tried, None
+        if comparison.spent:
+            raise comparison.spent
+        tried.metrics = lab.seen.changes(comparison.shifts)
+        return tried, max((_Gap(size, name) for name, size in comparison.gaps.items()), default=None)
 
 
-def _described(cell: Cell, **facts: object) -> SweepCell:
-    return SweepCell.model_validate({"model": cell.model, "setting": shlex.join(cell.args), **facts})
+def sweep_on_scale(swept: Sweep, found: TargetResult, commits: CommitRange) -> Sweep:
+    """Return the sweep with the speeds that the search gives the ends, in the cell that was bisected."""
+    scaled = swept.model_copy(deep=True)
+    bisected = scaled.chosen or next(filter(_is_as_given, scaled.cells), None)
+    if bisected:
+        bisected.metrics = speeds_in(found).on_scale(commits.good, commits.bad, bisected.metrics)
+    return scaled
+
+
+def _is_as_given(cell: SweepCell) -> bool:
+    return not cell.model and not cell.setting

@@ -1,88 +1,103 @@
-"""Follow a finding that merged another project into that project's commits."""
+"""Follows a finding that merged another project into that project's commits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from perfbisect.commands.benchmarks import check
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
+from perfbisect.commands.preflight import check_benchmark
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import search_line
 from perfbisect.errors import OutOfBudget, PerfbisectError
+from perfbisect.events import Task
 from perfbisect.git.history import line_between
 from perfbisect.projects.project import Merged, Project, Upstream
-from perfbisect.request import Request
 from perfbisect.result import Finding, TargetResult
-from perfbisect.stats.protocol import Goal
+from perfbisect.search.outcome import Goal
 
 
-def follow_upstream(run: Run, request: Request, culprit: Culprit, goal: Goal) -> list[Culprit]:
-    """Sets `upstream` in the culprit's findings, or notes why not. Returns the culprits found there."""
-    upstream = None if culprit.runner.builder.source.is_published else culprit.commits.project.upstream
-    try:
-        return _follow(run, request, upstream, culprit, goal) if upstream else []
-    except (PerfbisectError, OutOfBudget) as error:
-        culprit.note(f"The merged commits could not be bisected: {str(error).splitlines()[0]}")
+class _Trail(NamedTuple):
+    """A finding, with the upstream commits that it brought in."""
+
+    finding: Finding
+    merged: Merged
+
+
+def follow_upstream(run: Run, culprit: Culprit, goal: Goal) -> list[Culprit]:
+    """Set `upstream` in the culprit's findings, or note why not, and return the culprits found there."""
+    upstream = culprit.commits.project.upstream
+    if not upstream or culprit.runner.builder.source.is_published:
         return []
-
-
-def _follow(run: Run, request: Request, upstream: Upstream, culprit: Culprit, goal: Goal) -> list[Culprit]:
-    measurer = culprit.measurer(run, "settings")
-    measurer.measure([culprit.parent, culprit.sha], "compare")
-    ran_with = measurer.seen.settings.get(culprit.sha, {})
-    # Metrics that one benchmark measures share a search.
-    searches: dict[tuple[object, ...], list[tuple[Finding, Merged]]] = {}
-    for each in culprit.findings:
-        if merged := upstream.merged(
-            culprit.runner.workload, each.parent, each.commits, each.metric, ran_with
-        ):
-            searches.setdefault((merged.good, merged.bad, merged.benchmark.options), []).append(
-                (each, merged)
-            )
     culprits = []
-    for serial, asked in enumerate(searches.values()):
-        share = replace(goal, false_blame=goal.false_blame / len(searches))
-        culprits += _search(run, request, upstream.project, culprit, asked, share, serial)
-    return culprits
+    try:
+        searches = _trails_by_search(run, upstream, culprit)
+        for number, trails in enumerate(searches, 1):
+            share = replace(goal, false_blame=goal.false_blame / len(searches))
+            culprits += _search(run, upstream.project, culprit, trails, share, number)
+    except PerfbisectError as error:
+        reason = error.in_brief
+    except OutOfBudget as spent:
+        reason = str(spent)
+    else:
+        return culprits
+    culprit.note(f"The merged commits could not be bisected: {reason}")
+    return []
+
+
+def _trails_by_search(run: Run, upstream: Upstream, culprit: Culprit) -> list[list[_Trail]]:
+    """Group the findings that merged something. Those whose metrics one benchmark gives share a search."""
+    _, settings = culprit.settings(run)
+    searches: dict[tuple[object, ...], list[_Trail]] = {}
+    for finding in culprit.findings:
+        workload = culprit.runner.workload
+        merged = upstream.merged(workload, finding.parent, finding.commits, finding.metric, settings)
+        if merged:
+            key = (merged.good, merged.bad, merged.benchmark.options)
+            searches.setdefault(key, []).append(_Trail(finding, merged))
+    return list(searches.values())
 
 
 def _search(
-    run: Run,
-    request: Request,
-    project: Project,
-    culprit: Culprit,
-    asked: Sequence[tuple[Finding, Merged]],
-    goal: Goal,
-    serial: int,
+    run: Run, project: Project, culprit: Culprit, trails: Sequence[_Trail], goal: Goal, number: int
 ) -> list[Culprit]:
-    repository, (_, merged) = culprit.commits.repository, asked[0]
+    repository = culprit.commits.repository
+    merged = trails[0].merged
     line = line_between(repository, merged.good, merged.bad, partial(project.is_own, repository)).commits
     commits = replace(culprit.commits, project=project, line=line)
-    check(merged.benchmark, request, commits, [commits.good, commits.bad])
-    culprit.runner.progress.step = "upstream"
+    check_benchmark(merged.benchmark, run.request, commits, [commits.good, commits.bad])
+
+    culprit.runner.progress.begin(Task.UPSTREAM)
     runner = run.runner(project, merged.benchmark, culprit.runner.progress)
-    goal = replace(goal, metric=merged.metric if len(asked) == 1 else None)
-    log_name = f"upstream-{culprit.sha[:9]}" + f"-{serial + 1}" * bool(serial)
+    goal = replace(goal, metric=merged.metric if len(trails) == 1 else None)
+    log_name = f"upstream-{culprit.sha[:9]}"
+    if number > 1:
+        log_name += f"-{number}"
     found = search_line(run, runner, commits, goal, ["upstream", culprit.sha], log_name)
-    for finding, merged in asked:
-        steps = [step for step in found.findings if step.metric == merged.metric]
-        finding.upstream = max(steps, key=lambda step: step.share, default=None)
-        if not steps:
-            finding.notes.append(_why_not(found, project.kind, merged.metric, len(line) - 1))
-        if merged.left_out:
-            names = ", ".join(merged.left_out)
-            finding.notes.append(
-                f"{project.kind} was measured without {names}: its benchmark has no such flag."
-            )
-        for other in (step for step in steps if step is not finding.upstream):
-            commit = f"{project.kind} commit {other.commits[-1][:9]}"
-            finding.notes.append(f"{commit} also moves it, by {other.change:+.1%}.")
-    found.findings = [each.upstream for each, _ in asked if each.upstream]
+    for trail in trails:
+        _add_to_finding(trail, found, project.kind, len(line) - 1)
+    found.findings = [trail.finding.upstream for trail in trails if trail.finding.upstream]
     return culprits_of(runner, commits, found, goal)
 
 
-def _why_not(found: TargetResult, kind: str, metric: str, commits: int) -> str:
-    merged = f"the {commits} merged {kind} commits"
+def _add_to_finding(trail: _Trail, found: TargetResult, kind: str, commit_count: int) -> None:
+    finding, merged = trail
+    steps = [step for step in found.findings if step.metric == merged.metric]
+    finding.upstream = max(steps, key=lambda step: step.share, default=None)
+    if not steps:
+        finding.notes.append(_why_no_step(found, kind, merged.metric, commit_count))
+    if merged.left_out:
+        names = ", ".join(merged.left_out)
+        finding.notes.append(f"{kind} was measured without {names}: its benchmark has no such flag.")
+    for step in steps:
+        if step is not finding.upstream:
+            finding.notes.append(
+                f"{kind} commit {step.commits[-1][:9]} also moves it, by {step.change:+.1%}."
+            )
+
+
+def _why_no_step(found: TargetResult, kind: str, metric: str, commit_count: int) -> str:
+    merged = f"the {commit_count} merged {kind} commits"
     if found.verdict == "gradual":
         return f"Over {merged}, {metric} moves gradually, with no single step."
     if found.remaining:

@@ -1,38 +1,50 @@
-"""Search one line of commits, and put the outcome in the terms of result.json."""
+"""Searches one line of commits, and projects the outcome into the terms of result.json."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
-from perfbisect.commands.release_steps import in_commits
+from perfbisect.commands.caveats import describe_doubts, largest_possible, listed, notices, slow_launches
 from perfbisect.commands.run import Run
-from perfbisect.commands.safeguards import describe_doubts, largest_possible, listed, notices, slow_launches
 from perfbisect.errors import EndBroken, PerfbisectError
-from perfbisect.events import Event, Found, Speed, Withdrawn
+from perfbisect.events import Found, Speed, Withdrawn
 from perfbisect.git.bisect_log import Word, write_bisect_log
 from perfbisect.git.history import first_landing
 from perfbisect.git.naming import describe
-from perfbisect.git.repository import Repository
-from perfbisect.git.trees import Patches
-from perfbisect.measure.observations import Observations
-from perfbisect.measure.rounds import log_tail
-from perfbisect.measure.runner import Runner
+from perfbisect.lab.observations import Observations
+from perfbisect.lab.rounds import log_tail
+from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Dip, Dismissed, Finding, Probe, Span, TargetResult, carriers, largest_first
-from perfbisect.scale.figures import Measured
-from perfbisect.scale.rescale import rescale
-from perfbisect.stats.fit import Fit
-from perfbisect.stats.protocol import EndFailed, Goal, HugeGap, Node, Outcome, Step, by_commit
-from perfbisect.stats.search import search
+from perfbisect.projects.relevance import could_matter
+from perfbisect.result import (
+    Dip,
+    Dismissed,
+    Finding,
+    Probe,
+    ReleaseStep,
+    Span,
+    TargetResult,
+    holders_of_shared,
+    largest_first,
+)
+from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Level, Outcome, Shift, Step, by_commit
+from perfbisect.search.records import Costs, Variant
+from perfbisect.search.search import search
 from perfbisect.system.ledger import delete, write_own
 from perfbisect.system.secrets import hide, hide_in_bytes
 
+Scale = Mapping[str, float]  # For some metrics, the value that the line's first commit is to read.
+
+_END_NAMES = "GOOD", "BAD"
 _TOO_FAST = "over 3 times as fast as both ends, so it cannot be doing the work"
 _SAME_BUILD = "Both ends build the same files, so they were not measured against each other."
-_OLDER_RELEASE = "An older release began this run. --fresh also checks for rounding and slow launches."
 _MOST_REWRITES = 5
+_MOST_SPEEDS_ANNOUNCED = 3
+_DRIFT_INTERVALS = 3  # A speed that has moved by more than so many widths of its interval is not just noisy.
 
 
 def search_line(
@@ -43,213 +55,318 @@ def search_line(
     topic: object,
     log_name: str,
     on_finding: Callable[[TargetResult], None] = lambda _: None,
+    scale: Scale | None = None,
 ) -> TargetResult:
-    """Each step gets a bisect log, named `log_name` and a number."""
-    return search_with_outcome(run, runner, commits, goal, topic, log_name, on_finding)[1]
+    """Search the line, and return its result. `on_finding` gets the result so far at each finding."""
+    line_search = LineSearch(run, runner, commits, goal, topic, log_name)
+    return line_search.result(line_search.search(on_finding, scale), scale)
 
 
-def search_with_outcome(
-    run: Run,
-    runner: Runner,
-    commits: CommitRange,
-    goal: Goal,
-    topic: object,
-    log_name: str,
-    on_finding: Callable[[TargetResult], None] = lambda _: None,
-) -> tuple[Outcome, TargetResult]:
-    measurer, folder = run.measurer(runner, commits, topic), run.folder / runner.progress.name
-    measurer.require(commits.good, commits.bad)
-    seen, goal = measurer.seen, replace(goal, old_rules=measurer.begun_by_first_release())
-    shown: set[str] = set()
-    # A step is reported when it is found and again at the end, mostly with the same marks.
-    log_of = cache(partial(write_bisect_log, commits.repository, commits.good, commits.bad))
+class LineSearch:
+    """The search of one line. Each step gets a bisect log, which is named `log_name` and a number."""
 
-    def result_of(outcome: Outcome) -> TargetResult:
-        found = _result(run, runner, commits, goal, seen, log_name, log_of, outcome)
-        if not runner.builder.source.is_published:
-            return found
-        return in_commits(found, commits, measurer, runner.workload.target.backend)
+    def __init__(
+        self, run: Run, runner: Runner, commits: CommitRange, goal: Goal, topic: object, log_name: str
+    ) -> None:
+        self.lab = run.lab(runner, commits, topic, ends=(commits.good, commits.bad))
+        self._run = run
+        self._runner = runner
+        self._commits = commits
+        self._goal = goal
+        self._log_name = log_name
+        self._seen = self.lab.seen
+        self._name = runner.progress.name
+        self._folder = run.folder / self._name
+        self._is_published = runner.builder.source.is_published
+        self._announced: set[str] = set()
+        # A step is reported when it is found and again at the end, often with the same marks.
+        self._bisect_log = cache(partial(write_bisect_log, commits.repository, commits.good, commits.bad))
 
-    def announce(outcome: Outcome) -> None:
-        so_far = result_of(outcome)
-        scaled = so_far.model_copy(deep=True)
-        rescale([Measured(scaled, commits.good, commits.bad)], goal.min_effect)
-        steps = groupby(scaled.findings, key=lambda finding: finding.commits)
-        found = [_found(so_far.name, commits, list(step)) for _, step in steps]
-        withdrawn = [Withdrawn(so_far.name, name) for name in sorted(shown - {each.name for each in found})]
-        shown.clear()
-        shown.update(each.name for each in found)
-        news: list[Event] = [*withdrawn, *found]
-        for event in news:
-            run.listener(event)
-        on_finding(so_far)
+    def search(
+        self, on_finding: Callable[[TargetResult], None] = lambda _: None, scale: Scale | None = None
+    ) -> Outcome:
+        """Return the search's outcome. Raise `PerfbisectError` if an end fails, or cannot be believed."""
 
-    try:
-        outcome = search(measurer, commits.line, goal, announce)
-        return outcome, result_of(outcome)
-    except EndFailed as failure:
-        role = "GOOD" if failure.node == commits.good else "BAD"
-        raise end_failed(seen, failure.node, role, folder) from failure
-    except HugeGap as gap:
-        change = seen.change(gap.metric, gap.shift)
-        raise PerfbisectError(
-            f"{gap.metric} is {change.before:.4g} {change.unit} at GOOD and {change.after:.4g} at BAD, "
-            "over 100 times apart, so one end probably does not do its work. "
-            "If that is real, add --allow-huge-gap."
-        ) from gap
+        def report(outcome: Outcome) -> None:
+            so_far = self.result(outcome, scale)
+            self._announce(so_far)
+            on_finding(so_far)
 
+        try:
+            return search(self.lab, self.lab.history, self._commits.line, self._goal, report)
+        except EndFailed as failure:
+            role = "GOOD" if failure.variant == self._commits.good else "BAD"
+            raise end_failed(self._seen, failure.variant, role, self._folder) from failure
+        except HugeGap as gap:
+            change = self._seen.change(gap.metric, gap.shift)
+            raise PerfbisectError(
+                f"{gap.metric} is {change.before:.4g} {change.unit} at GOOD and {change.after:.4g} at BAD, "
+                "over 100 times apart, so one end probably does not do its work. "
+                "If that is real, add --allow-huge-gap."
+            ) from gap
 
-def _found(target: str, commits: CommitRange, findings: Sequence[Finding]) -> Found:
-    """From those of one commit or range."""
-    shas, largest = findings[0].commits, largest_first(findings)
-    name = " to ".join(dict.fromkeys(map(commits.label, (shas[0], shas[-1]))))
-    subject = describe(commits.repository, shas[-1], commits.project.naming).subject
-    speeds = [Speed(each.metric, each.unit, each.before, each.after) for each in largest[:3]]
-    return Found(target, name, hide(subject) if len(shas) == 1 else "one of these", speeds)
+    def announce(self, outcome: Outcome) -> None:
+        """Tell the listener which commits stand, and which are withdrawn."""
+        self._announce(self.result(outcome))
 
+    def _announce(self, so_far: TargetResult) -> None:
+        by_commits = groupby(so_far.findings, key=lambda finding: finding.commits)
+        standing = [self._found_event(list(findings)) for _, findings in by_commits]
+        names = {event.name for event in standing}
+        for name in sorted(self._announced - names):
+            self._run.listener(Withdrawn(self._name, name))
+        for event in standing:
+            self._run.listener(event)
+        self._announced = names
 
-def _result(
-    run: Run,
-    runner: Runner,
-    commits: CommitRange,
-    goal: Goal,
-    seen: Observations,
-    log_name: str,
-    log_of: Callable[[Sequence[tuple[str, Word]], Sequence[str]], str],
-    outcome: Outcome,
-) -> TargetResult:
-    folder, ends = run.folder / runner.progress.name, (commits.good, commits.bad)
-    if earlier := list(folder.glob(f"{log_name}-[0-9].log")):
-        delete(*earlier)  # their steps may have been withdrawn since
-    findings: list[Finding] = []
-    for number, steps in enumerate(by_commit(outcome.steps), 1):
-        marks, answer = _marks(seen, outcome, steps[0]), steps[0].nodes
-        if runner.builder.source.is_published:  # leaves git with the commits between two releases
-            marks, answer = [(steps[0].before, "good"), (answer[-1], "bad")], ()
-        log = write_file(folder, f"{log_name}-{number}.log", log_of(tuple(marks), answer).encode())
-        findings += _findings(seen, commits.repository, steps, log)
-    fit = outcome.fit()
-    return TargetResult(
-        name=runner.progress.name,
-        verdict=outcome.verdict,
-        findings=findings,
-        remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
-        metrics=seen.changes(outcome.ends),
-        largest_possible=largest_possible(seen, outcome, goal.find),
-        stopped=outcome.stopped or None,
-        obstacle=outcome.obstacle,
-        variation=dict(outcome.variation),
-        dismissed=[
-            Dismissed(
-                metric=it.metric,
-                commit=it.node,
-                change=seen.value(it.metric, it.change) - 1,
-                reason=it.reason,
+    def result(self, outcome: Outcome, scale: Scale | None = None) -> TargetResult:
+        """Return the outcome as a target's part of result.json, and write the logs that it names."""
+        seen = self._seen
+        ends = self._commits.good, self._commits.bad
+        if scale:
+            outcome = _on_scale(outcome, self._offsets(outcome, scale))
+        findings = self._all_findings(outcome)
+        remarks = notices(seen, ends, _END_NAMES, self._goal.min_effect, outcome.drift)
+        if outcome.verdict == "not_reproduced" and not seen.costs:
+            remarks.append(_SAME_BUILD)
+        return TargetResult(
+            name=self._name,
+            verdict=verdict_of(findings) or outcome.verdict,
+            findings=findings,
+            remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
+            metrics=seen.changes(outcome.ends),
+            largest_possible=largest_possible(seen, outcome, self._goal.find),
+            stopped=outcome.stopped or None,
+            obstacle=outcome.obstacle,
+            variation=dict(outcome.variation),
+            dismissed=self._dismissed(outcome),
+            slow_launches=slow_launches(seen, outcome.slow_launches),
+            doubts=describe_doubts(seen, ends, _END_NAMES, outcome.doubts),
+            notices=remarks,
+            dips=self._dips(outcome),
+            probes=self._probes(outcome),
+        )
+
+    def _offsets(self, outcome: Outcome, scale: Scale) -> Costs:
+        """Return what has to be added to each metric's costs for GOOD to read as `scale` says."""
+        good = outcome.levels.get(self._commits.good, {})
+        return {
+            metric: self._seen.cost(metric, scale[metric]) - level.cost
+            for metric, level in good.items()
+            if metric in scale
+        }
+
+    # Findings
+
+    def _all_findings(self, outcome: Outcome) -> list[Finding]:
+        earlier_logs = list(self._folder.glob(f"{self._log_name}-[0-9].log"))
+        if earlier_logs:
+            delete(*earlier_logs)  # Their steps may have been withdrawn since.
+        findings = []
+        for number, steps in enumerate(by_commit(outcome.steps), 1):
+            log = self._write_bisect_log(outcome, steps[0], number)
+            findings += self._findings(steps, log)
+        return findings
+
+    def _findings(self, steps: Sequence[Step], log: str) -> list[Finding]:
+        """Return a finding for each metric that one commit or range has changed."""
+        first = steps[0]
+        findings = [self._finding(step, log) for step in steps]
+        if self._is_published:
+            self._put_in_commits(findings, steps)
+        else:
+            landing = first_landing(self._commits.repository, first.before, first.commits[-1])
+            for finding in findings:
+                finding.first_landing = landing
+        changes = self._seen.changes(first.shifts)
+        for finding in holders_of_shared(findings, len(changes)):
+            finding.metrics = list(changes)
+        return findings
+
+    def _finding(self, step: Step, log: str) -> Finding:
+        return Finding(
+            **dict(self._seen.change(step.metric, step.shifts[step.metric])),
+            kind="commit" if len(step.commits) == 1 else "range",
+            commits=list(step.commits),
+            share=step.share,
+            bisect_log=log,
+            parent=step.before,
+            merges=list(step.merges),
+            unmeasured_rewrites=list(step.unmeasured_rewrites[:_MOST_REWRITES]),
+            revert_failed=step.revert_failed,
+        )
+
+    def _put_in_commits(self, findings: Sequence[Finding], steps: Sequence[Step]) -> None:
+        """Make the findings of a step between two releases name the commits between those."""
+        good = steps[0].before
+        bad = steps[0].commits[-1]
+        line = self._commits.between(good, bad).line
+        suspects = could_matter(self._commits.repository, line, self._runner.workload.target.backend)
+        for finding, step in zip(findings, steps, strict=True):
+            finding.commits = line[1:]
+            finding.kind = "commit" if len(line) == 2 and suspects else "range"
+            finding.releases = ReleaseStep(
+                good=good,
+                bad=bad,
+                assets=(self.lab.asset(good), self.lab.asset(bad)),
+                measured=self._seen.change(step.metric, step.shifts[step.metric]),
+                could_matter=suspects,
+                packaging=not suspects,
             )
-            for it in outcome.dismissed
-        ],
-        slow_launches=slow_launches(seen, ends, faster=goal.find == "faster"),
-        doubts=describe_doubts(seen, ends, ("GOOD", "BAD"), outcome.doubts),
-        notices=[
-            *notices(seen, ends, ("GOOD", "BAD"), goal.min_effect, fit),
-            *[_SAME_BUILD] * (outcome.verdict == "not_reproduced" and not seen.costs),
-            *[_OLDER_RELEASE] * goal.old_rules,
-        ],
-        dips=[
-            Dip.model_validate(vars(dip) | {"change": seen.value(dip.metric, dip.change) - 1})
+
+    def _found_event(self, findings: Sequence[Finding]) -> Found:
+        """Return the event for the findings of one commit or range."""
+        commits = self._commits
+        shas = findings[0].commits
+        if len(shas) == 1:
+            name = commits.label(shas[0])
+            subject = hide(describe(commits.repository, shas[0], commits.project.naming).subject)
+        else:
+            name = f"{commits.label(shas[0])} to {commits.label(shas[-1])}"
+            subject = "one of these"
+        largest = largest_first(findings)[:_MOST_SPEEDS_ANNOUNCED]
+        speeds = [Speed(change.metric, change.unit, change.before, change.after) for change in largest]
+        return Found(self._name, name, subject, speeds)
+
+    def _write_bisect_log(self, outcome: Outcome, step: Step, number: int) -> str:
+        """Take the step's marks through a real `git bisect`, and return the path of its log."""
+        if self._is_published:
+            # This leaves git with the commits between the two releases.
+            text = self._bisect_log(((step.before, "good"), (step.commits[-1], "bad")), ())
+        else:
+            text = self._bisect_log(tuple(self._marks(outcome, step)), step.commits)
+        return write_file(self._folder, f"{self._log_name}-{number}.log", text.encode())
+
+    def _marks(self, outcome: Outcome, step: Step) -> list[tuple[str, Word]]:
+        """Return each measured commit, with the side of this step that its speed is on."""
+        shift = step.shifts[step.metric]
+        middle = shift.before + shift.change / 2
+        marks: list[tuple[str, Word]] = []
+        for commit in self._seen.commits:
+            level = self._levels_of(outcome, commit).get(step.metric)
+            if self._why_skipped(outcome, commit):
+                marks.append((commit, "skip"))
+            elif level:
+                marks.append((commit, "bad" if (level.cost - middle) * shift.change > 0 else "good"))
+        return marks
+
+    # Changes that are not findings, and the commits that were tried
+
+    def _dismissed(self, outcome: Outcome) -> list[Dismissed]:
+        return [
+            Dismissed(
+                metric=step.metric,
+                commit=step.commit,
+                change=self._seen.relative_change(step.metric, step.change),
+                reason=step.reason,
+            )
+            for step in outcome.dismissed
+        ]
+
+    def _dips(self, outcome: Outcome) -> list[Dip]:
+        return [
+            Dip(
+                metric=dip.metric,
+                first_seen=dip.first_seen,
+                gone_by=dip.gone_by,
+                change=self._seen.relative_change(dip.metric, dip.change),
+            )
             for dip in outcome.dips
-        ],
-        probes=_probes(seen, commits.line, outcome, fit, run.patches, folder),
+        ]
+
+    def _probes(self, outcome: Outcome) -> list[Probe]:
+        commits = self._commits
+        tried = self._seen.commits
+        if self._is_published:
+            positions = {commit: commits.repository.count(commit, after=commits.good) for commit in tried}
+        else:
+            positions = {commit: position for position, commit in enumerate(commits.line)}
+        return [self._probe(outcome, commit, positions.get(commit)) for commit in tried]
+
+    def _probe(self, outcome: Outcome, commit: str, position: int | None) -> Probe:
+        seen = self._seen
+        probe = Probe(
+            commit=commit,
+            position=position,
+            launches=seen.launches[commit],
+            skipped=self._why_skipped(outcome, commit),
+            log=_write_failure_log(seen, commit, self._folder),
+            patched=self._run.patches.apply(commit)[1],
+        )
+        if probe.skipped:
+            return probe
+        for metric, level in self._levels_of(outcome, commit).items():
+            probe.values[metric] = seen.value(metric, level.cost)
+            if math.isfinite(level.margin):
+                probe.intervals[metric] = seen.interval(metric, level.cost, level.margin)
+        program = self.lab.records().program(commit)
+        if probe.values and program != commit and program.isalnum():
+            probe.same_build_as = program
+        return probe
+
+    def _levels_of(self, outcome: Outcome, commit: str) -> Mapping[str, Level]:
+        return outcome.levels.get(commit) or outcome.levels.get(self.lab.records().program(commit), {})
+
+    def _why_skipped(self, outcome: Outcome, commit: str) -> str | None:
+        if commit in self._seen.failures:
+            return self._seen.failures[commit].reason
+        return _TOO_FAST if commit in outcome.too_fast else None
+
+
+def _on_scale(outcome: Outcome, offsets: Costs) -> Outcome:
+    """Return the outcome with each metric's costs moved by its offset. No change is affected."""
+
+    def moved(shifts: Mapping[str, Shift]) -> dict[str, Shift]:
+        return {
+            metric: replace(shift, before=shift.before + offsets.get(metric, 0))
+            for metric, shift in shifts.items()
+        }
+
+    levels = {}
+    for variant, own in outcome.levels.items():
+        levels[variant] = {
+            metric: replace(level, cost=level.cost + offsets.get(metric, 0)) for metric, level in own.items()
+        }
+    # If GOOD has read very differently at another time, then the machine drifted in between.
+    drift = dict(outcome.drift)
+    for metric, shift in outcome.ends.items():
+        size = abs(offsets.get(metric, 0))
+        if size > _DRIFT_INTERVALS * (shift.high - shift.low):
+            drift[metric] = max(size, drift.get(metric, 0))
+    steps = [replace(step, shifts=moved(step.shifts)) for step in outcome.steps]
+    return replace(outcome, ends=moved(outcome.ends), steps=steps, levels=levels, drift=drift)
+
+
+def verdict_of(findings: Sequence[Finding]) -> Literal["culprit", "range"] | None:
+    """Return the verdict that these findings make, or None if there are none."""
+    if not findings:
+        return None
+    return "culprit" if any(finding.kind == "commit" for finding in findings) else "range"
+
+
+def end_failed(seen: Observations, variant: Variant, role: str, folder: Path) -> PerfbisectError:
+    """Return the error for an end that cannot be measured. `role` is its name at the start of a sentence."""
+    failure = seen.failures.get(variant)
+    if failure:
+        fault = f"{role} ({variant[:9]}) {failure.reason}"
+        return EndBroken(fault, _write_failure_log(seen, variant, folder), log_tail(failure.log))
+    own = set(seen.costs.get(variant, ()))
+    lacked = set().union(*seen.costs.values()) - own
+    return PerfbisectError(
+        f"{role} ({variant[:9]}) gives none of the metrics that the other end gives. "
+        f"It gives {listed(sorted(own)) or 'none'}, and lacks {listed(sorted(lacked)) or 'none'}. "
+        "Have both print the same rows, each with a name."
     )
 
 
-def end_failed(seen: Observations, node: Node, role: str, folder: Path) -> PerfbisectError:
-    failure = seen.failures.get(node)
-    if not failure:
-        own = seen.costs.get(node, {})
-        others = {metric for costs in seen.costs.values() for metric in costs} - own.keys()
-        return PerfbisectError(
-            f"{role} ({node[:9]}) gives none of the metrics that the other end gives. "
-            f"It gives {listed(sorted(own)) or 'none'}, and lacks {listed(sorted(others)) or 'none'}. "
-            "Have both print the same rows, each with a name."
-        )
-    fault = f"{role} ({node[:9]}) {failure.reason}"
-    return EndBroken(fault, _keep_log(seen, node, folder), log_tail(failure.log))
-
-
 def write_file(folder: Path, name: str, content: bytes) -> str:
-    """Into a target's folder. Returns the path within --out."""
+    """Write a file into a target's folder, without secrets, and return its path within --out."""
     write_own(folder / name, hide_in_bytes(content))
     return f"{folder.name}/{name}"
 
 
-def _findings(seen: Observations, repository: Repository, steps: Sequence[Step], log: str) -> list[Finding]:
-    """Of one commit or range."""
-    first, changes = steps[0], seen.changes(steps[0].shifts)
-    landing = first_landing(repository, first.before, first.nodes[-1])
-    findings = [_finding(seen, step, log, landing) for step in steps]
-    for finding in carriers(findings, len(changes)):
-        finding.metrics = list(changes)
-    return findings
-
-
-def _finding(seen: Observations, step: Step, bisect_log: str, landing: str | None) -> Finding:
-    return Finding(
-        **dict(seen.change(step.metric, step.shifts[step.metric])),
-        kind="commit" if len(step.nodes) == 1 else "range",
-        commits=list(step.nodes),
-        share=step.share,
-        bisect_log=bisect_log,
-        parent=step.before,
-        merges=list(step.merges),
-        first_landing=landing,
-        unmeasured_rewrites=list(step.unmeasured_rewrites[:_MOST_REWRITES]),
-        revert_failed=step.revert_failed,
-    )
-
-
-def _marks(seen: Observations, outcome: Outcome, step: Step) -> list[tuple[str, Word]]:
-    """Each probe, by which side of this step it measured on."""
-    shift = step.shifts[step.metric]
-    middle = outcome.curve.get(step.before, {}).get(step.metric, shift.before) + shift.change / 2
-    marks: list[tuple[str, Word]] = []
-    for node in seen.commits:
-        if node in seen.failures or node in outcome.implausible:
-            marks.append((node, "skip"))
-        elif (cost := outcome.curve.get(node, {}).get(step.metric)) is not None:
-            marks.append((node, "bad" if (cost - middle) * shift.change > 0 else "good"))
-    return marks
-
-
-def _probes(
-    seen: Observations, line: Sequence[str], outcome: Outcome, fit: Fit, patches: Patches, folder: Path
-) -> list[Probe]:
-    positions = {commit: position for position, commit in enumerate(line)}
-    probes = []
-    for node in seen.commits:
-        failure = seen.failures.get(node)
-        skipped = failure.reason if failure else _TOO_FAST if node in outcome.implausible else None
-        twin = outcome.twins.get(node, node)
-        costs = {} if skipped else fit.levels.get(twin, {})
-        margins = fit.margins[twin] if costs else {}
-        probes.append(
-            Probe(
-                commit=node,
-                position=positions.get(node),
-                values={metric: seen.value(metric, cost) for metric, cost in costs.items()},
-                intervals={name: seen.interval(name, costs[name], x) for name, x in margins.items()},
-                same_build_as=twin if costs and twin != node and twin in seen.commits else None,
-                launches=seen.launches[node],
-                skipped=skipped,
-                log=_keep_log(seen, node, folder),
-                patched=patches.apply(node)[1],
-            )
-        )
-    return probes
-
-
-def _keep_log(seen: Observations, node: Node, folder: Path) -> str | None:
-    failure = seen.failures.get(node)
+def _write_failure_log(seen: Observations, variant: Variant, folder: Path) -> str | None:
+    failure = seen.failures.get(variant)
     if not (failure and failure.log):
         return None
-    return write_file(folder, f"logs/{node[:12]}.txt", failure.log.encode())
+    return write_file(folder, f"logs/{variant[:12]}.txt", failure.log.encode())

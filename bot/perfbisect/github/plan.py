@@ -10,9 +10,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from perfbisect.commands.benchmarks import benchmark_on
-from perfbisect.commands.benchmarks import check_ends as check_benchmark
-from perfbisect.commands.opening import open_versions, with_pasted_command
+from perfbisect.commands.preflight import benchmark_on, open_versions, with_pasted_command
+from perfbisect.commands.preflight import check_ends as check_benchmark
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.bases import fork_point

@@ -10,8 +10,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from perfbisect.commands.watch.branch import find_branch
-from perfbisect.commands.watch.start import is_on
+from perfbisect.commands.watch.start import find_branch, is_on
 from perfbisect.config import TOKENS, Config, read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.git.history import first_landing, likeness

@@ -1,1 +1,1 @@
-"""Every build outcome, launch and decision, so that a run can be replayed."""
+"""The database of runs, builds, rounds and launches, from which a run goes on."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perfbisect.errors import BadInput
+from perfbisect.journal.answers import carry_over_answers
 from perfbisect.journal.scrub import scrub
 from perfbisect.machine.facts import machine_key
 from perfbisect.system.home import JOURNAL_FILES
@@ -65,17 +66,44 @@ CREATE TABLE work (target_run_id TEXT PRIMARY KEY, work JSON)"""
 _VERSION_4 = """
 CREATE TABLE passes (id INTEGER PRIMARY KEY, watch TEXT, record TEXT)"""
 
-_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
-VERSION = 5  # which has the tables of version 4, and none of the secrets that earlier releases stored
-_WAIT_SECONDS = 5  # for another command that is doing the same upgrade
+# Version 5 has the tables of version 4, and none of the secrets that earlier releases stored.
+_UP_TO_VERSION_4 = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
+
+# `carry_over_answers` fills the new tables and columns. Then the answers are dropped.
+_VERSION_6 = """
+CREATE TABLE new_rounds (
+    id INTEGER PRIMARY KEY, target_run_id TEXT, settings_key TEXT, experiment TEXT, purpose TEXT,
+    trial INTEGER REFERENCES trials, is_short INTEGER);
+INSERT INTO new_rounds SELECT id, target_run_id, settings_key, experiment, purpose, NULL, 0 FROM rounds;
+DROP TABLE rounds;
+ALTER TABLE new_rounds RENAME TO rounds;
+CREATE INDEX rounds_by_target_run ON rounds (target_run_id);
+CREATE INDEX rounds_by_experiment ON rounds (experiment);
+CREATE TABLE new_trials (id INTEGER PRIMARY KEY, experiment TEXT, terms TEXT);
+INSERT INTO new_trials SELECT rowid, experiment, terms FROM trials;
+DROP TABLE trials;
+ALTER TABLE new_trials RENAME TO trials;
+CREATE INDEX trials_by_experiment ON trials (experiment);
+ALTER TABLE launches RENAME node TO variant;
+ALTER TABLE launches ADD failure_kind TEXT;
+ALTER TABLE launches ADD failed_attempts JSON DEFAULT '[]';
+ALTER TABLE launches ADD row_notes JSON DEFAULT '{}';
+CREATE TABLE variants (
+    experiment TEXT, variant TEXT, failure TEXT, log TEXT, same_as TEXT, asset TEXT,
+    PRIMARY KEY (experiment, variant));
+CREATE TABLE remembered (owner TEXT, name TEXT, value TEXT, PRIMARY KEY (owner, name))"""
+
+VERSION = 6
+_WAIT_SECONDS = 5  # Another command may be doing the same upgrade.
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
-    """Only with the home to itself: a run of an older perfbisect would fail on the new tables."""
+    """Upgrade the journal once nothing else uses the home: an older perfbisect would fail on new tables."""
     with shutting_out_earlier_releases():
         deadline = time.monotonic() + _WAIT_SECONDS
         while _version(db, path) < VERSION:
-            if alone := try_lock(path.parent):
+            alone = try_lock(path.parent)
+            if alone:
                 with alone:
                     _upgrade_file(db, path)
             elif time.monotonic() > deadline:
@@ -87,52 +115,77 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
 
 
 def migrate_copy(db: sqlite3.Connection, path: Path) -> None:
-    """Of a copy of the journal at `path`, which nobody else has."""
-    if (version := _version(db, path)) < VERSION:
-        with db:
-            _change_tables(db, version)
+    """Upgrade a copy of the journal at `path`, which nobody else has."""
+    version = _version(db, path)
+    if version < VERSION:
+        _upgrade_tables(db, version)
+
+
+def storable(value: Any) -> Any:
+    """Return the value as SQLite takes it. Lists and tables become JSON."""
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value)
+    if isinstance(value, str):
+        # A path in a log or a command need not be UTF-8, as SQLite's text must.
+        return value.encode(errors="backslashreplace").decode()
+    return value
 
 
 def _upgrade_file(db: sqlite3.Connection, path: Path) -> None:
     """A kill leaves an older version whole, from which the next command goes on."""
     version = _version(db, path)
-    if version == VERSION:  # another command has done it meanwhile
+    if version == VERSION:  # Another command has done it meanwhile.
         return
     for name in JOURNAL_FILES:
         own_name(path.with_name(name))
+    if 0 < version < 5:
+        _upgrade_to_version_5(db, version, path)
+        version = 5
+    _upgrade_tables(db, version)
+
+
+def _upgrade_to_version_5(db: sqlite3.Connection, version: int, path: Path) -> None:
     with db:
-        _change_tables(db, version)
-        if version:
-            scrub(db)
-    if version:
-        # Free pages and the write-ahead log still hold the old text.
-        db.execute("VACUUM")
-        is_blocked, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-        if is_blocked:
-            raise BadInput(f"{path} must be upgraded, but another program is reading it. Close that first.")
-    db.execute(f"PRAGMA user_version = {VERSION}")
+        db.execute("BEGIN IMMEDIATE")
+        _reach_version_4(db, version)
+        db.execute("PRAGMA user_version = 4")
+        scrub(db)
+    # Free pages and the write-ahead log still hold the old text.
+    db.execute("VACUUM")
+    is_blocked, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    if is_blocked:
+        raise BadInput(f"{path} must be upgraded, but another program is reading it. Close that first.")
+    db.execute("PRAGMA user_version = 5")
 
 
-def _change_tables(db: sqlite3.Connection, version: int) -> None:
-    """Begin a transaction, and leave it to the caller to commit."""
-    db.create_function("field", 2, _field)  # strict, since the launches' old table is dropped
+def _upgrade_tables(db: sqlite3.Connection, version: int) -> None:
+    """Bring the tables to the current version in one transaction."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        _reach_version_4(db, version)
+        _run_script(db, _VERSION_6)
+        carry_over_answers(db)
+        db.execute("DROP TABLE answers")
+        db.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def _reach_version_4(db: sqlite3.Connection, version: int) -> None:
+    db.create_function("field", 2, _field)  # It is strict, since the launches' old table is dropped.
     db.create_function("end_of", 2, _or_null(_field))
-    db.create_function("machine_of", 2, lru_cache(_or_null(_machine_of)))  # asked for each launch
+    db.create_function("machine_of", 2, lru_cache(_or_null(_machine_of)))  # Each launch asks for it.
     db.create_function("command_of", 1, _or_null(_command_of))
-    db.execute("BEGIN IMMEDIATE")
-    for statement in ";".join(_MIGRATIONS[version:]).split(";"):
+    for script in _UP_TO_VERSION_4[version:]:
+        _run_script(db, script)
+
+
+def _run_script(db: sqlite3.Connection, script: str) -> None:
+    # `executescript` would commit the open transaction.
+    for statement in script.split(";"):
         db.execute(statement)
-    db.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
-
-
-def storable(value: Any) -> Any:
-    """Lists and tables become JSON. A path in a log or a command need not be UTF-8, as SQLite's text must."""
-    if isinstance(value, list | tuple | dict):
-        return json.dumps(value)
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:
+    """Return the journal's version. Raise `BadInput` if this perfbisect cannot use the file."""
     version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > VERSION:
         raise BadInput(
@@ -169,7 +222,11 @@ def _command_of(result: str) -> str:
 
 
 def _machine_of(result: str | None, target_name: str) -> str | None:
-    """Version 1 has the machine only in a result, and there only one side of a comparison of targets."""
+    """Return a target's machine, which version 1 has only in a result."""
     stored = json.loads(result or "{}")
-    targets = stored.get("targets", []) if stored.get("good") != stored.get("bad") else []
-    return next((machine_key(target["machine"]) for target in targets if target["name"] == target_name), None)
+    if stored.get("good") == stored.get("bad"):
+        return None  # A comparison of targets names the machine of only one side.
+    for target in stored["targets"]:
+        if target["name"] == target_name:
+            return machine_key(target["machine"])
+    return None

@@ -1,4 +1,4 @@
-"""Take the secrets that earlier releases stored out of the journal, and out of their runs' files."""
+"""The migration to version 5: it takes the secrets out of the journal and out of its runs' files."""
 
 import json
 import re
@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import suppress
 from html import escape, unescape
+from itertools import product
 from pathlib import Path
 
 from perfbisect.config import find_config, load_config
@@ -15,7 +16,7 @@ from perfbisect.system.home import home
 from perfbisect.system.ledger import owned, write_own
 from perfbisect.system.secrets import hide, hide_in_bytes, hide_within, note_secrets, noting_for_a_while
 
-# All but those by which runs, launches and builds are found.
+# These are all but those by which runs, launches and builds are found.
 _COLUMNS_OF_TEXT = {
     "runs": ("title", "result", "command"),
     "launches": ("args", "metrics", "settings", "failure", "log"),
@@ -26,20 +27,22 @@ _COLUMNS_OF_TEXT = {
 
 
 def scrub(db: sqlite3.Connection) -> None:
-    """The files go first: were we killed, the journal would still tell the next try what to look for."""
+    """Hide the secrets in a journal of version 4, and in the files of its runs."""
     with noting_for_a_while():
         _note_stored_secrets(db)
+        # The files go first: after a kill, the journal still tells the next try what to look for.
         for path in owned(home() / "runs", home() / "shown"):
             _scrub_file(path)
         for table, columns in _COLUMNS_OF_TEXT.items():
             for column in columns:
                 for row, text in _texts(db, table, column):
-                    if (hidden := _hidden(text)) != text:
+                    hidden = _hidden(text)
+                    if hidden != text:
                         db.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (hidden, row))
 
 
 def _texts(db: sqlite3.Connection, table: str, column: str) -> Iterator[tuple[int, str]]:
-    # As bytes, or one value that is no longer UTF-8 would fail the whole query.
+    # They are read as bytes, or one value that is no longer UTF-8 would fail the whole query.
     rows = db.execute(f"SELECT rowid, CAST({column} AS BLOB) FROM {table} WHERE {column} != ''").fetchall()
     return ((row, content.decode(errors="replace")) for row, content in rows)
 
@@ -52,16 +55,16 @@ def _note_stored_secrets(db: sqlite3.Connection) -> None:
             results.append(path.read_text("utf-8", errors="replace"))
     commands = {text for _, text in _texts(db, "runs", "command")}
     for text in results:
-        with suppress(ValueError, LookupError, TypeError):  # a damaged result
+        with suppress(ValueError, LookupError, TypeError):  # The result may be damaged.
             result = json.loads(text)
             commands.add(result["command"])
             commands.update(target["workload"] for target in result["targets"])
     for table in ("launches", "builds"):
-        lines = (line for _, log in _texts(db, table, "log") for line in log.splitlines())
-        commands.update(line for line in lines if line.startswith("$ "))
+        for _, log in _texts(db, table, "log"):
+            commands.update(line for line in log.splitlines() if line.startswith("$ "))
     for command in commands:
         note_secrets(command)
-        with suppress(ValueError):  # a quote is left open
+        with suppress(ValueError):  # A quote may be left open.
             note_secrets(shlex.split(command))
     for arguments in {text for _, text in _texts(db, "launches", "args")}:
         with suppress(ValueError):
@@ -70,21 +73,23 @@ def _note_stored_secrets(db: sqlite3.Connection) -> None:
 
 
 def _note_configured_secrets(db: sqlite3.Connection, commands: set[str]) -> None:
-    """Those of a target's `env` were in no command. Loading a config notes them."""
+    """Load each config that a run may have used, which notes the secrets in its targets' `env`."""
     folders = {Path(), *(Path(folder) for _, folder in _texts(db, "runs", "folder"))}
     names = {"config.toml"}
     for command in commands:
         with suppress(ValueError, IndexError):
             words = shlex.split(command)
             names.add(words[words.index("--config") + 1])
-    for path in [None, *(folder / name for folder in folders for name in names)]:
+    paths = [folder / name for folder, name in product(folders, names)]
+    for path in [None, *paths]:
         with suppress(BadInput, OSError):
-            if (file := find_config(path)) and file.is_file():
+            file = find_config(path)
+            if file and file.is_file():
                 load_config(file)
 
 
 def _hidden(text: str) -> str:
-    """JSON stays JSON, and stays as it is unless it holds a secret."""
+    """Return the text without secrets. JSON stays JSON, and stays as it is unless it holds a secret."""
     try:
         data = json.loads(text)
     except ValueError:

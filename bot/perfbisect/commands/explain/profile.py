@@ -1,4 +1,4 @@
-"""Which kernels or functions took the time? Profiles of two stored builds, never part of a verdict."""
+"""Finds which kernels or functions took the time. A profile uses stored builds, and decides no verdict."""
 
 import json
 import shlex
@@ -10,18 +10,18 @@ from perfbisect.builds.source import Build
 from perfbisect.commands.explain.culprit import Culprit, reason_for
 from perfbisect.commands.run import Run
 from perfbisect.errors import Broken
-from perfbisect.measure.runner import Runner
+from perfbisect.lab.runner import Runner
 from perfbisect.profiles.injected import Cupti, Sampler
 from perfbisect.profiles.moved import Sides, is_enough, sources, where_it_moved, why_not_shown
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.profiles.vulkan import TimingLog
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Change, Explanation, Profile, carriers, largest_first
+from perfbisect.result import Change, Explanation, Kernel, Profile, holders_of_shared, largest_first
 from perfbisect.workloads.workload import RESOURCE_METRICS
 
 _PROFILERS: dict[str, type[Profiler]] = {"cpu": Sampler, "cuda": Cupti, "vulkan": TimingLog}
 _MOST_PAIRS = 5
-_MOST_METRICS = 2  # a prompt and generation run different kernels
+_MOST_METRICS_OF_A_MODEL = 2  # A prompt and generation run different kernels.
 _UNTIMED = (
     "The launch changed by more than the metric did, so this includes work that the metric does not time."
 )
@@ -35,75 +35,53 @@ class Side:
 
 
 def profile_culprit(run: Run, culprit: Culprit) -> None:
-    """A finding that gets no profile of its own has that of the metric which moved most."""
-    sides = Side(culprit.runner, culprit.parent), Side(culprit.runner, culprit.sha)
-    most = _MOST_METRICS if culprit.commits.project.needs_model else 1
-    own = {
-        finding.metric: explained
-        for finding in largest_first(culprit.findings)[:most]
-        if (explained := profile(run, culprit.commits, sides, finding))
-    }
-    for lead in list(own.values())[:1]:
-        holders = carriers(culprit.findings, len(lead.kernels))
-        for finding in culprit.findings:
-            if finding.metric in own or any(finding is holder for holder in holders):
-                finding.explanation = own.get(finding.metric, lead).model_copy()
+    """Profile the findings that moved most. Each of the others gets the profile of the largest."""
+    sides = (Side(culprit.runner, culprit.parent), Side(culprit.runner, culprit.sha))
+    most = _MOST_METRICS_OF_A_MODEL if culprit.commits.project.needs_model else 1
+    profiles = {}
+    for change in largest_first(culprit.findings)[:most]:
+        explanation = _profile(run, culprit.commits, sides, change, ())
+        if explanation:
+            profiles[change.metric] = explanation
+    if not profiles:
+        return
+    largest = next(iter(profiles.values()))
+    holder_count = len(holders_of_shared(culprit.findings, len(largest.kernels)))
+    for place, finding in enumerate(culprit.findings):
+        if finding.metric in profiles or place < holder_count:
+            finding.explanation = profiles.get(finding.metric, largest).model_copy()
 
 
 def profile_widest(run: Run, sides: Sequence[Side], changes: Sequence[Change]) -> Explanation | None:
-    """Of a comparison, if anything is clearly different."""
-    clear = [each for each in changes if each.is_clear(run.request.config.search.min_effect)]
-    for change in largest_first(clear)[:1]:
-        return profile(run, run.commits, sides, change, shlex.split(change.setting or ""))
-    return None
+    """Return the profile of a comparison's largest clear change, or None if it has none."""
+    clear = [change for change in changes if change.is_clear(run.request.config.search.min_effect)]
+    if not clear:
+        return None
+    widest = largest_first(clear)[0]
+    return _profile(run, run.commits, sides, widest, shlex.split(widest.setting or ""))
 
 
-def profile(
-    run: Run, commits: CommitRange, sides: Sequence[Side], change: Change, args: Sequence[str] = ()
+def _profile(
+    run: Run, commits: CommitRange, sides: Sequence[Side], change: Change, args: Sequence[str]
 ) -> Explanation | None:
-    """None for a metric that is not a speed. `args` are those that `change` was measured with."""
+    """Return the profile of a change that was measured with `args`, or None if it is not one of speed."""
     if change.metric in RESOURCE_METRICS:
         return None
     try:
-        return _measure(run, commits, sides, change, args)
+        profiler = _profiler_for(sides)
+        recorded = _record(run, commits, sides, profiler, change, args)
+        return _explain(run, commits, sides, profiler, change, recorded)
     except Exception as error:
         return Explanation(profile=Profile(metric=change.metric, missing=reason_for(error)))
 
 
-def _measure(
-    run: Run, commits: CommitRange, sides: Sequence[Side], change: Change, args: Sequence[str]
-) -> Explanation:
-    backends = {side.runner.workload.target.backend for side in sides}
-    if len(backends) > 1:
+def _profiler_for(sides: Sequence[Side]) -> type[Profiler]:
+    before, after = (side.runner.workload.target.backend for side in sides)
+    if before != after:
         raise NoProfiler("two backends have no kernels in common")
-    if not (profiler := _PROFILERS.get(backend := backends.pop())):
-        raise NoProfiler(f"there is no profiler for the {backend} backend")
-    recorded = _record(run, commits, sides, profiler, change, args)
-    if not (moved := where_it_moved(recorded, change, sampled=profiler.samples)):
-        launches = sum(map(len, recorded))
-        why = why_not_shown(recorded, change, sampled=profiler.samples)
-        raise Broken(f"{launches} profiled launches did not show where the change is. {why}")
-    # What has vanished may be gone from the source too.
-    for side, rows in zip(
-        sides[::-1], (moved.kernels, [x for x in moved.kernels if not x.after]), strict=True
-    ):
-        build = side.runner.builder.find(run.patches.tree(side.commit))
-        inputs = set(build.inputs if isinstance(build, Build) else ())
-        found = sources(commits.repository, side.commit, [x.name for x in rows if not x.source], inputs)
-        for row in rows:
-            row.source = row.source or found.get(row.name)
-    has_nameless = any(row.name.startswith("[") for row in moved.kernels)
-    facts = Profile(
-        metric=change.metric,
-        setting=change.setting,
-        profiler=profiler.name,
-        work=recorded[0][0].work,
-        work_unit=recorded[0][0].work_unit,
-        others=moved.others,
-        outside=moved.outside,
-        notes=[*[_UNTIMED] * moved.exceeds_metric, *[_NAMELESS] * has_nameless] or None,
-    )
-    return Explanation(profile=facts, kernels=moved.kernels)
+    if after not in _PROFILERS:
+        raise NoProfiler(f"there is no profiler for the {after} backend")
+    return _PROFILERS[after]
 
 
 def _record(
@@ -114,24 +92,75 @@ def _record(
     change: Change,
     args: Sequence[str],
 ) -> Sides:
-    topic = ["profile", change.metric, args, [(x.runner.progress.name, x.commit) for x in sides]]
-    journal = run.measurer(sides[1].runner, commits, topic)
+    """Return profiled launches of each side, as many as it takes to show the change."""
+    topic = ["profile", change.metric, args, [(side.runner.progress.name, side.commit) for side in sides]]
+    lab = run.lab(sides[1].runner, commits, topic)
 
     def launch(side: Side) -> str:
-        """A failure is kept too, or it would be tried again each time that the run is shown."""
-        alone = (*args, *side.runner.workload.alone(side.commit, change.metric))
+        """Return a recording or the reason for a failure, which is stored so that it is not tried again."""
+        all_args = (*args, *side.runner.workload.alone(side.commit, change.metric))
         try:
-            tree = run.patches.tree(side.commit)
-            return json.dumps(asdict(side.runner.profile(tree, profiler, change.metric, alone)))
+            recording = side.runner.profile(run.patches.tree(side.commit), profiler, change.metric, all_args)
         except Broken as failure:
             return json.dumps(failure.reason)
+        return json.dumps(asdict(recording))
 
-    recorded: tuple[list[Recording], list[Recording]] = [], []
+    recorded: tuple[list[Recording], list[Recording]] = ([], [])
     for _ in range(_MOST_PAIRS):
-        for side, launches in zip(sides, recorded, strict=True):
-            if isinstance(kept := json.loads(journal.remembered("launch", partial(launch, side))), str):
-                raise Broken(f"at {commits.label(side.commit)}, {kept}")
-            launches.append(Recording(**kept))
+        for side, recordings in zip(sides, recorded, strict=True):
+            number = sum(map(len, recorded)) + 1
+            stored = json.loads(lab.remember(f"launch {number}", partial(launch, side)))
+            if isinstance(stored, str):
+                raise Broken(f"at {commits.label(side.commit)}, {stored}")
+            recordings.append(Recording(**stored))
         if is_enough(recorded, change, sampled=profiler.samples):
             break
     return recorded
+
+
+def _explain(
+    run: Run,
+    commits: CommitRange,
+    sides: Sequence[Side],
+    profiler: type[Profiler],
+    change: Change,
+    recorded: Sides,
+) -> Explanation:
+    moved = where_it_moved(recorded, change, sampled=profiler.samples)
+    if not moved:
+        launches = sum(map(len, recorded))
+        why = why_not_shown(recorded, change, sampled=profiler.samples)
+        raise Broken(f"{launches} profiled launches did not show where the change is. {why}")
+
+    before, after = sides
+    _add_sources(run, commits, after, moved.kernels)
+    # What has vanished may be gone from the source too.
+    _add_sources(run, commits, before, [kernel for kernel in moved.kernels if not kernel.after])
+
+    notes = []
+    if moved.exceeds_metric:
+        notes.append(_UNTIMED)
+    if any(kernel.name.startswith("[") for kernel in moved.kernels):
+        notes.append(_NAMELESS)
+    first_recording = recorded[0][0]
+    profile = Profile(
+        metric=change.metric,
+        setting=change.setting,
+        profiler=profiler.name,
+        work=first_recording.work,
+        work_unit=first_recording.work_unit,
+        others=moved.others,
+        outside=moved.outside,
+        notes=notes or None,
+    )
+    return Explanation(profile=profile, kernels=moved.kernels)
+
+
+def _add_sources(run: Run, commits: CommitRange, side: Side, kernels: Sequence[Kernel]) -> None:
+    """Give each kernel that has no source yet its definition at this side's commit."""
+    unplaced = [kernel for kernel in kernels if not kernel.source]
+    build = side.runner.builder.find(run.patches.tree(side.commit))
+    inputs = set(build.inputs) if isinstance(build, Build) else set()
+    found = sources(commits.repository, side.commit, [kernel.name for kernel in unplaced], inputs)
+    for kernel in unplaced:
+        kernel.source = found.get(kernel.name)

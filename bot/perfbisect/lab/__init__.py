@@ -1,0 +1,1 @@
+"""Builds variants, launches them in rounds, and stores what came of it."""

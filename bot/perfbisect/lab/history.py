@@ -1,0 +1,160 @@
+"""The search's `History`: what git and the builds at hand know of a line of commits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Protocol
+
+from perfbisect.builds.builder import Builder, Inputs
+from perfbisect.builds.source import Build
+from perfbisect.git.history import changes_along, mentioning, overlaps, sides
+from perfbisect.git.naming import pull_request_of
+from perfbisect.git.trees import Patches, reverted
+from perfbisect.projects.commit_range import CommitRange
+from perfbisect.search.records import Rewrite, Stage, Variant
+
+_MOST_CENTRAL_CUTS = 5
+
+
+class VariantNamer(Protocol):
+    def __call__(self, commit: str, *, tree: str) -> Variant: ...
+
+
+class GitHistory:
+    """Each answer is worked out once. See `search.records.History` for what the methods return."""
+
+    def __init__(
+        self,
+        commits: CommitRange,
+        builder: Builder,
+        patches: Patches,
+        name_variant: VariantNamer,
+        builds_are_cheap: Callable[[], bool],
+    ) -> None:
+        self._commits = commits
+        self._repository = commits.repository
+        self._builder = builder
+        self._patches = patches
+        self._name_variant = name_variant
+        self._builds_are_cheap = cache(builds_are_cheap)
+        self._is_published = builder.source.is_published
+        self._changes: dict[str, dict[str, str]] = {}  # The files that each commit changes.
+        self._picks: dict[tuple[Variant, Variant, int], Variant] = {}
+        self._sides: dict[tuple[Variant, Variant], Sequence[Sequence[Variant]]] = {}
+        self._rewrites: dict[tuple[Variant, ...], list[Rewrite]] = {}
+        self._reverts: dict[tuple[Variant, Variant, Variant, bool], Variant | None] = {}
+        self._build_counts: dict[tuple[Variant, Variant], int] = {}
+
+    def pick(self, span: Sequence[Variant]) -> Variant:
+        key = span[0], span[-1], len(span)
+        if key not in self._picks:
+            self._picks[key] = self._pick(span)
+        return self._picks[key]
+
+    def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
+        if self._is_published:
+            return []
+        if (parent, merge) not in self._sides:
+            self._sides[parent, merge] = sides(self._repository, parent, merge, self._commits.is_own)
+        return self._sides[parent, merge]
+
+    def rewrites(self, line: Sequence[Variant]) -> Sequence[Rewrite]:
+        key = line[0], line[1], line[-1]
+        if key not in self._rewrites:
+            self._rewrites[key] = self._find_rewrites(line)
+        return self._rewrites[key]
+
+    def revert(
+        self, before: Variant, after: Variant, onto: Variant, *, partly: bool = False
+    ) -> Variant | None:
+        if self._is_published:
+            return None
+        key = before, after, onto, partly
+        if key not in self._reverts:
+            self._reverts[key] = self._revert(*key)
+        return self._reverts[key]
+
+    def builds_are_cheap(self) -> bool:
+        # The builds in question are reverts, which nobody has published.
+        return not self._is_published and self._builds_are_cheap()
+
+    def count_builds(self, stage: Stage) -> int:
+        """Return how many different builds the stage's span probably holds, for the forecast."""
+        key = stage.low, stage.high
+        line = self._commits.line
+        if key not in self._build_counts:
+            if stage.low not in line or stage.high not in line:
+                return stage.commits_left
+            span = line[line.index(stage.low) : line.index(stage.high) + 1]
+            self._build_counts[key] = len(self._new_builds(span))
+        return self._build_counts[key]
+
+    def _pick(self, span: Sequence[Variant]) -> Variant:
+        """Halve the commits that change an input of the ends' builds. This is a guess, and proves nothing."""
+        starts = self._new_builds(span)
+        if len(starts) == 1:
+            return span[max(starts[0] - 1, 1)]
+        # Each cut is the last commit of a run of equal builds.
+        cuts = [span[start - 1] for start in starts[1:]]
+        middle = (len(cuts) - 1) / 2
+        nearest_first = sorted(range(len(cuts)), key=lambda index: abs(index - middle))
+        central = [cuts[index] for index in nearest_first[: min(_MOST_CENTRAL_CUTS, (len(cuts) + 1) // 2)]]
+        if self._inputs(span[0], span[-1]):
+            # A build at hand is worth a less even cut.
+            for commit in central:
+                if self._build_at_hand(commit):
+                    return commit
+        return central[0]
+
+    def _new_builds(self, span: Sequence[Variant]) -> list[int]:
+        """Return the indices of the commits that probably build differently from their parents."""
+        every = list(range(1, len(span)))
+        inputs = self._inputs(span[0], span[-1])
+        if not inputs:
+            return every
+        if not self._changes.keys() >= set(span[1:]):
+            self._changes |= changes_along(self._repository, span)
+        touching = [index for index in every if _touches(self._changes[span[index]], inputs)]
+        return touching or every
+
+    def _find_rewrites(self, line: Sequence[Variant]) -> list[Rewrite]:
+        culprit = line[1]
+        inputs = self._inputs(line[0], culprit)
+        changed = changes_along(self._repository, line)
+        paths = _built_paths(changed.pop(culprit), inputs)
+        found = overlaps(self._repository, line, changed, paths)
+        pull_request = pull_request_of(self._repository.git("log", "-1", "--format=%s", culprit, "--"))
+        for commit in mentioning(self._repository, changed, culprit, pull_request):
+            found[commit].mentions_it = bool(_built_paths(changed[commit], inputs))
+        likeliest_first = sorted(found.items(), key=lambda item: item[1], reverse=True)
+        return [Rewrite(commit, overlap.kind) for commit, overlap in likeliest_first if overlap.kind]
+
+    def _revert(self, before: Variant, after: Variant, onto: Variant, partly: bool) -> Variant | None:
+        tree = reverted(self._repository, onto, before, after, partly)
+        if not tree or (partly and tree == self._repository.tree(onto)):
+            return None
+        return self._name_variant(onto, tree=tree)
+
+    def _build_at_hand(self, commit: str) -> Build | None:
+        build = self._builder.find(self._patches.tree(commit))
+        return build if isinstance(build, Build) else None
+
+    def _inputs(self, *commits: str) -> list[Inputs]:
+        """Return the files that each of these commits' builds read, where that is known."""
+        found = []
+        for commit in commits:
+            build = self._build_at_hand(commit)
+            inputs = self._builder.inputs_of(build) if build else None
+            if inputs:
+                found.append(inputs)
+        return found
+
+
+def _touches(changes: Mapping[str, str], inputs: Sequence[Inputs]) -> bool:
+    return any(each.touched_by(changes) for each in inputs)
+
+
+def _built_paths(changes: Mapping[str, str], inputs: Sequence[Inputs]) -> list[str]:
+    """Return the changed paths that a build reads, or all of them if that is not known."""
+    if not inputs:
+        return list(changes)
+    return [path for path, change in changes.items() if _touches({path: change}, inputs)]

@@ -1,0 +1,218 @@
+"""How the work on one target of a run is going, and how much of it is left."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean, median
+
+from perfbisect.events import Listener, Notice, Progress, Speed, Task
+from perfbisect.journal.journal import Journal
+from perfbisect.projects.commit_range import CommitRange
+from perfbisect.search.records import Stage
+
+_BUILD_COUNTER = re.compile(r"^\[ *(\d{1,6}/\d{1,6}|\d{1,3}%)\]", re.MULTILINE)  # Ninja's or CMake's.
+_COMPILER_CALL = re.compile(r"^.* -c .*$", re.MULTILINE)
+_SECONDS_BETWEEN_COUNTS = 0.5
+_RECENT_BUILDS = 9
+_RECENT_LAUNCHES = 6
+
+# These launches are typical of one clear step in the calibration.
+_LAUNCHES_TO_REPRODUCE = 8
+_LAUNCHES_PER_PROBE = 3.3
+_LAUNCHES_TO_CONFIRM = 11
+_LAUNCHES_AFTERWARDS = 10
+_NOISE_COST = 3.4  # Each launch becomes so many more when a pair's noise is as large as the step.
+_USUAL_NOISE = 0.25
+_MOST_NOISE = 3
+_LEAST_BUILD_SHARE = 0.3  # Configuring and linking do not shrink with the range.
+
+
+class TargetProgress:
+    """Tells the listener what is being done, and keeps the sums that the result reports."""
+
+    def __init__(self, name: str, commits: CommitRange, journal: Journal, listener: Listener) -> None:
+        self.name = name
+        self.target_run_id = ""  # The journal files this work under it, once the run has started.
+        self.new_launches = 0  # Those that were stored before this command do not count.
+        self.launch_seconds: list[float] = []
+        self.speeds: Sequence[Speed] = ()
+        self._commits = commits
+        self._journal = journal
+        self._listener = listener
+        self._task = Task.SEARCH
+        self._task_detail = ""
+        self._stage: Stage | None = None
+        self._count_candidates: Callable[[], int] = lambda: 0
+        self._launches_before_stage = 0
+        self._build_count: int | None = None
+        self._build_seconds: list[float] = []
+        self._doing = ""
+        self._is_building = False
+        self._is_downloading = False
+        self._files_compiled = 0
+        self._counted_at = 0.0
+
+    def begin(self, task: Task, detail: str = "") -> None:
+        """Say what the work from now on is for."""
+        self._task = task
+        self._task_detail = detail
+
+    @contextmanager
+    def meanwhile(self, task: Task) -> Iterator[None]:
+        """Do another task, and then return to the present one."""
+        present = self._task, self._task_detail
+        self.begin(task)
+        try:
+            yield
+        finally:
+            self.begin(*present)
+
+    def enter(self, stage: Stage, count_candidates: Callable[[], int]) -> None:
+        """Note the search's stage. `count_candidates` counts the different builds in its span."""
+        last = self._stage
+        if not last or (last.purpose, last.for_more) != (stage.purpose, stage.for_more):
+            self._launches_before_stage = len(self.launch_seconds)
+        self._stage = stage
+        self._count_candidates = count_candidates
+
+    def say(self, doing: str, *, is_building: bool = False, is_downloading: bool = False) -> None:
+        """Tell the listener what is being done right now."""
+        self._doing = doing
+        self._is_building = is_building or is_downloading
+        self._is_downloading = is_downloading
+        self._files_compiled = 0
+        self._counted_at = 0
+        self._tell("")
+
+    def hear_build(self, lines: str) -> None:
+        """Read how far a build has come from its latest output."""
+        self._files_compiled += len(_COMPILER_CALL.findall(lines))
+        counters = _BUILD_COUNTER.findall(lines)
+        if counters:
+            self._tell(counters[-1])
+        elif lines and self._files_compiled:
+            self._tell(f"file {self._files_compiled}")
+
+    def count(self, how_far: str) -> None:
+        """Tell the listener how far a download has come, unless it has just been told."""
+        if time.perf_counter() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._counted_at = time.perf_counter()
+            self._tell(how_far)
+
+    def notice(self, text: str) -> None:
+        """Tell the listener once, and keep the text for the result."""
+        if text not in self._journal.tallies(self.target_run_id, "notice"):
+            self.tally("notice", text, 1)
+            self._listener(Notice(text))
+
+    def name_of(self, tree: str, commit: str) -> str:
+        """Return what the user is to call a tree that is built at this commit."""
+        label = self._commits.label(commit)
+        if tree == self._commits.repository.tree(commit):
+            return label
+        return f"{label} (modified)"
+
+    def usual_build_seconds(self, settings_key: str) -> float:
+        """Return how long such a build has taken here lately, or infinity if there has been none."""
+        recent = self._journal.finished_builds(settings_key)[-_RECENT_BUILDS:]
+        return median(build.seconds for build in recent) if recent else math.inf
+
+    def note_builds(self, settings_key: str) -> None:
+        """Take in the builds that have just been made."""
+        builds = self._journal.finished_builds(settings_key)
+        self._build_seconds = [build.seconds for build in builds if build.target_run_id == self.target_run_id]
+        self._build_count = None
+
+    def tally(self, kind: str, name: str, amount: float) -> None:
+        self._journal.tally(self.target_run_id, kind, name, amount)
+
+    @contextmanager
+    def spending(self, activity: str) -> Iterator[None]:
+        """Add the time of the work inside to that of an activity."""
+        if self._task in (Task.UPSTREAM, Task.EXPLAIN):
+            activity = f"{self._task}: {activity}"
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.tally("seconds", activity, time.perf_counter() - started)
+
+    def _tell(self, compiler_count: str) -> None:
+        commits = self._commits
+        stage = self._stage or Stage("reproduce", commits.good, commits.bad, len(commits.line) - 1)
+        is_narrowing = self._task is Task.UPSTREAM or (self._task is Task.SEARCH and not stage.for_more)
+        if self._build_count is None:
+            self._build_count = self._journal.build_count(self.target_run_id)
+        progress = Progress(
+            target=self.name,
+            task=self._task_name(stage),
+            doing=self._doing,
+            low=commits.label(stage.low),
+            high=commits.label(stage.high),
+            commits_left=stage.commits_left,
+            builds=self._build_count,
+            launches=len(self.launch_seconds),
+            seconds_left=self._seconds_left(),
+            compiler=compiler_count,
+            speeds=self.speeds,
+            is_narrowing=is_narrowing,
+            is_downloading=self._is_downloading,
+        )
+        self._listener(progress)
+
+    def _task_name(self, stage: Stage) -> str:
+        if self._task is not Task.SEARCH:
+            return f"{self._task} {self._task_detail}".rstrip()
+        return "look for more" if stage.for_more else stage.purpose
+
+    def _seconds_left(self) -> float | None:
+        stage = self._stage
+        if self._task is not Task.SEARCH or not stage or not self.launch_seconds:
+            return None
+        candidates = 1 if stage.for_more or stage.purpose == "confirm" else self._count_candidates()
+        launches = launches_left(stage, candidates, len(self.launch_seconds) - self._launches_before_stage)
+        builds = _probes_needed(candidates)
+        if self._is_building:
+            builds = max(builds, 1)
+        seconds_per_launch = fmean(self.launch_seconds[-_RECENT_LAUNCHES:])
+        return builds * next_build_seconds(self._build_seconds) + launches * seconds_per_launch
+
+
+def launches_left(stage: Stage, candidates: int, launched: int = 0) -> float:
+    """Return how many more launches a bisect is likely to need. `launched` counts those of this stage."""
+    noise = _USUAL_NOISE if stage.noise is None else min(stage.noise, _MOST_NOISE)
+    effort = 1 + _NOISE_COST * noise**2
+    to_find = _probes_needed(candidates) * _LAUNCHES_PER_PROBE + _LAUNCHES_TO_CONFIRM
+    later: float
+    if stage.for_more:
+        in_this_stage = _LAUNCHES_AFTERWARDS
+        later = 0
+    elif stage.purpose == "reproduce":
+        in_this_stage = _LAUNCHES_TO_REPRODUCE
+        later = to_find + _LAUNCHES_AFTERWARDS
+    elif stage.purpose == "confirm":
+        in_this_stage = _LAUNCHES_TO_CONFIRM
+        later = _LAUNCHES_AFTERWARDS
+    else:
+        in_this_stage = 0
+        later = to_find + _LAUNCHES_AFTERWARDS
+    # A stage that has overrun is likely to go on for a while yet.
+    at_least = max(in_this_stage, launched) / 4
+    return max(in_this_stage * effort - launched, at_least) + later * effort
+
+
+def next_build_seconds(so_far: Sequence[float]) -> float:
+    """Return how long the next build is likely to take, from the times of this run's builds."""
+    if len(so_far) < 2:
+        return sum(so_far)
+    if len(so_far) > 2:
+        return fmean(so_far[2:][-4:])
+    # A cache is likely to help the third build as much again as it helped the second.
+    first, second = so_far
+    return second * min(max(second / first, _LEAST_BUILD_SHARE), 1)
+
+
+def _probes_needed(candidates: int) -> float:
+    return math.log2(max(candidates, 1))

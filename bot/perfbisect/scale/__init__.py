@@ -1,1 +1,0 @@
-"""One speed for each commit, whenever it was measured."""

@@ -1,0 +1,76 @@
+"""What a decision of the search may rest on, and the line that it is about."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from perfbisect.search.actions import Build
+from perfbisect.search.belief import steady_noise
+from perfbisect.search.compare import too_fast
+from perfbisect.search.fit import Estimate, Fit
+from perfbisect.search.luck import Luck
+from perfbisect.search.outcome import Goal
+from perfbisect.search.records import History, Mask, Records, Variant, Vector
+
+MOST_VISITS = 3  # Later commits that are built to see whether one step lasts.
+MOST_CHEAP_VISITS = 8
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The stored rounds, their fit, and what git knows."""
+
+    records: Records
+    fit: Fit
+    history: History
+    goal: Goal
+    ends: tuple[Variant, Variant]
+    patience: int  # It grows by one each time that the user asks again after the search gave up on noise.
+
+    @cached_property
+    def sought(self) -> Mask:
+        """The metrics that are asked for, and that both ends give."""
+        is_asked = np.array([self.goal.seeks(metric) for metric in self.fit.metrics], bool)
+        return np.logical_and(is_asked, self.fit.has(*self.ends))
+
+    @cached_property
+    def noise(self) -> Vector:
+        return steady_noise(self.fit, self.goal.min_effect)
+
+    @cached_property
+    def too_fast(self) -> list[Variant]:
+        is_too_fast = too_fast(self.fit, self.ends, self.sought)
+        return [variant for variant, column in self.fit.columns.items() if is_too_fast[column]]
+
+    def works(self, *variants: Variant) -> bool:
+        return self.records.works(*variants) and not any(each in self.too_fast for each in variants)
+
+    def change(self, before: Variant, after: Variant) -> Estimate:
+        """Return the change, signed so that the one sought is a rise."""
+        return self.fit.change(before, after, self.goal.sign)
+
+    def first_untried(self, variants: Iterable[Variant]) -> Build | None:
+        """Return the build of the first of these that has not been tried, if there is one."""
+        for variant in variants:
+            if not self.records.was_tried(variant):
+                return Build([variant])
+        return None
+
+    def most_visits(self) -> int:
+        return MOST_CHEAP_VISITS if self.history.builds_are_cheap() else MOST_VISITS
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A line of commits, each the parent of the next, and what it is searched for."""
+
+    line: Sequence[Variant]
+    metrics: Sequence[int] | None = None  # None stands for all that are sought.
+    least_worth: float = 0  # On the side of a merge, a smaller step would not explain the merge.
+    outer_luck: Mapping[int, Luck] = field(default_factory=dict)
+
+    @cached_property
+    def positions(self) -> dict[Variant, int]:
+        return {commit: position for position, commit in enumerate(self.line)}

@@ -1,0 +1,264 @@
+"""The one estimate of speed: a level for each build, from all the rounds that launched it.
+
+    cost of a launch = level of its build + state of the machine in its round + noise
+
+The machine's state cancels within a round, so the levels are a least-squares fit to the differences within
+rounds. It is repeated with less weight on the launches that fit badly, so that stalls do not count.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from perfbisect.search.outcome import Level, Shift
+from perfbisect.search.records import Mask, Records, Variant, Vector
+
+Z_LIKELY = 2.0  # The usual 95% bound, for choices that name no commit.
+Z_REPORTED = (
+    2.25  # It covers 95% in calibration. It is over 1.96, as sampling stops when data looks decisive.
+)
+Z_SURE = 2.5  # A stricter bound, for what settles an answer.
+
+MOST_PASSES = 25
+SETTLED = 0.02  # The fit ends once the scale of the misfit changes by less than this part.
+HALF_WEIGHT = 2.7  # In standard deviations from the fit. Such Cauchy weights lose little on normal noise.
+MEAN_DEVIATION = 0.72  # That of normal noise under these weights, in standard deviations.
+LEAST_SLOPE = 0.3  # Keeps the noise finite where most launches fit badly.
+LEAST_MISFIT = 1e-4  # A launch that is off by less is no stall, even if all others are exact.
+# The machine's state is known this faintly beforehand. That places builds which share no round with the rest.
+STATE_PRECISION = 1e-6
+LEVEL_PRECISION = 1e-12  # Keeps a build without a reading solvable.
+METRICS_AT_ONCE = 64  # Bounds the memory.
+
+SMOOTHED_ROUNDS = 3  # Their median is the machine's state then, as one may have stalled.
+STRETCHES = 8  # A longer run is smoothed over more rounds, or its noise would have more chances to stray.
+DRIFT_NOISE = 5  # Times a launch's noise. A steady machine's smoothed state stays within that.
+LATEST_ROUNDS = 10  # They show how the machine wanders now.
+NORMAL_MAD = 0.6745  # The median deviation of normal noise, in standard deviations.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A change in each metric. One without readings is NaN, so every comparison with it is false."""
+
+    change: Vector
+    error: Vector
+    freedom: Vector
+
+    def margin(self, z: float) -> Vector:
+        """Return Student's margin with the tail of the normal quantile `z`, by Wallace's approximation."""
+        freedom = np.maximum(self.freedom, 1)
+        corrected = z * (8 * freedom + 3) / (8 * freedom + 1)
+        quantile = np.sqrt(freedom * np.expm1(corrected**2 / freedom))
+        return np.where(self.freedom >= 1, quantile * self.error, np.inf)
+
+    def low(self, z: float) -> Vector:
+        return self.change - self.margin(z)
+
+    def high(self, z: float) -> Vector:
+        return self.change + self.margin(z)
+
+
+class _Solution(NamedTuple):
+    """The first axis of each array is the metric."""
+
+    levels: Vector  # By build.
+    covariance: Vector  # By build and build, for a noise of 1.
+    support: Vector  # By build: how many launches agree with its level, in effect.
+    states: Vector  # By round.
+    noise: Vector  # The standard deviation of one launch.
+    freedom: Vector
+
+
+class Fit:
+    """The levels of some variants. Its vectors have an entry for each of `metrics`."""
+
+    def __init__(self, metrics: Sequence[str], columns: Mapping[Variant, int], table: Vector) -> None:
+        """`table` holds costs by metric, round and column. Variants that are one program share a column."""
+        self.metrics = metrics
+        self.columns = columns
+        self._table = table
+        starts = range(0, max(len(metrics), 1), METRICS_AT_ONCE)
+        parts = [_solve(table[start : start + METRICS_AT_ONCE]) for start in starts]
+        solution = _Solution(*map(np.concatenate, zip(*parts, strict=True)))
+        self.levels = solution.levels
+        self.covariance = solution.covariance
+        self.support = solution.support
+        self.noise = solution.noise
+        self.freedom = solution.freedom
+        self._states = solution.states
+
+    def has(self, *variants: Variant) -> Mask:
+        """Return the metrics of which all of these have a reading."""
+        given = np.ones(len(self.metrics), bool)
+        for variant in variants:
+            if variant not in self.columns:
+                return np.zeros_like(given)
+            given &= self.support[:, self.columns[variant]] > 0
+        return given
+
+    def change(self, before: Variant, after: Variant, sign: int = 1) -> Estimate:
+        return self.contrast([before, after], [-sign, sign])
+
+    def contrast(self, variants: Sequence[Variant], factors: Sequence[float]) -> Estimate:
+        """Return the sum of these variants' levels, each times its factor. The factors add up to zero."""
+        columns = [self.columns[variant] for variant in variants]
+        weights = np.array(factors)
+        variance = self.covariance[:, columns][:, :, columns] @ weights @ weights
+        return Estimate(
+            self.levels[:, columns] @ weights, self.noise * np.sqrt(np.abs(variance)), self.freedom
+        )
+
+    def variances(self) -> Vector:
+        """Return, by metric and column, the variance of each level against those of the best known builds."""
+        shares = self.support / np.maximum(self.support.sum(axis=1, keepdims=True), LEVEL_PRECISION)
+        with_mean = np.einsum("mij,mj->mi", self.covariance, shares)
+        of_mean = (with_mean * shares).sum(axis=1, keepdims=True)
+        own = np.einsum("mii->mi", self.covariance)
+        return np.asarray(np.abs(own - 2 * with_mean + of_mean) * self.noise[:, None] ** 2)
+
+    def shifts(self, before: Variant, after: Variant, rounding: Vector) -> dict[str, Shift]:
+        """Return the figures to report, for every metric that has an interval."""
+        if before not in self.columns or after not in self.columns:
+            return {}
+        start = self._scaled_levels[:, self.columns[before]]
+        change = self._scaled_levels[:, self.columns[after]] - start
+        margin = self.change(before, after).margin(Z_REPORTED) + rounding
+        rows = np.array([start, change, change - margin, change + margin]).T.tolist()
+        named = zip(self.metrics, rows, strict=True)
+        return {metric: Shift(*row) for metric, row in named if math.isfinite(row[-1])}
+
+    def levels_of(self, variants: Sequence[Variant]) -> dict[Variant, dict[str, Level]]:
+        """Return the levels to report, which are on the same scale as `shifts`."""
+        errors = np.sqrt(self.variances())
+        found = {}
+        for variant in variants:
+            column = self.columns[variant]
+            costs = self.named(self._scaled_levels[:, column])
+            margins = Estimate(self.levels[:, column], errors[:, column], self.freedom).margin(Z_REPORTED)
+            by_metric = dict(zip(self.metrics, margins.tolist(), strict=True))
+            found[variant] = {metric: Level(cost, by_metric[metric]) for metric, cost in costs.items()}
+        return found
+
+    def drift(self) -> dict[str, float]:
+        """Return how far the machine's state has moved, for the metrics in which that is beyond the noise."""
+        found = {}
+        # A round is judged by its best launch, as a stall is no drift.
+        states = np.fmin.reduce(self._table - self.levels[:, None], axis=2, initial=math.nan)
+        for metric, own, noise in zip(self.metrics, states, self.noise, strict=True):
+            own = own[np.isfinite(own)]
+            window = max(SMOOTHED_ROUNDS, len(own) // STRETCHES)
+            if len(own) <= window:
+                continue
+            moved = float(np.ptp(np.median(sliding_window_view(own, window), axis=1)))
+            if moved > DRIFT_NOISE * noise:
+                found[metric] = moved
+        return found
+
+    def wander(self, metric: int) -> float:
+        """Return the standard deviation of the machine's state over the latest rounds."""
+        states = self._states[metric]
+        latest = states[np.isfinite(states)][-LATEST_ROUNDS:]
+        return float(np.median(np.abs(latest - np.median(latest)))) / NORMAL_MAD
+
+    def named(self, values: Vector) -> dict[str, float]:
+        """Return the finite entries of a vector by metric."""
+        pairs = zip(self.metrics, values.tolist(), strict=True)
+        return {metric: value for metric, value in pairs if math.isfinite(value)}
+
+    @cached_property
+    def _scaled_levels(self) -> Vector:
+        """The levels as they read at the machine's usual state in the opening rounds, those of the ends."""
+        launched = np.asarray(np.isfinite(self._table).any(axis=0))
+        is_opening = np.logical_and.accumulate(~launched[:, 2:].any(axis=1))
+        scaled = np.full_like(self.levels, math.nan)
+        for metric, states in enumerate(self._states):
+            known = np.isfinite(states)
+            if (known & is_opening).any():
+                known &= is_opening
+            if known.any():
+                scaled[metric] = self.levels[metric] + np.median(states[known])
+        return scaled.round(12)  # Equal readings then give a change of exactly zero.
+
+
+def fit_all(records: Records) -> Fit:
+    """Fit every round that is stored."""
+    columns = {}
+    for variant, program in records.programs.items():
+        if program in records.columns:
+            columns[variant] = records.columns[program]
+    return Fit(list(records.metrics), columns, records.table())
+
+
+def fit_together(records: Records, variants: Sequence[Variant]) -> Fit:
+    """Fit only the rounds that launched all of these."""
+    columns = {variant: column for column, variant in enumerate(variants)}
+    return Fit(list(records.metrics), columns, records.table_of(variants))
+
+
+def _solve(table: Vector) -> _Solution:
+    present = np.isfinite(table)
+    costs = np.where(present, table, 0)
+    in_round = present.sum(axis=2, keepdims=True)
+    of_build = present.sum(axis=1, keepdims=True)
+    # A residual is smaller than the noise, by what its round's state and its build's level have taken up.
+    left_over = present * (1 - 1 / np.maximum(in_round, 1)) * (1 - 1 / np.maximum(of_build, 1))
+    telling = left_over > 0
+    to_noise = telling / np.sqrt(np.where(telling, left_over, 1))
+
+    weights = present.astype(float)
+    levels = costs.sum(axis=1) / np.maximum(of_build[:, 0], 1)
+    identity = np.eye(table.shape[2])
+    scale = np.zeros(len(table))
+    for _ in range(MOST_PASSES):
+        shares = weights / (weights.sum(axis=2, keepdims=True) + STATE_PRECISION)
+        own_weights = weights.sum(axis=1, keepdims=True) + LEVEL_PRECISION
+        covariance = np.linalg.inv(identity * own_weights - weights.transpose(0, 2, 1) @ shares)
+        residuals, states = _residuals(costs, levels, shares)
+        levels = levels + np.einsum("mij,mj->mi", covariance, (weights * residuals).sum(axis=1))
+        residuals, states = _residuals(costs, levels, shares)
+        deviations = np.abs(residuals) * to_noise
+        earlier_scale = scale
+        scale = _mean(deviations, weights * telling) / MEAN_DEVIATION + LEAST_MISFIT
+        weights = present / (1 + (deviations / (HALF_WEIGHT * scale[:, None, None])) ** 2)
+        if (np.abs(scale - earlier_scale) < SETTLED * scale).all():
+            break
+
+    # This is Huber's variance of a weighted estimate, in which an ignored launch counts as lost.
+    slope = np.maximum(_mean(weights * (2 * weights - 1), telling), LEAST_SLOPE)
+    noise = np.sqrt(_mean((weights * deviations) ** 2, telling)) / slope
+    usual_weight = np.maximum(_mean(weights, present), LEAST_SLOPE)
+    return _Solution(
+        levels=np.where(of_build[:, 0] > 0, levels, math.nan),
+        covariance=covariance * usual_weight[:, None, None],
+        support=weights.sum(axis=1),
+        states=np.where(in_round[:, :, 0] > 0, states / np.maximum(shares.sum(axis=2), 1e-9), math.nan),
+        noise=noise,
+        freedom=_freedom(present),
+    )
+
+
+def _residuals(costs: Vector, levels: Vector, shares: Vector) -> tuple[Vector, Vector]:
+    """Return what the levels and the machine's states leave unexplained, and those states."""
+    above_level = costs - levels[:, None]
+    states = (shares * above_level).sum(axis=2)
+    return above_level - states[:, :, None], states
+
+
+def _mean(values: Vector, weights: Vector | Mask) -> Vector:
+    """Return the weighted mean of each metric's table, or zero where nothing has weight."""
+    total = (values * weights).sum(axis=(1, 2))
+    return np.asarray(total / np.maximum(weights.sum(axis=(1, 2)), 1e-300))
+
+
+def _freedom(present: Mask) -> Vector:
+    """Return how many launches each metric has beyond those that the states and the levels take up."""
+    launches = present.sum(axis=(1, 2))
+    rounds = present.any(axis=2).sum(axis=1)
+    builds = present.any(axis=1).sum(axis=1)
+    return np.asarray(np.maximum(launches - rounds - builds + 1, 0), float)

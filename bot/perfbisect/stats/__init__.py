@@ -1,1 +1,0 @@
-"""Launches in, decisions out. No git, process, clock, file or random number."""
