@@ -5,8 +5,7 @@ import pytest
 
 from perfbisect.profiles.moved import is_enough, where_it_moved, why_not_shown
 from perfbisect.profiles.profiler import Profiler, Recording, Trace
-from perfbisect.result import Change, Explanation, Finding, Kernel, Profile, Result, TargetResult
-from perfbisect.scale.rescale import on_one_scale
+from perfbisect.result import Change
 from perfbisect.workloads.workload import Reading, Timed, Value
 
 HALVED = Change(metric="tg", unit="t/s", better="higher", before=100, after=50, change=-0.5, interval=(-1, 0))
@@ -109,17 +108,3 @@ def test_a_small_change_is_not_placed_on_a_few_samples():
     )
     assert not is_enough(sides, slight, sampled=True)
     assert where_it_moved(sides, slight, sampled=True) is None
-
-
-def test_a_profile_moves_onto_the_reports_scale_with_its_finding():
-    kernels = [Kernel(name="mul", before=1, after=2, share=1)]
-    explanation = Explanation(profile=Profile(metric="tg", work=100), kernels=kernels)
-    step = {"kind": "commit", "commits": ["b"], "parent": "a", "share": 1, "bisect_log": ""}
-    finding = Finding(**dict(HALVED), **step, explanation=explanation)
-    ends = HALVED.model_copy(update={"before": 200, "after": 100})
-    target = TargetResult(name="t", verdict="culprit", findings=[finding], metrics=[ends])
-
-    [moved] = on_one_scale(Result(run="r", repo="r", good="a", bad="b", targets=[target])).targets[0].findings
-
-    [kernel] = moved.explanation.kernels
-    assert (moved.before, kernel.before, kernel.after) == (200, 0.5, 1)

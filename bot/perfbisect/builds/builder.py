@@ -75,8 +75,6 @@ class Inputs:
 class Builder:
     """Finds and makes one source's builds, for one run."""
 
-    doubts = 0
-
     def __init__(
         self,
         source: BuildSource,

@@ -19,7 +19,6 @@ from typing import NamedTuple
 from perfbisect.builds.source import BuildSource
 from perfbisect.digest import digest, file_hash
 from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import Question
 from perfbisect.machine.targets import Target
 from perfbisect.system import host, native
 
@@ -85,21 +84,16 @@ class ExternalInputs:
         finally:
             for path in before:
                 if _size_and_time(path) != before[path] and not _is_program(path):
-                    self._journal.add_answer(self._question("is output", path), True)
-
-    watching = noting_outputs
+                    self._journal.remember(self._scope, f"is output {digest(path)}", True)
 
     def _is_output(self, path: Path) -> bool:
-        return bool(self._journal.answer(self._question("is output", path)))
+        return bool(self._journal.recall(self._scope, f"is output {digest(path)}"))
 
     def _has_changed(self, name: str, state: object) -> bool:
         """Return whether the state differs from the first one that was seen under this name."""
-        question = self._question("first", name)
-        self._journal.add_answer(question, digest(state))  # The journal keeps only the first answer.
-        return bool(self._journal.answer(question) != digest(state))
-
-    def _question(self, about: str, name: object) -> Question:
-        return Question(self._scope, f"{about} {digest(name)}", 1)
+        first = f"first {digest(name)}"
+        self._journal.remember(self._scope, first, digest(state))  # The journal keeps only the first value.
+        return bool(self._journal.recall(self._scope, first) != digest(state))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -59,11 +58,6 @@ class BaseFinder:
     repository: Repository
     head: str  # the change's last commit, or a snapshot of the working tree
     branch: str  # the branch that the change is on, or empty
-
-    def against(self, name: str, naming: Any) -> str:
-        from perfbisect.inputs.versions import resolve
-
-        return self.against_version(name, lambda: resolve(self.repository, name, naming).sha)
 
     def against_version(self, name: str, find_commit: Callable[[], str]) -> str:
         """Return the merge base with the version that the user called `name`.
