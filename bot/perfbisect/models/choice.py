@@ -76,10 +76,6 @@ class ModelChoice:
         return not self.is_written and self.hub_model is None
 
     @property
-    def maker(self) -> bool:
-        return not self.is_users_file
-
-    @property
     def is_here(self) -> bool:
         """Tell whether nothing is left to download or write. One that we wrote must still be whole."""
         if not self.parts or not self.parts[0].is_file():
