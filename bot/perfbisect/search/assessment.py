@@ -14,10 +14,10 @@ import numpy as np
 
 from perfbisect.search.belief import Belief, believe
 from perfbisect.search.confirm import CLEAR, is_won
-from perfbisect.search.evidence import Evidence, Scope
+from perfbisect.search.decisions import Evidence, Scope
 from perfbisect.search.fit import Z_LIKELY, Estimate
-from perfbisect.search.luck import Bounds, Luck, weigh_luck
-from perfbisect.search.records import Rewrite, Variant, Vector
+from perfbisect.search.luck import Luck, weigh_luck
+from perfbisect.search.records import Bounds, Rewrite, Variant, Vector
 from perfbisect.search.reverts import Revert, try_revert
 
 SURE = 0.98  # At this chance of a step, a span is worth builds.

@@ -9,12 +9,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from perfbisect.search.assessment import Assessment, Suspect
-from perfbisect.search.evidence import Scope
+from perfbisect.search.decisions import Scope
 from perfbisect.search.fit import Z_SURE
 from perfbisect.search.lasting import Jump, chosen_rewrites, undone, unmeasured_rewrites
-from perfbisect.search.luck import Bounds
 from perfbisect.search.outcome import DismissedStep, Step, UndoneStep
-from perfbisect.search.records import Variant, Vector
+from perfbisect.search.records import Bounds, Variant, Vector
 from perfbisect.search.reverts import Revert
 
 MERGE_SHARE = 0.5  # Sides that explain less of a merge's step leave the merge itself as the main cause.

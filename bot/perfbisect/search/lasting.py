@@ -8,12 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from perfbisect.search.actions import Build, Launch
 from perfbisect.search.assessment import Assessment
 from perfbisect.search.confirm import batch
+from perfbisect.search.decisions import BuildAction, LaunchAction
 from perfbisect.search.fit import Z_SURE
-from perfbisect.search.luck import Bounds
-from perfbisect.search.records import Rewrite, Variant
+from perfbisect.search.records import Bounds, Rewrite, Variant
 
 PAST_BROKEN = 3  # Commits that are tried from a revert on, and before it, for one that works.
 MOST_OF_A_STEP = 2 / 3  # A commit that may have fixed a step is launched until such a fall is ruled out.
@@ -31,7 +30,7 @@ def chosen_rewrites(assessment: Assessment, step: Bounds) -> list[Rewrite]:
     return rewrites[: assessment.evidence.most_visits()] if rewrites else []
 
 
-def visit_rewrites(assessment: Assessment, step: Bounds) -> Build | None:
+def visit_rewrites(assessment: Assessment, step: Bounds) -> BuildAction | None:
     """Return the next build of a chosen rewrite, or of its parent where that pays."""
     for commit, kind in chosen_rewrites(assessment, step):
         position = assessment.scope.positions[commit]
@@ -49,7 +48,7 @@ def visit_rewrites(assessment: Assessment, step: Bounds) -> Build | None:
 
 def rule_out_fix(
     assessment: Assessment, step: Bounds, metric: int, positions: Iterable[int]
-) -> Launch | None:
+) -> LaunchAction | None:
     """Return the next launches of commits that may have fixed the step, until they surely have not."""
     evidence = assessment.evidence
     most_of_it = MOST_OF_A_STEP * assessment.change(step).change[metric]
@@ -61,16 +60,16 @@ def rule_out_fix(
         rounds = evidence.records.count(*trio)
         falls = [evidence.change(earlier, trio[-1]).low(Z_SURE)[metric] for earlier in trio[:2]]
         if min(falls) < -most_of_it and rounds < MOST_ROUNDS and evidence.works(*trio):
-            return Launch(trio, batch(rounds))
+            return LaunchAction(trio, batch(rounds))
     return None
 
 
-def _first_working(assessment: Assessment, positions: Iterable[int]) -> Build | None:
+def _first_working(assessment: Assessment, positions: Iterable[int]) -> BuildAction | None:
     """Return the build that it takes to have one of these commits working, unless one does or all fail."""
     for position in positions:
         commit = assessment.line[position]
         if not assessment.evidence.records.was_tried(commit):
-            return Build([commit])
+            return BuildAction([commit])
         if assessment.evidence.works(commit):
             return None
     return None

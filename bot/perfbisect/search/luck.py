@@ -11,9 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from perfbisect.search.belief import believe
-from perfbisect.search.records import Vector
-
-Bounds = tuple[int, int]  # A span, by the positions of its ends in the line.
+from perfbisect.search.records import Bounds, Vector
 
 SPREADS = np.array([0, 0.25, 0.5, 1, 1.5, 2.2, 3.2, 4.5]) / 100  # Layout is worth a few percent at most.
 PRIOR = np.array([7, 1, 1, 1, 1, 1, 1, 1]) / 14  # As likely as not, builds do not vary.

@@ -8,13 +8,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from perfbisect.search.actions import Action, Build, Confirm, Launch
 from perfbisect.search.assessment import Assessment, Suspect
 from perfbisect.search.confirm import batch, next_alpha, propose_trial
+from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, LaunchAction
 from perfbisect.search.findings import Findings
 from perfbisect.search.lasting import chosen_rewrites, rule_out_fix, visit_rewrites
-from perfbisect.search.luck import LEAST_BUILDS, Bounds
-from perfbisect.search.records import Purpose, Shortcut, Stage, Variant
+from perfbisect.search.luck import LEAST_BUILDS
+from perfbisect.search.records import Bounds, Purpose, Shortcut, Stage, Variant
 
 ROUNDS_OF_THE_ENDS = 4  # In fewer, a stall or two looks like a step.
 LEAST_SUPPORT = 1.5  # Launches that agree. One alone may be a stall.
@@ -87,15 +87,15 @@ def _first_action(rules: Sequence[Rule], findings: Findings) -> Action | None:
     return None
 
 
-def _launch_the_ends(findings: Findings) -> Launch | None:
+def _launch_the_ends(findings: Findings) -> LaunchAction | None:
     assessment = findings.assessment
     missing = ROUNDS_OF_THE_ENDS - assessment.rounds(assessment.whole)
     if missing <= 0:
         return None
-    return Launch(assessment.commits(assessment.whole), missing, purpose="reproduce")
+    return LaunchAction(assessment.commits(assessment.whole), missing, purpose="reproduce")
 
 
-def _launch_new_builds(findings: Findings) -> Launch | None:
+def _launch_new_builds(findings: Findings) -> LaunchAction | None:
     """A new build is launched between the ends of its span, so that the span's own gap is seen again."""
     assessment = findings.assessment
     evidence = assessment.evidence
@@ -106,13 +106,13 @@ def _launch_new_builds(findings: Findings) -> Launch | None:
         around = [each for each in assessment.suspects if each.span[0] < position < each.span[1]]
         followed = max((each for each in around if each.is_sure), key=_clarity, default=None)
         if not followed:
-            return Launch(_with_neighbours(assessment, position))
+            return LaunchAction(_with_neighbours(assessment, position))
         low, high = assessment.commits(followed.span)
-        return Launch([low, commit, high], shortcut=_shortcut(assessment, [followed.span]))
+        return LaunchAction([low, commit, high], shortcut=_shortcut(assessment, [followed.span]))
     return None
 
 
-def _measure_other_metrics(findings: Findings) -> Launch | None:
+def _measure_other_metrics(findings: Findings) -> LaunchAction | None:
     """A step that was confirmed on short launches gets whole ones, so that its finding has every metric."""
     assessment = findings.assessment
     evidence = assessment.evidence
@@ -121,18 +121,18 @@ def _measure_other_metrics(findings: Findings) -> Launch | None:
         pair = assessment.commits(span)
         is_missing = evidence.fit.has(*ends) & ~evidence.fit.has(*pair)
         if is_missing.any() and evidence.works(*pair) and not all(map(evidence.records.has_run_whole, pair)):
-            return Launch([*ends, *pair], rounds=2)
+            return LaunchAction([*ends, *pair], rounds=2)
     return None
 
 
-def _check_that_builds_vary(findings: Findings) -> Launch | None:
+def _check_that_builds_vary(findings: Findings) -> LaunchAction | None:
     """Launch each build beside GOOD, since one stall in a chain of rounds would pass for luck."""
     assessment = findings.assessment
     if not any(luck.builds_vary for luck in assessment.luck.values()):
         return None
     first, *others = (assessment.line[position] for position in assessment.measured)
     apart = [each for each in others if assessment.evidence.records.count(first, each) < LEAST_ROUNDS_BESIDE]
-    return Launch([first, *apart[:BUILDS_BESIDE]]) if apart else None
+    return LaunchAction([first, *apart[:BUILDS_BESIDE]]) if apart else None
 
 
 def _rule_out_luck(findings: Findings) -> Action | None:
@@ -149,11 +149,11 @@ def _rule_out_luck(findings: Findings) -> Action | None:
         if vague:
             rounds = {each: assessment.evidence.records.count(each) for each in vague}
             least_measured = sorted(vague, key=rounds.__getitem__)[:BUILDS_BESIDE]
-            return Launch([*assessment.commits(span), *least_measured], 1 + batch(min(rounds.values())))
+            return LaunchAction([*assessment.commits(span), *least_measured], 1 + batch(min(rounds.values())))
         untried = _untried_neighbour(assessment, span)
         # Several real steps among few builds look like luck, so a run does not end on that alone.
         if untried and not (luck.is_only_luck(span) and findings.lasting):
-            return Build([untried])
+            return BuildAction([untried])
     return None
 
 
@@ -197,12 +197,12 @@ def _enter_merges(findings: Findings) -> Action | None:
         for side in findings.sides(span):
             ends = side.line[0], side.line[-1]
             if not all(map(evidence.records.was_tried, ends)):
-                return Build(ends)
+                return BuildAction(ends)
             if not evidence.works(*ends) or evidence.records.is_same(*ends):
                 continue
             if not evidence.records.count(*ends):
                 # Beside the merge's parent, which puts the side on the scale of the rest.
-                return Launch([findings.assessment.line[span[0]], *ends], rounds=2)
+                return LaunchAction([findings.assessment.line[span[0]], *ends], rounds=2)
             inner = findings.on_side(side)
             action = _next_action(inner) if inner else None
             if action:
@@ -210,17 +210,19 @@ def _enter_merges(findings: Findings) -> Action | None:
     return None
 
 
-def _relaunch_lone_builds(findings: Findings) -> Launch | None:
+def _relaunch_lone_builds(findings: Findings) -> LaunchAction | None:
     """A build that is unlike both its neighbours has probably stalled, so no build is spent on that yet."""
     assessment = findings.assessment
     for trio in assessment.lone_builds():
         if _lacks_support(assessment, trio[1]):
             spans = list(pairwise(trio))
-            return Launch([assessment.line[place] for place in trio], shortcut=_shortcut(assessment, spans))
+            return LaunchAction(
+                [assessment.line[place] for place in trio], shortcut=_shortcut(assessment, spans)
+            )
     return None
 
 
-def _visit_rewrites(findings: Findings) -> Build | None:
+def _visit_rewrites(findings: Findings) -> BuildAction | None:
     assessment = findings.assessment
     for span, metrics in findings.standing.items():
         build = visit_rewrites(assessment, span)
@@ -256,13 +258,15 @@ def _probe(assessment: Assessment, suspect: Suspect) -> Action | None:
         each for each in at_hand if assessment.evidence.works(each) and not records.has_run_whole(each)
     ]
     if at_hand:
-        return Launch([assessment.line[low], at_hand[len(at_hand) // 2], assessment.line[high]], stage=stage)
+        return LaunchAction(
+            [assessment.line[low], at_hand[len(at_hand) // 2], assessment.line[high]], stage=stage
+        )
     if inside:
         offset = around_broken([position - low for position in inside], high - low)
-        return Build([assessment.line[low + offset]], stage) if offset else None
+        return BuildAction([assessment.line[low + offset]], stage) if offset else None
     if high - low == 1:
         return None
-    return Build([assessment.evidence.history.pick(assessment.line[low : high + 1])], stage)
+    return BuildAction([assessment.evidence.history.pick(assessment.line[low : high + 1])], stage)
 
 
 def around_broken(broken: Sequence[int], end: int) -> int | None:
@@ -279,14 +283,14 @@ def around_broken(broken: Sequence[int], end: int) -> int | None:
     return (left + right) // 2 if right - left > allowed else None
 
 
-def _size_fall(assessment: Assessment, fall: Suspect) -> Launch | None:
+def _size_fall(assessment: Assessment, fall: Suspect) -> LaunchAction | None:
     error = assessment.change(fall.span).error[fall.metric]
     if error < FALL_PRECISION * -fall.size or assessment.rounds(fall.span) >= MOST_ROUNDS_FOR_A_FALL:
         return None
-    return Launch(assessment.commits(fall.span), rounds=2)
+    return LaunchAction(assessment.commits(fall.span), rounds=2)
 
 
-def _confirm(assessment: Assessment, suspect: Suspect) -> Confirm | None:
+def _confirm(assessment: Assessment, suspect: Suspect) -> ConfirmAction | None:
     """Go on with the span's trial, or begin one. Return None once it has been tested for long enough."""
     evidence = assessment.evidence
     records = evidence.records
@@ -309,10 +313,12 @@ def _confirm(assessment: Assessment, suspect: Suspect) -> Confirm | None:
     shortcut = _shortcut(assessment, [suspect.span])
     if shortcut and trial.metric not in shortcut.metrics:
         shortcut = None
-    return Confirm(trial, 1 + batch(rounds), _stage(assessment, "confirm", suspect.span, rising), shortcut)
+    return ConfirmAction(
+        trial, 1 + batch(rounds), _stage(assessment, "confirm", suspect.span, rising), shortcut
+    )
 
 
-def _measure_open_spans(findings: Findings) -> Launch | None:
+def _measure_open_spans(findings: Findings) -> LaunchAction | None:
     """Launch the ends of the likeliest spans that are neither sure nor dropped."""
     assessment = findings.assessment
     chances: dict[Bounds, float] = defaultdict(float)
@@ -328,7 +334,7 @@ def _measure_open_spans(findings: Findings) -> Launch | None:
     purpose: Purpose = "reproduce" if hull == assessment.whole and len(spans) == 1 else "search"
     stage = _stage(assessment, purpose, hull, [], for_more=bool(assessment.confirmed))
     shortcut = _shortcut(assessment, spans) if purpose == "search" else None
-    return Launch(commits, batch(min(map(assessment.rounds, spans))), stage, shortcut, purpose)
+    return LaunchAction(commits, batch(min(map(assessment.rounds, spans))), stage, shortcut, purpose)
 
 
 def likeliest_spans(chances: dict[Bounds, float]) -> list[Bounds]:
@@ -337,16 +343,16 @@ def likeliest_spans(chances: dict[Bounds, float]) -> list[Bounds]:
     return [span for span in spans if chances[span] >= CHANCE_TO_JOIN * chances[spans[0]]]
 
 
-def _relaunch_the_rest(findings: Findings) -> Launch | None:
+def _relaunch_the_rest(findings: Findings) -> LaunchAction | None:
     """No span is taken to be flat on one launch, since a stall could hide a fix."""
     assessment = findings.assessment
     for position in assessment.measured[1:-1]:
         if _lacks_support(assessment, position):
-            return Launch(_with_neighbours(assessment, position))
+            return LaunchAction(_with_neighbours(assessment, position))
     return None
 
 
-def _rule_out_fixes(findings: Findings) -> Launch | None:
+def _rule_out_fixes(findings: Findings) -> LaunchAction | None:
     """Launch the commits that git suspects, as the belief takes a fix and a new step for unlikely."""
     assessment = findings.assessment
     for span, metrics in findings.standing.items():

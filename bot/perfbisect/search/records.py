@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Variant = str
+Bounds = tuple[int, int]  # A span of a line of commits, by the positions of its ends.
 Costs = Mapping[str, float]
 Vector = NDArray[np.float64]
 Mask = NDArray[np.bool_]

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfbisect.search.actions import Action, Build, Launch
 from perfbisect.search.compare import is_past_the_middle
 from perfbisect.search.confirm import batch
-from perfbisect.search.evidence import Evidence
+from perfbisect.search.decisions import Action, BuildAction, Evidence, LaunchAction
 from perfbisect.search.fit import Z_SURE
-from perfbisect.search.luck import Bounds
-from perfbisect.search.records import Variant
+from perfbisect.search.records import Bounds, Variant
 
 NOTHING = 0.25  # Of a step. A revert that recovers less recovers nothing.
 SURELY_UNDER = 0.6  # Of a step. It must also be sure that the revert recovers less than this.
@@ -61,7 +59,7 @@ def _measure(
     bad = line[-1]
     reverted = evidence.history.revert(before, culprit, bad, partly=partly)
     if reverted and not records.was_tried(reverted):
-        return Revert(Build([reverted]))
+        return Revert(BuildAction([reverted]))
     if not reverted or not records.works(reverted):
         return Revert(has_failed=True)
     if records.is_same(reverted, bad):
@@ -96,7 +94,7 @@ def _look_behind(
         middle = (low + high) // 2
         probe = evidence.history.revert(line[step[0]], line[step[1]], line[middle])
         if probe and not records.was_tried(probe):
-            return Build([probe]), (low, high)
+            return BuildAction([probe]), (low, high)
         if not probe or not records.works(fast, probe, slow):
             break
         has_changed = _has_changed(evidence, [fast, probe, slow], metric)
@@ -123,5 +121,5 @@ def _has_changed(evidence: Evidence, trio: Sequence[Variant], metric: int) -> bo
     return is_past_the_middle(evidence.fit, trio, metric, evidence.goal, must_decide=rounds >= MOST_ROUNDS)
 
 
-def _more_rounds(variants: Sequence[Variant], rounds: int) -> Launch:
-    return Launch(variants, max(batch(rounds), LEAST_ROUNDS - rounds))
+def _more_rounds(variants: Sequence[Variant], rounds: int) -> LaunchAction:
+    return LaunchAction(variants, max(batch(rounds), LEAST_ROUNDS - rounds))

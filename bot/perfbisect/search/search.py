@@ -12,17 +12,15 @@ import numpy as np
 
 from perfbisect.errors import BadInput, OutOfBudget
 from perfbisect.search import safeguards
-from perfbisect.search.actions import Action, Launch, perform
 from perfbisect.search.assessment import Assessment
 from perfbisect.search.compare import ROUNDS_FOR_AN_INTERVAL, require
-from perfbisect.search.confirm import batch
-from perfbisect.search.evidence import Evidence, Scope
+from perfbisect.search.confirm import batch, run_trial
+from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, Evidence, LaunchAction, Scope
 from perfbisect.search.findings import Findings
 from perfbisect.search.fit import Z_LIKELY, Z_REPORTED, fit_all
-from perfbisect.search.luck import Bounds
 from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Obstacle, Outcome, Stop, StopKind, Verdict
 from perfbisect.search.policy import PATIENCE, likeliest_spans, searching_action, settling_action
-from perfbisect.search.records import History, Lab, Stage, Variant, Vector
+from perfbisect.search.records import Bounds, History, Lab, Stage, Variant, Vector
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, Pair
 
 TOO_VAGUE = math.log(1.25)  # Ends that could still be this far apart were not shown to be alike.
@@ -86,7 +84,7 @@ def search(
             if not action:
                 action = _recheck_ends(findings, rounds_for_faults)
             if action:
-                perform(action, lab, goal)
+                _perform(action, lab, goal)
             elif findings.unsettled and len(records.rounds) == stored_rounds:
                 patience += 1  # The stored rounds had given up here, and the user has asked again.
             else:
@@ -101,6 +99,26 @@ def search(
             f"{failure.variant} stopped running, so there may be more steps. Check the machine and run again."
         )
         return _outcome(findings, Stop(StopKind.END_FAILED, advice, variant=failure.variant))
+
+
+def _perform(action: Action, lab: Lab, goal: Goal) -> None:
+    records = lab.records()
+    if action.stage:
+        lab.show(action.stage)
+    match action:
+        case BuildAction():
+            lab.build(action.variants)
+        case LaunchAction():
+            programs = list(dict.fromkeys(map(records.program, action.variants)))
+            for _ in range(action.rounds):
+                lab.launch(programs, action.purpose, shortcut=action.shortcut)
+                if not records.works(*programs):
+                    break
+        case ConfirmAction():
+            trial = action.trial
+            if trial not in records.trials:
+                trial = lab.begin_trial(trial)
+            run_trial(lab, trial, goal, action.rounds, action.shortcut)
 
 
 def _open_ends(lab: Lab, ends: tuple[Variant, Variant], goal: Goal) -> bool:
@@ -138,7 +156,7 @@ def _recheck_ends(findings: Findings, rounds_for_faults: int) -> Action | None:
             rounds >= ROUNDS_TO_BELIEVE and is_believed[findings.differing_metrics].all()
         ):
             return None
-        return Launch(ends, max(batch(rounds), ROUNDS_TO_BELIEVE - rounds), purpose="reproduce")
+        return LaunchAction(ends, max(batch(rounds), ROUNDS_TO_BELIEVE - rounds), purpose="reproduce")
     if findings.lasting or findings.unsettled:
         return None
     pair = Pair(assessment.evidence.records, *ends, goal, goal.seeks)
@@ -146,7 +164,7 @@ def _recheck_ends(findings: Findings, rounds_for_faults: int) -> Action | None:
         pair = pair.reversed()
     if not safeguards.needs_more_rounds(pair, rounds_for_faults):
         return None
-    return Launch(ends, max(batch(rounds), rounds_for_faults - rounds), purpose="reproduce")
+    return LaunchAction(ends, max(batch(rounds), rounds_for_faults - rounds), purpose="reproduce")
 
 
 def _outcome(findings: Findings, stop: Stop | None) -> Outcome:

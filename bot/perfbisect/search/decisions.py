@@ -1,4 +1,4 @@
-"""What a decision of the search may rest on, and the line that it is about."""
+"""What a decision of the search may rest on, and the actions that it may choose."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,16 +6,41 @@ from functools import cached_property
 
 import numpy as np
 
-from perfbisect.search.actions import Build
 from perfbisect.search.belief import steady_noise
 from perfbisect.search.compare import too_fast
 from perfbisect.search.fit import Estimate, Fit
 from perfbisect.search.luck import Luck
 from perfbisect.search.outcome import Goal
-from perfbisect.search.records import History, Mask, Records, Variant, Vector
+from perfbisect.search.records import History, Mask, Purpose, Records, Shortcut, Stage, Trial, Variant, Vector
 
 MOST_VISITS = 3  # Later commits that are built to see whether one step lasts.
 MOST_CHEAP_VISITS = 8
+
+
+@dataclass(frozen=True)
+class BuildAction:
+    variants: Sequence[Variant]
+    stage: Stage | None = None  # None where the progress that is shown stays as it is.
+
+
+@dataclass(frozen=True)
+class LaunchAction:
+    variants: Sequence[Variant]
+    rounds: int = 1
+    stage: Stage | None = None
+    shortcut: Shortcut | None = None
+    purpose: Purpose = "search"
+
+
+@dataclass(frozen=True)
+class ConfirmAction:
+    trial: Trial  # If it is not stored yet, it is begun.
+    rounds: int
+    stage: Stage
+    shortcut: Shortcut | None = None
+
+
+Action = BuildAction | LaunchAction | ConfirmAction
 
 
 @dataclass(frozen=True)
@@ -51,11 +76,11 @@ class Evidence:
         """Return the change, signed so that the one sought is a rise."""
         return self.fit.change(before, after, self.goal.sign)
 
-    def first_untried(self, variants: Iterable[Variant]) -> Build | None:
+    def first_untried(self, variants: Iterable[Variant]) -> BuildAction | None:
         """Return the build of the first of these that has not been tried, if there is one."""
         for variant in variants:
             if not self.records.was_tried(variant):
-                return Build([variant])
+                return BuildAction([variant])
         return None
 
     def most_visits(self) -> int:
