@@ -91,10 +91,6 @@ class Progress:
     is_narrowing: bool = True  # If it is not, the span is not worth showing.
     is_downloading: bool = False
 
-    @property
-    def step(self) -> str:
-        return self.task
-
 
 Event = Started | Notice | Writing | Progress | Found | Withdrawn
 Listener = Callable[[Event], None]

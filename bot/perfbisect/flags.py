@@ -8,9 +8,8 @@ from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 
 from perfbisect.errors import BadInput
+from perfbisect.projects.names import SECRET_FLAGS
 
-# Whatever follows one of these is its value, even if it starts with a hyphen.
-SECRET_FLAGS = ("--api-key", "--hf-token", "-hft", "--password", "--adminpassword", "--hordekey")
 NO_VALUE = ""  # the pattern of values for a flag that takes none
 
 # Whatever a pattern in the config lets through, it must still be no path, address or shell text.

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -64,8 +65,13 @@ class Change(ResultModel):
         return abs(self.change) >= min_effect and not low <= 0 <= high
 
 
+def magnitude(change: Change) -> float:
+    """Return the size of a change on a scale where a halving and a doubling are equal."""
+    return abs(math.log(max(1 + change.change, 1e-9)))
+
+
 def largest_first(changes: Iterable[Change]) -> list[Change]:
-    return sorted(changes, key=lambda change: -abs(math.log1p(change.change)))
+    return sorted(changes, key=magnitude, reverse=True)
 
 
 class Remedy(ResultModel):
@@ -117,6 +123,14 @@ class Kernel(Time):
     calls_before: int | None = None
     calls_after: int | None = None
     source: Source | None = None
+
+
+class ProfilerName(StrEnum):
+    """The values of `Profile.profiler`. A newer result file may have others."""
+
+    SAMPLING = "sampling"
+    CUPTI = "CUPTI"
+    VULKAN_LOG = "ggml's timing log"
 
 
 class Profile(ResultModel):

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import Question
 from perfbisect.models.choice import TargetMemory, choose_model
 from perfbisect.models.storage import keep_in_use, resolve_model, stored_models
 from perfbisect.system.home import home, run_folder
@@ -136,13 +135,13 @@ def test_a_dropped_run_is_measured_anew_with_the_same_builds(toy, cli, tmp_path)
         assert result["targets"][0]["verdict"] == verdict and not result.get("notices")
         assert cli("resume", "--json").result["run"] == result["run"]
         with closing(Journal()) as journal:
-            journal.add_answer(Question(result["run"], "of the run itself", 1), True)
+            journal.remember(result["run"], "of the run itself", True)
         assert cli("clean", "--run", result["run"][:5]).status == 0
         assert not run_folder(result["run"]).exists()
         assert not any(
             sql(f"SELECT * FROM {each}") for each in ("runs", "rounds", "launches", "trials", "work")
         )
-        assert not sql("SELECT * FROM answers WHERE experiment = ?", result["run"])
+        assert not sql("SELECT * FROM remembered WHERE owner = ?", result["run"])
     assert sorted(toy.noted("built")) == [0, 1]
 
 

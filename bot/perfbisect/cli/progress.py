@@ -19,7 +19,6 @@ from perfbisect.report.terminal import CODE, wrap
 _BAR_WIDTH = 10
 _INDENT = " " * 8
 _SECONDS_BETWEEN_LINES = 20  # A pipe gets a line this often while only the counts move.
-_WITHOUT_SPAN = ("check", "compare", "explain", "find releases", "look back", "look for more", "sweep")
 
 
 @contextmanager
@@ -114,7 +113,7 @@ class _Display:
         return _fitted(f"{self._clock()}  writing {writing.name}", ending)
 
     def _activity_line(self, progress: Progress) -> str:
-        activity = f"{progress.step}, {progress.doing}"
+        activity = f"{progress.task}, {progress.doing}"
         if self._has_several_targets:
             activity = f"{progress.target}: {activity}"
         ending = ""
@@ -143,13 +142,13 @@ def _activity_of(status: Progress | Writing) -> object:
     if isinstance(status, Writing):
         return status.name, status.done == status.total
     has_forecast = status.seconds_left is not None
-    has_download_size = status.doing.startswith("downloading") and bool(status.compiler)
-    return status.target, status.step, status.doing, status.low, status.high, has_forecast, has_download_size
+    has_download_size = status.is_downloading and bool(status.compiler)
+    return status.target, status.task, status.doing, status.low, status.high, has_forecast, has_download_size
 
 
 def _counts_line(progress: Progress) -> str:
     counts = f"{plural(progress.builds, 'build')}, {plural(progress.launches, 'launch')}"
-    if not progress.step.startswith(_WITHOUT_SPAN):
+    if progress.is_narrowing:
         counts = f"{progress.low}..{progress.high}, {progress.commits_left} left | {counts}"
     return _fitted(_INDENT + counts)
 

@@ -23,8 +23,8 @@ from perfbisect.options import Options
 from perfbisect.report.answer import steps_across, upstream_steps
 from perfbisect.report.document import MAX_NAME, one_line, plural
 from perfbisect.report.files import read_result
-from perfbisect.report.phrases import CommitNames, figure, has_moved, magnitude, percent, unit_of
-from perfbisect.result import Change, Finding, Model, Result
+from perfbisect.report.phrases import CommitNames, figure, has_moved, percent, unit_of
+from perfbisect.result import Change, Finding, Model, Result, magnitude
 from perfbisect.system.home import run_folder
 from perfbisect.system.secrets import hide_within, note_secrets
 

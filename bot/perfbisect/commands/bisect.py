@@ -34,7 +34,7 @@ def bisect(request: Request, listener: Listener) -> Result:
         runners = _start(run, request, goals.own)
         targets: list[TargetResult] = []
         culprits: list[Culprit] = []
-        for runner in run.each_target(runners):
+        for runner in run.budget.shared_among(runners):
             culprits += _TargetBisect(run, runner, runners, goals, targets).find_culprits()
         try:
             _explain(run, culprits, runners, targets)

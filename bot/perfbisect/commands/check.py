@@ -16,7 +16,7 @@ from perfbisect.commands.explain.culprit import Culprit, cost_of
 from perfbisect.commands.explain.questions import explain_check
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds
-from perfbisect.commands.sweep import AS_GIVEN, Cell, CellSweep, cell_groups, why_unusable
+from perfbisect.commands.sweep import AS_GIVEN, Cell, CellSweep, cell_groups
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import BadInput, MachineFailure, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Task
@@ -55,7 +55,7 @@ def check(request: Request, listener: Listener) -> Result:
             if commits.repository.tree(commits.good) == commits.repository.tree(commits.bad):
                 return run.save(targets)
 
-        for runner in run.each_target(runners):
+        for runner in run.budget.shared_among(runners):
             checks[runner].judge()
         run.save(targets)
         for each in checks.values():
@@ -152,7 +152,7 @@ class _TargetCheck(CellSweep):
         if cell == AS_GIVEN:
             role = "The base" if is_base else "The change"
             raise end_failed(seen, failure.variant, role, self.run.folder / self.found.name) from failure
-        reason = why_unusable(seen, failure.variant)
+        reason = seen.why_unusable(failure.variant)
         if is_base:
             self.found.notices.append(f"Left out {cell.title}: the base {reason}.")
         else:

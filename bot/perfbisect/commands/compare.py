@@ -42,7 +42,7 @@ def compare(request: Request, listener: Listener) -> Result:
         cells = {runner: _cells_of(run, runner) for runner in runners}
         speeds: dict[Cell, KnownSpeeds] = defaultdict(KnownSpeeds)
         targets = []
-        for runner in run.each_target(runners):
+        for runner in run.budget.shared_among(runners):
             targets.append(_TargetComparison(run, runner, baseline, speeds).result(cells[runner]))
         return run.save(targets)
 

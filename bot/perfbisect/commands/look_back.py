@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from perfbisect.commands.preflight import look_back_distances
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds, speeds_in
-from perfbisect.commands.sweep import why_unusable
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import PerfbisectError
 from perfbisect.events import Task
@@ -143,7 +142,7 @@ class GoodFinder:
         except EndFailed as failure:
             if bad in lab.seen.failures:
                 raise self._bad_failed(lab) from failure
-            older.skipped = why_unusable(lab.seen, commit)
+            older.skipped = lab.seen.why_unusable(commit)
         self._so_far.tried.append(older)
         return older
 

@@ -20,7 +20,7 @@ from perfbisect.git.releases import releases_around
 from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import BuildOutcome, Work
-from perfbisect.lab.progress import launches_left
+from perfbisect.lab.progress import launches_left, work_of
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile
@@ -173,7 +173,7 @@ def _learn_from_launches(
     """Return how many launches the noise here calls for, and what one takes, going by an earlier run."""
     from perfbisect.journal.tables import latest_launches  # This imports pandas, which is slow.
 
-    work = benchmark.work(line[-1])
+    work = work_of(benchmark, line[-1])
     earlier_work = journal.work()
     alike = [name for name, earlier in earlier_work.items() if earlier.command == work.command]
     latest = latest_launches(journal, key, machine_key(fingerprint(benchmark.target)), alike, line)

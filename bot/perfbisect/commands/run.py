@@ -1,10 +1,9 @@
 """One run of a command that measures: it makes the objects that do the work, and keeps the result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.source import Build
@@ -20,7 +19,7 @@ from perfbisect.journal.journal import Journal
 from perfbisect.journal.records import Experiment, StoredRun, now
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.own_files import refuse_foreign_files
-from perfbisect.lab.progress import TargetProgress
+from perfbisect.lab.progress import TargetProgress, work_of
 from perfbisect.lab.recheck import Recheck
 from perfbisect.lab.runner import Runner
 from perfbisect.machine.targets import check_devices
@@ -38,8 +37,6 @@ from perfbisect.system.processes import reap_orphans
 from perfbisect.system.secrets import hide, shown_command
 from perfbisect.system.shell import Budget
 from perfbisect.workloads.workload import Workload
-
-T = TypeVar("T")
 
 SEARCH = "search"  # The topic of a bisect's own search.
 _SECONDS_BEFORE_SAYING_WAITING = 2
@@ -112,7 +109,7 @@ class Run:
         )
         for name, runner in self._runners.items():
             runner.progress.target_run_id = ids[name]
-            self._journal.note_work(ids[name], runner.workload.work(commits.bad))
+            self._journal.note_work(ids[name], work_of(runner.workload, commits.bad))
             if same_ends and self._generations.is_first(keys[name]):
                 self._borrow_ends(runner, self._generations.latest(self._key(runner, same_ends)))
             self._prepare_to_go_on(runner)
@@ -120,12 +117,6 @@ class Run:
         if self._generations.continues_fresh_run and self._kind != "watch":
             self._say("An earlier --fresh began these and stopped. Once they end, --fresh begins anew.")
         return list(self._runners.values())
-
-    def each_target(self, targets: Sequence[T]) -> Iterator[T]:
-        """Yield each, and allow the work on it an equal share of the time that is left."""
-        for done, target in enumerate(targets):
-            with self.budget.share(1 / (len(targets) - done)):
-                yield target
 
     def lab(
         self, runner: Runner, commits: CommitRange, topic: object, ends: Sequence[Variant] = ()

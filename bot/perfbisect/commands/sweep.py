@@ -16,7 +16,6 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import speeds_in
 from perfbisect.errors import BadInput, MachineFailure, OutOfBudget
 from perfbisect.events import Task
-from perfbisect.lab.observations import Observations
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Sweep, SweepCell, TargetResult
@@ -152,12 +151,6 @@ class CellSweep(ABC):
         )
 
 
-def why_unusable(seen: Observations, variant: str) -> str:
-    """Return why a variant raised `EndFailed`, as the predicate of a sentence about it."""
-    failure = seen.failures.get(variant)
-    return failure.reason if failure else "gives no metric"
-
-
 class _Gap(NamedTuple):
     least_size: float
     metric: str
@@ -266,7 +259,7 @@ class Sweeper(CellSweep):
         try:
             comparison = compare(lab, *self.ends, self._goal, until_gap_shows(most_rounds, is_sought))
         except EndFailed as failure:
-            tried.skipped = f"{self.commits.label(failure.variant)} {why_unusable(lab.seen, failure.variant)}"
+            tried.skipped = f"{self.commits.label(failure.variant)} {lab.seen.why_unusable(failure.variant)}"
             return tried, None
         if comparison.spent:
             raise comparison.spent

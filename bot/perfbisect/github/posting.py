@@ -159,7 +159,7 @@ def _confirmed_item(found: Found) -> str:
 def _progress_row(target: str, progress: Progress | None) -> str:
     if not progress:
         return f"| {cell(target)} | waiting | | | | |"
-    activity = cell(hide(f"{progress.step}: {progress.doing}"))
+    activity = cell(hide(f"{progress.task}: {progress.doing}"))
     span = f"{cell(progress.low)} to {cell(progress.high)}, {progress.commits_left} commits"
     time_left = ""
     if progress.seconds_left is not None:

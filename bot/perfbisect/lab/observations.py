@@ -107,6 +107,11 @@ class Observations:
             earlier.setdefault(metric, array("d")).append(costs[metric])
         return costs
 
+    def why_unusable(self, variant: Variant) -> str:
+        """Return why a variant raised `EndFailed`, as the predicate of a sentence about it."""
+        failure = self.failures.get(variant)
+        return failure.reason if failure else "gives no metric"
+
     def rows_always_zero(self, variant: Variant) -> set[str]:
         """Return the rows where lower is better that have only ever read zero, and so have no cost."""
         return self._zero_rows[variant] - self.costs.get(variant, {}).keys()

@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, median
 
+from perfbisect.digest import digest
 from perfbisect.events import Listener, Notice, Progress, Speed, Task
 from perfbisect.journal.journal import Journal
+from perfbisect.journal.records import Work
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.search.records import Stage
+from perfbisect.system.secrets import without_secrets
+from perfbisect.workloads.workload import Workload
 
 _BUILD_COUNTER = re.compile(r"^\[ *(\d{1,6}/\d{1,6}|\d{1,3}%)\]", re.MULTILINE)  # Ninja's or CMake's.
 _COMPILER_CALL = re.compile(r"^.* -c .*$", re.MULTILINE)
@@ -178,6 +182,13 @@ class TargetProgress:
             builds = max(builds, 1)
         seconds_per_launch = fmean(self.launch_seconds[-_RECENT_LAUNCHES:])
         return builds * next_build_seconds(self._build_seconds) + launches * seconds_per_launch
+
+
+def work_of(workload: Workload, commit: str) -> Work:
+    """Return how much one launch has to do, from which its time is forecast."""
+    options = workload.options
+    command = digest(workload.config.workload.command, without_secrets(options.args), options.model)
+    return Work(command, workload.tokens(commit), workload.model.size if workload.model else 0)
 
 
 def launches_left(stage: Stage, candidates: int, launched: int = 0) -> float:

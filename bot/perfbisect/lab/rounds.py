@@ -16,7 +16,6 @@ from perfbisect.machine.faults import check_health, noting_disturbance
 from perfbisect.search.records import Variant
 from perfbisect.system.home import home
 from perfbisect.system.secrets import hide_within
-from perfbisect.workloads.row_notes import without_notes
 
 _ATTEMPTS = 3
 _REPEATS_WHEN_DISTURBED = 3
@@ -162,7 +161,7 @@ class Launcher:
             launch,
             seconds=seconds,
             metrics={name: value.stored() for name, value in reading.values.items()},
-            settings=without_notes(reading.settings),
+            settings=reading.settings,
             row_notes=hide_within(reading.row_notes.stored()),
         )
 

@@ -84,25 +84,8 @@ class Runner:
 
     def launch_key(self, patches: Patches) -> str:
         """Return a digest of all that could change a launch. Stored runs are found by it."""
-        workload = self.workload
-        asked = workload.options
-        parts: list[object] = [
-            self.builder.setup_digest,
-            self._fingerprint,
-            workload.target.env,
-            workload.config.workload.model_dump(exclude={"check", "timeout"}, exclude_defaults=True),
-            workload.model.sha256 if workload.model else None,
-            [asked.args, workload.expanded_args(), asked.workload, asked.prompt_tokens, asked.gen_tokens],
-            [workload.request_fields, asked.metric, workload.all_metrics],
-            patches.texts,
-        ]
-        if asked.concurrency:
-            parts.append({"concurrency": asked.concurrency})
-        if asked.prompt_file:
-            parts.append({"prompt": workload.prompt_text})
-        if workload.revision:
-            parts.append({"revision": workload.revision})
-        return digest(*parts, *self._external_inputs.key)
+        launch = self.workload.identity(patches.texts)
+        return digest(self.builder.setup_digest, self._fingerprint, *launch, *self._external_inputs.key)
 
     # Builds
 

@@ -17,8 +17,6 @@ from perfbisect.projects.project import Project
 from perfbisect.request import Request
 from perfbisect.system.home import home
 
-KOBOLDCPP_BRANCH = "concedo_experimental"
-
 
 @dataclass(frozen=True)
 class CommitRange:

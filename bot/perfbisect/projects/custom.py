@@ -17,7 +17,7 @@ from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
 from perfbisect.workloads.repetitions import RowHistory
 from perfbisect.workloads.row_notes import KnownRows, RowNotes
-from perfbisect.workloads.workload import Reading, Settings, Workload
+from perfbisect.workloads.workload import Reading, Workload
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
 _MISSING = re.compile(
@@ -98,7 +98,7 @@ class CommandWorkload(Workload):
     def describe(self, commit: str) -> str:
         return command_line(self.config.workload, self.shown_args())
 
-    def known_names(self, metrics: Collection[str], notes: RowNotes | Settings) -> Mapping[str, str]:
+    def known_names(self, metrics: Collection[str], notes: RowNotes) -> Mapping[str, str]:
         return self._known_rows.names(notes)
 
     @cached_property

@@ -68,6 +68,9 @@ KOBOLDCPP_PROGRAM = "koboldcpp"
 OPS = "test-backend-ops"
 SETTINGS_FILES = (".kcpps", ".kcppt")
 
+# The word after one of these flags of the projects' programs is a secret, even if it starts with a hyphen.
+SECRET_FLAGS = ("--api-key", "--hf-token", "-hft", "--password", "--adminpassword", "--hordekey")
+
 WORKLOAD_HELP = (
     "ops is test-backend-ops; default: by the program after --, else bench, or server for KoboldCpp"
 )

@@ -13,16 +13,14 @@ from perfbisect.report.document import Fragment, Listing, Rank, TextLine, litera
 from perfbisect.report.findings import explanations
 from perfbisect.report.phrases import (
     CommitNames,
-    by_magnitude,
     clear_changes,
     contrary_changes,
     is_worse,
     list_percentages,
     losses_or_all,
-    magnitude,
     sought_changes,
 )
-from perfbisect.result import DoubtKind, Obstacle, Result, TargetResult
+from perfbisect.result import DoubtKind, Obstacle, Result, TargetResult, largest_first, magnitude
 
 _LEAST_RECOVERY = 0.5  # A setting is advised only if it brings back this much of a step.
 _MAX_OTHER_GAPS = 2
@@ -215,7 +213,7 @@ def _after_comparison(result: Result, target: TargetResult) -> Iterator[TextLine
     differing = [change for change in clear_changes(target.metrics, result) if not change.before_target]
     if not differing or result.commit_count <= 1:  # One commit leaves nothing to search.
         return
-    largest = by_magnitude(losses_or_all(differing))[0]
+    largest = largest_first(losses_or_all(differing))[0]
     command = _bare_bisect(result)
     if not is_worse(largest):
         command += " --find faster"

@@ -8,21 +8,29 @@ from perfbisect.projects.names import UPSTREAM
 from perfbisect.report.document import TextLine, literal, plural, series, strong
 from perfbisect.report.phrases import (
     CommitNames,
-    by_magnitude,
     clear_changes,
     contrary_changes,
     describe_changes,
     is_worse,
     literal_or_as_given,
     losses_or_all,
-    magnitude,
     metric_and_percent,
     shared_parts,
     sought_changes,
     split_error,
     unconfirmed_gaps,
 )
-from perfbisect.result import Change, Doubt, Finding, Result, SlowLaunches, TargetResult, Verdict
+from perfbisect.result import (
+    Change,
+    Doubt,
+    Finding,
+    Result,
+    SlowLaunches,
+    TargetResult,
+    Verdict,
+    largest_first,
+    magnitude,
+)
 
 VERDICT_WORDS: dict[Verdict, str] = {
     "culprit": "culprit found",
@@ -352,7 +360,7 @@ def _where_a_sweep_differs(
     result: Result, differing: Sequence[Change], settings: set[str | None]
 ) -> TextLine:
     gaps = losses_or_all(differing)
-    largest = by_magnitude(gaps)[0]
+    largest = largest_first(gaps)[0]
     with_gap = sorted({change.setting or "" for change in gaps})
     direction = "worse" if is_worse(largest) else "better"
     line: list[TextLine] = [f" is {direction} in {len(with_gap)} of {len(settings)} settings"]

@@ -19,7 +19,6 @@ from perfbisect.report.document import (
 from perfbisect.report.findings import explanations, learned_about, profile_blocks
 from perfbisect.report.phrases import (
     CommitNames,
-    by_magnitude,
     clear_changes,
     describe_changes,
     figure,
@@ -29,7 +28,7 @@ from perfbisect.report.phrases import (
     unconfirmed_gaps,
     unit_of,
 )
-from perfbisect.result import Change, Doubt, Result, TargetResult, Verdict
+from perfbisect.result import Change, Doubt, Result, TargetResult, Verdict, largest_first
 
 _MAX_ROWS = 150
 _STATES: dict[Verdict, str] = {
@@ -137,7 +136,7 @@ def _has_swept(result: Result) -> bool:
 
 
 def _slowdown(findings: Sequence[Change], result: Result) -> TextLine:
-    largest = by_magnitude(findings)[0]
+    largest = largest_first(findings)[0]
     cell = series((literal(part) for part in (largest.model, largest.setting) if part), " ")
     cells = {(finding.model, finding.setting) for finding in findings}
     if len(cells) > 1:
@@ -172,7 +171,7 @@ def _speedup_table(title: TextLine, changes: Sequence[Change]) -> Grid:
     """Return the table in the form that authors of pull requests paste."""
     if len(changes) > _MAX_ROWS:
         title = [title, f"The {_MAX_ROWS} largest changes of {len(changes)}:"]
-        changes = by_magnitude(changes)[:_MAX_ROWS]
+        changes = largest_first(changes)[:_MAX_ROWS]
 
     columns: dict[str, list[TextLine]] = {}
     if any(change.model for change in changes):

@@ -37,7 +37,6 @@ from perfbisect.report.document import (
 from perfbisect.report.findings import profile_blocks, step_blocks
 from perfbisect.report.phrases import (
     CommitNames,
-    by_magnitude,
     changes_table,
     figure,
     marked_percent,
@@ -47,7 +46,7 @@ from perfbisect.report.phrases import (
 )
 from perfbisect.report.plots import bar_table, plots_of
 from perfbisect.report.watch_report import headline, no_news_answer, trouble_blocks, untold_news
-from perfbisect.result import Dismissed, Reported, Result, TargetResult
+from perfbisect.result import Dismissed, Reported, Result, TargetResult, largest_first
 
 _MAX_STEPS = 10
 _MAX_METRIC_COLUMNS = 5
@@ -134,7 +133,9 @@ def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
     changes = [change for target in result.targets for change in target.metrics]
     metrics = list(dict.fromkeys(change.metric for change in changes))
     if len(metrics) > _MAX_METRIC_COLUMNS:
-        metrics = list(dict.fromkeys(change.metric for change in by_magnitude(changes)))[:_MAX_METRIC_COLUMNS]
+        metrics = list(dict.fromkeys(change.metric for change in largest_first(changes)))[
+            :_MAX_METRIC_COLUMNS
+        ]
 
     rows = [_overview_row(result, target, metrics) for target in result.targets]
     for name, state in pending.items():
@@ -160,7 +161,7 @@ def _overview_row(result: Result, target: TargetResult, metrics: Sequence[str]) 
         found.append(["range to ", commit] if step[0].kind == "range" else commit)
     # A sweep has a change of each metric in each cell, of which the largest is shown.
     largest: dict[str, TextLine] = {}
-    for change in by_magnitude(target.metrics):
+    for change in largest_first(target.metrics):
         largest.setdefault(change.metric, marked_percent(change, result))
     outcome = series(found, most=3) if found else VERDICT_WORDS[target.verdict]
     return [literal(target.name), outcome, *(largest.get(metric, "") for metric in metrics)]

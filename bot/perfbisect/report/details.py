@@ -23,7 +23,6 @@ from perfbisect.report.document import (
 )
 from perfbisect.report.phrases import (
     CommitNames,
-    by_magnitude,
     clear_changes,
     contrary_changes,
     figure,
@@ -42,6 +41,7 @@ from perfbisect.result import (
     Sweep,
     SweepCell,
     TargetResult,
+    largest_first,
     with_upstream,
 )
 
@@ -231,7 +231,7 @@ def _sweep_row(cell: SweepCell, result: Result) -> list[TextLine]:
         outcome = ""
     else:
         outcome = "no clear change"
-    shown = _marked_changes(moved or by_magnitude(cell.metrics)[:1], result, most=2)
+    shown = _marked_changes(moved or largest_first(cell.metrics)[:1], result, most=2)
     return [literal_or_as_given(cell.model), literal_or_as_given(cell.setting), shown, outcome]
 
 

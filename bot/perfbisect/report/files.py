@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,9 +17,6 @@ from perfbisect.result import Result
 from perfbisect.system.files import read_input
 from perfbisect.system.ledger import write_own
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 # The first row is the header.
 Table = Sequence[Sequence[object]]
 _Form = TypeVar("_Form", bound=BaseModel)
@@ -28,7 +25,7 @@ _Form = TypeVar("_Form", bound=BaseModel)
 MAX_RESULT_BYTES = 128 * 1024 * 1024
 
 
-def render_reports(result: Result, launches: "Table | DataFrame") -> dict[str, bytes]:
+def render_reports(result: Result, launches: Table) -> dict[str, bytes]:
     """Return the content of each report by its file name."""
     return {
         "result.json": render_json(result).encode(),
@@ -38,7 +35,7 @@ def render_reports(result: Result, launches: "Table | DataFrame") -> dict[str, b
     }
 
 
-def write_reports(result: Result, launches: "Table | DataFrame", folder: Path) -> None:
+def write_reports(result: Result, launches: Table, folder: Path) -> None:
     """Write all the reports into a folder."""
     for name, content in render_reports(result, launches).items():
         write_own(folder / name, content)
@@ -55,11 +52,8 @@ def _fields_to_write(record: BaseModel) -> dict[str, object]:
     return {name: value for name, value in record if value is not None or fields[name].is_required()}
 
 
-def render_csv(launches: "Table | DataFrame") -> str:
+def render_csv(launches: Table) -> str:
     """Return the text of launches.csv."""
-    if not isinstance(launches, Sequence):
-        cells = launches.astype(object).where(launches.notna(), None)
-        launches = [list(launches.columns), *cells.to_numpy().tolist()]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in launches:

@@ -20,7 +20,18 @@ from perfbisect.report.document import (
     strong,
 )
 from perfbisect.report.phrases import CommitNames, changes_table, describe_changes, list_percentages
-from perfbisect.result import Change, Check, Explanation, Finding, Kernel, Profile, ReleaseStep, Remedy, Time
+from perfbisect.result import (
+    Change,
+    Check,
+    Explanation,
+    Finding,
+    Kernel,
+    Profile,
+    ProfilerName,
+    ReleaseStep,
+    Remedy,
+    Time,
+)
 
 _MAX_EXPLANATIONS = 3
 _MAX_HUNKS = 10
@@ -28,9 +39,6 @@ _MAX_PROFILES = 2
 _MAX_KERNELS = 12
 _MAX_PROFILE_NOTES = 3
 _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
-# These are values of `Profile.profiler`, as results store them.
-_SAMPLING = "sampling"
-_VULKAN_LOG = "ggml's timing log"
 
 
 def step_blocks(
@@ -298,9 +306,9 @@ class _ProfileView:
         self._profile = profile
         self._kernels = kernels
         self._work = profile.work or 1
-        if profile.profiler == _SAMPLING:
+        if profile.profiler == ProfilerName.SAMPLING:
             self._noun = "function"
-        elif profile.profiler == _VULKAN_LOG:
+        elif profile.profiler == ProfilerName.VULKAN_LOG:
             self._noun = "operation"
         else:
             self._noun = "kernel"
@@ -309,7 +317,7 @@ class _ProfileView:
         for kernel in kernels:
             url = names.permalink(kernel.source.commit, kernel.source) if kernel.source else None
             self.rows.append((literal(kernel.name, url), kernel))
-        outside = "Waiting" if profile.profiler == _SAMPLING else f"Outside any {self._noun}"
+        outside = "Waiting" if profile.profiler == ProfilerName.SAMPLING else f"Outside any {self._noun}"
         for label, time in [(f"Other {self._noun}s", profile.others), (outside, profile.outside)]:
             if time and (time.before or time.after):
                 self.rows.append((label, time))
@@ -331,7 +339,7 @@ class _ProfileView:
 
         appeared = [literal(kernel.name) for kernel in self._kernels if not kernel.before]
         if appeared:
-            verb = "Appeared in the samples" if profile.profiler == _SAMPLING else "Appeared"
+            verb = "Appeared in the samples" if profile.profiler == ProfilerName.SAMPLING else "Appeared"
             line += [f" {verb}: ", series(appeared), "."]
         vanished = [literal(kernel.name) for kernel in self._kernels if not kernel.after]
         if vanished:

@@ -1,6 +1,5 @@
 """How every part of a report names a commit and states a measured change."""
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,17 @@ from perfbisect.report.document import (
     series,
     strong,
 )
-from perfbisect.result import WORKING_TREE, Change, Commit, Hunk, Result, Source, TargetResult
+from perfbisect.result import (
+    WORKING_TREE,
+    Change,
+    Commit,
+    Hunk,
+    Result,
+    Source,
+    TargetResult,
+    largest_first,
+    magnitude,
+)
 
 MAX_UNGROUPED = 12  # With more metrics than this, those that moved together share a row.
 _MAX_SWEPT_ROWS = 60
@@ -167,16 +176,6 @@ def is_worse(change: Change) -> bool:
     return (change.change < 0) == (change.better == "higher")
 
 
-def magnitude(change: Change) -> float:
-    """Return the size of a change on a scale where a halving and a doubling are equal."""
-    return abs(math.log(max(1 + change.change, 1e-9)))
-
-
-def by_magnitude(changes: Iterable[Change]) -> list[Change]:
-    """Sort changes with the largest first."""
-    return sorted(changes, key=magnitude, reverse=True)
-
-
 def clear_changes(changes: Iterable[Change], result: Result) -> list[Change]:
     """Return the changes that have moved."""
     return [change for change in changes if has_moved(change, result)]
@@ -211,7 +210,7 @@ def metric_and_percent(metric: str, change: float) -> TextLine:
 def describe_changes(changes: Sequence[Change], result: Result) -> TextLine:
     """Return "`pp128` 313 → 158 t/s (-49.5%)" for each of a few metrics, or for the largest of many."""
     if len(changes) > 3:
-        largest = by_magnitude(changes)[0]
+        largest = largest_first(changes)[0]
         return [_count_metrics(changes), ", most of all ", describe_changes([largest], result)]
     described: list[TextLine] = []
     for change in changes:
@@ -225,7 +224,7 @@ def describe_changes(changes: Sequence[Change], result: Result) -> TextLine:
 def list_percentages(changes: Sequence[Change], result: Result) -> TextLine:
     """Return each metric with only its change in percent, and say which ones have not moved."""
     if len(changes) > 4:
-        changes = by_magnitude(changes)
+        changes = largest_first(changes)
     items = []
     for change in changes:
         item = metric_and_percent(change.metric, change.change)
@@ -264,17 +263,17 @@ def changes_table(
     # A sweep is read cell by cell, so it is cut rather than grouped.
     if len(changes) > _MAX_SWEPT_ROWS:
         title = [title, f" The {_MAX_SWEPT_ROWS} largest changes of {len(changes)}:"]
-        changes = by_magnitude(changes)[:_MAX_SWEPT_ROWS]
+        changes = largest_first(changes)[:_MAX_SWEPT_ROWS]
     rows = [[literal_or_as_given(change.setting), *_change_row(change, result)] for change in changes]
     return Grid(title, ["Setting", *header], "llrrrrl", rows)
 
 
 def group_alike(changes: Sequence[Change], result: Result) -> list[list[Change]]:
     """Group the metrics that moved alike: losses, then gains, then the rest. The largest leads each group."""
-    moved = by_magnitude(clear_changes(changes, result))
+    moved = largest_first(clear_changes(changes, result))
     losses = [change for change in moved if is_worse(change)]
     gains = [change for change in moved if not is_worse(change)]
-    unmoved = by_magnitude(change for change in changes if not has_moved(change, result))
+    unmoved = largest_first(change for change in changes if not has_moved(change, result))
     least_gap = 2 * result.min_effect
     groups = [*_split_at_gaps(losses, least_gap), *_split_at_gaps(gains, least_gap), unmoved]
     return [group for group in groups if group]

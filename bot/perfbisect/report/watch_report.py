@@ -16,14 +16,13 @@ from perfbisect.report.document import (
 )
 from perfbisect.report.phrases import (
     CommitNames,
-    by_magnitude,
     clear_changes,
     describe_changes,
     percent,
     sought_changes,
     split_error,
 )
-from perfbisect.result import Change, News, OpenSpan, Result
+from perfbisect.result import Change, News, OpenSpan, Result, largest_first
 
 NEWS_TITLES = {"slowdown": "Slowdown", "slide": "Slow slide", "speedup": "Speed-up", "fix": "Fixed"}
 _HOW_TO_ACCEPT = (
@@ -64,7 +63,7 @@ def what_happened(news: News) -> TextLine:
 def issue_title(news: News) -> str:
     """Return the title of an issue. It cannot quote, so it has no subject, which could mention someone."""
     names = CommitNames(news.result)
-    largest = by_magnitude(changes_in_news(news))[0]
+    largest = largest_first(changes_in_news(news))[0]
     change = f"{safe_label(largest.metric)} {percent(largest.change)} on {safe_label(news.series)}"
     if news.kind == "slide":
         good = safe_label(names.brief(news.result.good))

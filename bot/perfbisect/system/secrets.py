@@ -18,7 +18,8 @@ from functools import cache, lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from perfbisect.flags import SECRET_FLAGS, Flag, split_flags, words_of
+from perfbisect.flags import Flag, split_flags, words_of
+from perfbisect.projects.names import SECRET_FLAGS
 
 T = TypeVar("T")
 _Place = tuple[int, int]  # It is the start and the end of a secret in a text.

@@ -66,7 +66,7 @@ def launch_command(
                 rows = output.rows[metric.name]
                 grouped = history.group(metric.name, rows) if history else group_rows(rows)
                 values |= _values(metric, grouped, notes)
-    return Reading(values, notes.as_settings(), is_settled=is_settled, row_notes=notes)
+    return Reading(values, is_settled=is_settled, row_notes=notes)
 
 
 def _run(table: WorkloadTable, folder: Path, shell: Shell, timeout: float, args: Sequence[str]) -> _Output:

@@ -5,11 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-# The journal keeps the notes among a launch's settings, under these prefixes.
-_ZERO = "zero row "
-_SUMMARY = "summary row "
-_IDENTITY = "identity of row "
-
 _BETWEEN_FIELDS = "\x1e"
 _BETWEEN_MARKS = "\x1f"
 
@@ -77,35 +72,6 @@ class RowNotes:
         }
         return cls(set(fields.get("zeros", ())), set(fields.get("summaries", ())), identities)
 
-    def as_settings(self) -> dict[str, str]:
-        """Return the notes as entries among a launch's settings."""
-        return {
-            **{_ZERO + name: "" for name in sorted(self.zeros)},
-            **{_SUMMARY + name: "" for name in sorted(self.summaries)},
-            **{_IDENTITY + name: identity.stored() for name, identity in self.identities.items()},
-        }
-
-
-def names_of_zeros(settings: Mapping[str, str]) -> set[str]:
-    return set(_under(_ZERO, settings))
-
-
-def names_of_summaries(settings: Mapping[str, str]) -> set[str]:
-    return set(_under(_SUMMARY, settings))
-
-
-def without_notes(settings: Mapping[str, str]) -> dict[str, str]:
-    return {key: text for key, text in settings.items() if not key.startswith((_ZERO, _SUMMARY, _IDENTITY))}
-
-
-def with_renamed_zeros(settings: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
-    keys = {_ZERO + old: _ZERO + new for old, new in names.items()}
-    return {keys.get(key, key): text for key, text in settings.items()}
-
-
-def _under(prefix: str, settings: Mapping[str, str]) -> dict[str, str]:
-    return {key.removeprefix(prefix): text for key, text in settings.items() if key.startswith(prefix)}
-
 
 class KnownRows:
     """Lets a row keep the name that it first had in this run, whatever rows are added beside it."""
@@ -113,10 +79,8 @@ class KnownRows:
     def __init__(self) -> None:
         self._by_stem: dict[str, dict[str, RowIdentity]] = defaultdict(dict)
 
-    def names(self, notes: RowNotes | Mapping[str, str]) -> dict[str, str]:
+    def names(self, notes: RowNotes) -> dict[str, str]:
         """Return the known name of each of a launch's rows that has another one now."""
-        if not isinstance(notes, RowNotes):
-            notes = RowNotes.from_stored({"identities": _under(_IDENTITY, notes)})
         by_stem: dict[str, dict[str, RowIdentity]] = defaultdict(dict)
         for name, identity in notes.identities.items():
             by_stem[identity.stem][name] = identity

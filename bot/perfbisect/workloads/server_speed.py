@@ -11,6 +11,7 @@ import math
 import random
 import re
 import statistics
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
@@ -69,12 +70,6 @@ class Sizes:
         warm_up = min(usual.warm_up, prompt or SHORT_PROMPT)
         return cls(prompt, generated, warm_up, options.concurrency or 1, embeds, text, takes_whole_text)
 
-    @classmethod
-    def of(cls, workload: Workload) -> Self:
-        """Return the sizes that are used: the prompt is cut to the room that the user's flags leave."""
-        sizes = cls.asked_of(workload)
-        return sizes.within(workload.room) if workload.room else sizes
-
     def within(self, room: int) -> Self:
         """Return the sizes with the prompt cut to fit a context, though never to nothing."""
         prompt = min(self.prompt, max(room - self.generated - SPARE_TOKENS, 1))
@@ -122,6 +117,24 @@ class Sizes:
         return f"{self}, with {', '.join(fields)}" if fields else str(self)
 
 
+class ServerWorkload(Workload):
+    """A benchmark that sends requests to a server."""
+
+    @property
+    @abstractmethod
+    def room(self) -> int:
+        """Return the most tokens that the user's flags leave to one request, or 0 if they set no limit."""
+
+    @property
+    def sizes(self) -> Sizes:
+        """Return the sizes that are used: the prompt is cut to the room that the user's flags leave."""
+        asked = Sizes.asked_of(self)
+        return asked.within(self.room) if self.room else asked
+
+    def tokens(self, commit: str) -> dict[str, int]:
+        return self.sizes.tokens
+
+
 def _asked_size(option: int | None, metric: str | None, phases: str) -> int | None:
     """Return the size that its option gives, or else the one in a --metric such as "pp256"."""
     if option is not None:
@@ -138,10 +151,10 @@ def _most_tokens_in(text: str, workload: Workload) -> int:
     return size + SHORT_PROMPT
 
 
-def check_sizes(workload: Workload) -> list[str]:
+def check_sizes(workload: ServerWorkload) -> list[str]:
     """Return a notice if the prompt is cut. Raise `BadInput` if what was asked for cannot be measured."""
     asked = Sizes.asked_of(workload)
-    sizes = Sizes.of(workload)
+    sizes = workload.sizes
     room = workload.room
     is_cut_too_far = sizes.prompt < asked.prompt / 2 and not asked.takes_whole_text
     if room and (room < sizes.context or is_cut_too_far):

@@ -9,11 +9,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.config import Config
-from perfbisect.digest import digest
 from perfbisect.errors import BadInput
 from perfbisect.flags import FlagTable, KnownFlag
 from perfbisect.git.repository import Repository
-from perfbisect.journal.records import Work
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile
@@ -138,7 +136,7 @@ class Workload(ABC):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         """Launch once, with `args` overriding the user's. Raise `Broken` unless the right thing ran."""
 
-    def known_names(self, metrics: Collection[str], notes: RowNotes | Settings) -> Mapping[str, str]:
+    def known_names(self, metrics: Collection[str], notes: RowNotes) -> Mapping[str, str]:
         """Map each of a launch's metrics that earlier launches gave under another name to that name."""
         return {}
 
@@ -147,6 +145,28 @@ class Workload(ABC):
         return None
 
     # What a launch is given
+
+    def identity(self, patch_texts: Sequence[bytes]) -> list[object]:
+        """Return all that a launch with these patches depends on, besides the build and the machine.
+
+        Stored runs are found by a digest of it, so a part is added only where its option is used.
+        """
+        asked = self.options
+        parts: list[object] = [
+            self.target.env,
+            self.config.workload.model_dump(exclude={"check", "timeout"}, exclude_defaults=True),
+            self.model.sha256 if self.model else None,
+            [asked.args, self.expanded_args(), asked.workload, asked.prompt_tokens, asked.gen_tokens],
+            [self.request_fields, asked.metric, self.all_metrics],
+            patch_texts,
+        ]
+        if asked.concurrency:
+            parts.append({"concurrency": asked.concurrency})
+        if asked.prompt_file:
+            parts.append({"prompt": self.prompt_text})
+        if self.revision:
+            parts.append({"revision": self.revision})
+        return parts
 
     @property
     def revision(self) -> int:
@@ -170,11 +190,6 @@ class Workload(ABC):
         return self.config.requests.get(self.options.request or "", {})
 
     @property
-    def room(self) -> int:
-        """Return the most tokens that the user's flags leave to one request, or 0 if they set no limit."""
-        return 0
-
-    @property
     def speculates(self) -> bool:
         """Return whether the arguments ask for speculative decoding."""
         return False
@@ -186,11 +201,6 @@ class Workload(ABC):
     def tokens(self, commit: str) -> dict[str, int]:
         """Return how many tokens one launch reads ("pp") and generates ("tg"), if that is known."""
         return {}
-
-    def work(self, commit: str) -> Work:
-        """Return how much one launch has to do, from which its time is forecast."""
-        command = digest(self.config.workload.command, without_secrets(self.options.args), self.options.model)
-        return Work(command, self.tokens(commit), self.model.size if self.model else 0)
 
     # What a report shows
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from perfbisect.commands.caveats import describe_doubts, listed
 from perfbisect.commands.run import Run
-from perfbisect.commands.sweep import why_unusable
 from perfbisect.commands.verdict import LineSearch, end_failed
 from perfbisect.events import Task
 from perfbisect.lab.lab import JournalLab
@@ -203,7 +202,7 @@ class Coverage:
         """Return why a commit cannot be measured, as a sentence."""
         if commit in self.survey.refusals:
             return str(self.survey.refusals[commit])
-        return f"{self._commits.label(commit)} {why_unusable(self.survey_lab.seen, commit).rstrip('.')}."
+        return f"{self._commits.label(commit)} {self.survey_lab.seen.why_unusable(commit).rstrip('.')}."
 
 
 def _without_repeats(spans: Sequence[OpenSpan]) -> list[OpenSpan]:

@@ -40,7 +40,7 @@ from perfbisect.workloads.server import Elapsed, Server, serving
 from perfbisect.workloads.server_speed import (
     Completion,
     Counts,
-    Sizes,
+    ServerWorkload,
     check_request,
     check_sizes,
     integer_in,
@@ -52,7 +52,6 @@ from perfbisect.workloads.workload import (
     Reading,
     Settings,
     Variation,
-    Workload,
     notices_by_commit,
     wanted_resources,
 )
@@ -86,7 +85,7 @@ class _Addition(NamedTuple):
     reason: str
 
 
-class KoboldServer(Workload):
+class KoboldServer(ServerWorkload):
     flag_table = KOBOLDCPP_FLAGS
     revision = 2
     source_folders = (SCRIPT, "gpttype_adapter.cpp", "expose.cpp")
@@ -142,7 +141,7 @@ class KoboldServer(Workload):
         ran_with = self.in_effect(build.tree, args)
         with self._serving(build, shell, timeout, self._settings(build.tree, args)) as server:
             context = int(ran_with.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
-            values = measure_speed(_KoboldApi(server, context, self.request_fields), Sizes.of(self))
+            values = measure_speed(_KoboldApi(server, context, self.request_fields), self.sizes)
             printed = server.printed()
             if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", printed):
                 ran_with["threads"] = threads[1]
@@ -150,14 +149,11 @@ class KoboldServer(Workload):
                 ran_with["gpulayers"] = layers
             return Reading(values | server.resources(), ran_with)
 
-    def tokens(self, commit: str) -> dict[str, int]:
-        return Sizes.of(self).tokens
-
     def describe(self, commit: str) -> str:
         flags = script_at(self.repository, commit).command_line(self._settings(commit), self.target)
         program = [PROGRAM] if self.options.releases else ["python3", SCRIPT]
         command = shlex.join([*program, "--model", self.model_name, *flags])
-        return f"{command}  # POST {_GENERATE_ROUTE}: {Sizes.of(self).describe(self.request_fields)}"
+        return f"{command}  # POST {_GENERATE_ROUTE}: {self.sizes.describe(self.request_fields)}"
 
     def expanded_args(self) -> tuple[str, ...]:
         return tuple(join_flags(usual_spelling(name, value) for name, value in self._given.settings.items()))
@@ -270,7 +266,7 @@ class KoboldServer(Workload):
     def _additions(self, version: ScriptVersion, given: Settings) -> dict[str, _Addition]:
         """Return the settings to add where the default will not do. Any other default may be the cause."""
         added = {}
-        sizes = Sizes.of(self)
+        sizes = self.sizes
         layers = given.get("gpulayers")
         leaves_layers_open = self.target.backend != "cpu" and layers in (None, "-1")
         if leaves_layers_open and not version.offloads(layers, self.target):

@@ -15,7 +15,6 @@ from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, script_a
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Merged
-from perfbisect.workloads.server_speed import Sizes
 from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload
 
 _CACHE_TYPES = {number: name for name, number in QUANTKV_NUMBERS.items()}
@@ -30,7 +29,7 @@ def merged_llama_cpp(
     """
     assert isinstance(server, KoboldServer)
     repository = server.repository
-    sizes = Sizes.of(server)
+    sizes = server.sizes
     # llama-bench has no counterpart of concurrent requests, or of a prompt of unknown size.
     if sizes.concurrency > 1 or sizes.takes_whole_text:
         return None

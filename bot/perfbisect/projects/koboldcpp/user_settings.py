@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from perfbisect.errors import BadInput
-from perfbisect.flags import SECRET_FLAGS, Flag, split_flags
+from perfbisect.flags import Flag, split_flags
 from perfbisect.machine.targets import Target
 from perfbisect.projects.koboldcpp.flag_table import (
     CUDA_FLAG,
@@ -21,7 +21,7 @@ from perfbisect.projects.koboldcpp.flag_table import (
     ValuedFlag,
 )
 from perfbisect.projects.koboldcpp.script import usual_spelling
-from perfbisect.projects.names import SETTINGS_FILES
+from perfbisect.projects.names import SECRET_FLAGS, SETTINGS_FILES
 from perfbisect.system.files import read_input
 from perfbisect.system.secrets import note_secrets
 

@@ -29,7 +29,6 @@ from perfbisect.workloads.workload import (
     MEMORY_METRICS,
     MemoryWatch,
     Reading,
-    Settings,
     Workload,
     wanted_resources,
 )
@@ -97,7 +96,7 @@ class BackendOps(Workload):
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         return ("-o", metric) if _CASE.fullmatch(metric) else ()
 
-    def known_names(self, metrics: Collection[str], notes: RowNotes | Settings) -> Mapping[str, str]:
+    def known_names(self, metrics: Collection[str], notes: RowNotes) -> Mapping[str, str]:
         """Name each case by the text that it first had in this run."""
         first_texts = self._first_texts
         taken = {first_texts[name] for name in metrics if name in first_texts}

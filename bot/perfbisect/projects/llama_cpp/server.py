@@ -37,7 +37,7 @@ from perfbisect.workloads.server import Elapsed, Server, serving
 from perfbisect.workloads.server_speed import (
     Completion,
     Counts,
-    Sizes,
+    ServerWorkload,
     check_request,
     check_sizes,
     integer_in,
@@ -49,7 +49,6 @@ from perfbisect.workloads.workload import (
     Reading,
     Settings,
     Variation,
-    Workload,
     notices_by_commit,
     wanted_resources,
 )
@@ -64,7 +63,7 @@ _FIXED_FIELDS = {"ignore_eos": True, "stream": False}
 _RESERVED_FIELDS = ("prompt", "n_predict", "cache_prompt", "input", "content", *_FIXED_FIELDS)
 
 
-class LlamaServer(Workload):
+class LlamaServer(ServerWorkload):
     flag_table = SERVER_FLAGS
     revision = 3
     source_folders = SERVER_FOLDERS
@@ -114,7 +113,7 @@ class LlamaServer(Workload):
     def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
         options = self.options
         flags = self._flags
-        sizes = Sizes.of(self)
+        sizes = self.sizes
         given = split_flags(options.args)
         notices = model_blind_spots(model, options.args)
         if _drafts_with_own_layers(flags) and model.lacks_mtp_layers:
@@ -156,7 +155,7 @@ class LlamaServer(Workload):
             command += ["-lv", "4"]
         unwanted = [name for name in {**os.environ, **shell.env} if _DROPPED_VARIABLES.fullmatch(name)]
         shell = replace(shell.loading_from(build.folder), unset=unwanted)
-        sizes = Sizes.of(self)
+        sizes = self.sizes
         with serving(command, build.folder, shell, timeout, self, "/health") as server:
             api = _LlamaApi(server, source, {**asked.request, **self.request_fields})
             if sizes.embeds:
@@ -171,13 +170,10 @@ class LlamaServer(Workload):
             check_offload(log, self.target, asked.layers)
             return Reading(values, self._settings(build.tree, args, log))
 
-    def tokens(self, commit: str) -> dict[str, int]:
-        return Sizes.of(self).tokens
-
     def describe(self, commit: str) -> str:
         source = server_at(self.repository, commit)
         asked = self._command(commit)
-        sizes = Sizes.of(self)
+        sizes = self.sizes
         command = shlex.join([source.program, "-m", self.model_name, *map(without_folder, asked.words)])
         route = source.embeddings_route if sizes.embeds else "/completion"
         return f"{command}  # POST {route}: {sizes.describe({**asked.request, **self.request_fields})}"
@@ -230,7 +226,7 @@ class LlamaServer(Workload):
         return all(ServerDialect(self.repository, commit).spelling(flag) for commit in commits)
 
     def _command(self, tree: str, args: Sequence[str] = ()) -> ServerCommand:
-        sizes = Sizes.of(self)
+        sizes = self.sizes
         words = [*self.options.args, *args]
         if sizes.embeds:
             words.insert(0, "--embedding")
