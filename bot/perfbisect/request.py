@@ -1,13 +1,17 @@
 """What the user asked for, whether on the command line or in a comment."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from perfbisect.config import Config
-from perfbisect.errors import BadInput
+from perfbisect.errors import BadInput, Outdated
 from perfbisect.options import Options
 from perfbisect.result import Reported
 from perfbisect.system.secrets import note_secrets
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,15 @@ class Request:
         if not self.made_command:
             return []
         return [self.made_command, *self.notices]
+
+
+def anew_if_outdated(work: Callable[[Request], T], request: Request) -> T:
+    """Do the work, and start it over whenever a target's stored launches turn out not to hold.
+
+    The run that raised `Outdated` has given that target a new generation, so no target raises it twice.
+    """
+    while True:
+        try:
+            return work(request)
+        except Outdated as outdated:
+            request = replace(request, outdated=(*request.outdated, str(outdated)))

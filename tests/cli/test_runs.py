@@ -8,8 +8,7 @@ from contextlib import closing
 import pytest
 from rich.cells import cell_len
 
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import StoredRun
+from perfbisect.journal.journal import Journal, StoredRun
 from perfbisect.system.home import home
 from tests.journal.test_migration import sql
 from tests.release.scene import HERE

@@ -8,8 +8,8 @@ import pytest
 from perfbisect.errors import BadInput
 from perfbisect.git.naming import Naming, describe, label
 from perfbisect.git.repository import open_repository
-from perfbisect.inputs.addresses import split_range
-from perfbisect.inputs.dates import parse_moment
+from perfbisect.inputs.lookup import parse_moment
+from perfbisect.inputs.mentions import split_range
 from perfbisect.inputs.versions import resolve
 from perfbisect.projects.kinds import KINDS
 from tests.support.repos import Repo

@@ -12,8 +12,7 @@ import pytest
 
 from perfbisect.errors import FailureKind
 from perfbisect.journal import schema
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import BuiltVariant, Experiment
+from perfbisect.journal.journal import BuiltVariant, Experiment, Journal
 from perfbisect.system.home import home
 from tests.journal.test_migration import KILLED_AT, sql
 from tests.release.scene import HERE

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from perfbisect.models.storage import keep_in_use, stored_models
-from perfbisect.projects.llama_cpp.perplexity import Perplexity
+from perfbisect.projects.llama_cpp.bench import Perplexity
 from perfbisect.system import host
 from perfbisect.system.home import home
 from perfbisect.workloads.workload import Reading

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from perfbisect.projects.llama_cpp.ops_program import counterparts
+from perfbisect.projects.llama_cpp.ops import counterparts
 from perfbisect.system.home import home
 from tests.support import llama_standin as llama
 from tests.support import ops_standin as ops

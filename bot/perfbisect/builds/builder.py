@@ -27,8 +27,7 @@ from perfbisect.errors import Broken, PerfbisectError
 from perfbisect.git.checkout import checkout
 from perfbisect.git.process import GitFailed
 from perfbisect.git.repository import Repository
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import BuildOutcome
+from perfbisect.journal.journal import BuildOutcome, Journal
 from perfbisect.machine import faults
 from perfbisect.machine.toolchain import TOOLS
 from perfbisect.request import Request

@@ -18,7 +18,6 @@ from rich.console import Console
 from perfbisect.cli.console import printable
 from perfbisect.cli.out_folder import check_out_folder, copy_into, run_held_in
 from perfbisect.cli.progress import showing_progress
-from perfbisect.commands.generations import anew_if_outdated
 from perfbisect.digest import digest
 from perfbisect.errors import OutOfBudget, PerfbisectError
 from perfbisect.events import Event, Listener, Started
@@ -28,7 +27,7 @@ from perfbisect.quantities import format_duration, format_size
 from perfbisect.report.document import plural
 from perfbisect.report.files import render_json, render_reports, write_reports
 from perfbisect.report.terminal import print_result
-from perfbisect.request import Request
+from perfbisect.request import Request, anew_if_outdated
 from perfbisect.result import Result
 from perfbisect.system.home import home, run_folder
 from perfbisect.system.ledger import is_ours

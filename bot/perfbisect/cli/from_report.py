@@ -7,14 +7,15 @@ from pathlib import Path
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.flags import is_flag, split_flags, words_of
-from perfbisect.github.from_report import read_report
 from perfbisect.github.issues import names_an_issue, read_issue
-from perfbisect.inputs.addresses import split_range
+from perfbisect.github.trust import allowed_tips
+from perfbisect.inputs.mentions import split_range
 from perfbisect.inputs.report_reading import OwnWords, Reading
 from perfbisect.inputs.report_text import MAX_BYTES
 from perfbisect.options import Options, field_name
 from perfbisect.projects.kinds import read_command
 from perfbisect.projects.pasted import file_here
+from perfbisect.projects.reports import read_report
 from perfbisect.system.files import read_input_text
 from perfbisect.system.secrets import shown_command
 
@@ -31,7 +32,7 @@ def command_from_report(
     for operand in operands:
         versions += split_range(operand) or [operand]
     own = OwnWords(options, versions, "--" in words, has_command=bool(read_command(options.args).program))
-    reading = read_report(text, written, config, own)
+    reading = read_report(text, written, config, own, allowed_tips)
     command = _combined_command(words, own, reading)
     if reading.doubts:
         lines = [

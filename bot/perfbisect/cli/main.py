@@ -134,8 +134,7 @@ def _compare(invocation: Invocation) -> int:
 
 def _check(invocation: Invocation) -> int:
     from perfbisect.cli.delivery import run_and_deliver
-    from perfbisect.commands.change import in_own_clone
-    from perfbisect.commands.check import check
+    from perfbisect.commands.check import check, in_own_clone
 
     return run_and_deliver(check, in_own_clone(_request_for_branch(invocation)))
 
@@ -311,7 +310,7 @@ def _make_request(invocation: Invocation, config: Config) -> Request:
 
 def _versions(invocation: Invocation) -> tuple[str, ...]:
     """Return the versions that the operands name. A lone operand may be a range, such as GOOD..BAD."""
-    from perfbisect.inputs.addresses import split_range
+    from perfbisect.inputs.mentions import split_range
 
     if len(invocation.operands) == 1:
         return split_range(invocation.operand) or invocation.operands

@@ -17,8 +17,7 @@ from perfbisect.cli.console import WIDTH, printable
 from perfbisect.cli.delivery import deliver, deliver_file
 from perfbisect.cli.out_folder import check_out_folder
 from perfbisect.errors import BadInput
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import StoredRun
+from perfbisect.journal.journal import Journal, StoredRun
 from perfbisect.options import Options
 from perfbisect.report.answer import steps_across, upstream_steps
 from perfbisect.report.document import MAX_NAME, one_line, plural

@@ -18,8 +18,7 @@ from perfbisect.commands.sweep import cell_groups
 from perfbisect.git.history import count_candidates
 from perfbisect.git.releases import releases_around
 from perfbisect.git.trees import Patches
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import BuildOutcome, Work
+from perfbisect.journal.journal import BuildOutcome, Journal, Work
 from perfbisect.lab.progress import launches_left, work_of
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.models.choice import ModelChoice
@@ -171,12 +170,10 @@ def _learn_from_launches(
     journal: Journal, key: str, benchmark: Workload, line: Sequence[str], typical_launches: int
 ) -> tuple[int, float]:
     """Return how many launches the noise here calls for, and what one takes, going by an earlier run."""
-    from perfbisect.journal.tables import latest_launches  # This imports pandas, which is slow.
-
     work = work_of(benchmark, line[-1])
     earlier_work = journal.work()
     alike = [name for name, earlier in earlier_work.items() if earlier.command == work.command]
-    latest = latest_launches(journal, key, machine_key(fingerprint(benchmark.target)), alike, line)
+    latest = journal.latest_launches(key, machine_key(fingerprint(benchmark.target)), alike, line)
     launches = typical_launches
     if latest["purpose"].eq("confirm").any():
         launches = round(math.sqrt(typical_launches * len(latest)))

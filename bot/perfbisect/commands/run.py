@@ -8,15 +8,13 @@ from pathlib import Path
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.source import Build
 from perfbisect.builds.store import Store
-from perfbisect.commands.generations import Generations
 from perfbisect.commands.preflight import Checked, checked_benchmarks, open_request
 from perfbisect.commands.results import ResultMaker
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Outdated, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started
 from perfbisect.git.trees import Patches
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import Experiment, StoredRun, now
+from perfbisect.journal.journal import Experiment, Journal, StoredRun, now
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.own_files import refuse_foreign_files
 from perfbisect.lab.progress import TargetProgress, work_of
@@ -355,3 +353,51 @@ def _between(first: str, last: str) -> str:
     if first[:10] == last[:10]:
         return f"on {end} UTC"
     return f"from {start} to {end} UTC"
+
+
+class Generations:
+    """Gives each target run its id, which is a digest of its key and of how often it was begun anew.
+
+    The same command goes on with a generation that --fresh or a check began, until its work ends.
+    """
+
+    def __init__(self, journal: Journal, *, fresh: bool, is_check: bool) -> None:
+        self.continues_fresh_run = False
+        self._journal = journal
+        self._fresh = fresh
+        self._is_check = is_check
+        self._keys: dict[str, str] = {}  # It leads from each id that was begun to its key.
+
+    def latest(self, key: str) -> str:
+        """Return the id that these measurements have so far."""
+        return digest(key, self._journal.generation(key, advance=False))
+
+    def is_first(self, key: str) -> bool:
+        return self._journal.generation(key, advance=False) == 0
+
+    def begin(self, key: str) -> str:
+        """Return the id that this command uses."""
+        target_run_id = self.latest(key)
+        if self._fresh and self._journal.is_marked(target_run_id, "fresh"):
+            self.continues_fresh_run = True
+        elif self._fresh or self._is_finished_check(target_run_id):
+            target_run_id = digest(key, self._journal.generation(key, advance=True))
+        self._journal.mark(target_run_id, "fresh", is_open=self._fresh)
+        self._journal.mark(target_run_id, "check", is_open=self._is_check)
+        self._keys[target_run_id] = key
+        return target_run_id
+
+    def give_up(self, target_run_id: str) -> None:
+        """Keep any later command from reusing its launches. They stay in the journal."""
+        self._journal.generation(self._keys[target_run_id], advance=True)
+
+    def end(self) -> None:
+        """Note that the work has ended, so that the next --fresh or check begins anew."""
+        for target_run_id in self._keys:
+            self._journal.mark(target_run_id, "fresh", is_open=False)
+            self._journal.mark(target_run_id, "check", is_open=False)
+
+    def _is_finished_check(self, target_run_id: str) -> bool:
+        if not self._is_check or self._journal.is_marked(target_run_id, "check"):
+            return False
+        return self._journal.last_round(target_run_id) > 0

@@ -18,8 +18,7 @@ from perfbisect.git.naming import describe
 from perfbisect.lab.observations import Observations
 from perfbisect.lab.rounds import log_tail
 from perfbisect.lab.runner import Runner
-from perfbisect.projects.commit_range import CommitRange
-from perfbisect.projects.relevance import could_matter
+from perfbisect.projects.commit_range import CommitRange, could_matter
 from perfbisect.result import (
     Dip,
     Dismissed,

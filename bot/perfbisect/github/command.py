@@ -16,7 +16,7 @@ from markdown_it.token import Token
 from perfbisect.errors import BadInput
 from perfbisect.github.actions import variable
 from perfbisect.github_client import GitHubClient
-from perfbisect.inputs.addresses import split_range
+from perfbisect.inputs.mentions import split_range
 from perfbisect.options import SYNTAX, Syntax, plain_choice, read_options
 from perfbisect.system.secrets import shown_command
 

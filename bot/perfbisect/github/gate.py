@@ -33,13 +33,13 @@ from perfbisect.github.command import (
     read_event,
     relayed_trigger,
 )
-from perfbisect.github.from_report import read_report
 from perfbisect.github.issues import IssueThread, issue_text
 from perfbisect.github.plan import JobPlan, job_matrix, make_job_plan, served_targets
-from perfbisect.github.trust import NotAccepted
+from perfbisect.github.trust import NotAccepted, allowed_tips
 from perfbisect.github_client import ApiError, GitHubClient
 from perfbisect.inputs.report_reading import OwnWords, Reading
 from perfbisect.options import Backend
+from perfbisect.projects.reports import read_report
 from perfbisect.quantities import format_duration
 from perfbisect.report.document import plural
 from perfbisect.report.markdown import code, fence, prose
@@ -218,7 +218,7 @@ def _suggest(thread: IssueThread, trigger: Trigger, config: Config) -> str:
     """Return the answer to a bare /perfbisect: the command that the issue's own text stands for."""
     try:
         text, written_on = issue_text(thread.api, thread.repository, thread.number)
-        reading = read_report(text, written_on, config, OwnWords())
+        reading = read_report(text, written_on, config, OwnWords(), allowed_tips)
     except BadInput as error:
         return f"No command can be made from this issue. {prose(hide(str(error)))}\n\n{_help_text(config)}"
     targets = _take_targets(reading, config)

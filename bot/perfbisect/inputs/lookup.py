@@ -5,8 +5,9 @@ A name is a ref, a hash, a pull request, a build number, a release, "latest" or 
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 from enum import Enum
 
 from perfbisect.errors import BadInput
@@ -15,7 +16,6 @@ from perfbisect.git.process import Git, GitFailed
 from perfbisect.git.releases import LONGEST_GAP, stated_versions
 from perfbisect.git.remotes import fetch_advice, old_clone_advice
 from perfbisect.git.repository import Repository
-from perfbisect.inputs.dates import parse_moment, parse_month
 
 LATEST = r"latest|newest|current"
 _WITH_ANCESTRY = re.compile(r"(.+?)((?:\^\{(?:commit)?\}|[~^]\d{0,6})+)")
@@ -27,6 +27,14 @@ _REF_FOLDERS = ("tags", "heads", "remotes", "remotes/origin", "remotes/upstream"
 _OTHER_REF = re.compile(r"\w[\w.+-]*(/[\w.+-]+)+|[A-Z_]+_HEAD|stash")
 _REFLOG_NAME = re.compile(r"(?P<ref>(?:\w[\w./+-]*)?)@\{(?P<selector>[^{}]+)\}")
 _PULL_REF = re.compile(r"(?:refs/)?((?:pull|merge-requests)/\d{1,9}/(?:head|merge))")
+
+_NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+_COUNTS = {"a": 1} | {word: count for count, word in enumerate(_NUMBERS, 1)}
+_DAYS = {"day": 1, "week": 7, "month": 30, "year": 365}
+_AGO = re.compile(rf"(\d{{1,4}}|{'|'.join(_COUNTS)}) ?({'|'.join(_DAYS)})s? ago")
+_NAMED_DAYS = {"today": "0 days ago", "yesterday": "1 day ago"}
+_DAY_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
+_MONTH_FORMATS = ("%Y-%m", "%Y/%m", "%B %Y", "%b %Y", "%Y %B", "%Y %b")
 
 
 class RefKind(Enum):
@@ -439,3 +447,46 @@ def _with_age_of_clone(repository: Repository, name: str, found: Resolved) -> Re
     if advice := old_clone_advice(repository, found.sha):
         return replace(found, notices=(*found.notices, f"{name!r} may mean a newer commit. {advice}"))
     return found
+
+
+def parse_moment(text: str, now: datetime) -> datetime | None:
+    """Return the time that a date stands for, or None if the text is no date.
+
+    A day means its end in UTC, so that "a week ago" names one commit all day and a run can resume.
+    Git's own reader takes any text for some date, so it is not used.
+    """
+    words = _normalised(text)
+    words = _NAMED_DAYS.get(words, words)
+    words = re.sub(r"^last (\w+)$", r"a \1 ago", words)
+    if ago := _AGO.fullmatch(words):
+        count = _COUNTS[ago[1]] if ago[1] in _COUNTS else int(ago[1])
+        with suppress(OverflowError):
+            return _end_of(now - timedelta(days=count * _DAYS[ago[2]]))
+    for day_format in _DAY_FORMATS:
+        with suppress(ValueError):
+            return _end_of(datetime.strptime(words, day_format))
+    if re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:", text):
+        with suppress(ValueError):
+            exact = datetime.fromisoformat(re.sub(r" (?=[+-]\d)", "", text))
+            return exact if exact.tzinfo else exact.replace(tzinfo=UTC)
+    return None
+
+
+def parse_month(text: str) -> tuple[datetime, datetime] | None:
+    """Return the first and the last second of a month, or None if the text is no month."""
+    for month_format in _MONTH_FORMATS:
+        with suppress(ValueError, OverflowError):
+            first = datetime.strptime(_normalised(text), month_format).replace(tzinfo=UTC)
+            next_month = (first + timedelta(days=31)).replace(day=1)
+            return first, next_month - timedelta(seconds=1)
+    return None
+
+
+def _normalised(text: str) -> str:
+    """Return the text in lower case, without punctuation and without the endings of ordinal numbers."""
+    words = " ".join(re.sub(r"[.,]|(?<=\d)(st|nd|rd|th)\b", " ", text.lower()).split())
+    return re.sub(r"\bsept\b", "sep", words)
+
+
+def _end_of(day: datetime) -> datetime:
+    return datetime.combine(day.date(), time(23, 59, 59), UTC)

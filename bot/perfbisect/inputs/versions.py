@@ -8,9 +8,8 @@ from perfbisect.errors import BadInput
 from perfbisect.git.naming import HASH, Naming
 from perfbisect.git.remotes import old_clone_advice, unknown_version
 from perfbisect.git.repository import Repository
-from perfbisect.inputs.addresses import WRAPPING, name_in_url, split_range
 from perfbisect.inputs.lookup import Resolved, any_of, look_up
-from perfbisect.inputs.mentions import Form, Mention, mentions_in_line
+from perfbisect.inputs.mentions import WRAPPING, Form, Mention, mentions_in_line, name_in_url, split_range
 from perfbisect.inputs.packages import backend_of_packages, packages_in
 from perfbisect.system.secrets import without_credentials
 

@@ -1,29 +1,24 @@
-"""Reading and writing the journal."""
+"""The rows that the journal holds, and the reading and writing of them."""
 
 import json
 import sqlite3
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perfbisect.digest import digest
 from perfbisect.errors import Broken, FailureKind, MachineFailure
-from perfbisect.journal.records import (
-    BuildOutcome,
-    BuiltVariant,
-    Experiment,
-    Launch,
-    Question,
-    StoredRound,
-    StoredRun,
-    Work,
-)
 from perfbisect.journal.schema import migrate, migrate_copy, storable
 from perfbisect.series import Pass
 from perfbisect.system.home import JOURNAL_FILES, home, open_read_only
 from perfbisect.system.secrets import hide, hide_within, without_secrets
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 
 LAUNCHES = "rounds JOIN launches ON round = rounds.id"
 _EXPERIMENTS_OF_A_TARGET_RUN = "(SELECT experiment FROM rounds WHERE target_run_id = ?)"
@@ -41,6 +36,90 @@ _ROWS_OF_A_TARGET_RUN = (
 _READING_COLUMNS = ("target", "round", "order", "purpose", "commit", "args", "metric", "value", "unit", "at")
 
 sqlite3.register_converter("JSON", json.loads)
+
+
+class Experiment(NamedTuple):
+    """The rounds that one target of a run launches about one topic."""
+
+    id: str  # A digest of the topic, and of all that could change a launch.
+    target_run_id: str
+    settings_key: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a workload on a build. The fields are in the order of the columns."""
+
+    variant: str
+    commit: str
+    machine: str | None  # A journal of version 1 did not always say.
+    args: Sequence[str]
+    at: str
+    seconds: float = 0
+    metrics: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # See `Value.stored`.
+    settings: Mapping[str, str] = field(default_factory=dict)
+    failure: str | None = None
+    log: str = ""
+    failure_kind: FailureKind | None = None
+    failed_attempts: Sequence[str] = ()  # Why each attempt failed that came before one that worked.
+    row_notes: Mapping[str, Any] = field(default_factory=dict)  # See `RowNotes.stored`.
+
+
+@dataclass(frozen=True)
+class StoredRound:
+    launches: Sequence[Launch]  # They are in the order in which they ran.
+    purpose: str
+    trial_id: int | None = None
+    is_short: bool = False
+    id: int = 0  # It rises from round to round, and is 0 until the round is stored.
+
+
+class BuiltVariant(NamedTuple):
+    """What came of building one variant of an experiment. It outlasts the build's own files."""
+
+    variant: str
+    failure: str | None = None
+    log: str = ""
+    same_as: str | None = None  # An earlier variant that is provably the same program.
+    asset: str = ""  # The name that a published build has.
+
+
+class BuildOutcome(NamedTuple):
+    """One run of the compiler, or one download."""
+
+    target_run_id: str
+    settings_key: str
+    build_key: str
+    tree: str
+    commit: str
+    seconds: float
+    failure: str | None = None
+    log: str = ""
+
+
+class Work(NamedTuple):
+    """The size of one launch, for forecasts."""
+
+    command: str  # This is a digest.
+    tokens: Mapping[str, int]  # They are summed over all tests and repetitions, for pp and for tg.
+    model_bytes: int  # It is 0 where the size is not known.
+
+
+class StoredRun(NamedTuple):
+    id: str
+    at: str
+    title: str
+    target_run_ids: dict[str, str]  # The keys are the targets' names.
+    result: str | None
+    command: str | None  # It is as it was given, without secrets.
+    folder: str | None  # The command was given there.
+    good: str | None = None  # These are the commits that the command's versions named then.
+    bad: str | None = None
+
+
+def now() -> str:
+    """Return the time in the form in which the journal stores it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class Journal:
@@ -229,6 +308,31 @@ class Journal:
             list(settings_keys),
         )
 
+    def latest_launches(
+        self, settings_key: str, machine: str, alike: Sequence[str], commits: Sequence[str]
+    ) -> "DataFrame":
+        """Return the launches that worked in this machine's latest target run.
+
+        One of the target runs `alike` is preferred, and then one that launched any of `commits`.
+        """
+        from pandas import DataFrame  # It is slow to import, and only a plan comes here.
+
+        columns = ["target_run_id", "sha", "purpose", "seconds", "args", "metrics"]
+        rows = self.sql(
+            f"SELECT {', '.join(columns)} FROM {LAUNCHES} "
+            "WHERE settings_key = ? AND coalesce(machine = ?, 1) AND failure IS NULL ORDER BY round",
+            settings_key,
+            machine,
+        )
+        launches = DataFrame(rows, columns=columns)
+        best = launches
+        for column, values in (("target_run_id", alike), ("sha", commits)):
+            closer = best[best[column].isin(values)]
+            if not closer.empty:
+                best = closer
+        latest = best["target_run_id"].tail(1)
+        return launches[launches["target_run_id"].isin(latest)]
+
     def launch_times(self, target_run_id: str) -> tuple[str, str] | None:
         """Return the times of its first and its last launch, or None if it has none."""
         query = f"SELECT min(at), max(at) FROM {LAUNCHES} WHERE target_run_id = ?"
@@ -245,12 +349,6 @@ class Journal:
         """Return the value that was remembered, or None."""
         rows = self.sql("SELECT value FROM remembered WHERE owner = ? AND name = ?", owner, name)
         return json.loads(rows[0][0]) if rows else None
-
-    def answer(self, question: Question) -> Any:
-        return self.recall(question.owner, question.name)
-
-    def add_answer(self, question: Question, answer: object) -> None:
-        self.remember(question.owner, question.name, answer)
 
     def mark(self, target_run_id: str, kind: str, *, is_open: bool) -> None:
         """Note that a kind of work has begun, or that it has ended."""

@@ -9,8 +9,7 @@ from perfbisect.builds.source import Build
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.trees import Patches
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import BuiltVariant, Experiment, Launch, StoredRound
+from perfbisect.journal.journal import BuiltVariant, Experiment, Journal, Launch, StoredRound
 from perfbisect.lab.history import GitHistory
 from perfbisect.lab.observations import Observations
 from perfbisect.lab.recheck import EndNowFails, Recheck

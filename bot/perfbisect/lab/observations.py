@@ -10,7 +10,7 @@ from statistics import median
 
 from perfbisect.errors import BadInput, Broken, FailureKind
 from perfbisect.events import Speed
-from perfbisect.journal.records import Launch
+from perfbisect.journal.journal import Launch
 from perfbisect.result import Change
 from perfbisect.search.outcome import Shift
 from perfbisect.search.records import Costs, Variant

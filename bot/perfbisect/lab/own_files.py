@@ -1,14 +1,23 @@
 """Two builds that read alike prove nothing if their launches ran the same files from somewhere else."""
 
-from collections.abc import Mapping
+import filecmp
+import hashlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from perfbisect.builds.foreign_files import Differences, imported_instead, written_since
+from perfbisect.builds.isolation import is_code
 from perfbisect.builds.keys import named_paths
 from perfbisect.builds.source import Build
+from perfbisect.builds.store import FILES_FOLDER, read_stamp
 from perfbisect.digest import file_hash
 from perfbisect.errors import BadInput
+from perfbisect.git.process import Git
+from perfbisect.git.repository import Repository
 from perfbisect.journal.journal import Journal
 from perfbisect.lab.runner import Runner
 from perfbisect.system.shell import CAN_TRACE
@@ -26,6 +35,196 @@ _USE_KEPT_FILES = (
     "Put that file in project.keep, and have workload.command reach it by a relative path: not through "
     "a variable, a `cd` or an installed copy."
 )
+
+_CLOCK_TICK = 0.01  # The times of files are no finer than this many seconds.
+_SOURCE_FOLDERS = ("src", "lib", "python")  # Installing a Python project drops such a folder from its paths.
+
+
+def written_since(files: Collection[Path], builds: Collection[Build], journal: Journal) -> dict[Path, str]:
+    """Return the files that changed while the last of `builds` or a later one was made, with its tree."""
+    # A build's files are kept as soon as its command has ended, so their folder's time is its end.
+    last_folder = max((build.folder for build in builds), key=lambda folder: folder.stat().st_mtime)
+    key_folder = last_folder.parent.parent
+    end_by_tree = {}
+    for folder in key_folder.glob(f"*/{FILES_FOLDER}"):
+        stamp = read_stamp(folder)
+        if stamp and folder.stat().st_mtime >= last_folder.stat().st_mtime:
+            end_by_tree[stamp.tree] = folder.stat().st_mtime
+
+    seconds_by_tree = journal.build_seconds(key_folder.name)
+    changed_at = {file: file.stat().st_ctime for file in files}
+    written = {}
+    # Where the times of two builds overlap, the earlier one counts.
+    for tree, end in sorted(end_by_tree.items(), key=lambda item: item[1], reverse=True):
+        start = end - seconds_by_tree.get(tree, 0) - _CLOCK_TICK
+        for file, moment in changed_at.items():
+            if start <= moment <= end:
+                written[file] = tree
+    return written
+
+
+class Differences:
+    """The files in which two builds differ, in their trees or among their kept files.
+
+    A `path` is relative to the checkout, and a `file` is anywhere on the machine. A path that the first
+    build lacks does not count, since only a file that differs can lead to it.
+    """
+
+    def __init__(self, repository: Repository, first: Build, second: Build) -> None:
+        self._repository = repository
+        self._first = first
+        self._second = second
+        changes = repository.changed(first.tree, second.tree)
+        self._changed = {Path(path) for path, status in changes.items() if status != "A"}
+        kept = [file.relative_to(first.folder) for file in first.folder.rglob("*")]
+        self._paths_by_name: dict[str, set[Path]] = defaultdict(set)
+        for path in (*self._changed, *kept):
+            self._paths_by_name[path.name].add(path)
+        self._is_checkout = cache(self._holds_the_project)
+        self._earlier_blobs = cache(self._list_earlier_blobs)
+
+    def has(self, path: Path) -> bool:
+        """Return whether the builds differ in this path."""
+        if not self._changed.isdisjoint((path, *path.parents)):  # A submodule changes as a whole.
+            return True
+        first_file = self._first.folder / path
+        return first_file.is_file() and not _is_copy(first_file, self._second.folder / path)
+
+    def paths(self) -> set[Path]:
+        """Return every path in which the builds differ."""
+        differing = set()
+        for name in self._paths_by_name:
+            differing.update(self._differing_named(name))
+        return differing
+
+    def exists(self, path: Path) -> bool:
+        """Return whether the first build has this path, in its tree or among its kept files."""
+        if (self._first.folder / path).exists():
+            return True
+        return self._repository.exists(self._first.tree, path.as_posix())
+
+    def in_a_checkout(self, file: Path) -> Path | None:
+        """Return the path that differs, if `file` is that one in a working copy of the project."""
+        return next(filter(self.has, self._paths_in_checkouts(file)), None)
+
+    def is_within(self, place: Path) -> bool:
+        """Return whether `place` is a file or folder of a working copy, and holds a file that differs."""
+        for path in self._paths_in_checkouts(place):
+            if self.has(path) or any(path in changed.parents for changed in self._changed):
+                return True
+        return False
+
+    def copied_to(self, file: Path) -> Path | None:
+        """Return the path that differs, if `file` has its name and one of its two contents."""
+        for path in self._differing_named(file.name):
+            if file.stat().st_size and self._has_a_builds_content(file, path):
+                return path
+        return None
+
+    def released_as(self, file: Path) -> Path | None:
+        """Return the path that differs, if `file` has its name and a content that it had earlier."""
+        for path in self._changed.intersection(self._paths_by_name.get(file.name, ())):
+            if file.stat().st_size and _blob_sha(file) in self._earlier_blobs(path):
+                return path
+        return None
+
+    def replaced_by(self, file: Path) -> Path | None:
+        """Return the kept program or library that differs, if `file` is another of that name."""
+        if is_code(file):
+            for path in self._differing_named(file.name):
+                if is_code(self._first.folder / path):
+                    return path
+        return None
+
+    def _differing_named(self, name: str) -> list[Path]:
+        return sorted(filter(self.has, self._paths_by_name.get(name, ())))
+
+    def _has_a_builds_content(self, file: Path, path: Path) -> bool:
+        for build in (self._first, self._second):
+            if _is_copy(file, build.folder / path):
+                return True
+            entry = self._repository.entry(build.tree, path.as_posix())
+            blob = self._repository.blob(entry.sha) if entry else None
+            if blob and len(blob) == file.stat().st_size and blob == file.read_bytes():
+                return True
+        return False
+
+    def _list_earlier_blobs(self, path: Path) -> set[str]:
+        options = ("--format=", "--raw", "--no-abbrev", "--no-renames", "--root")
+        log = self._repository.git("log", *options, self._first.commit, "--", f":(literal){path.as_posix()}")
+        return {row.split()[3] for row in log.splitlines() if row.startswith(":")}
+
+    def _paths_in_checkouts(self, place: Path) -> list[Path]:
+        """Return the place's path within each working copy of the project that holds it."""
+        return [place.relative_to(top) for top in (place, *place.parents) if self._is_checkout(top)]
+
+    def _holds_the_project(self, folder: Path) -> bool:
+        if not os.path.exists(folder / ".git"):  # noqa: PTH110 - pathlib raises where it may not look
+            return False
+        head = Git(folder, bare=False, as_user=True).ask("rev-parse", "--verify", "--quiet", "HEAD")
+        return bool(head and self._repository.find_commit(head))
+
+
+def _is_copy(file: Path, other: Path) -> bool:
+    return other.is_file() and filecmp.cmp(file, other, shallow=False)
+
+
+def _blob_sha(file: Path) -> str:
+    """Return the SHA that git would give the file."""
+    with_header = hashlib.sha1(f"blob {file.stat().st_size}\0".encode(), usedforsecurity=False)
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, lambda: with_header).hexdigest()
+
+
+def imported_instead(
+    differences: Differences, foreign: Collection[Path], own: Collection[Path]
+) -> tuple[Path, Path] | None:
+    """Return a Python module from elsewhere, and a path that differs and goes unread because of it.
+
+    Python imports by name, so any installed release of a project can stand in for each build's own code.
+    `foreign` are the files that a launch read outside its build, and `own` the paths that it read within.
+    """
+    module_by_package: dict[str, Path] = {}
+    loose_modules = []
+    for file in sorted(foreign):
+        if file.suffix != ".py":
+            continue
+        if package := _outermost_package(file, os.path.exists):
+            module_by_package.setdefault(package, file)
+        elif file.stem not in sys.stdlib_module_names:
+            loose_modules.append(file)
+    # A launch may import both copies of a package, to measure a build beside a release.
+    own_packages = {
+        _outermost_package(path, differences.exists) for path in own if path.name == "__init__.py"
+    }
+    shadowed = module_by_package.keys() - own_packages - sys.stdlib_module_names
+    own_names = {path.name for path in own}
+
+    for path in sorted(differences.paths().difference(own)):
+        package = _outermost_package(path, differences.exists)
+        if package in shadowed:
+            return module_by_package[package], path
+        if package or path.name in own_names:
+            continue
+        ending = _parts_when_installed(path)
+        for file in loose_modules:
+            if file.parts[-len(ending) :] == ending:
+                return file, path
+    return None
+
+
+def _outermost_package(file: Path, exists: Callable[[Path], bool]) -> str:
+    """Return the name of the outermost Python package that holds the file, or an empty string."""
+    for folder in reversed(file.parents):
+        if folder.name and exists(folder / "__init__.py"):
+            return folder.name
+    return ""
+
+
+def _parts_when_installed(path: Path) -> tuple[str, ...]:
+    if len(path.parts) > 1 and path.parts[0] in _SOURCE_FOLDERS:
+        return path.parts[1:]
+    return path.parts
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from statistics import fmean, median
 
 from perfbisect.digest import digest
 from perfbisect.events import Listener, Notice, Progress, Speed, Task
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import Work
+from perfbisect.journal.journal import Journal, Work
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.search.records import Stage
 from perfbisect.system.secrets import without_secrets

@@ -10,8 +10,7 @@ from itertools import combinations
 
 from perfbisect.errors import Outdated
 from perfbisect.events import Task
-from perfbisect.journal.journal import Journal
-from perfbisect.journal.records import Launch, StoredRound
+from perfbisect.journal.journal import Journal, Launch, StoredRound
 from perfbisect.lab.observations import cost_of
 from perfbisect.lab.progress import TargetProgress
 from perfbisect.lab.rounds import Launcher, Subject

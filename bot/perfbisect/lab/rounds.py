@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken, FailureKind, MachineFailure, OutOfBudget
-from perfbisect.journal.records import Launch, now
+from perfbisect.journal.journal import Launch, now
 from perfbisect.lab.runner import Runner, completing
 from perfbisect.machine import faults
 from perfbisect.machine.faults import check_health, noting_disturbance

@@ -18,6 +18,7 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.machine.toolchain import TOOLS
 from perfbisect.profiles.profiler import Launch, NoProfiler, Profiler, Trace, without_parameters
+from perfbisect.result import ProfilerName
 from perfbisect.system import host
 from perfbisect.system.files import head_of
 from perfbisect.system.shell import Shell
@@ -66,7 +67,7 @@ class _Function(NamedTuple):
 class Sampler(Profiler):
     """The CPU's profiler, which samples each thread's address and puts it down to a function."""
 
-    name = "sampling"
+    name = ProfilerName.SAMPLING
     samples = True
     _functions_by_file: dict[str, list[_Function]] = field(default_factory=dict)
 
@@ -159,7 +160,7 @@ def _elf_header(path: Path) -> bytes:
 class Cupti(Profiler):
     """CUDA's profiler, which changes nothing in how kernels and graphs are launched."""
 
-    name = "CUPTI"
+    name = ProfilerName.CUPTI
 
     def prepare(self, build: Build) -> None:
         toolkit, cupti = self._find_cupti()

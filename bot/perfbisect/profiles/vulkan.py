@@ -18,6 +18,7 @@ import numpy as np
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
 from perfbisect.profiles.profiler import Launch, Profiler, Rows, Trace
+from perfbisect.result import ProfilerName
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Reading, Timed
 
@@ -64,7 +65,7 @@ class GraphTrace(Trace):
 class TimingLog(Profiler):
     """Turns ggml's timing log on for a launch, and reads it."""
 
-    name = "ggml's timing log"
+    name = ProfilerName.VULKAN_LOG
 
     def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
         chunks: list[tuple[float, bytes]] = []

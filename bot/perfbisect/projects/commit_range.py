@@ -1,21 +1,35 @@
-"""Turns a request's versions into the commits to search. This needs no compiler and no GPU."""
+"""The commits to search: those between a request's versions, and which of them could change a launch.
 
-from collections.abc import Mapping
+This needs no compiler and no GPU.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfbisect.errors import BadInput
-from perfbisect.git.history import line_between
+from perfbisect.git.history import changes_along, line_between
 from perfbisect.git.naming import label
 from perfbisect.git.releases import note_asked_tag
 from perfbisect.git.repository import Repository, open_repository
 from perfbisect.git.working_tree import uncommitted
 from perfbisect.inputs.versions import resolve_ends
+from perfbisect.options import Backend
 from perfbisect.projects.kinds import KINDS, detect_project
 from perfbisect.projects.names import built_in_titles
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
 from perfbisect.system.home import home
+
+_NEVER_MATTERS = re.compile(
+    r"(docs|media|tests|benches|pocs|prompts|grammars|models|requirements|gguf-py|ci|\.devops)/.*"
+    r"|\.github/(?!workflows/|actions/).*|(examples|tools)/(?!llama-bench/|server/|mtmd/|llava/)[^/]+/.*"
+    r"|.*\.(md|png|jpg|svg|embd)|convert[\w-]*\.py|flake\.\w+|LICENSE|AUTHORS|CODEOWNERS|\.gitignore|\.editorconfig"
+)
+_BACKEND_FILE = re.compile(
+    r"(?:^|/)(?:ggml-)(cuda|hip|vulkan|metal|sycl|opencl|kompute|cann|musa|hexagon|webgpu|zdnn|openvino)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -153,3 +167,20 @@ def _notice_of_being_behind(repository: Repository, request: Request, first: str
     if base:
         return f"{notice} To measure only {second_name}'s own commits, compare {base[:9]} with it."
     return notice
+
+
+def could_matter(repository: Repository, commits: Sequence[str], backend: Backend) -> list[str]:
+    """Return those of the commits after the first that could change a launch on this backend.
+
+    This goes by their files' names alone. Where in doubt, a commit could.
+    """
+    changes = changes_along(repository, commits)
+    return [commit for commit, paths in changes.items() if any(_matters(path, backend) for path in paths)]
+
+
+def _matters(path: str, backend: Backend) -> bool:
+    if _NEVER_MATTERS.fullmatch(path):
+        return False
+    found = _BACKEND_FILE.search(path)
+    # HIP compiles CUDA's files.
+    return not found or found[1] == backend or (found[1], backend) == ("cuda", "hip")

@@ -3,11 +3,13 @@
 The text is a stranger's. It chooses only versions, and settings that a comment to the bot could pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
+from perfbisect.git.repository import Repository
 from perfbisect.inputs.report_backend import check_gpus, read_backend
 from perfbisect.inputs.report_complaint import read_complaint
 from perfbisect.inputs.report_ends import Ends, EndsReader
@@ -19,11 +21,12 @@ from perfbisect.inputs.report_text import ReportText, Vocabulary
 from perfbisect.inputs.report_versions import TrustedHistory, versions_in
 from perfbisect.inputs.report_workload import ProjectReader, check_other_project, read_workload
 from perfbisect.inputs.versions import resolve
-from perfbisect.projects.commit_range import CommitRange
+from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.projects.kinds import COMMAND_READER
 from perfbisect.projects.koboldcpp import reports as koboldcpp
 from perfbisect.projects.llama_cpp import reports as llama_cpp
 from perfbisect.projects.names import Kind, built_in_titles
+from perfbisect.request import Request
 
 _VOCABULARY = Vocabulary.joined([llama_cpp.VOCABULARY, koboldcpp.VOCABULARY])
 _READERS: dict[Kind, type[ProjectReader]] = {
@@ -32,12 +35,27 @@ _READERS: dict[Kind, type[ProjectReader]] = {
 }
 
 
-def parse_report(text: str) -> ReportText:
-    """Split a report of any built-in project. Raise `BadInput` if it is empty or too long."""
-    return ReportText.parse(text, _VOCABULARY)
+def read_report(
+    text: str,
+    written: str | None,
+    config: Config,
+    own: OwnWords,
+    trusted_tips: Callable[[Repository, Config], Mapping[str, str]],
+) -> Reading:
+    """Return the command that a report stands for, which can be run only if the reading has no doubts.
+
+    `written` is the report's date, if that is known, and `trusted_tips` gives the commit of each branch whose
+    history the report may name. Raises `BadInput` if the text is no usable report.
+    """
+    report = ReportText.parse(text, _VOCABULARY)
+    newest = open_range(Request("latest", "latest", config, own.options), ordered=False)
+    with closing(newest.repository):
+        _check_project(report, newest.project.kind)
+        tips = list(trusted_tips(newest.repository, config).values())
+        return _reading_of(report, written, newest, tips, config, own)
 
 
-def check_project(report: ReportText, kind: Kind) -> None:
+def _check_project(report: ReportText, kind: Kind) -> None:
     """Raise `BadInput` if reports of this kind of project cannot be read, or this is surely another's."""
     if kind not in _READERS:
         raise BadInput(f"Only reports of {built_in_titles('and')} can be read. Give GOOD and BAD instead.")
@@ -49,7 +67,7 @@ def check_project(report: ReportText, kind: Kind) -> None:
         raise BadInput(f"The report is of {meant}, and this repository is {kind}. Add --project {meant}.")
 
 
-def reading_of(
+def _reading_of(
     report: ReportText,
     written: str | None,
     newest: CommitRange,
@@ -57,7 +75,7 @@ def reading_of(
     config: Config,
     own: OwnWords,
 ) -> Reading:
-    """Return what a report that has passed `check_project` stands for.
+    """Return what a report that has passed `_check_project` stands for.
 
     `written` is its date, if that is known, and `newest` ends at the tip of the default branch. The report
     can name only commits that have a tag, or that lead to that tip or to one of `trusted_tips`.

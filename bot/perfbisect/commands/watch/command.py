@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from perfbisect.commands.generations import anew_if_outdated
 from perfbisect.commands.watch.one_pass import make_pass
 from perfbisect.commands.watch.start import Branch, Start, find_branch, is_on, start_after_another, start_of
 from perfbisect.config import Config
@@ -18,12 +17,11 @@ from perfbisect.git.naming import Naming
 from perfbisect.git.remotes import with_whole_history
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.versions import resolve
-from perfbisect.journal.journal import Journal, Passes
-from perfbisect.journal.records import now
+from perfbisect.journal.journal import Journal, Passes, now
 from perfbisect.machine.targets import check_devices, resolve_targets
 from perfbisect.options import BuildOptions, Options, WorkloadOptions
 from perfbisect.projects.commit_range import open_range, open_repository_for
-from perfbisect.request import Request
+from perfbisect.request import Request, anew_if_outdated
 from perfbisect.result import OpenSpan, Result, Span, TargetResult
 from perfbisect.search.nightly import FALSE_BLAME_A_PASS
 from perfbisect.search.outcome import Goal

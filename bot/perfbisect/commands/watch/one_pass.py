@@ -18,7 +18,7 @@ from perfbisect.commands.watch.start import is_on, some_ancestors
 from perfbisect.events import Listener
 from perfbisect.git.naming import describe
 from perfbisect.git.repository import Repository
-from perfbisect.journal.records import now
+from perfbisect.journal.journal import now
 from perfbisect.lab.lab import JournalLab
 from perfbisect.request import Request
 from perfbisect.result import Change, News, Result, TargetResult

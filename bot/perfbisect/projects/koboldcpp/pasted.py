@@ -7,7 +7,7 @@ from dataclasses import replace
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, split_flags, words_of
 from perfbisect.git.repository import Repository
-from perfbisect.inputs.pasted_command import PastedCommand
+from perfbisect.inputs.pasted_command import PastedCommand, Programs
 from perfbisect.options import Options
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS, BackendFlag, SettingFlag, ValuedFlag
 from perfbisect.projects.koboldcpp.script import script_at
@@ -38,6 +38,15 @@ _FLAGS_BY_PRINTED_NAME = {
     "model_param": "--model",
 }
 _PRINTED_FOR_UNSET = ("", "none", "null", "false")
+
+_PROGRAM = re.compile(r"koboldcpp(?:[\w-]|\.\d){0,60}(?:\.py|\.exe|\.sh)?$", re.I)
+
+
+def _program_named(word: str) -> str:
+    return KOBOLDCPP_PROGRAM if _PROGRAM.search(word) else ""
+
+
+PROGRAMS = Programs(named=_program_named, settings_files=SETTINGS_FILES)
 
 
 def pasted_options(

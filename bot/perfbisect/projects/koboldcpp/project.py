@@ -1,12 +1,11 @@
 """KoboldCpp as a project to bisect."""
 
 from perfbisect.projects.koboldcpp.build import make_build_for
-from perfbisect.projects.koboldcpp.pasted import pasted_options
-from perfbisect.projects.koboldcpp.releases import KoboldReleases
+from perfbisect.projects.koboldcpp.pasted import PROGRAMS, pasted_options
+from perfbisect.projects.koboldcpp.releases import NAMING, KoboldReleases
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
 from perfbisect.projects.koboldcpp.upstream import merged_llama_cpp
-from perfbisect.projects.koboldcpp.version_names import NAMING, PROGRAMS
-from perfbisect.projects.llama_cpp.model_support import lacked_by
+from perfbisect.projects.llama_cpp.programs import lacked_by
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Project, Upstream
 

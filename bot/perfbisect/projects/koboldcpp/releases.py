@@ -1,5 +1,6 @@
-"""KoboldCpp's published programs: one file each, with no version in its name."""
+"""KoboldCpp's releases and their names. Each program is one file, with no version in its name."""
 
+import re
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -7,8 +8,11 @@ from pathlib import Path
 from perfbisect.builds.downloads import Asset
 from perfbisect.builds.published import Platform, PublishedBuild
 from perfbisect.builds.source import BuildContext, BuildInfo
-from perfbisect.projects.koboldcpp.version_names import NAMING
+from perfbisect.git.naming import Naming, Package, Spelling, VersionFile
+from perfbisect.inputs.packages import package_of
 from perfbisect.system import native
+
+_PACKAGE = re.compile(r"(?<![\w-])koboldcpp(?P<variant>[_-][\w.-]*\w)", re.I)
 
 PROGRAM = f"koboldcpp{native.PROGRAM_SUFFIX}"
 _NAMES = {
@@ -22,6 +26,24 @@ _WITHOUT_CUDA = ("-nocuda", "_nocuda", "")
 _CUDA_12 = ("_cu12", "-cuda1210", "", "-cuda1150")
 _CUDA_11 = ("-oldpc", "-cuda1150", "")
 _ON_REQUEST = ("_oldcpu",)  # only --asset chooses it
+
+
+def _packages_in(text: str) -> list[Package]:
+    """Return the executables and libraries that the text names. People may add a release to such a name."""
+    return [package_of(found[0], found["variant"], is_understood=False) for found in _PACKAGE.finditer(text)]
+
+
+SPELLING = Spelling(
+    project_name=r"kobold(?:cpp)?|kcpp",
+    packages_in=_packages_in,
+    forks=r"croco\S*",
+    unversioned_files=r"(?<![\w-])koboldcpp(?![_-]v?\d)[_-][\w.-]*\w|\bkoboldcpp\.exe\b",
+)
+NAMING = Naming(
+    major=1,
+    version_file=VersionFile("koboldcpp.py", "KcppVersion", ("concedo_experimental", "concedo")),
+    spellings=(SPELLING,),
+)
 
 
 class KoboldReleases(PublishedBuild):

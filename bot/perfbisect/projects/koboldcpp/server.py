@@ -23,7 +23,7 @@ from perfbisect.projects.ggml_runtime import (
 )
 from perfbisect.projects.koboldcpp.build import library_name
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS
-from perfbisect.projects.koboldcpp.releases import PROGRAM
+from perfbisect.projects.koboldcpp.releases import NAMING, PROGRAM
 from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, join_flags, script_at, usual_spelling
 from perfbisect.projects.koboldcpp.user_settings import (
     UserSettings,
@@ -33,7 +33,6 @@ from perfbisect.projects.koboldcpp.user_settings import (
     read_settings,
     target_notices,
 )
-from perfbisect.projects.koboldcpp.version_names import NAMING
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.server import Elapsed, Server, serving

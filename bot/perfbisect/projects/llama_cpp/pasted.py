@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import PureWindowsPath
 
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, Subject, split_flags, words_of
 from perfbisect.git.repository import Repository
-from perfbisect.inputs.pasted_command import PastedCommand
+from perfbisect.inputs.pasted_command import PastedCommand, Programs
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
 from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS, SERVER_FLAGS, SWITCH_STATES, Role
@@ -54,6 +55,59 @@ _SHARED_PRESET = "*"
 _TOP_PRESET = "default"  # llama.cpp files what comes before any section under this name
 _ROUTER_KEYS = ("version", "load-on-startup", "stop-timeout")
 _QUOTED = re.compile(r"""^(["'])(.*)\1$""")
+
+_TOOLS = (
+    "batched-bench|bench|server|cli|completion|embedding|perplexity|mtmd-cli|llava-cli|run|sweep-bench"
+    "|speculative-simple|speculative|parallel|batched|imatrix"
+)
+# This is not anchored at a folder's end, since sh drops the backslashes of an unquoted Windows path.
+_PROGRAM = re.compile(rf"llama[-_]({_TOOLS})(?:[-_][\w-]*)?(?:\.exe)?$", re.I)
+_PROGRAM_BEFORE_PREFIXES = re.compile(r"(?:^\.?|[\\/])(main|server|embedding|perplexity)(?:\.exe)?$", re.I)
+_IMAGE = re.compile(r"/llama\.cpp:(server|light|full)\b\S*$")
+_DEFAULT_OF_IMAGE = {"server": "llama-server", "light": "llama-cli"}
+# The `llama` program, the full container image and old builds have these names for the tools.
+_OTHER_TOOL_NAMES = {
+    "serve": "server",
+    "-s": "server",
+    "-b": "bench",
+    "complete": "completion",
+    **dict.fromkeys(("main", "light", "-r", "run", "client"), "cli"),
+}
+
+
+def _program_named(word: str) -> str:
+    if tool := _PROGRAM.search(word):
+        return f"llama-{tool[1].lower()}"
+    if old := _PROGRAM_BEFORE_PREFIXES.search(word):
+        name = old[1].lower()
+        return f"llama-{_OTHER_TOOL_NAMES.get(name, name)}"
+    if word.lower().removesuffix(".exe").endswith(OPS):
+        return OPS
+    return ""
+
+
+def _started_by_verb(word: str, verb: str) -> str:
+    takes_a_verb = _IMAGE.search(word) or PureWindowsPath(word).stem == "llama"
+    verb = verb.removeprefix("--")
+    tool = _OTHER_TOOL_NAMES.get(verb, verb)
+    if takes_a_verb and re.fullmatch(_TOOLS, tool):
+        return f"llama-{tool}"
+    return ""
+
+
+def _default_of_image(word: str) -> str:
+    image = _IMAGE.search(word)
+    return _DEFAULT_OF_IMAGE.get(image[1], "") if image else ""
+
+
+PROGRAMS = Programs(
+    named=_program_named,
+    started_by_verb=_started_by_verb,
+    image=_IMAGE.pattern,
+    default_of_image=_default_of_image,
+    file_prefix="llama",
+    only_prints=lambda flag: SERVER_FLAGS.has_role(flag, Role.ONLY_PRINTS),
+)
 
 
 def pasted_options(

@@ -1,15 +1,13 @@
 """llama.cpp as a project to bisect."""
 
 from perfbisect.options import BuildOptions, WorkloadOptions
-from perfbisect.projects.llama_cpp.bench import LlamaBench
+from perfbisect.projects.llama_cpp.bench import LlamaBench, Perplexity
 from perfbisect.projects.llama_cpp.build import CMakeBuild, cmake_build_for
-from perfbisect.projects.llama_cpp.model_support import lacked_by
 from perfbisect.projects.llama_cpp.ops import BackendOps, OpsCheck
-from perfbisect.projects.llama_cpp.pasted import is_served, pasted_options
-from perfbisect.projects.llama_cpp.perplexity import Perplexity
-from perfbisect.projects.llama_cpp.releases import LlamaReleases
+from perfbisect.projects.llama_cpp.pasted import PROGRAMS, is_served, pasted_options
+from perfbisect.projects.llama_cpp.programs import lacked_by
+from perfbisect.projects.llama_cpp.releases import NAMING, LlamaReleases
 from perfbisect.projects.llama_cpp.server import LlamaServer
-from perfbisect.projects.llama_cpp.version_names import NAMING, PROGRAMS
 from perfbisect.projects.names import OPS
 from perfbisect.projects.project import Project
 from perfbisect.workloads.workload import Workload

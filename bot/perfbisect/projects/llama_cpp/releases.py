@@ -1,4 +1,4 @@
-"""llama.cpp's published archives, through every renaming."""
+"""llama.cpp's published archives and container images, and their names through every renaming."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -10,7 +10,24 @@ from pathlib import Path
 from perfbisect.builds.downloads import Asset, fetched
 from perfbisect.builds.published import Platform, PublishedBuild, unpack
 from perfbisect.builds.source import Build, BuildContext, BuildInfo
-from perfbisect.projects.llama_cpp.version_names import NAMING, llama_packages_in
+from perfbisect.git.naming import Naming, Package, Spelling
+from perfbisect.inputs.packages import package_of
+
+_ARCHIVE = re.compile(
+    r"(?<![\w-])(?:cudart-)?llama-(?:(?:(?P<build>b\d{1,6})|(?:[\w.]+-){1,4}?(?P<hash>[0-9a-f]{7,40}))-)?"
+    r"bin-(?P<variant>[\w.-]*\w)",
+    re.I,
+)
+_IMAGE_TAG = re.compile(
+    r"(?<![\w./-])(?P<image>[\w./-]*llama[.-]?cpp:|:)?(?:full|light|server)"
+    r"(?P<variant>-(?:cuda[\d.]*\d|cuda|vulkan|rocm|intel|musa|openvino|s390x))?"
+    # For a time the tags ended in a wrong number and the right hash: `server--b1-1c5eba6`.
+    r"(?:-{1,2}(?:b\d{1,6}-)?(?P<hash>[0-9a-f]{7,40})|-(?P<build>b\d{1,6}))?"
+    r"(?:-(?:amd64|arm64))?(?:@sha256:[0-9a-f]+)?(?![\w-])",
+    re.I,
+)
+# The plain `-cuda` tags have held this since before there was a choice.
+_DEFAULT_CUDA = "cuda12"
 
 # These follow `llama-bN-bin-`, the newest first. Each has the versions that are known to stand for its `*`.
 _VARIANTS: dict[tuple[str, str], dict[str, str]] = {
@@ -44,6 +61,35 @@ _ON_REQUEST = ("avx512", "avx2", "avx", "noavx", "openblas", "msvc")
 _PREFIXES = {"Windows": "win-", "Linux": "ubuntu-", "macOS": "macos-"}
 _PROGRAM = re.compile(r"(llama-bench|llama-server|server)(\.exe)?")
 _CUDA_LIBRARY = re.compile(r"(lib)?(cudart|cublas).*")
+
+
+def llama_packages_in(text: str) -> list[Package]:
+    """Return the archives and the container images that the text names."""
+    packages = []
+    for archive in _ARCHIVE.finditer(text):
+        packages.append(package_of(archive[0], archive["variant"], archive["build"] or archive["hash"]))
+    for image in _IMAGE_TAG.finditer(text):
+        version = image["build"] or image["hash"]
+        is_a_plain_word = not (image["image"] or image["variant"] or version)
+        if is_a_plain_word:
+            continue
+        variant = (image["variant"] or "cpu").lower()
+        if variant == "-cuda":
+            variant = _DEFAULT_CUDA
+        packages.append(package_of(image[0], variant, version))
+    return packages
+
+
+SPELLING = Spelling(
+    project_name=r"llama(?:[.-]?cpp)?",
+    packages_in=llama_packages_in,
+    forks=r"ik[_-]llama\S*|ollama|llamafile|lemonade\S*",
+)
+NAMING = Naming(
+    build_numbers=True,
+    printed_version="build that `llama-server --version` prints in it, such as b9144",
+    spellings=(SPELLING,),
+)
 
 
 class LlamaReleases(PublishedBuild):
