@@ -1,6 +1,7 @@
-"""Read and write durations and sizes as people do."""
+"""Read and write durations, sizes and counts as people do."""
 
 import re
+from collections.abc import Sequence
 
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -69,3 +70,19 @@ def format_duration(seconds: float) -> str:
     if whole < 3600:
         return f"{whole // 60} min {whole % 60} s"
     return f"{whole // 3600} h {whole % 3600 // 60} min"
+
+
+def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 build" or "2 launches"."""
+    if count == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{count} {noun}{ending}"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Write the first `most` names and count the rest, as in `a, b and 3 more`."""
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text

@@ -20,8 +20,8 @@ from perfbisect.journal.journal import Journal, is_damaged
 from perfbisect.models.choice import HUB, TWIN, TargetMemory, canonical_source, choose_model, location_of
 from perfbisect.models.storage import StoredModel, stored_models, twin_source
 from perfbisect.options import Options
-from perfbisect.quantities import format_size
-from perfbisect.report.document import one_line, plural
+from perfbisect.quantities import format_size, plural
+from perfbisect.report.document import one_line
 from perfbisect.system.files import set_aside
 from perfbisect.system.home import JOURNAL_FILES, claim_folder, home, run_folder
 from perfbisect.system.ledger import delete, end_ledger, make_folder, owned

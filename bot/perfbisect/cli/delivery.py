@@ -23,8 +23,7 @@ from perfbisect.errors import OutOfBudget, PerfbisectError
 from perfbisect.events import Event, Listener, Started
 from perfbisect.journal.journal import Journal, readings
 from perfbisect.options import Options
-from perfbisect.quantities import format_duration, format_size
-from perfbisect.report.document import plural
+from perfbisect.quantities import format_duration, format_size, plural
 from perfbisect.report.files import render_json, render_reports, write_reports
 from perfbisect.report.terminal import print_result
 from perfbisect.request import Request, anew_if_outdated

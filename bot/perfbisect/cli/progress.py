@@ -11,8 +11,7 @@ from rich.text import Text
 
 from perfbisect.cli.console import WIDTH
 from perfbisect.events import Event, Found, Listener, Notice, Progress, Started, Withdrawn, Writing
-from perfbisect.quantities import format_clock, format_forecast, format_size
-from perfbisect.report.document import plural
+from perfbisect.quantities import format_clock, format_forecast, format_size, plural
 from perfbisect.report.phrases import speeds_text
 from perfbisect.report.terminal import CODE, wrap
 

@@ -19,8 +19,9 @@ from perfbisect.cli.out_folder import check_out_folder
 from perfbisect.errors import BadInput
 from perfbisect.journal.journal import Journal, StoredRun
 from perfbisect.options import Options
+from perfbisect.quantities import plural
 from perfbisect.report.answer import steps_across, upstream_steps
-from perfbisect.report.document import MAX_NAME, one_line, plural
+from perfbisect.report.document import MAX_NAME, one_line
 from perfbisect.report.files import read_result
 from perfbisect.report.phrases import CommitNames, figure, has_moved, percent, unit_of
 from perfbisect.result import Change, Finding, Model, Result, magnitude

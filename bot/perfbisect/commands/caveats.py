@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from perfbisect.lab.observations import Observations
+from perfbisect.quantities import first_few
 from perfbisect.result import Doubt, SlowLaunches
 from perfbisect.search import outcome
 from perfbisect.search.records import Costs, Variant
@@ -87,11 +88,8 @@ def drift_notice(drift: Costs, min_effect: float) -> list[str]:
 
 def listed(metrics: Sequence[str]) -> str:
     """Return the first few names as code, and how many more there are."""
-    names = [metric[:80].replace("`", "'") for metric in metrics[:_MOST_NAMED]]
-    text = ", ".join(f"`{name}`" for name in names)
-    if len(metrics) > _MOST_NAMED:
-        text += f" and {len(metrics) - _MOST_NAMED} more"
-    return text
+    names = [metric[:80].replace("`", "'") for metric in metrics]
+    return first_few([f"`{name}`" for name in names], _MOST_NAMED)
 
 
 def _summary(seen: Observations, ends: Sequence[Variant], names: Sequence[str], doubt: outcome.Doubt) -> str:

@@ -13,6 +13,7 @@ from perfbisect.git.clones import Clone
 from perfbisect.git.process import Git, GitFailed, Settings, split_at_nuls
 from perfbisect.git.repository import SUBMODULE, Repository, open_repository
 from perfbisect.git.trees import parse_index
+from perfbisect.quantities import first_few
 
 MAX_NEW_FILE = 16 * 1024 * 1024  # A larger one is a model or a build, and no source.
 _AUTHOR = "perfbisect <>"
@@ -198,8 +199,5 @@ class _IndexCopy:
 
 
 def _list_some(names: Sequence[str]) -> str:
-    shown = [os.fsencode(name).decode(errors="replace") for name in names[:_MOST_NAMES_SHOWN]]
-    text = ", ".join(f"`{name}`" for name in shown)
-    if len(names) > len(shown):
-        text += f" and {len(names) - len(shown)} more"
-    return text
+    readable = [os.fsencode(name).decode(errors="replace") for name in names]
+    return first_few([f"`{name}`" for name in readable], _MOST_NAMES_SHOWN)

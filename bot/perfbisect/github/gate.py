@@ -40,8 +40,7 @@ from perfbisect.github_client import ApiError, GitHubClient
 from perfbisect.inputs.report_reading import OwnWords, Reading
 from perfbisect.options import Backend
 from perfbisect.projects.reports import read_report
-from perfbisect.quantities import format_duration
-from perfbisect.report.document import plural
+from perfbisect.quantities import format_duration, plural
 from perfbisect.report.markdown import code, fence, prose
 from perfbisect.system.secrets import hide, note_secrets
 

@@ -21,7 +21,8 @@ from perfbisect.github.command import ACCEPT, Command, Trigger
 from perfbisect.github_client import GitHubClient
 from perfbisect.projects.commit_range import CommitRange, open_repository_for
 from perfbisect.projects.kinds import development_branches
-from perfbisect.report.document import one_line, plural
+from perfbisect.quantities import plural
+from perfbisect.report.document import one_line
 from perfbisect.report.markdown import code, fence
 from perfbisect.request import Request
 

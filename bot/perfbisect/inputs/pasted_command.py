@@ -260,3 +260,8 @@ def _fill_in_variables(args: list[str], variables: dict[str, str]) -> tuple[list
 
     filled = [_REFERENCE.sub(value_of, word) for word in args]
     return filled, {name: value for name, value in variables.items() if name not in used}
+
+
+def file_name(path: str) -> str:
+    """Return a path without its folders, which often hold a person's name."""
+    return PureWindowsPath(path).name or path

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import PureWindowsPath
 
 from perfbisect.flags import words_of
 from perfbisect.inputs.lookup import any_of
+from perfbisect.inputs.pasted_command import file_name
 from perfbisect.inputs.report_figures import Table
 from perfbisect.inputs.report_reading import OwnWords, Reading, listed
 from perfbisect.inputs.report_text import Field, ReportText
@@ -72,7 +72,7 @@ def read_model(
         reading.name_unused("models", [*names, *others])
         return
 
-    entry_of_file = {_file_name(source).lower(): entry for entry, source in configured.items()}
+    entry_of_file = {file_name(source).lower(): entry for entry, source in configured.items()}
     if len(names) == 1 and names[0].lower() in entry_of_file:
         reading.options["--model"] = entry_of_file[names[0].lower()]
         reading.name_unused("other names of models", others)
@@ -118,7 +118,7 @@ def _names_by_source(report: ReportText, invocation: Invocation, tables: Sequenc
     for pattern in report.vocabulary.printed_models:
         printed += re.findall(pattern, report.whole, re.MULTILINE)
     sources = [
-        [_file_name(model) for model in invocation.models if not re.search("[$<%]", model)],
+        [file_name(model) for model in invocation.models if not re.search("[$<%]", model)],
         [row.model for table in tables for row in table.rows if row.model],
         printed,
         _names_in_the_form(report),
@@ -234,10 +234,6 @@ def _hub_name(report: ReportText, invocation: Invocation) -> str:
             return model
     link = _ON_THE_HUB.search(report.whole)
     return f"hf:{link[1]}/{link[2]}" if link else "hf:OWNER/REPO:QUANT"
-
-
-def _file_name(path: str) -> str:
-    return PureWindowsPath(path).name or path
 
 
 def _shown(names: Iterable[str]) -> str:

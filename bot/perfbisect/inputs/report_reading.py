@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from perfbisect.options import Options
+from perfbisect.quantities import first_few
 from perfbisect.result import Reported
 
 _MOST_NAMED = 8
@@ -59,8 +60,4 @@ class Reading:
 
 def listed(names: Iterable[str], most: int = _MOST_NAMED) -> str:
     """Return each name once, and a count in place of the rest of a long list."""
-    distinct = list(dict.fromkeys(names))
-    text = ", ".join(distinct[:most])
-    if len(distinct) > most:
-        text += f" and {len(distinct) - most} more"
-    return text
+    return first_few(list(dict.fromkeys(names)), most)

@@ -1,4 +1,7 @@
-"""Two builds that read alike prove nothing if their launches ran the same files from somewhere else."""
+"""Refuses a result without a finding if the launches read files from elsewhere, in place of their own.
+
+Two builds that read alike prove nothing if they ran the same files.
+"""
 
 import filecmp
 import hashlib

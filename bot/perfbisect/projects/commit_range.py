@@ -19,6 +19,7 @@ from perfbisect.options import Backend
 from perfbisect.projects.kinds import KINDS, detect_project
 from perfbisect.projects.names import built_in_titles
 from perfbisect.projects.project import Project
+from perfbisect.quantities import plural
 from perfbisect.request import Request
 from perfbisect.system.home import home
 
@@ -146,7 +147,7 @@ def _notice_of_modified_files(repository: Repository, ends: Mapping[str, str]) -
     name = next((name for name in names if name.upper() in ("HEAD", "@") or name == branch), None)
     if not name or not count:
         return None
-    files = "1 modified file" if count == 1 else f"{count} modified files"
+    files = plural(count, "modified file")
     return f"{name} is measured as committed, without the {files} in the clone. Commit to include changes."
 
 
@@ -157,7 +158,7 @@ def _notice_of_being_behind(repository: Repository, request: Request, first: str
         return None
     first_name = request.good.strip()
     second_name = request.bad.strip()
-    commits = "1 commit" if lacking == 1 else f"{lacking} commits"
+    commits = plural(lacking, "commit")
     notice = (
         f"{second_name} is behind {first_name} by {commits}, so a difference may come from what it lacks."
     )

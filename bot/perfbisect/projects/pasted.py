@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.flags import ConfiguredFlags, Flag, FlagTable, KnownFlag, PassingFlags
-from perfbisect.inputs.pasted_command import PastedCommand
+from perfbisect.inputs.pasted_command import PastedCommand, file_name
 from perfbisect.machine.facts import holds_a_secret
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
@@ -38,11 +38,6 @@ def file_here(path: str) -> Path | None:
         if os.path.isfile(expanded):  # noqa: PTH113
             return Path(expanded).absolute()
     return None
-
-
-def file_name(path: str) -> str:
-    """Return a path without its folders, which often hold a person's name."""
-    return PureWindowsPath(path).name or path
 
 
 def with_model(options: Options, named: Sequence[str], notices: list[str]) -> Options:

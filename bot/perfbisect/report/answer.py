@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import UPSTREAM
-from perfbisect.report.document import TextLine, literal, plural, series, strong
+from perfbisect.quantities import plural
+from perfbisect.report.document import TextLine, literal, series, strong
 from perfbisect.report.phrases import (
     CommitNames,
     clear_changes,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from perfbisect.quantities import plural
 from perfbisect.report.advice import advice_on_doubts, command_options
 from perfbisect.report.document import (
     Block,
@@ -12,7 +13,6 @@ from perfbisect.report.document import (
     Rank,
     TextLine,
     literal,
-    plural,
     series,
     strong,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from perfbisect.quantities import plural
 from perfbisect.report.advice import commands_for_other_machines, search_advice
 from perfbisect.report.answer import (
     VERDICT_WORDS,
@@ -29,7 +30,6 @@ from perfbisect.report.document import (
     capped,
     group_by_line,
     literal,
-    plural,
     safe_label,
     series,
     strong,

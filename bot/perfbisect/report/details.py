@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import VARIABLE_PREFIX
-from perfbisect.quantities import format_duration, format_size
+from perfbisect.quantities import format_duration, format_size, plural
 from perfbisect.report.document import (
     Block,
     Bullets,
@@ -18,7 +18,6 @@ from perfbisect.report.document import (
     in_brackets,
     literal,
     one_line,
-    plural,
     series,
 )
 from perfbisect.report.phrases import (

@@ -176,14 +176,6 @@ def group_by_line(named_lines: Iterable[tuple[TextLine, str]]) -> list[tuple[Tex
     return list(groups.values())
 
 
-def plural(count: int, noun: str) -> str:
-    """Return a count with its noun, such as "1 build" or "2 launches"."""
-    if count == 1:
-        return f"1 {noun}"
-    ending = "es" if noun.endswith("ch") else "s"
-    return f"{count} {noun}{ending}"
-
-
 def one_line(text: str, limit: int = MAX_LINE) -> str:
     """Remove line breaks, terminal codes and invisible characters, and cut to `limit` characters."""
     without_codes = _TERMINAL_CODE.sub("", text[: limit * 4])

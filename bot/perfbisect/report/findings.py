@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from perfbisect.projects.names import UPSTREAM
+from perfbisect.quantities import plural
 from perfbisect.report.answer import StepFindings, identify_step, upstream_steps
 from perfbisect.report.document import (
     Block,
@@ -15,7 +16,6 @@ from perfbisect.report.document import (
     TextLine,
     capped,
     literal,
-    plural,
     series,
     strong,
 )

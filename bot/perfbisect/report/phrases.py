@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from perfbisect.events import Speed
 from perfbisect.projects.names import facts_of
+from perfbisect.quantities import plural
 from perfbisect.report.document import (
     Fragment,
     Grid,
@@ -15,7 +16,6 @@ from perfbisect.report.document import (
     in_brackets,
     literal,
     one_line,
-    plural,
     series,
     strong,
 )

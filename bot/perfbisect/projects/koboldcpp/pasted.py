@@ -7,7 +7,7 @@ from dataclasses import replace
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, split_flags, words_of
 from perfbisect.git.repository import Repository
-from perfbisect.inputs.pasted_command import PastedCommand, Programs
+from perfbisect.inputs.pasted_command import PastedCommand, Programs, file_name
 from perfbisect.options import Options
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS, BackendFlag, SettingFlag, ValuedFlag
 from perfbisect.projects.koboldcpp.script import script_at
@@ -16,7 +16,6 @@ from perfbisect.projects.names import KOBOLDCPP_PROGRAM, SETTINGS_FILES
 from perfbisect.projects.pasted import (
     before_prose,
     file_here,
-    file_name,
     last_number,
     pass_on,
     with_environment,

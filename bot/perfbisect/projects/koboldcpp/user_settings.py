@@ -22,6 +22,7 @@ from perfbisect.projects.koboldcpp.flag_table import (
 )
 from perfbisect.projects.koboldcpp.script import usual_spelling
 from perfbisect.projects.names import SECRET_FLAGS, SETTINGS_FILES
+from perfbisect.quantities import first_few
 from perfbisect.system.files import read_input
 from perfbisect.system.secrets import note_secrets
 
@@ -221,9 +222,7 @@ def dropped_notices(given: UserSettings) -> list[str]:
     # The list may be cut, so the well-known keys come first.
     keys = sorted(set(given.dropped_keys), key=lambda key: (f"--{key}" not in KOBOLDCPP_FLAGS, key))
     if keys:
-        named = ", ".join(keys[:_MOST_NAMED_KEYS])
-        if len(keys) > _MOST_NAMED_KEYS:
-            named += f" and {len(keys) - _MOST_NAMED_KEYS} more"
+        named = first_few(keys, _MOST_NAMED_KEYS)
         notices.append(f"Left out the settings file's {named}: {_WHY_LEFT_OUT}.")
     if given.dropped_words:
         notices.append("Left out words that belong to no flag. Name the model with --model, before the --.")

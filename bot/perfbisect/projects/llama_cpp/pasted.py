@@ -10,7 +10,7 @@ from pathlib import PureWindowsPath
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, Subject, split_flags, words_of
 from perfbisect.git.repository import Repository
-from perfbisect.inputs.pasted_command import PastedCommand, Programs
+from perfbisect.inputs.pasted_command import PastedCommand, Programs, file_name
 from perfbisect.models.choice import HUB
 from perfbisect.options import Options, WorkloadOptions
 from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS, SERVER_FLAGS, SWITCH_STATES, Role
@@ -20,7 +20,6 @@ from perfbisect.projects.names import KOBOLDCPP_PROGRAM, OPS
 from perfbisect.projects.pasted import (
     before_prose,
     file_here,
-    file_name,
     last_number,
     pass_on,
     with_environment,
