@@ -84,6 +84,29 @@ def test_a_step_that_only_whole_launches_show_is_found():
         assert step.shifts["m0"].change == pytest.approx(0.2, abs=0.03)
 
 
+class WarmingUp(SimulatedLab):
+    """From c20 on, short launches pay for a warm-up that whole ones do not show."""
+
+    def read(self, variant, shortcut=None):
+        extra = 0.15 if shortcut and int(variant[1:]) >= 20 else 0
+        return {metric: cost + extra for metric, cost in super().read(variant, shortcut).items()}
+
+
+def test_a_step_that_only_short_launches_show_is_not_named_and_spoils_no_figure():
+    for seed in range(10):
+        lab = lab_for(case_with({37: 0.2}, seed), kind=WarmingUp)
+        outcome = run(lab)
+        assert named(outcome) == ["c37"]
+        assert outcome.ends["m0"].change == pytest.approx(0.2, abs=0.03)
+        assert lab.launches < 300
+
+
+def test_a_noisy_metric_does_not_keep_a_clear_finding_waiting():
+    labs = [lab_for(case_with({37: 0.2}, seed, metrics=2), np.array([0.01, 0.15])) for seed in range(9)]
+    assert [run(lab).stop for lab in labs] == [None] * 9
+    assert statistics.median(lab.launches for lab in labs) <= 150
+
+
 def test_a_change_the_other_way_is_not_reproduced():
     outcome = run(lab_for(case_with({37: -0.2})))
     assert outcome.verdict == "not_reproduced"

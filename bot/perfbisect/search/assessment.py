@@ -15,13 +15,15 @@ import numpy as np
 from perfbisect.search.belief import Belief, believe
 from perfbisect.search.confirm import CLEAR, is_won
 from perfbisect.search.decisions import Evidence, Scope
-from perfbisect.search.fit import Z_LIKELY, Estimate
+from perfbisect.search.fit import Z_LIKELY, Z_SURE, Estimate
 from perfbisect.search.luck import Luck, weigh_luck
 from perfbisect.search.records import Bounds, Rewrite, Variant, Vector
 from perfbisect.search.reverts import Revert, try_revert
 
 SURE = 0.98  # At this chance of a step, a span is worth builds.
 DROPPED = 0.002  # Under this chance of a step that is worth finding, a span gets no more launches.
+MOST_DROPPED = 0.3  # That chance grows up to this while looking for more finds nothing.
+LEAST_LAUNCHES_TO_FIND = 30
 Z_NEARLY = 1  # In standard errors. On a slide, each span that is followed in vain costs builds.
 NEARLY = 0.75  # Of min_effect. A sure step of this size is followed, as the truth may be over min_effect.
 WORTH_OF_FINDING = 1 / 6  # A further step under this part of the largest hardly changes the answer.
@@ -108,7 +110,7 @@ class Assessment:
         records = self.evidence.records
         positions = self.scope.positions
         found: dict[Bounds, set[int]] = {}
-        for trial in records.trials:
+        for trial in self.evidence.trials:
             if trial.before in positions and trial.after in positions:
                 span = positions[trial.before], positions[trial.after]
                 if is_won(records, trial, self.evidence.goal):
@@ -140,12 +142,15 @@ class Assessment:
         for span, tested in sorted(self.won.items()):
             least = self.evidence.goal.min_effect + self.rounding(span)
             is_beyond = self.change(span).low(Z_RISES_TOO) >= least
+            is_refuted = self.change(span).high(Z_SURE) < self.evidence.goal.min_effect
             for group in self._groups:
                 if span not in group.spans:
                     continue
                 chances = group.belief.chance[:, group.spans.index(span)]
                 for metric, chance in zip(group.metrics, chances, strict=True):
-                    if metric in tested or (chance >= SURE and is_beyond[metric]):
+                    if (metric in tested and not is_refuted[metric]) or (
+                        chance >= SURE and is_beyond[metric]
+                    ):
                         found[span].append(metric)
         return dict(found)
 
@@ -203,6 +208,7 @@ class Assessment:
         """The suspects, before luck is considered."""
         min_effect = self.evidence.goal.min_effect
         worth, worth_of_falls = self._worth_finding()
+        least_chance = self._least_chance()
         found = []
         for group in self._groups:
             belief = group.belief
@@ -217,7 +223,7 @@ class Assessment:
             is_clear = excess - min_effect > CLEAR * pair_noise
             rise_chance = belief.chance_beyond(worth + rounding)
             fall_chance = belief.chance_beyond(worth_of_falls[group.metrics, None] + rounding, sign=-1)
-            is_open = np.maximum(rise_chance, fall_chance) >= DROPPED
+            is_open = np.maximum(rise_chance, fall_chance) >= least_chance
             is_open |= is_sure & is_clear & (belief.size > 0) & (excess >= self.scope.least_worth)
             for row, column in zip(*np.nonzero(is_open), strict=True):
                 cell = row, column
@@ -236,6 +242,8 @@ class Assessment:
 
     def _is_settled(self, suspect: Suspect) -> bool:
         """Return whether it is a rise at a commit that is named already, so that no test is left to run."""
+        if suspect.metric in self.won.get(suspect.span, ()):
+            return True
         if suspect.span not in self.confirmed:
             return False
         return suspect.metric in self.confirmed[suspect.span] or (suspect.is_sure and suspect.size > 0)
@@ -245,6 +253,23 @@ class Assessment:
         if not luck or not luck.is_only_luck(suspect.span) or self._odds_of_rewrites(suspect.span):
             return False
         return suspect.is_sure or suspect.error < math.sqrt(2) * luck.spread
+
+    def _least_chance(self) -> float:
+        """Return the chance under which a span is dropped.
+
+        Looking for more may take as many launches as the findings did. Each as many again makes this tenfold.
+        """
+        if not self.confirmed:
+            return DROPPED
+        pairs = {self.commits(span) for span in self.confirmed}
+        launches = 0
+        to_find = LEAST_LAUNCHES_TO_FIND
+        for each in self.evidence.records.rounds:
+            launches += len(each.costs)
+            if each.trial and (each.trial.before, each.trial.after) in pairs:
+                to_find = max(launches, to_find)
+        excess = min(max(launches / to_find - 2, 0), 9)
+        return float(min(DROPPED * 10**excess, MOST_DROPPED))
 
     def _worth_finding(self) -> tuple[float, Vector]:
         """Return the least rise that is worth launches, and the least fall in each metric.

@@ -208,8 +208,20 @@ def agreement(
     """
     launches = [costs for each in stored for costs in each.costs.values()]
     metrics = sorted({metric for costs in launches for metric in costs})
-    then = _fit_rounds(stored, pair, metrics)
-    now = _fit_rounds(fresh, pair, metrics)
+    return _agreement(_fit_rounds(stored, pair, metrics), _fit_rounds(fresh, pair, metrics), pair, min_effect)
+
+
+def agreement_of_whole_launches(records: Records, pair: Sequence[Variant], min_effect: float) -> Agreement:
+    """Return where whole launches of two builds do not show the gap that their short launches showed."""
+    if not (records.count(*pair, kind="short") and records.count(*pair, kind="whole")):
+        return Agreement([], [])
+    return _agreement(
+        fit_together(records, pair, "short"), fit_together(records, pair, "whole"), pair, min_effect
+    )
+
+
+def _agreement(then: Fit, now: Fit, pair: Sequence[Variant], min_effect: float) -> Agreement:
+    metrics = then.metrics
     before, after = pair
     gap = then.change(before, after).change
     moved = np.abs(now.change(before, after).change - gap)

@@ -6,7 +6,7 @@ evidence.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import count
 
 import numpy as np
@@ -37,6 +37,16 @@ def next_alpha(records: Records, goal: Goal) -> float:
     if not held:
         return FIRST_SHARE * goal.false_blame
     return (1 - FIRST_SHARE) / (held * (held + 1)) * goal.false_blame
+
+
+def find_trial(
+    trials: Iterable[Trial], pair: tuple[Variant, Variant], metrics: Container[str]
+) -> Trial | None:
+    """Return the trial to go on with, if one has been begun for this pair in one of these metrics."""
+    for trial in trials:
+        if (trial.before, trial.after) == pair and trial.metric in metrics and not trial.is_abandoned:
+            return trial
+    return None
 
 
 def propose_trial(
@@ -121,9 +131,7 @@ def confirm_change(
         if metric not in fit.metrics or not fit.has(*pair)[fit.metrics.index(metric)]:
             return None
         column = fit.metrics.index(metric)
-        trial = next(
-            (it for it in records.trials if (it.before, it.after, it.metric) == (*pair, metric)), None
-        )
+        trial = find_trial(records.trials, pair, [metric])
         if not trial:
             trial = lab.begin_trial(propose_trial(records, fit, goal, pair, column, goal.false_blame))
         if is_won(records, trial, goal):

@@ -7,14 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from perfbisect.search.belief import steady_noise
-from perfbisect.search.compare import too_fast
-from perfbisect.search.fit import Estimate, Fit
+from perfbisect.search.compare import Agreement, agreement_of_whole_launches, too_fast
+from perfbisect.search.fit import Estimate, Fit, fit_all
 from perfbisect.search.luck import Luck
 from perfbisect.search.outcome import Goal
 from perfbisect.search.records import History, Mask, Purpose, Records, Shortcut, Stage, Trial, Variant, Vector
 
 MOST_VISITS = 3  # Later commits that are built to see whether one step lasts.
 MOST_CHEAP_VISITS = 8
+RARELY = 1 / 4  # Of the launches. A metric that shows in fewer would never be measured well enough.
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,41 @@ class Evidence:
     """The stored rounds, their fit, and what git knows."""
 
     records: Records
-    fit: Fit
     history: History
     goal: Goal
     ends: tuple[Variant, Variant]
     patience: int  # It grows by one each time that the user asks again after the search gave up on noise.
 
     @cached_property
+    def fit(self) -> Fit:
+        return fit_all(self.records, "whole" if self.short_launches_mislead else "any")
+
+    @cached_property
+    def agreements(self) -> dict[tuple[Variant, Variant], Agreement]:
+        """How whole launches agree with short ones at each pair that has had a trial."""
+        pairs = dict.fromkeys((trial.before, trial.after) for trial in self.records.trials)
+        return {pair: agreement_of_whole_launches(self.records, pair, self.goal.min_effect) for pair in pairs}
+
+    @property
+    def short_launches_mislead(self) -> bool:
+        """This is true once they have shown another step than whole ones do. Then none of them counts."""
+        return any(agreement.differing for agreement in self.agreements.values())
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        """The trials that count."""
+        if not self.short_launches_mislead:
+            return self.records.trials
+        rounds_of = self.records.rounds_of
+        return [trial for trial in self.records.trials if not any(each.is_short for each in rounds_of(trial))]
+
+    @cached_property
     def sought(self) -> Mask:
-        """The metrics that are asked for, and that both ends give."""
+        """The metrics that are asked for, and that both ends give more than rarely."""
         is_asked = np.array([self.goal.seeks(metric) for metric in self.fit.metrics], bool)
-        return np.logical_and(is_asked, self.fit.has(*self.ends))
+        is_read = np.isfinite(self.records.table_of(self.ends, "whole"))
+        is_usual = (is_read.sum(axis=1) > RARELY * is_read.shape[1]).all(axis=1)
+        return np.logical_and(is_asked, is_usual)
 
     @cached_property
     def noise(self) -> Vector:

@@ -20,8 +20,10 @@ MERGE_SHARE = 0.5  # Sides that explain less of a merge's step leave the merge i
 
 
 class Findings:
-    def __init__(self, assessment: Assessment) -> None:
+    def __init__(self, assessment: Assessment, withheld: Sequence[Bounds] = ()) -> None:
+        """`withheld` are confirmed spans that are not named, as the search stopped while checking them."""
         self.assessment = assessment
+        self.withheld = withheld
         self._evidence = assessment.evidence
 
     @cached_property
@@ -65,7 +67,7 @@ class Findings:
         found = {}
         for span, metrics in self.standing.items():
             own = [metric for metric in metrics if self._lasts(span, metric)]
-            if own and not self._awaits_its_fix(span):
+            if own and span not in self.withheld and not self._awaits_its_fix(span):
                 found[span] = own
         return found
 
@@ -91,12 +93,24 @@ class Findings:
         assessment = Assessment(self._evidence, side)
         return Findings(assessment) if assessment.metrics else None
 
+    def inside(self, span: Bounds) -> list["Findings"]:
+        """Return the findings on each side of a named merge that can be searched."""
+        return [findings for findings in map(self.on_side, self.sides(span)) if findings]
+
+    def with_open_spans(self) -> list["Findings"]:
+        """Return these findings and those inside their merges, as far as any have unsettled spans."""
+        found = [self] if self.unsettled or self.withheld else []
+        for span in self.lasting:
+            for inner in self.inside(span):
+                found += inner.with_open_spans()
+        return found
+
     def steps(self) -> list[Step]:
         """Return the steps to report, oldest first. A merge gives way to the steps on its sides."""
         found: dict[tuple[str, tuple[Variant, ...]], Step] = {}
         for span in self.lasting:
             inner: dict[str, list[Step]] = defaultdict(list)
-            for findings in filter(None, map(self.on_side, self.sides(span))):
+            for findings in self.inside(span):
                 for step in findings.steps():
                     inner[step.metric].append(step)
             for outer in self._steps_at(span):

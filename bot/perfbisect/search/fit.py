@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from perfbisect.search.outcome import Level, Shift
-from perfbisect.search.records import Mask, Records, Variant, Vector
+from perfbisect.search.records import Mask, Records, RoundKind, Variant, Vector
 
 Z_LIKELY = 2.0  # The usual 95% bound, for choices that name no commit.
 Z_REPORTED = (
@@ -186,19 +186,19 @@ class Fit:
         return scaled.round(12)  # Equal readings then give a change of exactly zero.
 
 
-def fit_all(records: Records) -> Fit:
-    """Fit every round that is stored."""
+def fit_all(records: Records, kind: RoundKind = "any") -> Fit:
+    """Fit every stored round of this kind."""
     columns = {}
     for variant, program in records.programs.items():
         if program in records.columns:
             columns[variant] = records.columns[program]
-    return Fit(list(records.metrics), columns, records.table())
+    return Fit(list(records.metrics), columns, records.table(kind))
 
 
-def fit_together(records: Records, variants: Sequence[Variant]) -> Fit:
+def fit_together(records: Records, variants: Sequence[Variant], kind: RoundKind = "any") -> Fit:
     """Fit only the rounds that launched all of these."""
     columns = {variant: column for column, variant in enumerate(variants)}
-    return Fit(list(records.metrics), columns, records.table_of(variants))
+    return Fit(list(records.metrics), columns, records.table_of(variants, kind))
 
 
 def _solve(table: Vector) -> _Solution:

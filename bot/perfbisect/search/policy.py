@@ -9,7 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from perfbisect.search.assessment import Assessment, Suspect
-from perfbisect.search.confirm import batch, next_alpha, propose_trial
+from perfbisect.search.compare import MOST_ROUNDS_TO_AGREE
+from perfbisect.search.confirm import batch, find_trial, next_alpha, propose_trial
 from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, LaunchAction
 from perfbisect.search.findings import Findings
 from perfbisect.search.lasting import chosen_rewrites, rule_out_fix, visit_rewrites
@@ -17,6 +18,7 @@ from perfbisect.search.luck import LEAST_BUILDS
 from perfbisect.search.records import Bounds, Purpose, Shortcut, Stage, Variant
 
 ROUNDS_OF_THE_ENDS = 4  # In fewer, a stall or two looks like a step.
+WHOLE_ROUNDS = 2
 LEAST_SUPPORT = 1.5  # Launches that agree. One alone may be a stall.
 MOST_ROUNDS_FOR_SUPPORT = 5
 
@@ -67,7 +69,7 @@ def settling_action(findings: Findings) -> Action | None:
 def searching_action(findings: Findings) -> Action | None:
     """Return what leads to a further finding, or to the withdrawal of one."""
     rules = (
-        _measure_other_metrics,
+        _launch_steps_whole,
         _relaunch_lone_builds,
         _visit_rewrites,
         _follow_sure_steps,
@@ -112,16 +114,22 @@ def _launch_new_builds(findings: Findings) -> LaunchAction | None:
     return None
 
 
-def _measure_other_metrics(findings: Findings) -> LaunchAction | None:
-    """A step that was confirmed on short launches gets whole ones, so that its finding has every metric."""
+def _launch_steps_whole(findings: Findings) -> LaunchAction | None:
+    """A step that was confirmed on short launches gets whole ones, to check it and to give every metric."""
     assessment = findings.assessment
     evidence = assessment.evidence
     ends = assessment.commits(assessment.whole)
     for span in assessment.confirmed:
         pair = assessment.commits(span)
-        is_missing = evidence.fit.has(*ends) & ~evidence.fit.has(*pair)
-        if is_missing.any() and evidence.works(*pair) and not all(map(evidence.records.has_run_whole, pair)):
-            return LaunchAction([*ends, *pair], rounds=2)
+        if not (evidence.records.count(*pair, kind="short") and evidence.works(*pair)):
+            continue
+        rounds = evidence.records.count(*pair, kind="whole")
+        if rounds < WHOLE_ROUNDS:
+            # The ends put the metrics that short launches left out on the scale of the rest.
+            is_missing = evidence.fit.has(*ends) & ~evidence.fit.has(*pair)
+            return LaunchAction([*ends, *pair] if is_missing.any() else pair, WHOLE_ROUNDS - rounds)
+        if evidence.agreements[pair].in_doubt and rounds < MOST_ROUNDS_TO_AGREE:
+            return LaunchAction(pair)
     return None
 
 
@@ -136,24 +144,28 @@ def _check_that_builds_vary(findings: Findings) -> LaunchAction | None:
 
 
 def _rule_out_luck(findings: Findings) -> Action | None:
+    actions = (luck_action(findings, span) for span in findings.assessment.confirmed)
+    return next(filter(None, actions), None)
+
+
+def luck_action(findings: Findings, span: Bounds, enough: float = NO_LUCK) -> Action | None:
     """While a confirmed step could be luck, launch its neighbours again, and then build more of them."""
     assessment = findings.assessment
     if len(assessment.line) < LEAST_BUILDS and not assessment.scope.outer_luck:
         return None
-    for span, metrics in assessment.confirmed.items():
-        metric = max(metrics, key=lambda each: assessment.luck[each].step_chance(span))
-        luck = assessment.luck[metric]
-        if luck.step_chance(span) >= NO_LUCK or not assessment.evidence.works(*assessment.commits(span)):
-            continue
-        vague = _vague_neighbours(assessment, span, metric)
-        if vague:
-            rounds = {each: assessment.evidence.records.count(each) for each in vague}
-            least_measured = sorted(vague, key=rounds.__getitem__)[:BUILDS_BESIDE]
-            return LaunchAction([*assessment.commits(span), *least_measured], 1 + batch(min(rounds.values())))
-        untried = _untried_neighbour(assessment, span)
-        # Several real steps among few builds look like luck, so a run does not end on that alone.
-        if untried and not (luck.is_only_luck(span) and findings.lasting):
-            return BuildAction([untried])
+    metric = max(assessment.confirmed[span], key=lambda each: assessment.luck[each].step_chance(span))
+    luck = assessment.luck[metric]
+    if luck.step_chance(span) >= enough or not assessment.evidence.works(*assessment.commits(span)):
+        return None
+    vague = _vague_neighbours(assessment, span, metric)
+    if vague:
+        rounds = {each: assessment.evidence.records.count(each) for each in vague}
+        least_measured = sorted(vague, key=rounds.__getitem__)[:BUILDS_BESIDE]
+        return LaunchAction([*assessment.commits(span), *least_measured], 1 + batch(min(rounds.values())))
+    untried = _untried_neighbour(assessment, span)
+    # Several real steps among few builds look like luck, so a run does not end on that alone.
+    if untried and not (luck.is_only_luck(span) and findings.lasting):
+        return BuildAction([untried])
     return None
 
 
@@ -297,7 +309,7 @@ def _confirm(assessment: Assessment, suspect: Suspect) -> ConfirmAction | None:
     pair = assessment.commits(suspect.span)
     rising = [each.metric for each in assessment.suspects if each.span == suspect.span and each.size > 0]
     names = [records.metrics[metric] for metric in rising]
-    trial = next((it for it in records.trials if (it.before, it.after) == pair and it.metric in names), None)
+    trial = find_trial(evidence.trials, pair, names)
     rounds = assessment.rounds(suspect.span)
     if not trial:
         alpha = next_alpha(records, evidence.goal)
@@ -412,6 +424,8 @@ def _shortcut(assessment: Assessment, spans: Sequence[Bounds]) -> Shortcut | Non
 
 def _short_launches_failed(assessment: Assessment) -> bool:
     """Return whether short launches have lost a step since the last finding, as some show only in whole."""
+    if assessment.evidence.short_launches_mislead:
+        return True
     named = {assessment.commits(span) for span in assessment.won}
     whole_ones_followed = False
     for each in reversed(assessment.evidence.records.rounds):

@@ -20,6 +20,7 @@ Costs = Mapping[str, float]
 Vector = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Purpose = Literal["reproduce", "search", "confirm", "compare"]
+RoundKind = Literal["any", "short", "whole"]
 
 FAILURES_TO_GIVE_UP = 3  # In a row, for a variant that has run. One may be an accident.
 SPARE_ROWS = 32  # The table is copied whenever it has to grow.
@@ -35,6 +36,7 @@ class Trial:
     scale: float
     alpha: float
     block: tuple[Variant, ...] = ()  # The random order of its first launches, if each is a round by itself.
+    is_abandoned: bool = False  # A migration could not tell its rounds. Its alpha stays spent.
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Records:
         self._row_count = 0
         self.columns: dict[Variant, int] = {}
         self._rows: dict[Variant, set[int]] = defaultdict(set)
+        self._short_rows: set[int] = set()
         self._rows_of_blocks: dict[Trial, list[int]] = defaultdict(list)
         self._rounds_of_trials: dict[Trial, list[Round]] = defaultdict(list)
         self._failures_in_a_row: Counter[Variant] = Counter()
@@ -118,6 +121,8 @@ class Records:
             self._rounds_of_trials[new.trial].append(new)
         self._keep_apart(list(new.costs))
         row = self._row_for(new)
+        if new.is_short:
+            self._short_rows.add(row)
         for variant, costs in new.costs.items():
             program = self.program(variant)
             self._rows[program].add(row)
@@ -153,9 +158,9 @@ class Records:
     def is_same(self, first: Variant, second: Variant) -> bool:
         return self.program(first) == self.program(second)
 
-    def count(self, *variants: Variant) -> int:
+    def count(self, *variants: Variant, kind: RoundKind = "any") -> int:
         """Return how many rounds launched all of these, whether or not the launches worked."""
-        return len(self._shared_rows(variants))
+        return len(self._shared_rows(variants, kind))
 
     def rounds_of(self, trial: Trial) -> Sequence[Round]:
         return self._rounds_of_trials[trial]
@@ -164,13 +169,16 @@ class Records:
         """Return the costs of each launch of this very variant, oldest first. A failed one has none."""
         return [each.costs[variant] for each in self.rounds if variant in each.costs]
 
-    def table(self) -> Vector:
+    def table(self, kind: RoundKind = "any") -> Vector:
         """Return the costs by metric, round and program. NaN marks a gap."""
-        return self._table[: len(self.metrics), : self._row_count, : len(self.columns)]
+        table = self._table[: len(self.metrics), : self._row_count, : len(self.columns)]
+        if kind == "any":
+            return table
+        return table[:, sorted(self._of_kind(set(range(self._row_count)), kind))]
 
-    def table_of(self, variants: Sequence[Variant]) -> Vector:
+    def table_of(self, variants: Sequence[Variant], kind: RoundKind = "any") -> Vector:
         """Return the table with a column for each of these, and only the rounds that launched them all."""
-        rows = sorted(self._shared_rows(variants))
+        rows = sorted(self._shared_rows(variants, kind))
         columns = [self.columns[self.program(variant)] for variant in variants]
         return self.table()[:, rows][:, :, columns]
 
@@ -183,8 +191,15 @@ class Records:
                 total += [own.get(metric, 0) for metric in self.metrics]
         return total
 
-    def _shared_rows(self, variants: Sequence[Variant]) -> set[int]:
-        return set.intersection(*(self._rows[self.program(variant)] for variant in variants))
+    def _shared_rows(self, variants: Sequence[Variant], kind: RoundKind) -> set[int]:
+        return self._of_kind(set.intersection(*(self._rows[self.program(each)] for each in variants)), kind)
+
+    def _of_kind(self, rows: set[int], kind: RoundKind) -> set[int]:
+        if kind == "short":
+            return rows & self._short_rows
+        if kind == "whole":
+            return rows - self._short_rows
+        return rows
 
     def _keep_apart(self, launched: Sequence[Variant]) -> None:
         """Stop pooling variants that one round launches side by side, as somebody wants them compared."""

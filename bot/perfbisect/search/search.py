@@ -17,15 +17,16 @@ from perfbisect.search.compare import ROUNDS_FOR_AN_INTERVAL, require
 from perfbisect.search.confirm import batch, run_trial
 from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, Evidence, LaunchAction, Scope
 from perfbisect.search.findings import Findings
-from perfbisect.search.fit import Z_LIKELY, Z_REPORTED, fit_all
+from perfbisect.search.fit import Z_LIKELY, Z_REPORTED
 from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Obstacle, Outcome, Stop, StopKind, Verdict
-from perfbisect.search.policy import PATIENCE, likeliest_spans, searching_action, settling_action
+from perfbisect.search.policy import PATIENCE, likeliest_spans, luck_action, searching_action, settling_action
 from perfbisect.search.records import Bounds, History, Lab, Stage, Variant, Vector
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, Pair
 
 TOO_VAGUE = math.log(1.25)  # Ends that could still be this far apart were not shown to be alike.
 ROUNDS_TO_BELIEVE = 12  # A gap that no step explains may be a false start, so it is measured this long.
 Z_BELIEVED = 3.0  # It is strict, as no confirmation backs such a gap.
+NO_LUCK_IN_HASTE = 0.98  # The chance of a step in spite of luck that will do when the search has to stop.
 REAL_GAP = 0.5  # Of min_effect. Ends that are surely further apart than this are not alike.
 
 UNFINISHED = Stop(StopKind.UNFINISHED, "The search for further steps has not finished.")
@@ -69,7 +70,7 @@ def search(
     told: list[Bounds] = []
 
     def assess() -> Findings:
-        return Findings(Assessment(Evidence(records, fit_all(records), history, goal, ends, patience), scope))
+        return Findings(Assessment(Evidence(records, history, goal, ends, patience), scope))
 
     try:
         while True:
@@ -85,12 +86,12 @@ def search(
                 action = _recheck_ends(findings, rounds_for_faults)
             if action:
                 _perform(action, lab, goal)
-            elif findings.unsettled and len(records.rounds) == stored_rounds:
+            elif findings.with_open_spans() and len(records.rounds) == stored_rounds:
                 patience += 1  # The stored rounds had given up here, and the user has asked again.
             else:
                 return _outcome(findings, None)
     except OutOfBudget as spent:
-        return _outcome(assess(), Stop.out_of_budget(spent))
+        return _outcome(_cut_short(assess()), Stop.out_of_budget(spent))
     except EndFailed as failure:
         findings = assess()
         if not findings.assessment.confirmed:
@@ -98,7 +99,7 @@ def search(
         advice = (
             f"{failure.variant} stopped running, so there may be more steps. Check the machine and run again."
         )
-        return _outcome(findings, Stop(StopKind.END_FAILED, advice, variant=failure.variant))
+        return _outcome(_cut_short(findings), Stop(StopKind.END_FAILED, advice, variant=failure.variant))
 
 
 def _perform(action: Action, lab: Lab, goal: Goal) -> None:
@@ -167,6 +168,12 @@ def _recheck_ends(findings: Findings, rounds_for_faults: int) -> Action | None:
     return LaunchAction(ends, max(batch(rounds), rounds_for_faults - rounds), purpose="reproduce")
 
 
+def _cut_short(findings: Findings) -> Findings:
+    """Return the findings without the steps that were still being told from luck."""
+    withheld = [span for span in findings.lasting if luck_action(findings, span, NO_LUCK_IN_HASTE)]
+    return Findings(findings.assessment, withheld)
+
+
 def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
     assessment = findings.assessment
     evidence = assessment.evidence
@@ -176,14 +183,16 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
         verdict: Verdict = "culprit" if any(len(step.commits) == 1 for step in steps) else "range"
     else:
         verdict = "inconclusive" if stop else _verdict_without_steps(findings)
-    spans = _remaining(findings) if stop or findings.unsettled else []
+    spans = [span for each in findings.with_open_spans() for span in _remaining(each)]
+    if stop and not spans:
+        spans = [evidence.ends]
 
     obstacle = None
     blocked = _obstacle(findings) if verdict in ("gradual", "not_reproduced") else None
     if blocked:
         verdict = "inconclusive"
         obstacle, span = blocked
-        spans = [span]
+        spans = [assessment.commits(span)]
         stop = Stop(StopKind.OBSTACLE, OBSTACLES[obstacle])
     is_alike = verdict == "not_reproduced"
     if is_alike:
@@ -199,7 +208,7 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
         dips=findings.dips(),
         dismissed=findings.dismissed(),
         variation={metric: spread for metric, spread in spreads.items() if spread},
-        remaining=[assessment.commits(span) for span in spans],
+        remaining=spans,
         largest_possible=evidence.fit.named(
             _ceiling(assessment) if is_alike else assessment.largest_possible()
         ),
@@ -254,9 +263,9 @@ def _ceiling(assessment: Assessment) -> Vector:
     return np.where(assessment.evidence.sought, np.maximum(most, 0), math.nan)
 
 
-def _remaining(findings: Findings) -> list[Bounds]:
+def _remaining(findings: Findings) -> list[tuple[Variant, Variant]]:
     """Return the likeliest spans that are unsettled. Neighbours are joined unless both surely hold a step."""
-    chances: dict[Bounds, float] = {}
+    chances: dict[Bounds, float] = dict.fromkeys(findings.withheld, 1)
     for suspect in findings.unsettled:
         chances[suspect.span] = max(suspect.chance, chances.get(suspect.span, 0))
     sure = {suspect.span for suspect in findings.unsettled if suspect.is_sure}
@@ -266,4 +275,4 @@ def _remaining(findings: Findings) -> list[Bounds]:
             spans[-1] = spans[-1][0], max(spans[-1][1], span[1])
         else:
             spans.append(span)
-    return spans or [findings.assessment.whole]
+    return [findings.assessment.commits(span) for span in spans]
