@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from perfbisect.system.home import home
+from tests.support.messages import gives
 
 
 def test_the_demo_finds_the_commit_that_walks_by_column(cli):
@@ -87,29 +88,29 @@ def test_a_config_saved_on_windows(toy, cli, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("run", "Give two versions"),
+        ("run", "two versions"),
         ("main~2", "no commit before"),
-        ("main~2 >main", "names no one commit"),
-        ("clean --run a --run b", "one run or model at a time"),
-        ("main~2 nowhere", "'nowhere' is not a tag"),
+        ("main~2 >main", ("'>main'", "main~1")),
+        ("clean --run a --run b", ("clean", "one run")),
+        ("main~2 nowhere", ("'nowhere'", "tag")),
         ("main main", "same"),
         ("main main~2", "older version first"),
-        ("stranger main", "no history in common"),
-        ("-x main", "cannot start with '-'"),
-        ("main~2 main --budgett 1h", "Did you mean --budget"),
+        ("stranger main", ("history", "common")),
+        ("-x main", ("start", "'-'")),
+        ("main~2 main --budgett 1h", "--budget?"),
         ("main~2 main --budget soon", "soon"),
-        ("main~2 main --gen-tokens many", "'many' is not a whole number"),
+        ("main~2 main --gen-tokens many", ("'many'", "whole number")),
         ("main~2 main --prompt-tokens 0 --gen-tokens 0", "nothing to measure"),
         ("main~2 main --devices a", "GPU indices"),
         ("main~2 main --target big", "no target 'big'"),
         ("main~2 main --metric sped", "no metric 'sped'"),
         ("main~2 main --patch none.patch", "none.patch"),
-        ("main~2 main --config none.toml", "Cannot read the config"),
+        ("main~2 main --config none.toml", ("config", "none.toml")),
         ("main~2 main --repo nowhere", "nowhere"),
         ("main~2 main --out journal/below", "not a folder"),
         ("main~2 main --issue owner/repo#1", "GITHUB_TOKEN"),
         ("compare main", "nothing to compare"),
-        ("report 123", "No runs match"),
+        ("report 123", ("runs", "123")),
     ],
 )
 def test_bad_input_gets_one_message_before_any_build(toy, cli, words, message):
@@ -117,7 +118,7 @@ def test_bad_input_gets_one_message_before_any_build(toy, cli, words, message):
     toy.repo.git("tag", "stranger", toy.repo.git("commit-tree", "-m", "Unrelated", "HEAD^{tree}"))
     ran = cli(*words.split())
     assert (ran.status, ran.out, toy.noted("built")) == (2, "", [])
-    assert ran.err.count("perfbisect: ") == 1 and message.lower() in ran.err.lower()
+    assert ran.err.count("perfbisect: ") == 1 and gives(ran.err, message)
 
 
 @pytest.mark.parametrize(

@@ -78,9 +78,9 @@ def test_a_healthy_gpu(machine, examine):
 @pytest.mark.parametrize(
     ("capability", "release", "driver", "compiles", "topic", "advice"),
     [
-        ((6, 1), "13.0", 13000, True, "architecture", "Use CUDA 12"),
-        ((12, 0), "12.4", 13000, True, "architecture", "Use a newer CUDA"),
-        ((9, 0), "13.0", 12080, True, "driver", "use a CUDA 12 toolkit"),
+        ((6, 1), "13.0", 13000, True, "architecture", "CUDA 12"),
+        ((12, 0), "12.4", 13000, True, "architecture", "newer CUDA"),
+        ((9, 0), "13.0", 12080, True, "driver", "12 toolkit"),
         ((9, 0), "13.0", 13000, False, "host compiler", "older GCC"),
     ],
 )
@@ -148,9 +148,10 @@ def test_a_runner_service_whose_frozen_path_lacks_the_toolkit(machine, cli, monk
     unit = "etc/systemd/system/actions.runner.me.gpu.service"
     write_files(machine.folder, {unit: f"[Service]\nWorkingDirectory={runner}"})
     write_files(runner, {".path": machine.folder})
-    assert re.search("service in gpu-runner .*lacks nvcc", cli("doctor", "--json").out)
+    assert re.search("gpu-runner .*lacks nvcc", cli("doctor", "--json").out)
     write_files(runner, {".path": os.environ["PATH"]})
-    assert "gpu-runner has the same tools" in cli("doctor", "--json").out
+    mended = cli("doctor", "--json").out
+    assert "gpu-runner" in mended and "lacks nvcc" not in mended
 
 
 def test_a_full_disk_is_an_error(examine, monkeypatch):

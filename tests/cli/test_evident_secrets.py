@@ -4,6 +4,7 @@ import pytest
 
 from perfbisect.system.home import home
 from perfbisect.system.secrets import hide
+from tests.support.messages import one_gives
 
 BODY = "S3cr3tMadeUp" * 4
 SECRET_LINES = [
@@ -71,7 +72,8 @@ def test_an_uncommitted_secret_is_in_no_report_and_no_patch(toy, cli, tmp_path):
     ran = cli("check", "--explain", "--out", "out")
     everything = written(tmp_path, ran)
     assert ran.status == 1 and "export HF_TOKEN=***" in everything and "S3cr3t" not in everything
-    assert "No patch is written" in everything and not list((tmp_path / "out").rglob("*.patch"))
+    assert one_gives(everything.splitlines(), ("No patch", "secret"))
+    assert not list((tmp_path / "out").rglob("*.patch"))
 
 
 def test_subjects_labels_outputs_and_build_logs_lose_theirs(toy, cli, tmp_path):

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+from tests.support.messages import gives
+
 
 def test_a_replayed_verdict_says_when_it_was_measured(toy, cli):
     toy.history(100, 50)
@@ -29,5 +31,5 @@ def test_comparing_a_modified_checkout_that_is_behind(toy, cli):
     (toy.repo.path / "bench.sh").write_text("echo speed: 900")
     modified, behind = cli("compare", "main", "HEAD", "--json").result["notices"]
     assert "1 modified file" in modified
-    assert "HEAD is behind main by 1 commit" in behind and fork[:9] in behind
+    assert gives(behind, ("behind main", "1 commit", fork[:9]))
     assert cli("compare", fork, toy.commits[-1], "--json").result["notices"] == []

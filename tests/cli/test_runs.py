@@ -13,6 +13,7 @@ from perfbisect.system.home import home
 from tests.journal.test_migration import sql
 from tests.release.scene import HERE
 from tests.support import results
+from tests.support.messages import gives
 
 AT = "2026-01-02T03:04:05+00:00"
 TITLE = "bisect b1000 b1040 in https://github.com/example/llama.cpp"
@@ -99,7 +100,7 @@ def test_a_damaged_result_hides_no_other(cli, damage):
     store(results.culprit(), "bbbbbbbbbb")
     sql(f"UPDATE runs SET result = {damage} WHERE id = 'aaaaaaaaaa'")
     assert [run["verdict"] for run in cli("runs", "--json").result] == ["unreadable", "culprit"]
-    assert "damaged; `perfbisect resume aaaaaaaaaa`" in cli("runs").out
+    assert gives(cli("runs").out, ("damaged", "perfbisect resume aaaaaaaaaa"))
     assert "damaged" in cli("report", "aa").err
     assert cli("clean", "--run", "aa").status == 0 and len(cli("runs", "--json").result) == 1
 

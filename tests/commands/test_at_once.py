@@ -27,7 +27,7 @@ def test_an_interrupt_reports_the_culprit_and_resume_finds_the_next(toy, cli, tm
     stopped = finish(process)
 
     assert stopped.status == 130 and stopped.out.startswith(f"Culprit: {first[:9]}")
-    assert re.search(rf"Confirmed: {first[:9]}, Version 3\n +speed 100 → 50 t/s \(-50.0%\)", stopped.err)
+    assert re.search(rf"{first[:9]}.*Version 3\s+speed 100 → 50 t/s \(-50.0%\)", stopped.err)
     assert f"perfbisect resume {run['run']}" in Path("out/report.md").read_text()
     assert "interrupted" in json.loads(Path("out/result.json").read_text())["targets"][0]["stopped"]
 

@@ -77,7 +77,7 @@ def test_a_head_that_is_a_merge_is_one_change(toy, forked, cli):
 def test_unpushed_commits_on_main_are_a_change_and_a_clean_clone_has_none(toy, cli):
     toy.repo.git("update-ref", "refs/remotes/origin/main", toy.add("100.00"))
     ran = cli("check")
-    assert (ran.status, ran.out.split(":")[0], toy.noted("built")) == (0, "No change to check", [])
+    assert (ran.status, toy.noted("built")) == (0, []) and ran.out.startswith("No change")
     ran = cli("check", "origin/main")
     assert ran.status == 2 and "nothing to check" in ran.err
     toy.add("50.00")

@@ -96,7 +96,7 @@ def test_a_job_for_a_pull_request_that_checked_out_its_base_is_refused(toy, serv
     clone(toy, "--depth=1", branch="stable")
     monkeypatch.setenv("GITHUB_BASE_REF", "stable")
     status, said = check(cli)
-    assert status == 2 and "Check out the pull request" in said
+    assert status == 2 and "perfbisect check '#NUMBER'" in said
     monkeypatch.setenv("GITHUB_WORKSPACE", str(toy.folder / "another"))
     assert check(cli)[0] == 0
 
@@ -104,7 +104,7 @@ def test_a_job_for_a_pull_request_that_checked_out_its_base_is_refused(toy, serv
 def test_a_push_to_the_main_branch_is_measured_against_what_it_replaced(toy, served, cli, monkeypatch):
     toy.repo.git("push", "-q", "--force", "../server.git", "topic:stable")
     mine = fetch_only(toy, "refs/heads/stable", "refs/remotes/origin/stable")
-    assert cli("check", "--repo", "mine").out.startswith("No change to check")
+    assert cli("check", "--repo", "mine").out.startswith("No change")
     event = toy.folder / "event.json"
     event.write_text(json.dumps({"before": served, "after": mine.git("rev-parse", "HEAD")}))
     monkeypatch.setenv("GITHUB_EVENT_NAME", "push")
@@ -234,7 +234,7 @@ def test_edits_inside_a_submodule_are_measured(toy, cli):
     toy.repo.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", str(library.path), "lib")
     toy.repo.git("config", "--file", ".gitmodules", "submodule.lib.ignore", "all")
     toy.add("$(cat out/speed.sh)", build="cp lib/speed speed.sh")
-    assert cli("check").out.startswith("No change to check")
+    assert cli("check").out.startswith("No change")
     (toy.repo.path / "lib/speed").write_text("50.00")
     before = contents(toy.repo.path)
     assert cli("check").status == 1

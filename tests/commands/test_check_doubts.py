@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.messages import gives
 from tests.support.toy import CONFIG
 
 BOTH_ROWS = "echo a speed: 100.00; echo b speed: 100.00"
@@ -88,9 +89,9 @@ def test_a_pass_of_one_metric_names_it_and_the_slower_rows(sides, cli):
     good, bad = sides(BOTH_ROWS, "echo a speed: 100.00; echo b speed: 50.00")
     ran = cli("check", bad, "--base", good, "--metric", "speed:row=a")
     headline = ran.out.splitlines()[0]
-    assert ran.status == 0 and headline.startswith("No slowdown in speed:row=a:") and "-50.0%" in headline
+    assert ran.status == 0 and gives(headline, ("No slowdown", "speed:row=a", "-50.0%"))
     headline = cli(good, bad, "--metric", "speed:row=a").out.splitlines()[0]
-    assert "in speed:row=a here" in headline and "-50.0%" in headline
+    assert gives(headline, ("speed:row=a", "-50.0%"))
 
 
 @pytest.mark.parametrize(

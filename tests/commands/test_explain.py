@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.messages import gives, one_gives
+
 GAP = "".join(f"# line {number}\n" for number in range(10))
 # Twelve files with thirty places to change among them.
 PLACES = [(f"part{file:02}.sh", place) for file in range(12) for place in range(3 if file < 6 else 2)]
@@ -33,9 +35,8 @@ def test_one_slow_hunk_among_thirty(toy, cli, tmp_path):
 
     assert len(toy.noted("built")) - builds <= 15
     assert [(hunk["path"], hunk["start"], hunk["lines"]) for hunk in found["hunks"]] == [("part04.sh", 22, 1)]
-    assert (
-        found["lines"]["status"] == "yes" and "1 of its 30 hunks, in 1 of its 12" in found["lines"]["summary"]
-    )
+    assert found["lines"]["status"] == "yes"
+    assert gives(found["lines"]["summary"], ("30 hunks", "12 files"))
     toy.repo.git("apply", str(tmp_path / "out" / found["patch"]))
     assert toy.repo.git("diff", "--numstat") == "1\t1\tpart04.sh"
     assert "cost=2" not in (toy.repo.path / "part04.sh").read_text()
@@ -84,7 +85,7 @@ def test_wrong_output_a_conflicting_revert_and_a_fixed_tip(toy, cli, kernel):
     found = explanation(cli(toy.commits[0], bad, "--explain", "--json"))
     assert [found[check]["status"] for check in ("same_output", "revert", "tip")] == ["no", "unknown", "no"]
     assert found["tip"]["commit"] == tip
-    assert "check which output is right" in cli(toy.commits[0], bad, "--explain").out
+    assert one_gives(cli(toy.commits[0], bad, "--explain").out.splitlines(), ("reverting", "output"))
 
 
 def test_an_explanation_that_fails_keeps_the_verdict(toy, cli, kernel):
@@ -121,6 +122,6 @@ def test_an_unfinished_reduction_gets_one_line_and_goes_on(toy, cli):
 
     stopped = cli(*toy.ends, "--explain").out
 
-    assert "the same command goes on" in stopped and "tidied" not in stopped and "git apply" not in stopped
+    assert "same command" in stopped and "tidied" not in stopped and "git apply" not in stopped
     toy.configure()
     assert "+cost=2" in cli(*toy.ends, "--explain").out

@@ -6,6 +6,7 @@ import pytest
 
 from perfbisect.commands.preflight import look_back_distances
 from tests.support.llama_history import Planned, releases
+from tests.support.messages import gives, one_gives
 from tests.support.toy import finish, spawn, wait_for
 
 
@@ -65,7 +66,7 @@ def test_it_names_what_stopped_it(toy, cli):
     commits = toy.history(None, None, 50, 50)
     ran = cli(commits[-1], "--json")
     assert (ran.status, ran.result["good"]) == (1, commits[2])
-    assert ran.target["look_back"]["limit"].startswith(f"{commits[1][:9]} does not build")
+    assert gives(ran.target["look_back"]["limit"], (commits[1][:9], "not build"))
 
 
 @pytest.mark.parametrize(("speeds", "message"), [((100, None), "BAD"), ((None, 50), "No older commit")])
@@ -102,7 +103,7 @@ def test_each_target_finds_its_own(toy, cli):
     ran = cli(commits[-1], "--target", "a", "--target", "b", "--json")
 
     assert [each["findings"][0]["commits"] for each in ran.result["targets"]] == [[commits[6]], [commits[2]]]
-    assert "From each target's own GOOD" in cli("report", "last").out
+    assert "own GOOD" in cli("report", "last").out
 
 
 def test_the_plan_ends_where_the_flags_stop_working(repo, cli):
@@ -112,6 +113,6 @@ def test_the_plan_ends_where_the_flags_stop_working(repo, cli):
     planned = Planned(cli(*own, "b1008", "--", "--new-kernel"))
 
     assert (planned.plan["good"], planned.plan["looks_back"]) == (commits[1005], True)
-    assert "as far as b1005" in planned.notices and "has no --new-kernel" in planned.notices
+    assert one_gives(planned.plan["notices"], ("b1005", "no --new-kernel"))
     assert "No older commit" in Planned(cli(*own, "b1005", "--", "--new-kernel")).error
-    assert "Give GOOD as well" in Planned(cli(*own, "b1008", "--sweep")).error
+    assert gives(Planned(cli(*own, "b1008", "--sweep")).error, ("--sweep", "GOOD"))

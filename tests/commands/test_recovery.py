@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from perfbisect.system.home import home
+from tests.support.messages import gives
 from tests.support.toy import finish, lives, spawn, wait_for
 
 SPEEDS = (100, 100, 100, 100, 100, 70, 70, 70, 70)
@@ -86,7 +87,7 @@ def test_launches_are_reused_only_on_the_same_terms(toy, cli, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"), [("cp bench.sh /dev/full", "disk is full"), ("kill -9 $$", "ran out of memory")]
+    ("failure", "message"), [("cp bench.sh /dev/full", "disk"), ("kill -9 $$", "memory")]
 )
 def test_a_failure_of_the_machine_is_not_held_against_a_commit(toy, cli, failure, message):
     if "/dev/full" in failure and not os.access("/dev/full", os.W_OK):
@@ -128,7 +129,7 @@ def test_a_machine_on_which_nothing_runs_any_more(toy, cli):
     for number, speed in enumerate(SPEEDS):
         toy.add(speed, launch=f"test ! -e {lost} || exit 1", build=once if number == 5 else "")
     ran = cli(*toy.ends, "--json")
-    assert ran.status == 3 and "the machine is at fault" in ran.target["error"]
+    assert ran.status == 3 and gives(ran.target["error"], ("machine", "fault"))
     lost.unlink()
     assert cli(*toy.ends, "--json").blamed == [[toy.commits[5]]]
 

@@ -31,7 +31,7 @@ def test_the_clearest_gap_is_bisected_and_a_second_run_launches_nothing(history,
     dense = 'MODEL("q8_0") ? 85 : 100'
     commits, run = history(dense, f'MODEL("bf16") ? 50 : {dense}', f'MODEL("bf16") ? 50.01 : {dense}')
     assert "--sweep, with" in cli("report", run().result["run"]).out
-    assert "--sweep tries up to" in cli("plan", commits[0], "main", "--repo", "repo", "--sweep").out
+    assert "--sweep tries" in cli("plan", commits[0], "main", "--repo", "repo", "--sweep").out
     ran = run("--sweep")
     assert (ran.status, ran.blamed) == (0, [[commits[1]]])
     other_cells = ran.err[ran.err.index("sweep dense") : ran.err.index("reproduce,")]

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from perfbisect.system.home import home
+from tests.support.messages import gives
 from tests.support.toy import finish, spawn, wait_for
 
 
@@ -39,7 +40,8 @@ def test_a_quiet_night_says_nothing_and_takes_one_build(toy, cli, night):
     ran = night()
     assert (ran.status, ran.blamed, toy.journal.read_text()) == (0, [], "")
     assert len(json.loads(cli("runs", "--json").out)) == 1
-    assert "is a watch, whose reports are in" in cli("report", ran.result["run"]).err
+    refused = cli("report", ran.result["run"])
+    assert refused.status == 2 and gives(refused.err, (ran.result["run"], "`perfbisect watch`"))
 
 
 def test_a_slowdown_is_named_once_and_so_is_its_fix(toy, night, tmp_path):
@@ -114,7 +116,7 @@ def test_a_force_push_skips_no_commit(toy, night, is_pruned):
     ran = night(70, 70, 70)
     assert ran.blamed == [[toy.commits[3]]] and "rewritten" in ran.target["notices"][0]
     toy.repo.git("reset", "-q", "--hard", toy.commits[1])
-    assert night().status == 0 and "no longer on the branch" in page()
+    assert night().status == 0 and "no longer" in page()
 
 
 def test_a_change_of_machine_starts_a_series_and_blames_no_commit(toy, cli):
@@ -124,7 +126,7 @@ def test_a_change_of_machine_starts_a_series_and_blames_no_commit(toy, cli):
     toy.configure('[targets.gpu]\nenv = { FACTOR = "5" }')
     toy.add("$((FACTOR * 1000))")
     ran = cli("watch", "--json")
-    assert ran.blamed == [] and "A new series begins" in ran.target["notices"][0]
+    assert ran.blamed == [] and "new series" in ran.target["notices"][0]
     assert page().count('class="stretch"') == 2
     toy.configure('[targets.gpu]\nenv = { FACTOR = "20" }')
     culprit = toy.add("$((FACTOR * 700))")

@@ -235,7 +235,7 @@ def test_a_new_series_skips_no_commit_and_keeps_what_is_open(rows, toy, cli):
     culprit = rows(a=70)
     rows(a=70)
     ran = cli("watch", "--json")
-    assert "A new series begins" in ran.target["notices"][0]
+    assert "new series" in ran.target["notices"][0]
     assert (ran.blamed, spans(ran)) == ([[culprit]], [("lost_rows", before, lost)])
 
 

@@ -10,6 +10,7 @@ import pytest
 from perfbisect.cli.main import main
 from tests.support import llama_standin as llama
 from tests.support.act import ROOT
+from tests.support.messages import gives
 from tests.support.repos import Repo
 
 
@@ -86,7 +87,7 @@ def test_one_repository(reader, github):
     log = reader.comment(guide["4"])
 
     assert len(github.bodies()) == 2, log
-    assert "never got a runner" in github.bodies()[0] and "@maintainer" in github.bodies()[1]
+    assert gives(github.bodies()[0], ("never", "runner")) and "@maintainer" in github.bodies()[1]
     assert reader.settings["org/project"]["variables"].keys() == {"PERFBISECT_SOURCE"}
 
 
@@ -105,7 +106,7 @@ def test_private_runners(reader, github):
     assert (reader.repos[name].path / ".github/workflows" / workflow).exists()
     log = reader.deliver(name, {"inputs": dispatch["inputs"]})
     assert len(github.bodies("bot-account")) == 2, log
-    assert "never got a runner" in github.bodies("bot-account")[0]
+    assert gives(github.bodies("bot-account")[0], ("never", "runner"))
     assert github.bodies() == []
 
 

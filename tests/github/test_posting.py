@@ -12,6 +12,7 @@ from perfbisect.github.issues import marker
 from perfbisect.github.posting import LiveComment, connect_issue, post_result
 from perfbisect.result import Result, TargetResult
 from tests.support.fake_github import BOT, running_github
+from tests.support.messages import gives
 
 ISSUE = "org/project#1"
 GOOD = "a" * 40
@@ -69,7 +70,7 @@ def test_a_run_that_begins_anew_leaves_no_comment_running(github, live):
     live(STARTED)
     live.finish(RESULT)
     replaced, result = github.bodies()
-    assert "run r1 measures anew" in replaced and "Not reproduced" in result
+    assert gives(replaced, ("r1", "anew")) and "Not reproduced" in result
 
 
 def test_progress_is_throttled(github):

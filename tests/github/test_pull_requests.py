@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.bot import WORK
+from tests.support.messages import gives
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_check_asks_for_the_hash_if_the_head_may_have_moved(bot, github, pull, p
 
 
 def test_check_keeps_the_other_rules(bot, github, pull):
-    assert bot.say("/perfbisect check") == {} and "is for pull requests" in bot.answer
+    assert bot.say("/perfbisect check") == {} and gives(bot.answer, ("pull requests", "two versions"))
     github.pull_bases[2] = pull[0]
     assert bot.say(f"/perfbisect check {pull[1]}", issue=2) == {} and "--accept" in offered(bot)
     assert bot.say(offered(bot), issue=2)

@@ -5,6 +5,7 @@ from perfbisect.github import uploads
 from perfbisect.report.files import render_json
 from perfbisect.result import Check, Explanation, Probe
 from tests.support.bot import CULPRIT
+from tests.support.messages import gives
 
 
 @pytest.fixture(autouse=True)
@@ -38,13 +39,13 @@ def test_the_targets_are_merged_into_the_gates_comment(bot, github, tmp_path):
         ({"conclusion": "cancelled"}, "was cancelled"),
         ({"conclusion": "cancelled", "minutes": 151}, "timed out"),
         ({"conclusion": "timed_out"}, "timed out"),
-        ({"conclusion": "cancelled", "runner": None, "minutes": 1439}, "never got a runner"),
+        ({"conclusion": "cancelled", "runner": None, "minutes": 1439}, ("never", "runner")),
     ],
 )
 def test_a_target_without_a_result_shows_why_and_the_other_still_reports(bot, github, job, words):
     github.set_job("wide", **job)
     bot.step("report")
-    assert words in bot.answer and "Culprit" in bot.answer
+    assert gives(bot.answer, words) and "Culprit" in bot.answer
 
 
 def test_a_cancelled_job_that_uploaded_only_logs_shows_as_cancelled(bot, github):
@@ -161,7 +162,7 @@ def test_an_upload_for_a_target_that_never_ran_is_ignored(bot, github):
     github.set_job("wide", conclusion="cancelled", runner=None)
     github.store("wide", {"result.json": bot.result("wide").model_dump_json()})
     bot.step("report")
-    assert "| `wide` | failed |" in bot.answer and "never got a runner" in bot.answer
+    assert "| `wide` | failed |" in bot.answer and gives(bot.answer, ("never", "runner"))
 
 
 def test_without_the_log_an_upload_is_doubted_and_a_late_one_refused(bot, github):

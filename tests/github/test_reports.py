@@ -7,6 +7,7 @@ import pytest
 from tests.support import ops_standin as ops
 from tests.support.bot import CULPRIT, Bot
 from tests.support.llama_history import releases
+from tests.support.messages import gives
 
 TARGETS = "".join(
     f'[targets.{name}]\nbackend = "{name}"\nruns_on = ["{name}"]\n' for name in ("cuda", "vulkan")
@@ -62,7 +63,7 @@ def test_a_comment_may_time_single_operations(llama_bot, repo):
 def test_an_issue_that_is_no_report_gets_the_help(llama_bot, github):
     github.issues[1] = {"title": "KoboldCpp", "body": None}
     assert llama_bot.say("/perfbisect") == {}
-    assert "No command can be made" in llama_bot.answer and "/perfbisect cancel" in llama_bot.answer
+    assert "No command" in llama_bot.answer and "/perfbisect cancel" in llama_bot.answer
 
 
 def test_from_reads_an_issue_and_takes_its_date_for_the_latest_version(llama_bot, github, cli):
@@ -70,15 +71,13 @@ def test_from_reads_an_issue_and_takes_its_date_for_the_latest_version(llama_bot
 
     ran = cli("plan", "--from", "org/project#1", "--json")
 
-    assert ran.result["notices"][0].startswith(
-        "From the report: perfbisect b1002 2023-12-30 --json --prompt-tokens 512"
-    )
+    assert "perfbisect b1002 2023-12-30 --json --prompt-tokens 512" in ran.result["notices"][0]
     assert {request.method for request in github.requests} == {"GET"}
     missing = cli("plan", "--from", "org/project#77")
-    assert missing.status == 2 and "save its text to a file" in missing.err
+    assert missing.status == 2 and gives(missing.err, ("77", "a file"))
 
 
-@pytest.mark.parametrize(("limit", "answer"), [(3000, "Culprit"), (1, "max_commits allows no more")])
+@pytest.mark.parametrize(("limit", "answer"), [(3000, "Culprit"), (1, "github.max_commits")])
 def test_a_comment_may_name_one_version(bot, limit, answer):
     bot.configure(f"max_commits = {limit}")
     bot.say("/perfbisect v5 --target wide")

@@ -4,6 +4,7 @@ import pytest
 
 from perfbisect.result import Result
 from tests.support.bot import CULPRIT
+from tests.support.messages import one_gives
 from tests.support.repos import Repo
 from tests.support.toy import finish, spawn
 
@@ -50,7 +51,7 @@ def test_what_the_command_line_refuses_reaches_the_comment(bot, capsys):
     first, *_, last = capsys.readouterr().out.splitlines()
     assert last == first.replace("::stop-commands", "") + "::"
     bot.step("report")
-    assert "Target wide runs on the CPU" in bot.answer and "--backend cuda" in bot.answer
+    assert one_gives(bot.answer.splitlines(), ("wide", "CPU", "devices", "--backend cuda"))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 from perfbisect.errors import PerfbisectError
 from perfbisect.system.home import home
 from tests.support.bot import CULPRIT, WORK, plant_slowdown
+from tests.support.messages import gives, one_gives
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_one_issue_and_one_comment_for_all_targets_machines_and_retries(toy, wat
 
     (issue,) = github.opened
     (comment,) = github.bodies()
-    assert issue["title"] == f"Slowdown in {toy.commits[1][:9]}: speed -30.0% on one"
+    assert gives(issue["title"], ("Slowdown", toy.commits[1][:9], "speed", "-30.0%", "one"))
     assert "`Ask @someone, fixes #1`" in issue["body"] and "**Culprit:**" in issue["body"]
     assert f"`{toy.commits[2][:9]}`" in comment and "**Fixed**" in comment
 
@@ -114,9 +115,9 @@ def test_the_hosted_job_warns_of_commits_that_were_not_judged(bot, github, tmp_p
     github.upload("wide", {"result.json": (tmp_path / "out/result.json").read_text()})
     capsys.readouterr()
     assert bot.step("announce") == 0
-    warning = f"wide has not judged {bot.commits[-1][:9]}..{broken[:9]}."
-    assert f"::warning::{warning}" in capsys.readouterr().out
-    assert warning in (tmp_path / "summary").read_text()
+    facts = ("wide", "not judged", f"{bot.commits[-1][:9]}..{broken[:9]}")
+    assert one_gives(capsys.readouterr().out.splitlines(), ("::warning::", *facts))
+    assert one_gives((tmp_path / "summary").read_text().splitlines(), facts)
 
 
 @pytest.mark.slow

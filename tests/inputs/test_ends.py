@@ -4,6 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.support.messages import one_gives
+
 CONFIG = """
 [project]
 build = "true"
@@ -73,8 +75,8 @@ def test_an_old_clone_is_called_old(plan, builds):
 @pytest.mark.parametrize(
     ("good", "bad", "notice"),
     [
-        ("llama-b1-bin-win-cuda-12.4-x64.zip", "llama-b3-bin-win-vulkan-x64.zip", "cuda and BAD vulkan"),
-        ("server-cuda-b1", "server-cuda13-b3", "CUDA 12 and BAD CUDA 13"),
+        ("llama-b1-bin-win-cuda-12.4-x64.zip", "llama-b3-bin-win-vulkan-x64.zip", ("cuda", "vulkan")),
+        ("server-cuda-b1", "server-cuda13-b3", ("CUDA 12", "CUDA 13")),
         ("llama-b1-bin-win-cuda-cu12.2.0-x64.zip", "server-cuda-b3", None),
         ("server-vulkan-b1", "b3", None),
     ],
@@ -83,4 +85,6 @@ def test_an_old_clone_is_called_old(plan, builds):
 def test_packages_that_differ_get_a_notice(plan, builds, good, bad, notice):
     code, text = plan(good, bad)
     assert code == 0, text
-    assert notice in text if notice else "perfbisect compare" not in text
+    assert ("perfbisect compare" in text) == bool(notice)
+    if notice:
+        assert one_gives(text.splitlines(), ("GOOD", "BAD", *notice))

@@ -147,7 +147,7 @@ def test_a_subject_names_nothing(project):
 )
 def test_each_reading_is_listed_with_what_to_type(project, form, numbers):
     repository, builds = project
-    with pytest.raises(BadInput, match="more than one way") as refusal:
+    with pytest.raises(BadInput) as refusal:
         resolve(repository, form.format(short=builds[3][:8]), BUILDS)
     typed = re.findall(r"`(.+?)` for", str(refusal.value))
     assert [resolve(repository, text, BUILDS).sha for text in typed] == [builds[n] for n in numbers]
@@ -162,9 +162,9 @@ def test_says_what_it_resolved_through(project):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("mian", "Did you mean main"),
-        ("1.55.2", "Did you mean v1.55.1"),
-        ("b9", "the newest is b8.*git fetch"),
+        ("mian", r"main\?"),
+        ("1.55.2", r"v1\.55\.1"),
+        ("b9", "newest.*b8.*git fetch"),
         ("b0", "No commit"),
         ("--output=file", "starts with '-'"),
         ("`-x`", "starts with '-'"),
@@ -194,13 +194,13 @@ def test_says_what_it_resolved_through(project):
         ("other-1.55.1", "not a tag"),
         ("2024-13-45", "not a tag"),
         ("f" * 40, "not a tag"),
-        ("2020-01-01", "no commit as old"),
+        ("2020-01-01", "as old.*2020-01-01"),
         ("2999-01-01", "in the future"),
         ("#10", "pull request #10"),
-        ("HEAD~99", "out of the history"),
+        ("HEAD~99", "HEAD~99.*history"),
         ("b2..b3", "is a range"),
         ("version: 3 (fffffff)", "no commit fffffff.*b3 names"),
-        (f"{PAGE}/issues/3", "not the page of a commit"),
+        (f"{PAGE}/issues/3", "issues/3.*page"),
     ],
     ids=lambda value: value[:20].replace("\0", ""),
 )

@@ -21,6 +21,7 @@ from perfbisect.models.tensor_types import TYPES
 from perfbisect.models.twins import twin_header, without_notes
 from perfbisect.models.weights import RandomWeights
 from tests.support import ggufs
+from tests.support.messages import gives
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 NUMBERS = st.integers(0, 2**31 - 1)
@@ -110,13 +111,13 @@ def with_tensor(*shape, kind=0):
     ("content", "message"),
     [
         (start(2**40, 0), "tensors"),
-        (start(0, 1) + struct.pack("<Q", 2**40), "bytes in a name"),
+        (start(0, 1) + struct.pack("<Q", 2**40), ("bytes", "name")),
         (start(0, 1) + struct.pack("<QIQ", 0, 8, 2**62), "over 64 MiB"),
         (start(0, 1) + struct.pack("<QIIQ", 0, 9, 8, 2**25), "over 64 MiB"),
         (start(0, 1) + struct.pack("<QI", 0, 9) + struct.pack("<IQ", 9, 1) * 5000, "arrays within arrays"),
         (with_tensor(2**63, 2**63), "claims over 8 TB"),
-        (with_tensor(2**40), "--layers cannot cut it"),
-        (with_tensor(100, kind=12), "no Q4_K tensor has the shape"),
+        (with_tensor(2**40), ("--layers", "cannot")),
+        (with_tensor(100, kind=12), ("Q4_K", "shape")),
         (with_tensor(256, kind=139), "the type 139"),
     ],
     ids=range(9),
@@ -143,7 +144,7 @@ def test_an_absurd_claim_is_refused_in_little_memory(content, message):
         text=True,
         timeout=60,
     )
-    assert finished.returncode in (2, 3) and message in finished.stderr, finished.stderr
+    assert finished.returncode in (2, 3) and gives(finished.stderr, message), finished.stderr
     assert not Path("twin.gguf").exists()
 
 

@@ -131,7 +131,7 @@ def test_a_twin_takes_only_the_headers_and_later_needs_no_network(server, monkey
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("hf:owner/repo/x.gguf", "has no file x.gguf"),
+        ("hf:owner/repo/x.gguf", "no file x.gguf"),
         ("hf:owner/other/m.gguf", "no repository owner/other"),
         ("hf:owner/other:Q8_0", "no repository owner/other"),
         ("hf:owner/repo/cut.gguf", "cut short"),

@@ -12,6 +12,7 @@ from perfbisect.system.home import home
 from perfbisect.workloads.workload import Reading
 from tests.support import ggufs
 from tests.support import llama_standin as llama
+from tests.support.messages import gives, one_gives
 
 pytestmark = pytest.mark.usefixtures("small_shapes")
 
@@ -27,7 +28,7 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     (tmp_path / "private").mkdir()
     words = "--model", f"twin:{ggufs.write(tmp_path / 'private' / 'm.gguf')}", "--layers", 2, "--explain"
     planned = run("plan", *words).out
-    assert "twin-m-2layers" in planned and "a twin, with random weights" in planned
+    assert "twin-m-2layers" in planned and gives(planned, ("a twin", "random weights"))
     assert "nothing to download" in planned and "needs real weights" in planned
     assert not stored_models()
     ran = run("run", *words, "--json")
@@ -38,7 +39,7 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     assert model["sha256"] == hashlib.sha256(stored.parts[0].read_bytes()).hexdigest()
     assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "unknown"
     assert "--model twin:m.gguf --layers 2" in ran.result["command"] and "private" not in ran.out
-    assert "backend), with a twin" in cli("report", ran.result["run"]).out
+    assert "a twin" in cli("report", ran.result["run"]).out
     stored.parts[0].write_bytes(b"GGUF")
     assert run("run", *words, "--json").target["model"] == model
 
@@ -75,15 +76,15 @@ def test_speculative_decoding_is_said_to_need_real_weights(repo, cli):
     words = "--repo", repo.path, "--backend", "cpu", "--workload", "server", "--", "--spec-type", "draft-mtp"
     ggufs.write(Path("m.gguf"))
     plans = [cli("plan", good, "main", "--model", model, *words).out for model in ("twin:m.gguf", "m.gguf")]
-    assert ["Speculative decoding needs real weights" in plan for plan in plans] == [True, False]
+    assert [one_gives(plan.splitlines(), ("Speculative", "real weights")) for plan in plans] == [True, False]
 
 
 @pytest.mark.parametrize(
     ("model", "lacked"),
     [
-        ("generated:hybrid", "the architecture 'granitehybrid'"),
-        ("generated:dense-mxfp4", "the tensor type MXFP4"),
-        ("generated:moe", "more than 2 experts"),
+        ("generated:hybrid", "'granitehybrid'"),
+        ("generated:dense-mxfp4", "MXFP4"),
+        ("generated:moe", "2 experts"),
     ],
 )
 def test_an_end_that_cannot_load_the_model_is_named_before_any_build(repo, cli, model, lacked):
@@ -96,7 +97,7 @@ def test_an_end_that_cannot_load_the_model_is_named_before_any_build(repo, cli, 
     repo.commit("Add it", new)
     repo.commit("Document", {"README.md": "b"})
     ran = cli(good, "main", "--repo", repo.path, "--model", model)
-    assert ran.status == 2 and f"b1 does not know {lacked}" in ran.err and "start at b3" in ran.err
+    assert ran.status == 2 and gives(ran.err, ("b1 ", lacked, "at b3"))
     assert not (home() / "work").exists() and not stored_models()
 
 
@@ -121,6 +122,7 @@ def test_models_count_towards_the_cap_and_go_singly(run, cli, cxx_and_make):
     assert "generated-hybrid-q4_k_m" in cli("clean", "--model", "mine.gguf").err
     assert cli("clean", "--model", "").status == 2 and (home() / "builds").exists()
     with keep_in_use(next(home().glob("models/random/*dense*")), None):
-        assert "A run is using" in cli("clean", "--model", "generated:dense").err
+        refused = cli("clean", "--model", "generated:dense")
+        assert refused.status == 2 and gives(refused.err, ("using", "dense"))
     assert cli("clean", "--model", "generated:dense").status == 0
     assert kept() == ["generated:hybrid-q4_k_m"] and "generated-hybrid-q4_k_m" in cli("clean").out

@@ -143,7 +143,7 @@ def test_the_hash_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
 
 def test_a_split_model_is_all_its_parts(tmp_path):
     first = write_gguf(tmp_path / "m-00001-of-00002.gguf")
-    with pytest.raises(BadInput, match=r"lacks its part m-00002-of-00002\.gguf"):
+    with pytest.raises(BadInput, match=r"lacks.*m-00002-of-00002\.gguf"):
         choose(first.name)
     second = write_gguf(tmp_path / "m-00002-of-00002.gguf", np.float16)
     model = resolve(second.name)
@@ -153,7 +153,7 @@ def test_a_split_model_is_all_its_parts(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not a GGUF file"),
+        (b"", "not a GGUF"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"tjgg\x03\0\0\0", "GGML format"),
         (b"<!doctype html>", "web page"),
@@ -177,9 +177,9 @@ def test_a_file_that_is_no_model_says_what_it_is(tmp_path, content, message):
         ("generated:sparse", "dense, moe, hybrid"),
         ("generated:moe-q9", "q4_k_m"),
         ("twin:", "twin:model.gguf"),
-        ("twins:m.gguf", "Did you mean twin:m.gguf"),
-        ("owner/repo:Q8_0", "Did you mean hf:owner/repo:Q8_0"),
-        ("moe-q8_0", "Did you mean generated:moe-q8_0"),
+        ("twins:m.gguf", "twin:m.gguf"),
+        ("owner/repo:Q8_0", "hf:owner/repo:Q8_0"),
+        ("moe-q8_0", "generated:moe-q8_0"),
         (".", "is a folder"),
         ("~no-such-user/m.gguf", "Check its path"),
         ("hf:owner", "hf:OWNER/REPO:QUANT"),

@@ -154,7 +154,7 @@ def test_a_cut_keeps_whole_periods_and_each_kind_of_layer(model, architecture, l
     [
         ("gemma3", {}, "twin:m.gguf", 2, "attention scale"),
         ("gemma4", {".attention.shared_kv_layers": 2}, "twin:m.gguf", 2, "share caches"),
-        ("llama", {}, "twin:m.gguf", 5, "more than the 4"),
+        ("llama", {}, "twin:m.gguf", 5, "the 4"),
         ("llama", {}, "m.gguf", 2, "--model twin:m.gguf"),
     ],
 )

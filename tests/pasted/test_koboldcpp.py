@@ -6,6 +6,7 @@ import pytest
 from tests.support import ggufs
 from tests.support.kobold_standin import BATCHING, FLASH_ATTENTION, TODAY, kobold_files, script
 from tests.support.llama_history import Planned
+from tests.support.messages import gives, one_gives
 
 GUESSING = (
     '"--gpulayers", type=int, default=0)',
@@ -39,20 +40,21 @@ def plan(repo, cli):
 def test_the_settings_that_it_prints_are_translated(plan, words):
     planned = plan("--backend cuda --", *words)
     assert planned.launch == "python3 --usecublas normal mmq --threads 8 --lowvram --noflashattention"
-    assert "printed settings are read as" in planned.notices and "hunter2" not in planned.notices
+    assert one_gives(planned.plan["notices"], ("printed settings", "--threads 8"))
+    assert "hunter2" not in planned.notices
 
 
 @pytest.mark.parametrize("flags", ["", "--gpulayers -1"])
 def test_layers_are_left_to_versions_that_choose_them(plan, flags):
     planned = plan(f"--backend cuda -- {flags}")
     assert planned.launch == f"python3 --usecublas normal {flags}".strip()
-    assert "and commits like it, `--gpulayers 999` is added" in planned.notices
+    assert one_gives(planned.plan["notices"], ("commits", "--gpulayers 999", "added"))
 
 
 def test_its_benchmark_fills_the_context(plan):
     ggufs.write(Path("my model.gguf"))
     planned = plan("--backend cpu --", 'koboldcpp.exe "my model.gguf" --contextsize 4096 --benchmark')
-    assert "3988 prompt tokens, 100 generated" in planned.plan["targets"][0]["workload"]
+    assert gives(planned.plan["targets"][0]["workload"], ("3988 prompt", "100 generated"))
     assert planned.model == "my model.gguf" and "cut from 3996" in planned.notices
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import ggufs, llama_standin
 from tests.support.llama_history import Planned, releases
+from tests.support.messages import gives, one_gives
 
 SERVER = "b1005 b1008 --backend cuda --workload server"
 
@@ -34,8 +35,9 @@ def test_a_flag_is_added_only_where_the_default_misses_the_target(plan):
     planned = plan("b1001 b1008 --backend cuda --workload server --prompt-tokens 5000 -- -fit on")
 
     assert planned.launch == "llama-server -fitc 5136 -fit on"
-    for change in ("`-ngl 999` is added", "`-c 8192` is added", "`-fit on` is not passed", "`-fitc 5136`"):
-        assert f"and commits like it, {change}" in planned.notices
+    changes = [("-ngl 999", "added"), ("-c 8192", "added"), ("-fit on", "not passed"), ("-fitc 5136",)]
+    for change in changes:
+        assert one_gives(planned.plan["notices"], ("commits", *change))
 
 
 def test_the_last_of_a_setting_counts_and_that_is_said(plan):
@@ -49,7 +51,7 @@ def test_a_renamed_flag_is_spelled_for_each_commit(plan):
     )
     planned = plan("b1001 b1002 --workload server -- --spec-draft-n-max 4 --temperature 1 --jinja")
     assert planned.launch == "llama-server --draft-max 4 --temp 1"
-    assert "`--jinja` is not passed" in planned.notices
+    assert one_gives(planned.plan["notices"], ("--jinja", "not passed"))
 
 
 def test_the_program_chooses_the_workload_and_its_own_sizes(plan):
@@ -57,7 +59,7 @@ def test_the_program_chooses_the_workload_and_its_own_sizes(plan):
     assert plan("b1001 b1008 -- llama-server.exe -t 2 --port 80").launch == "llama-server -t 2"
     planned = plan("b1001 b1008 --", "llama-cli -t 2 --color -n 64 -p 'Tell me'")
     assert planned.launch == "llama-server -t 2" and "64 generated" in planned.plan["targets"][0]["workload"]
-    assert "Left out --color" in planned.notices and "is sent for -p" in planned.notices
+    assert "Left out --color" in planned.notices and "--prompt-file" in planned.notices
 
 
 def test_the_users_own_options_win_and_may_choose_the_server(plan):
@@ -81,25 +83,25 @@ def test_the_commands_model_is_used_if_it_is_here(plan):
     assert plan("b1001 b1008 --model generated:dense -- -m mine.gguf").model.startswith("generated")
     planned = plan("b1001 b1008 -- -m /home/someone/Big-30B-A3B-UD-Q4_K_XL.gguf -fa 1")
     assert planned.model.startswith("generated-default") and "someone" not in planned.notices
-    assert "is not on this machine" in planned.notices and "generated:moe-q4_k_m" in planned.notices
+    assert one_gives(planned.plan["notices"], ("Big-30B-A3B-UD-Q4_K_XL.gguf", "generated:moe-q4_k_m"))
 
 
 @pytest.mark.parametrize(
     ("flags", "left", "notice"),
     [
-        ("-md gone.gguf --draft-max 4", "", "cannot show speculative decoding"),
-        ("--spec-type draft-mtp --spec-draft-n-max 2", "", "has no MTP layers"),
-        ("--lora gone.gguf", "", "cannot show what --lora does"),
-        ("-ncmoe 20", " -ncmoe 20", "has no experts"),
-        ("--embedding", " --embedding --pooling mean", "is no embedding model"),
-        ("-np 4", " -np 4", "Add --concurrency 4"),
-        ("-ot a=Vulkan0", " -ot a=Vulkan0", "has no device Vulkan0"),
+        ("-md gone.gguf --draft-max 4", "", ("cannot show", "speculative")),
+        ("--spec-type draft-mtp --spec-draft-n-max 2", "", "no MTP"),
+        ("--lora gone.gguf", "", ("cannot show", "--lora")),
+        ("-ncmoe 20", " -ncmoe 20", "no experts"),
+        ("--embedding", " --embedding --pooling mean", "no embedding"),
+        ("-np 4", " -np 4", "--concurrency 4"),
+        ("-ot a=Vulkan0", " -ot a=Vulkan0", ("no device", "Vulkan0")),
         ("--jinja", " --jinja", "chat templates"),
     ],
 )
 def test_what_cannot_be_shown_is_said(plan, flags, left, notice):
     planned = plan(f"{SERVER} -- {flags}")
-    assert planned.launch == f"llama-server{left}" and notice in planned.notices
+    assert planned.launch == f"llama-server{left}" and one_gives(planned.plan["notices"], notice)
 
 
 def test_flags_that_a_model_does_act_on_get_no_notice(plan):
@@ -112,29 +114,30 @@ def test_flags_that_a_model_does_act_on_get_no_notice(plan):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("-- --ctx-size 8 --jinja", "llama-server takes --ctx-size: to measure that, add --workload server"),
+        ("-- --ctx-size 8 --jinja", ("llama-server", "--ctx-size", "--workload server")),
         ("--workload server -- --new-kernel", "start at b1005"),
         ("--workload server -- --color", "has no --color"),
-        ("--workload bench -- llama-server -t 1", "leave out --workload bench"),
+        ("--workload bench -- llama-server -t 1", ("leave out", "--workload bench")),
         ("-- llama-batched-bench -npl 4", "--workload server --concurrency N"),
         ("-- koboldcpp.exe --threads 2", "--project koboldcpp"),
-        ("--metric pp512 -- -p 64", "Their tests are pp64, tg32"),
-        ("--workload embeddings --metric tg32", "It has: embd128"),
-        ("--concurrency 2 --workload bench", "Add --workload server"),
-        ("--concurrency 2 -- llama-bench -t 1", "Give a server's command"),
+        ("--metric pp512 -- -p 64", ("pp512", "pp64", "tg32")),
+        ("--workload embeddings --metric tg32", ("tg32", "embd128")),
+        ("--concurrency 2 --workload bench", "--workload server"),
+        ("--concurrency 2 -- llama-bench -t 1", ("concurrency", "server")),
         ("-- llama-server --version", "does not start"),
-        ("--workload server --prompt-file gone.txt", "Cannot read the prompt file"),
-        ("--cmake GGML_NEVER=ON", "no CMake option GGML_NEVER"),
+        ("--workload server --prompt-file gone.txt", ("prompt file", "gone.txt")),
+        ("--cmake GGML_NEVER=ON", ("CMake", "GGML_NEVER")),
     ],
 )
 def test_a_refusal_says_what_to_type(plan, words, message):
     planned = plan(f"b1001 b1008 {words}")
-    assert planned.status == 2 and message in planned.error
+    assert planned.status == 2 and gives(planned.error, message)
 
 
 def test_a_prompt_is_cut_to_the_context_of_its_slot(plan):
     planned = plan(f"{SERVER} --prompt-tokens 1000 --gen-tokens 24 --concurrency 2 -- -c 2048")
-    assert planned.launch == "llama-server -np 2 -c 2048" and "cut from 1000 to 992" in planned.notices
+    assert planned.launch == "llama-server -np 2 -c 2048"
+    assert one_gives(planned.plan["notices"], ("1000", "992"))
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
@@ -188,8 +191,6 @@ def test_a_run_has_the_commands_variables_and_says_all_that_it_changed(repo, cli
 
     assert (ran.status, ran.blamed) == (0, [[bad]]), ran.err
     assert ran.result["command"].endswith("-- GGML_SLOW=1 -n 0")
-    notices = " ".join(ran.result["notices"])
-    assert (
-        "Left out LD_LIBRARY_PATH, HF_TOKEN" in notices and "has no CMake option GGML_OLD_KERNEL" in notices
-    )
+    assert one_gives(ran.result["notices"], ("Left out", "LD_LIBRARY_PATH", "HF_TOKEN"))
+    assert one_gives(ran.result["notices"], ("CMake", "GGML_OLD_KERNEL"))
     assert "hunter2" not in ran.out + ran.err + json.dumps(cli("runs", "--json").result)

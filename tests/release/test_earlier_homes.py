@@ -12,6 +12,7 @@ from tests.cli.test_clean import twin
 from tests.journal.test_migration import sql
 from tests.release.scene import HERE
 from tests.support import ggufs
+from tests.support.messages import gives
 from tests.support.own_files import LOOKALIKES, contents, plant
 
 
@@ -64,4 +65,4 @@ def test_resume_replays_a_run_whose_command_was_not_kept_or_says_so(cli, release
     result["targets"][0] |= {"verdict": "inconclusive", "findings": []}
     sql("UPDATE runs SET result = ? WHERE id = ?", json.dumps(result), result["run"])
     ran = cli("resume", result["run"])
-    assert ran.status == 2 and "did not keep its command" in ran.err
+    assert ran.status == 2 and gives(ran.err, (result["run"], "not keep", "command"))

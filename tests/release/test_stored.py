@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.release.scene import FINISHED, HERE, JSON_COMMANDS, KILLED, KILLED_WHILE_BUILDING, recorded
+from tests.support.messages import gives
 
 
 def stored(release, name):
@@ -81,4 +82,4 @@ def test_stored_times_feed_the_forecast(scene):
 
 def test_the_shipped_config_still_loads(cli, release, tmp_path):
     ran = cli("plan", "a", "b", "--config", release / "config.toml", "--repo", tmp_path / "nowhere")
-    assert "Using the config" in ran.err and "nowhere is not a folder" in ran.err
+    assert gives(ran.err, ("config.toml", "nowhere", "not a folder"))

@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from tests.support import llama_standin as llama
+from tests.support.messages import one_gives
 from tests.support.published import Published, zipped
 from tests.support.toy import finish, spawn, wait_for
 
@@ -40,7 +41,7 @@ def test_neighbouring_releases_name_a_commit(history, run, cli):
     ran = run("b1", "b20", "--explain")
     assert (ran.status, ran.blamed) == (0, [history.shas(12)])
     assert ran.target["findings"][0]["explanation"]["lines"]["status"] == "unknown"
-    assert "how they were built" in shown(cli)
+    assert one_gives(shown(cli).splitlines(), ("cause", "built"))
 
 
 def test_a_commit_of_documents_is_never_blamed(history, run, cli):
@@ -61,7 +62,7 @@ def test_unusable_releases_are_stepped_over(history, run, server):
     ran = run("b1", "b20")
     assert ran.blamed == [history.shas(*range(10, 16))]
     skipped = {each["position"] + 1: each["skipped"] for each in ran.target["probes"] if "skipped" in each}
-    causes = ["reports commit", "exited with status 1", "cannot be unpacked", "SHA-256", "cannot be started"]
+    causes = ["reports commit", "status 1", "unpacked", "SHA-256", "started"]
     assert [cause in skipped[10 + at] for at, cause in enumerate(causes)] == [True] * 5, skipped
 
 

@@ -9,6 +9,7 @@ from perfbisect.builds import published
 from perfbisect.errors import Broken
 from perfbisect.system import native
 from tests.support.gpus import Card, Machine
+from tests.support.messages import one_gives
 from tests.support.published import program, tarred, zipped
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -126,7 +127,7 @@ def test_cudas_runtime_is_fetched_once_and_a_launch_without_it_is_caught(
         )
     ran = run("b1", "b20")
     assert ran.blamed == [history.shas(11, 12, 13)] and len(server.downloads("cudart")) == 1
-    assert "ran without the cuda backend" in ran.out
+    assert one_gives(ran.out.splitlines(), ("without", "cuda backend"))
 
     next(tmp_path.glob("home/builds/shared/*/files/*")).unlink()
     assert run("compare", "b1", "b20").status == 0 and len(server.downloads("cudart")) == 2

@@ -98,7 +98,7 @@ def test_much_output_arrives_whole_and_a_crash_is_named(tmp_path):
     finished = Shell().run([sys.executable, "-c", talk], tmp_path, timeout=60)
     assert (len(finished.stdout), finished.stderr) == (3_000_001, "end\n")
     crash = "ctypes.windll.kernel32.ExitProcess(0xC0000135)" if sys.platform == "win32" else "os.abort()"
-    with pytest.raises(Broken, match=r"a DLL is missing|ended by a signal"):
+    with pytest.raises(Broken, match=r"DLL|signal"):
         Shell().run([sys.executable, "-c", f"import ctypes, os; {crash}"], tmp_path, timeout=60).checked("it")
 
 

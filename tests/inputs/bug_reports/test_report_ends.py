@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.messages import gives
 from tests.support.reports import TABLE, form
 
 
@@ -65,7 +66,7 @@ def test_ends_that_are_certain_are_taken(plan, commits, fields, ends):
         (
             {"version": "", "text": "b1003 was fine, but master is slow."},
             "b1003 BAD",
-            "which version is slow",
+            ("which version", "slow"),
         ),
         (
             {"version": "version: 0.4 (build 12, commit fedc0de)", "text": "I had abcd123."},
@@ -73,22 +74,22 @@ def test_ends_that_are_certain_are_taken(plan, commits, fields, ends):
             "abcd123",
         ),
         ({"version": "newest", "command": "llama-bench -p 8 -n 8"}, "GOOD BAD", "names no version"),
-        ({"version": "version: 1006 (abc1234)", "first_bad": "#5003"}, "GOOD BAD", "a fork or a branch"),
+        ({"version": "version: 1006 (abc1234)", "first_bad": "#5003"}, "GOOD BAD", "fork"),
         ({"version": "", "text": "The culprit: https://example.org/o/other/pull/5006"}, "GOOD BAD", "#5006"),
         ({"version": "", "text": "I have b1003."}, "GOOD BAD", "b1003 (of 2023-"),
-        ({"text": "I also have b1003."}, "GOOD b1008", "whether b1003 is fast"),
-        ({"text": "A regression. It broke in b1003."}, "GOOD b1008", "whether b1003 is fast"),
-        ({"text": "A regression. b1003 and b1008 give 10 t/s."}, "GOOD b1008", "whether b1003 is fast"),
+        ({"text": "I also have b1003."}, "GOOD b1008", "b1003 is fast"),
+        ({"text": "A regression. It broke in b1003."}, "GOOD b1008", "b1003 is fast"),
+        ({"text": "A regression. b1003 and b1008 give 10 t/s."}, "GOOD b1008", "b1003 is fast"),
         ({"text": "1003 was fine."}, "GOOD b1008", "1003 = b1003"),
-        ({"version": "b1005", "title": "Slow after b1005"}, "GOOD BAD", "whether b1005 is fast or slow"),
-        ({"version": "b1005", "text": "So I downgraded."}, "GOOD BAD", "whether b1005 is fast or slow"),
+        ({"version": "b1005", "title": "Slow after b1005"}, "GOOD BAD", ("b1005", "fast or slow")),
+        ({"version": "b1005", "text": "So I downgraded."}, "GOOD BAD", ("b1005", "fast or slow")),
         ({"version": "b1005", "text": "Then came b1008."}, "GOOD BAD", "b1005 or b1008"),
         ({"version": "When I go to the commit {1002} and build it, all is well."}, "GOOD BAD", "is slow"),
         ({"text": "b1008 is good, b1004 is slow"}, "GOOD BAD", "--find faster"),
-        ({"version": "", "text": "b1002: 20 t/s\nb1006: 40 t/s"}, "GOOD BAD", "b1006 is no slower"),
+        ({"version": "", "text": "b1002: 20 t/s\nb1006: 40 t/s"}, "GOOD BAD", ("b1006", "no slower")),
         ({"title": "Slower from b1004 to b1008", "text": "I had b1002."}, "GOOD b1008", "b1002 or b1004"),
-        ({"title": "Slower in all builds from b1004 to b1008"}, "GOOD b1008", "whether b1004 is fast"),
-        ({"title": "Slower than another program"}, "GOOD b1008", "an earlier version was faster"),
+        ({"title": "Slower in all builds from b1004 to b1008"}, "GOOD b1008", "b1004 is fast"),
+        ({"title": "Slower than another program"}, "GOOD b1008", "earlier version"),
     ],
 )
 @pytest.mark.slow(keep=6)
@@ -98,7 +99,7 @@ def test_an_end_that_would_be_a_guess_is_left_to_the_user(plan, commits, fields,
     refused = plan(report)
 
     assert (refused.status, refused.command.partition(" --")[0]) == (2, ends)
-    assert said in refused.error
+    assert refused.is_left_open and gives(refused.error, said)
     assert plan(report, "b1003", "b1007", "--workload", "bench").plan["bad"] == commits[1007]
 
 

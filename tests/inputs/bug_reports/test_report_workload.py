@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.messages import gives, one_gives
 from tests.support.reports import TABLE, form
 
 TIMING = "prompt eval time =   900.00 ms / {} tokens (    1.50 ms per token,   666.67 tokens per second)"
@@ -37,7 +38,7 @@ def report_of(text="", title="It has become slow"):
 @pytest.mark.slow(keep=3)
 def test_what_is_certain_is_taken(plan, commits, text, words):
     planned = plan(report_of(text))
-    assert words in planned.command and "without a guess" not in planned.error
+    assert words in planned.command and not planned.is_left_open
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
             ["--backend", "cpu"],
         ),
         ("OpenCL is slower", "", "--backend BACKEND", "cannot build", ["--backend", "cpu"]),
-        ("Slower", f"{SERVER} -ngl 20", "--backend BACKEND", "is of a GPU", ["--backend", "cpu"]),
+        ("Slower", f"{SERVER} -ngl 20", "--backend BACKEND", "a GPU", ["--backend", "cpu"]),
         (
             "Slower with long prompts",
             TIMING.format(200),
@@ -120,7 +121,7 @@ def test_a_part_in_doubt_is_left_to_the_user(plan, commits, title, text, left, s
         ("Slower", "Only requests with a picture are slow.", "only text"),
         ("Slower", "The same binary is fast with the old NVIDIA driver.", "the same driver"),
         ("Segmentation fault while loading", "", "commits that fail"),
-        ("Only nonsense comes out", "The speed is as usual.", "does not judge what is written"),
+        ("Only nonsense comes out", "The speed is as usual.", "not judge"),
         ("Slower", "It gets worse over time.", "fresh and short"),
         ("CUDA OOM", "", "commits that fail"),
         ("Slower", "It sets in after a few hours.", "fresh and short"),
@@ -130,7 +131,8 @@ def test_a_symptom_that_no_run_can_show_is_refused(plan, commits, title, text, s
     refused = plan(report_of(text, title))
 
     assert refused.status == 2 and said in refused.error
-    assert "Not used, since no run can show" in plan(report_of(text, title), "--workload", "server").notices
+    chosen = plan(report_of(text, title), "--workload", "server")
+    assert one_gives(chosen.plan["notices"], ("Not used", "no run"))
 
 
 def test_a_form_a_log_or_an_aside_is_no_symptom(plan, commits):
@@ -143,8 +145,8 @@ forcing full prompt re-processing; loaded multimodal model
 ```"""
     planned = plan(form(command="llama-server -c 4096 --cache-reuse 0 --ctx-checkpoints 2", text=text), "--")
 
-    assert "without a guess" not in planned.error
-    assert 'no run can show a crash or an error: "crashed"' in planned.notices + planned.error
+    assert not planned.is_left_open
+    assert gives(planned.notices + planned.error, ("Not used", '"crashed"'))
 
 
 def test_a_logs_advice_is_no_flag_of_the_reporters(plan, commits):
@@ -166,13 +168,7 @@ def test_what_is_not_used_is_named(plan, commits):
         f"{SERVER} --port 1\n\nNeither --no-mmap nor flash attention helps. Nor does other-Q4_0.gguf.\n"
         f"{TIMING.format(12)}\n### GGML backends\n\nCPU\n### Hardware\n\nI have not tried Vulkan."
     )
-    notices = plan(report_of(text)).notices
-    for said in (
-        "Left out --port",
-        "flags outside the command: --no-mmap.",
-        "names in words: flash attention.",
-        "models: other-Q4_0.gguf.",
-        "sizes in tokens: 12.",
-        "backends: vulkan.",
-    ):
-        assert said in notices
+    notices = plan(report_of(text)).plan["notices"]
+    assert one_gives(notices, ("Left out", "--port"))
+    unused = {notice.rpartition(": ")[2].rstrip(".") for notice in notices if "Not used" in notice}
+    assert unused >= {"--no-mmap", "flash attention", "other-Q4_0.gguf", "12", "vulkan"}

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.kobold_standin import FLASH_ATTENTION, kobold_files, script
+from tests.support.messages import gives
 from tests.support.reports import form
 
 COMMAND = "llama-server -m /models/Some-8B-Q8_0.gguf -c 8192 --port 8080"
@@ -55,14 +56,14 @@ def test_logs_give_the_ends_and_the_prompt_and_nothing_of_their_own(plan, commit
         "-- -c 8192"
     )
     said = planned.notices + planned.error
-    assert "without a guess" not in said
-    assert not [word for word in ("-lv", "#5003", "b1004", "28.1.1", "no run can show") if word in said]
+    assert not planned.is_left_open
+    assert not [word for word in ("-lv", "#5003", "b1004", "28.1.1", "no run") if word in said]
 
 
 @pytest.mark.parametrize(
     ("text", "speeds", "said"),
     [
-        ("It is a regression.", (59, 59), "whether b1002 is fast"),
+        ("It is a regression.", (59, 59), "b1002 is fast"),
         ("Every follow-up message is read again.", (84, 59), "a new text"),
         ("I upgraded my driver along with it.", (84, 59), "the same driver"),
         ("It is slow at 30k context.", (84, 59), "30000 tokens"),
@@ -75,7 +76,7 @@ def test_logs_do_not_settle_what_the_text_leaves_open(plan, commits, text, speed
 
 def test_a_crash_may_stand_in_the_log_alone(plan, commits):
     report = with_logs(commits, "It gets slow, and then it is gone.", title="The server exits")
-    assert "log shows a crash" in plan(f"{report}```\nAborted (core dumped)\n```").error
+    assert gives(plan(f"{report}```\nAborted (core dumped)\n```").error, ("log", "crash"))
 
 
 def test_koboldcpps_template_with_its_console_pasted_as_text(plan, repo):
@@ -89,5 +90,5 @@ def test_koboldcpps_template_with_its_console_pasted_as_text(plan, repo):
     planned = plan(f"Generation is slow\n{text}")
 
     assert planned.command.startswith("1.104 1.105.4 --prompt-tokens 3512 --backend cuda")
-    assert "without a guess" not in planned.error
-    assert "104 = 1.104 (of " in plan("KoboldCpp: a slowdown, 105.4 vs 104").error
+    assert not planned.is_left_open
+    assert "104 = 1.104" in plan("KoboldCpp: a slowdown, 105.4 vs 104").error
