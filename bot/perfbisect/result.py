@@ -161,7 +161,7 @@ class Explanation(ResultModel):
 
     @property
     def has_lines(self) -> bool:
-        """Whether it has responsible lines that are worth posting."""
+        """Return whether it has responsible lines that are worth posting."""
         return bool(self.hunks and self.lines and self.lines.status == "yes" and not self.unfinished)
 
 
@@ -393,7 +393,7 @@ class TargetResult(ResultModel):
 
     @property
     def output_differs(self) -> bool:
-        """Whether a check that found no slowdown found another output."""
+        """Return whether a check that found no slowdown found another output."""
         return bool(self.same_output and self.same_output.status == "no")
 
     @property
@@ -437,7 +437,7 @@ class Result(ResultModel):
 
     @property
     def runs_a_model(self) -> bool:
-        """Whether --model, --sweep and --releases may be advised. Otherwise they are refused."""
+        """Return whether --model, --sweep and --releases may be advised. Otherwise they are refused."""
         if self.project == "custom":
             return False
         return not any(target.workload.startswith(OPS) for target in self.targets)

@@ -13,6 +13,7 @@ import pytest
 from perfbisect.errors import FailureKind
 from perfbisect.journal import schema
 from perfbisect.journal.journal import BuiltVariant, Experiment, Journal
+from perfbisect.search.records import Trial
 from perfbisect.system.home import home
 from tests.journal.test_migration import KILLED_AT, sql
 from tests.release.scene import HERE
@@ -63,6 +64,10 @@ def trials_of_rounds():
     return [stored.trial_id for stored in upgraded(Journal.rounds)]
 
 
+def abandoned_trials():
+    return [Trial(**terms).is_abandoned for terms in upgraded(Journal.trials).values()]
+
+
 def test_builds_keep_their_failures_their_equals_and_their_assets(old):
     old.answer("build a b", [None, None])
     old.answer("identical a b", False)
@@ -108,6 +113,7 @@ def test_the_only_trial_of_a_pair_gets_its_block_and_its_rounds(old):
 
     assert trials_of_rounds() == [None, 1, 1, 1, 1, 1, 2]
     assert [terms["block"] for terms in upgraded(Journal.trials).values()] == [list("baab"), list("bccb")]
+    assert abandoned_trials() == [False, False]
 
 
 def test_rounds_that_may_be_older_than_a_trial_count_for_none(old):
@@ -116,7 +122,7 @@ def test_rounds_that_may_be_older_than_a_trial_count_for_none(old):
     old.trial("a", "b", metric="time")
     old.round("confirm", "a", "b")
     assert trials_of_rounds() == [None, None]
-    assert len(upgraded(Journal.trials)) == 2
+    assert abandoned_trials() == [True, True]
 
 
 def test_a_block_that_lacks_a_launch_counts_for_no_trial(old):
@@ -127,6 +133,7 @@ def test_a_block_that_lacks_a_launch_counts_for_no_trial(old):
     old.round("confirm", "a", "b")
     assert trials_of_rounds() == [None] * 4
     assert "block" not in upgraded(Journal.trials)[1]
+    assert abandoned_trials() == [True]
 
 
 def test_only_arguments_beyond_a_variants_own_make_a_round_short(old):

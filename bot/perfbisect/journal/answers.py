@@ -155,6 +155,7 @@ def _link_trials(
     """Give each confirming round its trial, where there can be no doubt which one that is.
 
     A trial was stored before its first round. So if a pair has only one, all of its rounds came after it.
+    Any other trial is abandoned: beginning it again without its rounds would spend its alpha twice.
     """
     trials = defaultdict(list)
     for trial_id, text in db.execute(
@@ -167,18 +168,22 @@ def _link_trials(
     blocks = _blocks(answers, confirming)
     for pair, own_trials in trials.items():
         own_blocks = [block for block in blocks if set(block.order) == pair]
-        if len(own_trials) > 1 or len(own_blocks) > 1:
+        linked = [each.id for each in confirming if each.args.keys() == pair]
+        is_ambiguous = len(own_trials) > 1 or len(own_blocks) > 1
+        if is_ambiguous or not all(block.precedes(linked) for block in own_blocks):
+            for trial_id, terms in own_trials:
+                _set_terms(db, trial_id, terms | {"is_abandoned": True})
             continue
         [(trial_id, terms)] = own_trials
-        linked = [each.id for each in confirming if each.args.keys() == pair]
         if own_blocks:
             [block] = own_blocks
-            if not block.precedes(linked):
-                continue
             linked += block.round_ids
-            text = json.dumps(terms | {"block": block.order})
-            db.execute("UPDATE trials SET terms = ? WHERE id = ?", (text, trial_id))
+            _set_terms(db, trial_id, terms | {"block": block.order})
         db.executemany("UPDATE rounds SET trial = ? WHERE id = ?", [(trial_id, each) for each in linked])
+
+
+def _set_terms(db: sqlite3.Connection, trial_id: int, terms: dict[str, Any]) -> None:
+    db.execute("UPDATE trials SET terms = ? WHERE id = ?", (json.dumps(terms), trial_id))
 
 
 class _Block(NamedTuple):

@@ -52,7 +52,7 @@ class Recheck:
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether a check has begun, and has neither confirmed nor refuted the stored launches."""
+        """Return whether a check has begun, and has neither confirmed nor refuted the stored launches."""
         return self._journal.is_marked(self._progress.target_run_id, "recheck")
 
     @contextmanager
