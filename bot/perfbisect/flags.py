@@ -58,7 +58,7 @@ def words_of(flags: Iterable[Flag]) -> tuple[str, ...]:
     return tuple(words)
 
 
-class Subject(Enum):
+class FlagTopic(Enum):
     """What a flag is about, in terms that hold for every program that runs a language model."""
 
     BATCH_SIZE = auto()
@@ -91,7 +91,7 @@ class KnownFlag:
     in_comment: str | None = None
     _: KW_ONLY
     family: str = ""  # a pattern of further flags that this row describes, none of which a comment may pass
-    about: Subject | None = None
+    about: FlagTopic | None = None
     setting: str = ""  # what a launch's settings call it
     is_essential: bool = False  # other code runs without it, so a run that leaves it out proves nothing
     takes_words: bool = False  # many words after it are still its values, and no sentence
@@ -148,7 +148,7 @@ class FlagTable(Generic[_Row]):
         """Return the flag's own row and those of its families."""
         return [row for row in self.rows if row.describes(flag)]
 
-    def is_about(self, flag: str, *subjects: Subject) -> bool:
+    def is_about(self, flag: str, *subjects: FlagTopic) -> bool:
         """Return whether the flag is about any of these subjects."""
         return any(row.about in subjects for row in self.describing(flag))
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from perfbisect.result import Commit, News, OpenSpan, Result, ResultModel
 
 
-class Level(ResultModel):
+class SeriesPoint(ResultModel):
     """A metric on its series' own scale, which is that of the first pass, carried on by paired launches."""
 
     metric: str
@@ -39,7 +39,7 @@ class Pass(ResultModel):
     facts: dict[str, str] = Field(default_factory=dict)  # They say what has changed in the set-up.
     measured: str | None = None  # `levels` are those of this commit.
     commit: Commit | None = None
-    levels: list[Level] = Field(default_factory=list)
+    levels: list[SeriesPoint] = Field(default_factory=list)
     config_name: str = ""  # This is the file's name, without its folder.
     benchmark: str = ""  # This is a digest of the config's build and workload.
     follows: str = ""  # A first pass may start from the last commit that this other watch judged.

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from perfbisect.errors import BadInput
 from perfbisect.models import twins
-from perfbisect.models.header import Header, Tensor, Value, read_header
+from perfbisect.models.header import Header, HeaderValue, Tensor, read_header
 from perfbisect.models.tensor_types import TYPES
 from perfbisect.models.twins import twin_header, without_notes
 from perfbisect.models.weights import RandomWeights
@@ -26,7 +26,9 @@ from tests.support.messages import gives
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 NUMBERS = st.integers(0, 2**31 - 1)
 SCALARS = (NUMBERS, st.floats(width=32, allow_nan=False), st.text(max_size=8))
-VALUES = st.one_of(*SCALARS, *(st.lists(each, min_size=1, max_size=5) for each in SCALARS)).map(Value.of)
+VALUES = st.one_of(*SCALARS, *(st.lists(each, min_size=1, max_size=5) for each in SCALARS)).map(
+    HeaderValue.of
+)
 TENSORS = st.builds(
     Tensor,
     st.text(max_size=8),
@@ -41,10 +43,10 @@ KEYS = st.sampled_from(
 )
 SOUND = Header(
     {
-        "general.architecture": Value.of("llama"),
-        "llama.block_count": Value.of(2),
-        "llama.attention.head_count_kv": Value.of([0, 2]),
-        "tokenizer.ggml.tokens": Value.of(["a", "bc"]),
+        "general.architecture": HeaderValue.of("llama"),
+        "llama.block_count": HeaderValue.of(2),
+        "llama.attention.head_count_kv": HeaderValue.of([0, 2]),
+        "tokenizer.ggml.tokens": HeaderValue.of(["a", "bc"]),
     },
     [Tensor(name, (256, 2), 12) for name in ("output.weight", "blk.0.ssm_in.weight", "blk.1.attn_q.weight")],
     "llama",
@@ -91,7 +93,7 @@ def test_any_damage_is_refused_or_harmless(edits):
 
 
 @settings(SEEDED, max_examples=300)
-@given(st.dictionaries(KEYS, st.one_of(VALUES, st.integers(0, 3).map(Value.of))))
+@given(st.dictionaries(KEYS, st.one_of(VALUES, st.integers(0, 3).map(HeaderValue.of))))
 def test_any_value_under_a_key_that_is_used_is_refused_or_harmless(odd):
     header = parse(b"".join(replace(SOUND, metadata=SOUND.metadata | odd).encoded()))
     assert header.metadata.items() >= odd.items()

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from perfbisect.models.generated import QUANTS, SHAPES, WORDS
-from perfbisect.models.header import Header, Tensor, Value
+from perfbisect.models.header import Header, HeaderValue, Tensor
 from perfbisect.models.tensor_types import TYPE_NUMBERS, TYPES
 from perfbisect.models.weights import RandomWeights
 from tests.support import ggufs
@@ -30,7 +30,7 @@ def model(cli):
 
 def values(name, shape, kind, **metadata):
     tensor = Tensor(name, shape, TYPE_NUMBERS[kind])
-    header = Header({key: Value.of(value) for key, value in metadata.items()}, [tensor], "llama")
+    header = Header({key: HeaderValue.of(value) for key, value in metadata.items()}, [tensor], "llama")
     data = np.concatenate(list(RandomWeights(header).of(tensor)))
     if kind == "I32":
         return data.view("<i4").reshape(shape[::-1])

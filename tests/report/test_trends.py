@@ -4,13 +4,15 @@ import re
 
 from perfbisect.report.html import render_trends
 from perfbisect.result import Commit, News
-from perfbisect.series import Level, Pass
+from perfbisect.series import Pass, SeriesPoint
 from tests.support import results
 from tests.support.results import CULPRIT, sha
 
 
 def watch_pass(number, speed, **more):
-    level = Level(metric="tg128", unit="t/s", better="higher", value=speed, interval=(speed - 1, speed + 1))
+    level = SeriesPoint(
+        metric="tg128", unit="t/s", better="higher", value=speed, interval=(speed - 1, speed + 1)
+    )
     commit = Commit(subject="A change", date=f"2024-01-{number % 28 + 1:02}", label=f"b{number}")
     ends = dict.fromkeys(("start", "tip", "anchor", "measured"), sha(number))
     return Pass(

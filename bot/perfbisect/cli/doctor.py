@@ -42,7 +42,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class MachineDifferences:
     """How this machine differs from a target of another, which has this name."""
 
     name: str
@@ -50,13 +50,13 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Examination:
+class TargetHealth:
     """What doctor has found of one target, as --json prints it."""
 
     name: str
     machine: dict[str, str]
     checks: list[Diagnosis]
-    against: list[Comparison]
+    against: list[MachineDifferences]
 
     @property
     def is_ready(self) -> bool:
@@ -95,24 +95,26 @@ def _read_machines(path: Path) -> list[SavedTarget]:
     return described
 
 
-def _examine(config: Config, target: Target, others: Sequence[SavedTarget], *, compiles: bool) -> Examination:
+def _examine(
+    config: Config, target: Target, others: Sequence[SavedTarget], *, compiles: bool
+) -> TargetHealth:
     machine = describe_machine(target)
     checks = [*check_building(config, target, compiles=compiles), *check_timing(target)]
     # A target is compared with the one of its own name, or else with all.
     namesakes = [other for other in others if other.name == target.name]
     comparisons = [_compare(machine, other) for other in namesakes or others]
-    return Examination(target.name, machine, checks, comparisons)
+    return TargetHealth(target.name, machine, checks, comparisons)
 
 
-def _compare(machine: dict[str, str], other: SavedTarget) -> Comparison:
+def _compare(machine: dict[str, str], other: SavedTarget) -> MachineDifferences:
     differences = []
     for fact in machine | other.machine:
         if machine.get(fact) != other.machine.get(fact):
             differences.append(Difference(fact, machine.get(fact), other.machine.get(fact)))
-    return Comparison(other.name, differences)
+    return MachineDifferences(other.name, differences)
 
 
-def _print_examination(examination: Examination, console: Console) -> None:
+def _print_examination(examination: TargetHealth, console: Console) -> None:
     console.print(_text(f"Target {examination.name}", "bold"))
     facts = [[_text(fact, "dim"), _text(value)] for fact, value in examination.machine.items()]
     console.print(_grid(facts), "")
@@ -132,7 +134,7 @@ def _check_row(check: Diagnosis) -> list[Text]:
     return [_text(check.status, _STYLES[check.status]), _text(check.topic), _text(finding)]
 
 
-def _verdict(examination: Examination, *, releases: bool) -> str:
+def _verdict(examination: TargetHealth, *, releases: bool) -> str:
     if examination.is_ready:
         work = "run releases" if releases else "build and run"
         return f"Target {examination.name} can {work}."

@@ -10,7 +10,7 @@ from perfbisect.flags import is_flag, split_flags, words_of
 from perfbisect.github.issues import names_an_issue, read_issue
 from perfbisect.github.trust import allowed_tips
 from perfbisect.inputs.mentions import split_range
-from perfbisect.inputs.report_reading import OwnWords, Reading
+from perfbisect.inputs.report_reading import OwnWords, ReportReading
 from perfbisect.inputs.report_text import MAX_BYTES
 from perfbisect.options import Options, field_name
 from perfbisect.projects.kinds import read_command
@@ -22,7 +22,7 @@ from perfbisect.system.secrets import shown_command
 
 def command_from_report(
     words: Sequence[str], operands: Sequence[str], options: Options, config: Config
-) -> tuple[list[str], Reading]:
+) -> tuple[list[str], ReportReading]:
     """Return the words of the command without `--from`, and how the report was read.
 
     Raises `BadInput`, with the command to complete, if a part of it would be a guess.
@@ -59,7 +59,7 @@ def _load_report(source: str) -> tuple[str, str | None]:
     return read_input_text(path or Path(source), "report", MAX_BYTES), None
 
 
-def _combined_command(words: Sequence[str], own: OwnWords, reading: Reading) -> list[str]:
+def _combined_command(words: Sequence[str], own: OwnWords, reading: ReportReading) -> list[str]:
     own_words = _without_from(words)
     command = []
     if own_words and own_words[0] in ("run", "plan"):

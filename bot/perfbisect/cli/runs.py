@@ -181,7 +181,7 @@ class StepSummary(BaseModel):
     upstream: list["StepSummary"]
 
 
-class OpenSpan(BaseModel):
+class RemainingSpan(BaseModel):
     good: NamedCommit
     bad: NamedCommit
 
@@ -198,7 +198,7 @@ class RunSummary(BaseModel):
     culprits: list[StepSummary] = Field(default_factory=list)
     changes: list[TargetChange] = Field(default_factory=list)  # These compare the two ends.
     models: list[Model] = Field(default_factory=list)
-    remaining: list[OpenSpan] = Field(default_factory=list)
+    remaining: list[RemainingSpan] = Field(default_factory=list)
     errors: dict[str, str] = Field(default_factory=dict)  # The keys are targets.
 
 
@@ -234,7 +234,9 @@ def _add_result(summary: RunSummary, result: Result) -> None:
         if target.model and target.model not in summary.models:
             summary.models.append(target.model)
         for span in target.remaining:
-            open_span = OpenSpan(good=_named_commit(span.good, result), bad=_named_commit(span.bad, result))
+            open_span = RemainingSpan(
+                good=_named_commit(span.good, result), bad=_named_commit(span.bad, result)
+            )
             if open_span not in summary.remaining:
                 summary.remaining.append(open_span)
         if target.error:

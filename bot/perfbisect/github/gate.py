@@ -37,7 +37,7 @@ from perfbisect.github.issues import IssueThread, issue_text
 from perfbisect.github.plan import JobPlan, job_matrix, make_job_plan, served_targets
 from perfbisect.github.trust import NotAccepted, allowed_tips
 from perfbisect.github_client import ApiError, GitHubClient
-from perfbisect.inputs.report_reading import OwnWords, Reading
+from perfbisect.inputs.report_reading import OwnWords, ReportReading
 from perfbisect.options import Backend
 from perfbisect.projects.reports import read_report
 from perfbisect.quantities import format_duration, plural
@@ -237,7 +237,7 @@ def _suggest(thread: IssueThread, trigger: Trigger, config: Config) -> str:
     return "\n\n".join([*paragraphs, fence(comment), _bullets(reading.notices)])
 
 
-def _take_targets(reading: Reading, config: Config) -> list[str]:
+def _take_targets(reading: ReportReading, config: Config) -> list[str]:
     """Take the backend and the devices out of a reading, since a comment names targets in their place."""
     backend = reading.options.pop("--backend", None)
     devices = reading.options.pop("--devices", None)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import get_args
 
-from perfbisect.flags import Flag, Subject
+from perfbisect.flags import Flag, FlagTopic
 from perfbisect.git.naming import Spelling
 from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.packages import backend_of_packages
-from perfbisect.inputs.report_figures import Table
-from perfbisect.inputs.report_reading import OwnWords, Reading
+from perfbisect.inputs.report_figures import ReportedTable
+from perfbisect.inputs.report_reading import OwnWords, ReportReading
 from perfbisect.inputs.report_text import Field, ReportText
 from perfbisect.options import Backend
 
@@ -66,11 +66,11 @@ _NO_LAYERS = re.compile(r"(ngl|gpu.?layers)[ =]+0\b")
 
 def read_backend(
     report: ReportText,
-    tables: Sequence[Table],
+    tables: Sequence[ReportedTable],
     flags: Sequence[Flag],
     spellings: Sequence[Spelling],
     own: OwnWords,
-    reading: Reading,
+    reading: ReportReading,
 ) -> None:
     """Set --backend if the report leaves one that perfbisect can build, and doubt it if it may need a GPU."""
     sources = _Sources(report, tables, flags, spellings)
@@ -95,7 +95,7 @@ def read_backend(
     reading.doubt_option("--backend", "BACKEND", f"{reason} Give --backend or --target.")
 
 
-def check_gpus(report: ReportText, own: OwnWords, reading: Reading) -> None:
+def check_gpus(report: ReportText, own: OwnWords, reading: ReportReading) -> None:
     """Doubt the devices if the report says that it takes several GPUs."""
     several = _SEVERAL_GPUS.search(report.conditions)
     if several and not own.options.devices and not own.options.target:
@@ -111,7 +111,7 @@ class _Sources:
     def __init__(
         self,
         report: ReportText,
-        tables: Sequence[Table],
+        tables: Sequence[ReportedTable],
         flags: Sequence[Flag],
         spellings: Sequence[Spelling],
     ) -> None:
@@ -149,7 +149,7 @@ class _Sources:
         tables = self._report.vocabulary.flag_tables
         counts = set()
         for flag in self._flags:
-            if flag.values and any(table.is_about(flag.name, Subject.GPU_LAYERS) for table in tables):
+            if flag.values and any(table.is_about(flag.name, FlagTopic.GPU_LAYERS) for table in tables):
                 counts.add(flag.values[0])
         return counts
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from perfbisect.inputs.lookup import any_of
-from perfbisect.inputs.report_reading import OwnWords, Reading
+from perfbisect.inputs.report_reading import OwnWords, ReportReading
 from perfbisect.inputs.report_text import ReportText, Vocabulary, without_ruled_out
 
 
@@ -95,7 +95,7 @@ _TITLES_OF_METRICS = {
 }
 
 
-def read_complaint(report: ReportText, own: OwnWords, reading: Reading) -> None:
+def read_complaint(report: ReportText, own: OwnWords, reading: ReportReading) -> None:
     """Refuse a complaint that no run can show, and set --metric if the title is about loading or memory."""
     # Whoever gives a workload or a metric has chosen what to measure, whatever the report is about.
     is_chosen = bool(own.options.workload or own.options.metric or own.has_command)
@@ -129,7 +129,7 @@ def _symptoms(vocabulary: Vocabulary) -> Iterator[_Symptom]:
     )
 
 
-def _read_symptoms(report: ReportText, reading: Reading, *, is_chosen: bool) -> list[str]:
+def _read_symptoms(report: ReportText, reading: ReportReading, *, is_chosen: bool) -> list[str]:
     """Return a reason to refuse for each symptom that the report is about, and add notices of the others."""
     title = report.title.lower()
     reasons = []
@@ -191,7 +191,7 @@ def _metric_in_title(title: str) -> str | None:
     return metric
 
 
-def _read_metric(metric: str, report: ReportText, own: OwnWords, reading: Reading) -> None:
+def _read_metric(metric: str, report: ReportText, own: OwnWords, reading: ReportReading) -> None:
     if problem := _problem_with_metric(metric, report, own, reading):
         reason = f"The title is about {metric}, {problem}. Give --metric, or --workload to measure speed."
         reading.doubt_option("--metric", "METRIC", reason)
@@ -200,7 +200,9 @@ def _read_metric(metric: str, report: ReportText, own: OwnWords, reading: Readin
         reading.notices.append(f"The title is about {metric}, so that is what is bisected.")
 
 
-def _problem_with_metric(metric: str, report: ReportText, own: OwnWords, reading: Reading) -> str | None:
+def _problem_with_metric(
+    metric: str, report: ReportText, own: OwnWords, reading: ReportReading
+) -> str | None:
     """Return the end of a sentence that says why the title's metric is in doubt, or None if it is not."""
     backend = own.options.backend or reading.options.get("--backend")
     if metric == "load_time":

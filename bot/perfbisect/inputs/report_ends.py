@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.mentions import Form, ReportMention
 from perfbisect.inputs.report_figures import Speeds, speeds_in_logs
-from perfbisect.inputs.report_reading import Reading, listed
+from perfbisect.inputs.report_reading import ReportReading, listed
 from perfbisect.inputs.report_text import Field, ReportText
 from perfbisect.inputs.report_versions import (
     BLAME,
@@ -69,7 +69,7 @@ class EndsReader:
         self._written = written
         self._labels = labels_in(report, named)
 
-    def read(self, reading: Reading) -> Ends:
+    def read(self, reading: ReportReading) -> Ends:
         """Put the ends into the reading, or placeholders and the reason for them."""
         ends = _Evidence(self._report, self._named, self._labels, self._measured).ends()
         ends = self._unless_repackaged(ends)
@@ -92,7 +92,7 @@ class EndsReader:
             reading.notices.append("The report names no version that is surely fast, so one is looked for.")
         return ends
 
-    def name_unused_versions(self, ends: Ends, reading: Reading) -> None:
+    def name_unused_versions(self, ends: Ends, reading: ReportReading) -> None:
         # A refusal has named the known ones already.
         if not ends.doubt:
             unused = [version for version in self._candidates() if version not in (ends.good, ends.bad)]

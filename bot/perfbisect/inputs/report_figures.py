@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 
 from perfbisect.inputs.mentions import Form
-from perfbisect.inputs.report_reading import Reading
+from perfbisect.inputs.report_reading import ReportReading
 from perfbisect.inputs.report_text import ReportText, Vocabulary
 from perfbisect.inputs.report_versions import LINES_TO_A_CAPTION, Version
 from perfbisect.result import Reported
@@ -25,7 +25,7 @@ Speeds = dict[Version, dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportedRow:
     test: str  # This is as it was printed, such as "pp 512" or "tg128 @ d4096".
     speed: float
     model: str | None = None
@@ -34,10 +34,10 @@ class Row:
 
 
 @dataclass
-class Table:
+class ReportedTable:
     first_line: int
     last_line: int
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ReportedRow] = field(default_factory=list)
 
     def speeds(self) -> dict[str, float]:
         """Return the speeds under the names that a run gives them: the test, and the settings that vary."""
@@ -52,12 +52,12 @@ class Table:
         return speeds
 
 
-def within_limits(tables: Sequence[Table]) -> list[Table]:
+def within_limits(tables: Sequence[ReportedTable]) -> list[ReportedTable]:
     """Return the first tables with their first rows, and none that is empty."""
     return [replace(table, rows=table.rows[:_MOST_ROWS]) for table in tables[:_MOST_TABLES] if table.rows]
 
 
-def of_first_model(tables: Sequence[Table]) -> list[Table]:
+def of_first_model(tables: Sequence[ReportedTable]) -> list[ReportedTable]:
     """Return the tables without the rows of other models, since a run has one model."""
     if not tables:
         return []
@@ -69,7 +69,9 @@ def of_first_model(tables: Sequence[Table]) -> list[Table]:
     return kept
 
 
-def speeds_in_tables(report: ReportText, tables: Sequence[Table], versions: Sequence[Version]) -> Speeds:
+def speeds_in_tables(
+    report: ReportText, tables: Sequence[ReportedTable], versions: Sequence[Version]
+) -> Speeds:
     """Return the speeds of each version that a build line or a caption gives a table to."""
     on_line = defaultdict[int, set[Version]](set)
     for version in versions:
@@ -91,7 +93,7 @@ def speeds_in_tables(report: ReportText, tables: Sequence[Table], versions: Sequ
 
 
 def _owner_by_build_line(
-    report: ReportText, table: Table, on_line: Mapping[int, set[Version]]
+    report: ReportText, table: ReportedTable, on_line: Mapping[int, set[Version]]
 ) -> Version | None:
     start = table.last_line + 1
     for number, line in enumerate(report.lines[start : start + _LINES_TO_A_BUILD_LINE], start):
@@ -101,7 +103,10 @@ def _owner_by_build_line(
 
 
 def _owner_by_caption(
-    report: ReportText, table: Table, tables: Sequence[Table], on_line: Mapping[int, set[Version]]
+    report: ReportText,
+    table: ReportedTable,
+    tables: Sequence[ReportedTable],
+    on_line: Mapping[int, set[Version]],
 ) -> Version | None:
     """Return the version on the nearest line above, if that is short and no sentence stands between."""
     start = table.first_line
@@ -158,7 +163,11 @@ def _timing_in(text: str, vocabulary: Vocabulary) -> tuple[str, float] | None:
 
 
 def read_figures(
-    tables: Sequence[Table], measured: Speeds, good: Version | None, bad: Version | None, reading: Reading
+    tables: Sequence[ReportedTable],
+    measured: Speeds,
+    good: Version | None,
+    bad: Version | None,
+    reading: ReportReading,
 ) -> None:
     """Add the speeds of the two ends to the reading, and a notice if the tables hold others."""
     before = measured.get(good, {}) if good else {}

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from perfbisect.flags import words_of
 from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.pasted_command import file_name
-from perfbisect.inputs.report_figures import Table
-from perfbisect.inputs.report_reading import OwnWords, Reading, listed
+from perfbisect.inputs.report_figures import ReportedTable
+from perfbisect.inputs.report_reading import OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import Field, ReportText
-from perfbisect.inputs.report_workload import Invocation
+from perfbisect.inputs.report_workload import ReportedCommand
 from perfbisect.models.choice import TargetMemory, choose_model
 from perfbisect.models.file_names import has_experts, quantisations_in
 from perfbisect.models.generated import GENERATED, generated_like, lookalike
@@ -52,11 +52,11 @@ class _NoStandIn(Exception):
 
 def read_model(
     report: ReportText,
-    invocation: Invocation,
-    tables: Sequence[Table],
+    invocation: ReportedCommand,
+    tables: Sequence[ReportedTable],
     configured: Mapping[str, str],
     own: OwnWords,
-    reading: Reading,
+    reading: ReportReading,
 ) -> None:
     """Set --model to an entry of `configured`, the config's models, or to a generated one, or doubt it."""
     sources = _names_by_source(report, invocation, tables)
@@ -96,7 +96,7 @@ def read_model(
 
 
 def check_stand_in(
-    ends: Sequence[str], lacked_by: Callable[[str, Header], str | None], reading: Reading
+    ends: Sequence[str], lacked_by: Callable[[str, Header], str | None], reading: ReportReading
 ) -> None:
     """Doubt a generated model that an end cannot load. Another kind would be another experiment."""
     stand_in = reading.options.get("--model", "")
@@ -112,7 +112,9 @@ def check_stand_in(
             return
 
 
-def _names_by_source(report: ReportText, invocation: Invocation, tables: Sequence[Table]) -> list[list[str]]:
+def _names_by_source(
+    report: ReportText, invocation: ReportedCommand, tables: Sequence[ReportedTable]
+) -> list[list[str]]:
     """Return the names in each source that has any, made safe to show. The surest source comes first."""
     printed = []
     for pattern in report.vocabulary.printed_models:
@@ -149,7 +151,7 @@ def _names_in_the_form(report: ReportText) -> list[str]:
 
 
 def _surely_affected(
-    report: ReportText, names: list[str], tables: Sequence[Table], reading: Reading
+    report: ReportText, names: list[str], tables: Sequence[ReportedTable], reading: ReportReading
 ) -> str | None:
     """Return one of several models that is surely affected. Another may be there for contrast."""
     has_dropped = any(
@@ -227,7 +229,7 @@ def _may_have_experts(report: ReportText, names: list[str], all_names: list[str]
     return comes_in_parts or has_experts(report.prose) or any(map(has_experts, all_names))
 
 
-def _hub_name(report: ReportText, invocation: Invocation) -> str:
+def _hub_name(report: ReportText, invocation: ReportedCommand) -> str:
     """Return the model's name on Hugging Face, for the user to choose if they will."""
     for model in invocation.models:
         if _HUB_NAME.fullmatch(model):

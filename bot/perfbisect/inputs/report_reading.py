@@ -21,7 +21,7 @@ class OwnWords:
 
 
 @dataclass
-class Reading:
+class ReportReading:
     """The command that a report stands for. A part in doubt has a placeholder in capitals."""
 
     versions: list[str] = field(default_factory=list)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from perfbisect.flags import Flag, Subject, split_flags
+from perfbisect.flags import Flag, FlagTopic, split_flags
 from perfbisect.inputs.lookup import any_of
-from perfbisect.inputs.report_reading import OwnWords, Reading, listed
+from perfbisect.inputs.report_reading import OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import ReportText, without_ruled_out
-from perfbisect.inputs.report_workload import Invocation, ProjectReader
+from perfbisect.inputs.report_workload import ProjectReader, ReportedCommand
 
 _COUNT = r"(?<![\w.,])(\d{1,3}(?:,\d{3})+|\d{3,7}|\d{1,4}(?:\.\d)? ?k)(?![a-z\d])\+?"
 _SIZE_OF_A_PROMPT = (
@@ -40,7 +40,9 @@ _MOST_GENERATED = 2048
 _RATIO_OF_ALIKE_SIZES = 0.85
 
 
-def read_prompt_length(report: ReportText, invocation: Invocation, own: OwnWords, reading: Reading) -> None:
+def read_prompt_length(
+    report: ReportText, invocation: ReportedCommand, own: OwnWords, reading: ReportReading
+) -> None:
     """Set --prompt-tokens if the report's sizes agree on it, or doubt it if they hint at a long prompt."""
     flags = split_flags(reading.args)
     vocabulary = report.vocabulary
@@ -111,7 +113,9 @@ def _fits_the_words(size: int, report: ReportText) -> bool:
     return not _LONG_PROMPT.search(report.prose.lower())
 
 
-def _hint_at_a_long_prompt(report: ReportText, invocation: Invocation, long_sizes: list[int]) -> str | None:
+def _hint_at_a_long_prompt(
+    report: ReportText, invocation: ReportedCommand, long_sizes: list[int]
+) -> str | None:
     """Return what suggests a prompt that is longer than the default, or None if nothing does."""
     if long_sizes:
         return f"{listed(map(str, long_sizes))} tokens"
@@ -162,7 +166,7 @@ class _Feature:
     """Something that a report may name in words, and that a run then has to have."""
 
     words: str
-    subjects: tuple[Subject, ...] = ()  # A flag about any of these stands for it.
+    subjects: tuple[FlagTopic, ...] = ()  # A flag about any of these stands for it.
     option: str = ""  # Otherwise only this option of perfbisect's does.
     placeholder: str = ""
     is_minor: bool = False  # Many name it in passing, so it counts only in a complaint.
@@ -170,30 +174,30 @@ class _Feature:
 
 _FLAG_OR_FILE = re.compile(r"(?<!\w)--?[a-z][\w-]*|(?<!\S)\S{0,200}(?:gguf|\db-)\S*")
 _FEATURES = (
-    _Feature(r"flash[ _-]?att\w+|fa|fattn", (Subject.FLASH_ATTENTION,)),
+    _Feature(r"flash[ _-]?att\w+|fa|fattn", (FlagTopic.FLASH_ATTENTION,)),
     _Feature(
         r"(quanti[sz]ed|i?q\d\w*) (kv|k|v)|(kv|cache)[ -](cache )?(quant\w*|types?|i?q\d\w*)",
-        (Subject.CACHE_TYPE,),
+        (FlagTopic.CACHE_TYPE,),
     ),
-    _Feature(r"speculati\w+|draft\w*|mtp|eagle\d?|dflash|n-?gram", (Subject.SPECULATION,)),
-    _Feature(r"row[ -]?split|split[ -]mode|tensor[ -]parallel\w*", (Subject.SPLIT_MODE,)),
+    _Feature(r"speculati\w+|draft\w*|mtp|eagle\d?|dflash|n-?gram", (FlagTopic.SPECULATION,)),
+    _Feature(r"row[ -]?split|split[ -]mode|tensor[ -]parallel\w*", (FlagTopic.SPLIT_MODE,)),
     _Feature(
         r"partial\w* (gpu )?offload\w*|(cpu|expert|moe)[ -]offload\w*|offload\w* to (the )?(cpu|ram)",
-        (Subject.GPU_LAYERS, Subject.EXPERTS_ON_CPU, Subject.TENSOR_PLACEMENT),
+        (FlagTopic.GPU_LAYERS, FlagTopic.EXPERTS_ON_CPU, FlagTopic.TENSOR_PLACEMENT),
     ),
-    _Feature(r"mmap|mlock|direct[ -]?io", (Subject.LOADING,), is_minor=True),
-    _Feature(r"\d+ (gpu )?layers|gpu layers", (Subject.GPU_LAYERS,)),
+    _Feature(r"mmap|mlock|direct[ -]?io", (FlagTopic.LOADING,), is_minor=True),
+    _Feature(r"\d+ (gpu )?layers|gpu layers", (FlagTopic.GPU_LAYERS,)),
     _Feature(
         r"(?<!cores )(?<!cores, )(?<!cores/)\d+ threads|threads? ?[:=] ?\d+",
-        (Subject.THREADS,),
+        (FlagTopic.THREADS,),
         is_minor=True,
     ),
-    _Feature(r"batch[ -]sizes?|u-?batch", (Subject.BATCH_SIZE,), is_minor=True),
-    _Feature(r"sampl(er|ing)s?|top[ _-][kp]|penalt(y|ies)", (Subject.SAMPLING,), is_minor=True),
-    _Feature(r"numa", (Subject.NUMA,), is_minor=True),
-    _Feature(r"mmq|lowvram", (Subject.KERNELS,), is_minor=True),
+    _Feature(r"batch[ -]sizes?|u-?batch", (FlagTopic.BATCH_SIZE,), is_minor=True),
+    _Feature(r"sampl(er|ing)s?|top[ _-][kp]|penalt(y|ies)", (FlagTopic.SAMPLING,), is_minor=True),
+    _Feature(r"numa", (FlagTopic.NUMA,), is_minor=True),
+    _Feature(r"mmq|lowvram", (FlagTopic.KERNELS,), is_minor=True),
     _Feature(r"lora|rpc|rerank\w*"),
-    _Feature(r"embeddings?", (Subject.EMBEDDINGS,)),
+    _Feature(r"embeddings?", (FlagTopic.EMBEDDINGS,)),
     _Feature(
         r"grammars?|json[ _]schema|structured output|tool[ -]call\w*|logprobs|n_probs",
         option="--request",
@@ -208,7 +212,9 @@ _FEATURES = (
 )
 
 
-def check_features(project: ProjectReader, invocation: Invocation, own: OwnWords, reading: Reading) -> None:
+def check_features(
+    project: ProjectReader, invocation: ReportedCommand, own: OwnWords, reading: ReportReading
+) -> None:
     """Doubt a report whose complaint may depend on a feature that the run lacks, and name the others."""
     report = project.report
     has_command = bool(reading.args or invocation.models)
@@ -234,11 +240,11 @@ def check_features(project: ProjectReader, invocation: Invocation, own: OwnWords
     reading.name_unused("settings that it names in words", unused)
 
 
-def _run_has(feature: _Feature, project: ProjectReader, own: OwnWords, reading: Reading) -> bool:
+def _run_has(feature: _Feature, project: ProjectReader, own: OwnWords, reading: ReportReading) -> bool:
     if feature.option:
         return bool(getattr(own.options, feature.option.removeprefix("--")))
     workloads = (reading.options.get("--workload"), own.options.workload)
-    if Subject.EMBEDDINGS in feature.subjects and "embeddings" in workloads:
+    if FlagTopic.EMBEDDINGS in feature.subjects and "embeddings" in workloads:
         return True
     return any(project.stands_for(word, feature.subjects) for word in (*reading.args, *own.options.args))
 

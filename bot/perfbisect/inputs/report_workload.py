@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, Subject, is_flag, split_flags
+from perfbisect.flags import ConfiguredFlags, Flag, FlagTopic, PassingFlags, is_flag, split_flags
 from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.pasted_command import CommandReader, PastedCommand
-from perfbisect.inputs.report_figures import Table
-from perfbisect.inputs.report_reading import OwnWords, Reading, listed
+from perfbisect.inputs.report_figures import ReportedTable
+from perfbisect.inputs.report_reading import OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import Field, ReportText, without_ruled_out
 from perfbisect.inputs.report_versions import TrustedHistory
 from perfbisect.options import Options
@@ -49,7 +49,7 @@ _MOST_LEFT_OUT = 30
 
 
 @dataclass
-class Invocation:
+class ReportedCommand:
     """A program with its flags, as a report gives it in a command, a table, a preset or a log."""
 
     program: str
@@ -67,12 +67,12 @@ class ProjectReader(ABC):
     # These find its versions. `mentions_in_report` describes them.
     version_patterns: ClassVar[Sequence[str]]
     # A report may speak of these, but none of the project's flags is for them.
-    subjects_without_flags: ClassVar[Sequence[Subject]] = ()
+    subjects_without_flags: ClassVar[Sequence[FlagTopic]] = ()
 
     def __init__(
         self,
         report: ReportText,
-        tables: Sequence[Table],
+        tables: Sequence[ReportedTable],
         history: TrustedHistory,
         bad: str,
         command_reader: CommandReader,
@@ -84,12 +84,12 @@ class ProjectReader(ABC):
         self.command_reader = command_reader
 
     @abstractmethod
-    def invocations(self) -> list[Invocation]:
+    def invocations(self) -> list[ReportedCommand]:
         """Return one for each command. Without a command there is still one, which may have no flags."""
 
     @abstractmethod
     def passing_flags(
-        self, invocation: Invocation, given: Options, configured: ConfiguredFlags
+        self, invocation: ReportedCommand, given: Options, configured: ConfiguredFlags
     ) -> PassingFlags:
         """Return the invocation's flags that a comment could pass, and the options that it stands for."""
 
@@ -102,10 +102,10 @@ class ProjectReader(ABC):
         """Return the name under which the spellings of a flag are compared."""
 
     @abstractmethod
-    def stands_for(self, word: str, subjects: Sequence[Subject]) -> bool:
+    def stands_for(self, word: str, subjects: Sequence[FlagTopic]) -> bool:
         """Tell whether a run with this word among its arguments exercises one of the subjects."""
 
-    def objection_to(self, invocation: Invocation) -> str | None:
+    def objection_to(self, invocation: ReportedCommand) -> str | None:
         """Return why a run of this program would not answer the report, or None if it would."""
         return None
 
@@ -167,8 +167,8 @@ class ProjectReader(ABC):
 
 
 def read_workload(
-    project: ProjectReader, configured: ConfiguredFlags, own: OwnWords, reading: Reading
-) -> Invocation:
+    project: ProjectReader, configured: ConfiguredFlags, own: OwnWords, reading: ReportReading
+) -> ReportedCommand:
     """Put the report's program and flags into the reading. Return its first invocation, with all models."""
     invocations = project.invocations()
     all_passing = [project.passing_flags(each, own.options, configured) for each in invocations]
@@ -199,21 +199,21 @@ def read_workload(
     return invocation
 
 
-def check_other_project(report: ReportText, own: OwnWords, reading: Reading, *, has_ends: bool) -> None:
+def check_other_project(report: ReportText, own: OwnWords, reading: ReportReading, *, has_ends: bool) -> None:
     """Doubt a report that seems to be of another program. Beside both ends, only its title can say so."""
     if report.other_project and (report.other_project in report.title or not has_ends):
         reason = f"The report seems to be of {report.other_project}, which has its own versions and settings."
         _doubt_workload(reason, own, reading)
 
 
-def _doubt_workload(reason: str, own: OwnWords, reading: Reading) -> None:
+def _doubt_workload(reason: str, own: OwnWords, reading: ReportReading) -> None:
     if own.options.workload:
         reading.notices.append(reason)
     else:
         reading.doubt_option("--workload", "WORKLOAD", f"{reason} Give --workload, or a command after `--`.")
 
 
-def _shown(invocation: Invocation, passing: PassingFlags) -> str:
+def _shown(invocation: ReportedCommand, passing: PassingFlags) -> str:
     command = " ".join([invocation.program, *passing.args])
     return f"`{command[:300]}`"
 
@@ -244,7 +244,11 @@ def _shared_part(
 
 
 def _account_for_flags(
-    project: ProjectReader, invocation: Invocation, passing: PassingFlags, own: OwnWords, reading: Reading
+    project: ProjectReader,
+    invocation: ReportedCommand,
+    passing: PassingFlags,
+    own: OwnWords,
+    reading: ReportReading,
 ) -> None:
     """Doubt the flags if the run would lack one that the complaint needs, and name all other unused ones."""
     report = project.report
@@ -276,7 +280,7 @@ def _account_for_flags(
     reading.name_unused("flags outside the command", unused)
 
 
-def _account_for_variables(report: ReportText, invocation: Invocation, reading: Reading) -> None:
+def _account_for_variables(report: ReportText, invocation: ReportedCommand, reading: ReportReading) -> None:
     """Name the variables and the wrappers that the run goes without."""
     variables = []
     if command := invocation.command:
@@ -293,7 +297,7 @@ def _account_for_variables(report: ReportText, invocation: Invocation, reading: 
         )
 
 
-def _account_for_build_options(report: ReportText, own: OwnWords, reading: Reading) -> None:
+def _account_for_build_options(report: ReportText, own: OwnWords, reading: ReportReading) -> None:
     """Name the build options that the run goes without, and doubt a title about an option or a variable."""
     prefix = any_of(report.vocabulary.variable_prefixes)
     options = re.findall(rf"-D({prefix}_\w{{1,40}}=\w{{1,20}})\b", report.whole)

@@ -90,8 +90,9 @@ class GitHistory:
 
     def _pick(self, span: Sequence[Variant]) -> Variant:
         """Halve the commits that change an input of the ends' builds. This is a guess, and proves nothing."""
-        starts = self._new_builds(span)
+        starts = self._new_builds(span)  # The places in the span at which another program probably begins.
         if len(starts) == 1:
+            # Its parent should prove to be like the low end. Without one, it should be like the high end.
             return span[max(starts[0] - 1, 1)]
         # Each cut is the last commit of a run of equal builds.
         cuts = [span[start - 1] for start in starts[1:]]

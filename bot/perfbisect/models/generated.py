@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from perfbisect.errors import BadInput
 from perfbisect.models.file_names import has_experts, quantisations_in
-from perfbisect.models.header import WEIGHTS_KEY, Header, Tensor, Value
+from perfbisect.models.header import WEIGHTS_KEY, Header, HeaderValue, Tensor
 from perfbisect.models.tensor_types import TYPE_NUMBERS
 
 GENERATED = "generated:"
@@ -202,14 +202,14 @@ def is_default_model(header: Header) -> bool:
 
 def _header(title: str, shape: Shape, quant: Quant) -> Header:
     metadata = {
-        "general.architecture": Value.of(shape.architecture),
-        "general.name": Value.of(title),
-        "general.file_type": Value.of(quant.file_type),
-        "general.quantization_version": Value.of(2),
-        WEIGHTS_KEY: Value.of("generated"),
+        "general.architecture": HeaderValue.of(shape.architecture),
+        "general.name": HeaderValue.of(title),
+        "general.file_type": HeaderValue.of(quant.file_type),
+        "general.quantization_version": HeaderValue.of(2),
+        WEIGHTS_KEY: HeaderValue.of("generated"),
     }
     for key, setting in _settings(shape).items():
-        metadata[f"{shape.architecture}.{key}"] = Value.of(setting)
+        metadata[f"{shape.architecture}.{key}"] = HeaderValue.of(setting)
     metadata.update(_tokenizer())
 
     tensors = [_tensor("token_embd.weight", quant.rest or quant.usual, shape.width, _VOCABULARY_SIZE)]
@@ -311,7 +311,7 @@ def _tensor(name: str, type_name: str, *shape: int) -> Tensor:
 
 
 @cache  # A sweep asks for it in each of its cells.
-def _tokenizer() -> dict[str, Value]:
+def _tokenizer() -> dict[str, HeaderValue]:
     """Return the keys of a SentencePiece vocabulary that can tokenise any text."""
     tokens = _tokens()
     # The higher score is joined first, so a word grows from its start before its other letters pair up.
@@ -320,13 +320,13 @@ def _tokenizer() -> dict[str, Value]:
     types += [_BYTE_TOKEN] * len(_BYTE_TOKENS)
     types += [NORMAL_TOKEN] * (len(tokens) - len(types))
     return {
-        "tokenizer.ggml.model": Value.of("llama"),
-        "tokenizer.ggml.tokens": Value.of(tokens),
-        "tokenizer.ggml.scores": Value.of(scores),
-        "tokenizer.ggml.token_type": Value.of(types),
-        "tokenizer.ggml.unknown_token_id": Value.of(0),
-        "tokenizer.ggml.bos_token_id": Value.of(1),
-        "tokenizer.ggml.eos_token_id": Value.of(2),
+        "tokenizer.ggml.model": HeaderValue.of("llama"),
+        "tokenizer.ggml.tokens": HeaderValue.of(tokens),
+        "tokenizer.ggml.scores": HeaderValue.of(scores),
+        "tokenizer.ggml.token_type": HeaderValue.of(types),
+        "tokenizer.ggml.unknown_token_id": HeaderValue.of(0),
+        "tokenizer.ggml.bos_token_id": HeaderValue.of(1),
+        "tokenizer.ggml.eos_token_id": HeaderValue.of(2),
     }
 
 

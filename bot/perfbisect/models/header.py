@@ -43,7 +43,7 @@ _OTHER_FILES = {
 }
 
 
-class Value(NamedTuple):
+class HeaderValue(NamedTuple):
     """A key's value, kept as it is in the file, so that a vocabulary costs no more memory than its bytes."""
 
     kind: int  # In an array, this is the kind of each item.
@@ -84,9 +84,9 @@ class Value(NamedTuple):
             position = start + int.from_bytes(self.encoded[position:start], "little")
             yield self.encoded[start:position]
 
-    def first(self, count: int) -> "Value":
+    def first(self, count: int) -> "HeaderValue":
         """Return the first items of an array of numbers."""
-        return Value(self.kind, self.encoded[: count * struct.calcsize(_FORMATS[self.kind])], count)
+        return HeaderValue(self.kind, self.encoded[: count * struct.calcsize(_FORMATS[self.kind])], count)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class Tensor:
 class Header:
     """All of a model but its weights."""
 
-    metadata: Mapping[str, Value]
+    metadata: Mapping[str, HeaderValue]
     tensors: Sequence[Tensor]
     architecture: str
     alignment: int = _USUAL_ALIGNMENT
@@ -284,7 +284,7 @@ class _Parser:
             is_current=is_current,
         )
 
-    def _alignment(self, value: Value | None) -> int:
+    def _alignment(self, value: HeaderValue | None) -> int:
         if value is None or value.kind != _UINT32 or value.length is not None:
             return _USUAL_ALIGNMENT
         alignment: int = struct.unpack(f"{self._byte_order}I", value.encoded)[0]
@@ -294,13 +294,13 @@ class _Parser:
             raise ValueError(f"it claims an alignment of {alignment}")
         return alignment
 
-    def _architecture(self, value: Value | None) -> str:
+    def _architecture(self, value: HeaderValue | None) -> str:
         if value is None or value.kind != _STRING or value.length is not None:
             return ""
         start = struct.calcsize(self._count_format)
         return value.encoded[start : start + 64].decode(errors="replace")
 
-    def _value(self, kind: int, depth: int = 0) -> Value:
+    def _value(self, kind: int, depth: int = 0) -> HeaderValue:
         length = None
         if kind == _ARRAY:
             kind = self._number("I")
@@ -319,7 +319,7 @@ class _Parser:
                 self._value(_ARRAY, depth + 1)
         else:
             raise ValueError(f"it has a value of the unknown type {kind}")
-        return Value(kind, self._data[start : self._position], length)
+        return HeaderValue(kind, self._data[start : self._position], length)
 
     def _skip_strings(self, count: int) -> None:
         prefix = struct.Struct(self._byte_order + self._count_format)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from perfbisect.errors import BadInput
-from perfbisect.models.header import WEIGHTS_KEY, Header, Tensor, Value
+from perfbisect.models.header import WEIGHTS_KEY, Header, HeaderValue, Tensor
 from perfbisect.models.tensor_types import TYPES
 from perfbisect.projects.names import MODEL_LIBRARY
 from perfbisect.quantities import format_size
@@ -46,7 +46,7 @@ def twin_header(name: str, header: Header) -> Header:
     problem = _problem_for_a_twin(header)
     if problem:
         raise BadInput(f"No twin can be made of {name}: {problem}.")
-    return replace(header, metadata={**header.metadata, WEIGHTS_KEY: Value.of("twin")}).laid_out()
+    return replace(header, metadata={**header.metadata, WEIGHTS_KEY: HeaderValue.of("twin")}).laid_out()
 
 
 def without_notes(header: Header) -> Header:
@@ -122,9 +122,9 @@ def cut_layers(header: Header, count: int) -> Header:
     metadata = dict(header.metadata)
     for key, value in _per_layer_values(header).items():
         metadata[key] = value.first(count)
-    metadata[f"{header.architecture}.block_count"] = Value.of(count)
+    metadata[f"{header.architecture}.block_count"] = HeaderValue.of(count)
     if header.count("nextn_predict_layers"):
-        metadata[f"{header.architecture}.nextn_predict_layers"] = Value.of(0)
+        metadata[f"{header.architecture}.nextn_predict_layers"] = HeaderValue.of(0)
     tensors = []
     for tensor in header.tensors:
         layer = _layer_of(tensor)
@@ -153,7 +153,7 @@ def _problem_for_a_twin(header: Header) -> str | None:
     return None
 
 
-def _is_harmless(key: str, value: Value) -> bool:
+def _is_harmless(key: str, value: HeaderValue) -> bool:
     """Tell whether a value is only numbers, or a known kind of text that is no path."""
     if value.is_nested:
         return False
@@ -170,7 +170,7 @@ def _layer_of(tensor: Tensor) -> int | None:
     return int(match["layer"]) if match else None
 
 
-def _per_layer_values(header: Header) -> dict[str, Value]:
+def _per_layer_values(header: Header) -> dict[str, HeaderValue]:
     """Return the arrays that have one number for each layer."""
     lengths = (_main_layer_count(header), header.count("block_count"))
     values = {}

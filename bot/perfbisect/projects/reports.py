@@ -15,7 +15,7 @@ from perfbisect.inputs.report_complaint import read_complaint
 from perfbisect.inputs.report_ends import Ends, EndsReader
 from perfbisect.inputs.report_figures import of_first_model, read_figures, speeds_in_tables, within_limits
 from perfbisect.inputs.report_model import check_stand_in, read_model
-from perfbisect.inputs.report_reading import OwnWords, Reading
+from perfbisect.inputs.report_reading import OwnWords, ReportReading
 from perfbisect.inputs.report_settings import check_features, read_prompt_length
 from perfbisect.inputs.report_text import ReportText, Vocabulary
 from perfbisect.inputs.report_versions import TrustedHistory, versions_in
@@ -41,7 +41,7 @@ def read_report(
     config: Config,
     own: OwnWords,
     trusted_tips: Callable[[Repository, Config], Mapping[str, str]],
-) -> Reading:
+) -> ReportReading:
     """Return the command that a report stands for, which can be run only if the reading has no doubts.
 
     `written` is the report's date, if that is known, and `trusted_tips` gives the commit of each branch whose
@@ -74,7 +74,7 @@ def _reading_of(
     trusted_tips: Sequence[str],
     config: Config,
     own: OwnWords,
-) -> Reading:
+) -> ReportReading:
     """Return what a report that has passed `_check_project` stands for.
 
     `written` is its date, if that is known, and `newest` ends at the tip of the default branch. The report
@@ -84,7 +84,7 @@ def _reading_of(
     naming = newest.project.naming
     reader_class = _READERS[newest.project.kind]
     history = TrustedHistory(repository, naming, newest.bad, [*trusted_tips, newest.bad], newest.is_own)
-    reading = Reading()
+    reading = ReportReading()
 
     named = versions_in(report, history, reader_class.version_patterns)
     all_tables = within_limits([*llama_cpp.tables_in(report), *koboldcpp.tables_in(report)])

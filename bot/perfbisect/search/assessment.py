@@ -17,7 +17,7 @@ from perfbisect.search.confirm import CLEAR, is_won
 from perfbisect.search.decisions import Evidence, Scope
 from perfbisect.search.fit import Z_LIKELY, Z_SURE, Estimate
 from perfbisect.search.luck import Luck, weigh_luck
-from perfbisect.search.records import Bounds, Rewrite, Variant, Vector
+from perfbisect.search.records import Bounds, Mask, Rewrite, Variant, Vector
 from perfbisect.search.reverts import Revert, try_revert
 
 SURE = 0.98  # At this chance of a step, a span is worth builds.
@@ -61,6 +61,11 @@ class _Group:
     @property
     def span_rounding(self) -> Vector:
         return self.rounding[:, 1:] + self.rounding[:, :-1]
+
+    @property
+    def excess(self) -> Vector:
+        """The size of each span's step, up or down, less what rounding alone could make of it."""
+        return np.abs(self.belief.size) - self.span_rounding
 
 
 class Assessment:
@@ -206,25 +211,14 @@ class Assessment:
     @cached_property
     def _candidates(self) -> list[Suspect]:
         """The suspects, before luck is considered."""
-        min_effect = self.evidence.goal.min_effect
-        worth, worth_of_falls = self._worth_finding()
-        least_chance = self._least_chance()
         found = []
         for group in self._groups:
             belief = group.belief
-            rounding = group.span_rounding
-            excess = np.abs(belief.size) - rounding
-            is_step = np.maximum(belief.chance_beyond(0), belief.chance_beyond(0, sign=-1)) >= SURE
-            # The belief takes other spans to be flat, so on a slide it overrates a span's own change.
-            own_change = np.abs(np.diff(group.levels)) - rounding
-            least = np.minimum(excess, own_change) - Z_NEARLY * belief.error
-            is_sure = is_step & (least >= NEARLY * min_effect)
-            pair_noise = math.sqrt(2) * self.evidence.noise[group.metrics, None]
-            is_clear = excess - min_effect > CLEAR * pair_noise
-            rise_chance = belief.chance_beyond(worth + rounding)
-            fall_chance = belief.chance_beyond(worth_of_falls[group.metrics, None] + rounding, sign=-1)
-            is_open = np.maximum(rise_chance, fall_chance) >= least_chance
-            is_open |= is_sure & is_clear & (belief.size > 0) & (excess >= self.scope.least_worth)
+            is_sure = self._is_sure(group)
+            is_clear = self._is_clear(group)
+            # A clear rise is cheap to follow, so it stays open even if it is small beside a finding.
+            is_cheap = is_sure & is_clear & (belief.size > 0) & (group.excess >= self.scope.least_worth)
+            is_open = (self._chance_worth_finding(group) >= self._least_chance) | is_cheap
             for row, column in zip(*np.nonzero(is_open), strict=True):
                 cell = row, column
                 suspect = Suspect(
@@ -240,6 +234,27 @@ class Assessment:
                     found.append(suspect)
         return found
 
+    def _is_sure(self, group: _Group) -> Mask:
+        """Return the spans that surely hold a rise or a fall of about min_effect or more."""
+        belief = group.belief
+        is_step = np.maximum(belief.chance_beyond(0), belief.chance_beyond(0, sign=-1)) >= SURE
+        # The belief takes other spans to be flat, so on a slide it overrates a span's own change.
+        own_excess = np.abs(np.diff(group.levels)) - group.span_rounding
+        least = np.minimum(group.excess, own_excess) - Z_NEARLY * belief.error
+        return np.asarray(is_step & (least >= NEARLY * self.evidence.goal.min_effect))
+
+    def _is_clear(self, group: _Group) -> Mask:
+        """Return the spans whose step is over min_effect by far more than the noise of one pair."""
+        pair_noise = math.sqrt(2) * self.evidence.noise[group.metrics, None]
+        return np.asarray(group.excess - self.evidence.goal.min_effect > CLEAR * pair_noise)
+
+    def _chance_worth_finding(self, group: _Group) -> Vector:
+        """Return for each span the chance of a rise or a fall that is large enough to be worth launches."""
+        least_rise, least_falls = self._worth_finding
+        rise = group.belief.chance_beyond(least_rise + group.span_rounding)
+        fall = group.belief.chance_beyond(least_falls[group.metrics, None] + group.span_rounding, sign=-1)
+        return np.maximum(rise, fall)
+
     def _is_settled(self, suspect: Suspect) -> bool:
         """Return whether it is a rise at a commit that is named already, so that no test is left to run."""
         if suspect.metric in self.won.get(suspect.span, ()):
@@ -254,8 +269,9 @@ class Assessment:
             return False
         return suspect.is_sure or suspect.error < math.sqrt(2) * luck.spread
 
+    @cached_property
     def _least_chance(self) -> float:
-        """Return the chance under which a span is dropped.
+        """The chance under which a span is dropped.
 
         Looking for more may take as many launches as the findings did. Each as many again makes this tenfold.
         """
@@ -268,11 +284,14 @@ class Assessment:
             launches += len(each.costs)
             if each.trial and (each.trial.before, each.trial.after) in pairs:
                 to_find = max(launches, to_find)
-        excess = min(max(launches / to_find - 2, 0), 9)
-        return float(min(DROPPED * 10**excess, MOST_DROPPED))
+        looking_for_more = launches - to_find
+        times_too_long = max(looking_for_more / to_find - 1, 0)
+        tenfolds = min(times_too_long, math.log10(MOST_DROPPED / DROPPED))
+        return float(DROPPED * 10**tenfolds)
 
+    @cached_property
     def _worth_finding(self) -> tuple[float, Vector]:
-        """Return the least rise that is worth launches, and the least fall in each metric.
+        """The least rise that is worth launches, and the least fall in each metric.
 
         A fall matters only where it may undo a confirmed rise, or hide another.
         """

@@ -6,6 +6,7 @@ It names no commit, so it spends nothing of false_blame.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -236,8 +237,8 @@ def _agreement(then: Fit, now: Fit, pair: Sequence[Variant], min_effect: float) 
     is_beyond_chance = difference.low(NormalDist().inv_cdf(1 - FALSE_ALARM / max(len(metrics), 1))) > 0
     differs = has_moved & is_beyond_chance & (now.freedom + 1 >= LEAST_ROUNDS_TO_DIFFER)
     return Agreement(
-        differing=[metrics[place] for place in np.flatnonzero(differs)],
-        in_doubt=[metrics[place] for place in np.flatnonzero(has_moved & ~differs)],
+        differing=list(compress(metrics, differs)),
+        in_doubt=list(compress(metrics, has_moved & ~differs)),
     )
 
 

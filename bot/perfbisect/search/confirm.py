@@ -7,7 +7,6 @@ evidence.
 
 import math
 from collections.abc import Container, Iterable, Mapping
-from itertools import count
 
 import numpy as np
 
@@ -57,10 +56,16 @@ def propose_trial(
     excess = fit.change(*pair, goal.sign).change[metric] - _least(records, goal, pair, metric)
     # A block is not launched in pairs, so the machine's own wandering counts as noise.
     is_clear = excess > CLEAR * math.sqrt(2) * max(noise, fit.wander(metric))
-    block: tuple[Variant, ...] = ()
-    if is_clear:
-        block = pair * next(n for n in count(1) if BLOCK_STAKE * math.comb(2 * n, n) * alpha >= 1)
+    block = _shortest_winning_block(pair, alpha) if is_clear else ()
     return Trial(*pair, fit.metrics[metric], SCALE * math.sqrt(2) * noise, alpha, block)
+
+
+def _shortest_winning_block(pair: tuple[Variant, Variant], alpha: float) -> tuple[Variant, ...]:
+    """Return each side as often as it takes for a block whose sides lie apart to win the trial alone."""
+    block: tuple[Variant, ...] = pair
+    while BLOCK_STAKE * math.comb(len(block), len(block) // 2) * alpha < 1:
+        block += pair
+    return block
 
 
 def is_won(records: Records, trial: Trial, goal: Goal) -> bool:

@@ -83,7 +83,7 @@ class Evidence:
         is_asked = np.array([self.goal.seeks(metric) for metric in self.fit.metrics], bool)
         is_read = np.isfinite(self.records.table_of(self.ends, "whole"))
         is_usual = (is_read.sum(axis=1) > RARELY * is_read.shape[1]).all(axis=1)
-        return np.logical_and(is_asked, is_usual)
+        return np.asarray(is_asked & is_usual)
 
     @cached_property
     def noise(self) -> Vector:

@@ -205,9 +205,9 @@ class Findings:
         is_searched = not any(each.metric == metric for each in self.unsettled)
         if len(found) == len(rises) and is_searched and metric in self.differing_metrics:
             # Nothing else explains the gap, so one of them was only partly undone.
-            partly = [
-                (rise.size - fall.size, rise) for rise, fall in found.items() if tie(rise, fall) != "restores"
-            ]
+            # Of several rises that one fall has finished, it fitted the last one least.
+            last_rises = {fall: rise for rise, fall in found.items() if tie(rise, fall) != "restores"}
+            partly = [(rise.size - fall.size, rise) for fall, rise in last_rises.items()]
             if partly:
                 del found[max(partly)[1]]
         return found

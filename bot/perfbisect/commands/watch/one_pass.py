@@ -29,7 +29,7 @@ from perfbisect.search.fixes import Slowdown, fixed_by
 from perfbisect.search.nightly import Examination, Judgement, LineLab, judge
 from perfbisect.search.outcome import EndFailed, Goal, Outcome, Shift
 from perfbisect.search.survey import Survey
-from perfbisect.series import Level, Pass, what_changed
+from perfbisect.series import Pass, SeriesPoint, what_changed
 
 _FIRST_LAUNCHES = 3  # They only set the scale of the trends.
 _MOST_COMMITS_OF_A_SLIDE = 500  # This is enough to tell that another target's slide is the same one.
@@ -350,13 +350,13 @@ def _reference_of_newest(covered: Covered) -> str:
     return newest
 
 
-def _levels(changes: Sequence[Change]) -> list[Level]:
+def _levels(changes: Sequence[Change]) -> list[SeriesPoint]:
     """Return the level of the second side of each change."""
     levels = []
     for change in changes:
         low, high = (change.before * (1 + bound) for bound in change.interval)
         levels.append(
-            Level(
+            SeriesPoint(
                 metric=change.metric,
                 unit=change.unit,
                 better=change.better,
@@ -367,11 +367,11 @@ def _levels(changes: Sequence[Change]) -> list[Level]:
     return levels
 
 
-def _stored_levels(newest_first: Sequence[Pass], commit: str) -> list[Level]:
+def _stored_levels(newest_first: Sequence[Pass], commit: str) -> list[SeriesPoint]:
     return next((each.levels for each in newest_first if each.measured == commit), [])
 
 
-def _first_levels(lab: JournalLab, commit: str) -> list[Level]:
+def _first_levels(lab: JournalLab, commit: str) -> list[SeriesPoint]:
     """Return the usual speeds of a commit that has been compared with no other."""
     records = lab.records()
     for _ in range(len(records.launches_of(commit)), _FIRST_LAUNCHES):

@@ -8,7 +8,7 @@ hyphen is a word that follows --usecublas.
 from dataclasses import dataclass
 from typing import Literal
 
-from perfbisect.flags import NO_VALUE, FlagTable, KnownFlag, Subject
+from perfbisect.flags import NO_VALUE, FlagTable, FlagTopic, KnownFlag
 from perfbisect.projects.llama_cpp.flag_tables import (
     GPU_SHARE,
     LAYER_COUNT,
@@ -109,7 +109,7 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         BackendFlag("--usecpu", NO_VALUE, backends=("cpu",)),
         BackendFlag("--noblas", NO_VALUE, backends=("cpu", "metal")),
         ValuedFlag(
-            "--threads -t", _SMALL_OR_AUTOMATIC, about=Subject.THREADS, setting="threads", unset=("-1", "0")
+            "--threads -t", _SMALL_OR_AUTOMATIC, about=FlagTopic.THREADS, setting="threads", unset=("-1", "0")
         ),
         ValuedFlag(
             "--blasthreads --batchthreads --threadsbatch --threads-batch",
@@ -127,14 +127,14 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         ValuedFlag(
             "--blasbatchsize --batchsize --batch-size -b",
             f"-1|{TOKEN_COUNT}",
-            about=Subject.BATCH_SIZE,
+            about=FlagTopic.BATCH_SIZE,
             setting="blasbatchsize",
             example="512",
         ),
         ValuedFlag(
             "--gpulayers --gpu-layers --n-gpu-layers -ngl",
             LAYER_COUNT,
-            about=Subject.GPU_LAYERS,
+            about=FlagTopic.GPU_LAYERS,
             setting="gpulayers",
             only_on=_GPU_BACKENDS,
             bench_flag="-ngl",
@@ -162,7 +162,7 @@ KOBOLDCPP_FLAGS = _KoboldTable(
             "--splitmode --split-mode -sm",
             _SPLIT_MODE,
             family="rowsplit",
-            about=Subject.SPLIT_MODE,
+            about=FlagTopic.SPLIT_MODE,
             setting="splitmode",
             only_on=_CUDA_BACKENDS,
             bench_flag="-sm",
@@ -188,7 +188,7 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         ValuedFlag(
             "--quantkv",
             _CACHE_TYPE,
-            about=Subject.CACHE_TYPE,
+            about=FlagTopic.CACHE_TYPE,
             setting="quantkv",
             values=_CACHE_TYPE,
             example="1",
@@ -197,19 +197,19 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         ValuedFlag(
             "--moecpu --n-cpu-moe -ncmoe",
             f"|{SMALL_NUMBER}",
-            about=Subject.EXPERTS_ON_CPU,
+            about=FlagTopic.EXPERTS_ON_CPU,
             setting="moecpu",
             bench_flag="-ncmoe",
             unset=("0",),
             bare="999",
         ),
         ValuedFlag(
-            "--moeexperts", _SMALL_OR_AUTOMATIC, about=Subject.EXPERTS, setting="moeexperts", unset=("-1",)
+            "--moeexperts", _SMALL_OR_AUTOMATIC, about=FlagTopic.EXPERTS, setting="moeexperts", unset=("-1",)
         ),
         ValuedFlag(
             "--overridetensors --override-tensor -ot",
             TENSOR_OVERRIDES,
-            about=Subject.TENSOR_PLACEMENT,
+            about=FlagTopic.TENSOR_PLACEMENT,
             setting="overridetensors",
             bench_flag="-ot",
             values=_TEXT,
@@ -228,12 +228,12 @@ KOBOLDCPP_FLAGS = _KoboldTable(
             setting="parallelrequests",
             unset=("0", "1"),
         ),
-        SwitchFlag("mmq", about=Subject.KERNELS, setting="mmq", only_on=_CUDA_BACKENDS, bench_flag="-mmq"),
-        SwitchFlag("nommq --nommq", NO_VALUE, about=Subject.KERNELS, setting="mmq", state="off"),
+        SwitchFlag("mmq", about=FlagTopic.KERNELS, setting="mmq", only_on=_CUDA_BACKENDS, bench_flag="-mmq"),
+        SwitchFlag("nommq --nommq", NO_VALUE, about=FlagTopic.KERNELS, setting="mmq", state="off"),
         SwitchFlag(
             "--lowvram lowvram -nkvo --no-kv-offload",
             NO_VALUE,
-            about=Subject.KERNELS,
+            about=FlagTopic.KERNELS,
             setting="lowvram",
             only_on=_GPU_BACKENDS,
             bench_flag="-nkvo",
@@ -241,20 +241,20 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         SwitchFlag(
             "--flashattention --flash-attn -fa",
             NO_VALUE,
-            about=Subject.FLASH_ATTENTION,
+            about=FlagTopic.FLASH_ATTENTION,
             setting="flashattention",
             bench_flag="-fa",
         ),
         SwitchFlag(
             "--noflashattention --no-flash-attn -nofa",
             NO_VALUE,
-            about=Subject.FLASH_ATTENTION,
+            about=FlagTopic.FLASH_ATTENTION,
             setting="flashattention",
             state="off",
         ),
-        SwitchFlag("--usemmap", NO_VALUE, about=Subject.LOADING, setting="mmap", bench_flag="-mmp"),
-        SwitchFlag("--nommap --no-mmap", NO_VALUE, about=Subject.LOADING, setting="mmap", state="off"),
-        SwitchFlag("--usemlock --mlock", NO_VALUE, about=Subject.LOADING, setting="mlock"),
+        SwitchFlag("--usemmap", NO_VALUE, about=FlagTopic.LOADING, setting="mmap", bench_flag="-mmp"),
+        SwitchFlag("--nommap --no-mmap", NO_VALUE, about=FlagTopic.LOADING, setting="mmap", state="off"),
+        SwitchFlag("--usemlock --mlock", NO_VALUE, about=FlagTopic.LOADING, setting="mlock"),
         SwitchFlag("--useswa", NO_VALUE, setting="swa"),
         SwitchFlag("--noswa --swa-full", NO_VALUE, setting="swa", state="off"),
         SwitchFlag("--pipelineparallel", NO_VALUE, setting="pipelineparallel"),
@@ -264,7 +264,7 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         ),
         SwitchFlag("--nofastforward", NO_VALUE, setting="fastforward", affects_bench=False, state="off"),
         SwitchFlag("--smartcontext", NO_VALUE, setting="smartcontext", affects_bench=False),
-        SwitchFlag("--usemtp", NO_VALUE, about=Subject.SPECULATION, setting="usemtp"),
+        SwitchFlag("--usemtp", NO_VALUE, about=FlagTopic.SPECULATION, setting="usemtp"),
         SwitchFlag("--autofit --fit -fit", NO_VALUE, setting="autofit", only_on=_GPU_BACKENDS),
         # The rest is never passed on. Each gets a notice, even in a range that is older than the flag.
         KoboldFlag("--draftmodel", is_essential=True, cannot_show="speculative decoding", shapes_speed=True),

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, Subject, split_flags
+from perfbisect.flags import ConfiguredFlags, Flag, FlagTopic, PassingFlags, split_flags
 from perfbisect.inputs.mentions import UNIT
 from perfbisect.inputs.pasted_command import PastedCommand
-from perfbisect.inputs.report_figures import Row, Table
+from perfbisect.inputs.report_figures import ReportedRow, ReportedTable
 from perfbisect.inputs.report_text import Field, ReportText, Vocabulary
-from perfbisect.inputs.report_workload import Invocation, ProjectReader
+from perfbisect.inputs.report_workload import ProjectReader, ReportedCommand
 from perfbisect.options import Options
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS, BackendFlag, SettingFlag
 from perfbisect.projects.koboldcpp.pasted import passing_koboldcpp_flags, printed_flags, without_models
@@ -55,17 +55,17 @@ def seems_to_be_meant(report: ReportText) -> bool:
     return "kobold" in report.whole.lower() and not report.field(Field.VERSION)
 
 
-def tables_in(report: ReportText) -> list[Table]:
+def tables_in(report: ReportText) -> list[ReportedTable]:
     """Return the two speeds of each run of KoboldCpp's benchmark as a table."""
-    tables: list[Table] = []
+    tables: list[ReportedTable] = []
     for number, line in enumerate(report.lines):
         for phase, speed in _BENCHMARK_SPEED.findall(line.text):
             is_prompt = phase == "Processing"
             if is_prompt or not tables:
-                tables.append(Table(number, number))
+                tables.append(ReportedTable(number, number))
             tables[-1].last_line = number
             if float(speed):
-                tables[-1].rows.append(Row("pp" if is_prompt else "tg", float(speed)))
+                tables[-1].rows.append(ReportedRow("pp" if is_prompt else "tg", float(speed)))
     return tables
 
 
@@ -79,7 +79,7 @@ class KoboldReportReader(ProjectReader):
         rf"(?<![\w.,#-])(?P<named>v|(?:version|koboldcpp|kcpp) v?)?(?P<short>1\d\d(?:\.\d)?)(?!\.?\w|{UNIT})",
     )
 
-    def invocations(self) -> list[Invocation]:
+    def invocations(self) -> list[ReportedCommand]:
         commands = [command for command in self.commands() if command.program in ("", KOBOLDCPP_PROGRAM)]
         # Those who use its launcher have no command, only what it printed.
         printed = self._printed_flags()
@@ -87,10 +87,10 @@ class KoboldReportReader(ProjectReader):
             return [self._invocation(flags) for flags in printed]
         if commands:
             return [self._invocation(split_flags(command.args), command) for command in commands]
-        return [Invocation(KOBOLDCPP_PROGRAM)]
+        return [ReportedCommand(KOBOLDCPP_PROGRAM)]
 
     def passing_flags(
-        self, invocation: Invocation, given: Options, configured: ConfiguredFlags
+        self, invocation: ReportedCommand, given: Options, configured: ConfiguredFlags
     ) -> PassingFlags:
         return passing_koboldcpp_flags(invocation.flags, configured)
 
@@ -102,7 +102,7 @@ class KoboldReportReader(ProjectReader):
         row = KOBOLDCPP_FLAGS.find(flag)
         return row.name if isinstance(row, SettingFlag) else flag
 
-    def stands_for(self, word: str, subjects: Sequence[Subject]) -> bool:
+    def stands_for(self, word: str, subjects: Sequence[FlagTopic]) -> bool:
         return KOBOLDCPP_FLAGS.is_about(word, *subjects)
 
     def _printed_flags(self) -> list[list[Flag]]:
@@ -116,8 +116,8 @@ class KoboldReportReader(ProjectReader):
         differing = [flags for flags in others if any(flag not in longest for flag in flags)]
         return [longest, *differing]
 
-    def _invocation(self, flags: list[Flag], command: PastedCommand | None = None) -> Invocation:
+    def _invocation(self, flags: list[Flag], command: PastedCommand | None = None) -> ReportedCommand:
         flags, models = without_models(flags)
         if "GenerationSpeed:" in self.report.whole:
             flags.append(Flag(_BENCHMARK_FLAG, []))
-        return Invocation(KOBOLDCPP_PROGRAM, flags, models, command)
+        return ReportedCommand(KOBOLDCPP_PROGRAM, flags, models, command)

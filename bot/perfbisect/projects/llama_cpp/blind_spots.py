@@ -6,7 +6,7 @@ llama-bench spells these flags as the server does, so the server's table serves 
 import re
 from collections.abc import Sequence
 
-from perfbisect.flags import Flag, Subject, split_flags
+from perfbisect.flags import Flag, FlagTopic, split_flags
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.ggml_runtime import backend_of
@@ -14,10 +14,10 @@ from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, Role
 
 _DEVICE = re.compile(r"\b(CUDA|ROCm|Vulkan|SYCL|MTL)(\d+)\b")
 _NOT_IN_A_PLAIN_REQUEST = {
-    Subject.CHAT: "chat templates",
-    Subject.PROMPT_CACHE: "reused prompts",
-    Subject.IMAGES: "images",
-    Subject.RERANKING: "reranking",
+    FlagTopic.CHAT: "chat templates",
+    FlagTopic.PROMPT_CACHE: "reused prompts",
+    FlagTopic.IMAGES: "images",
+    FlagTopic.RERANKING: "reranking",
 }
 _FAR_SIDE = (
     "With --rpc, only this side is built for each commit. The far side's rpc-server is not rebuilt, so this "
@@ -57,7 +57,7 @@ def model_blind_spots(model: ModelChoice, args: Sequence[str]) -> list[str]:
     """Return notices of the flags that act on experts, if the model has none."""
     on_experts = []
     for name, values, _ in _by_passed_name(args):
-        moves_experts = SERVER_FLAGS.is_about(name, Subject.EXPERTS_ON_CPU) and values != ["0"]
+        moves_experts = SERVER_FLAGS.is_about(name, FlagTopic.EXPERTS_ON_CPU) and values != ["0"]
         if moves_experts or (name == "-ot" and "exps" in "".join(values)):
             on_experts.append(name)
     return model.notices_on_experts(on_experts)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-from perfbisect.flags import NO_VALUE, FlagTable, KnownFlag, Subject
+from perfbisect.flags import NO_VALUE, FlagTable, FlagTopic, KnownFlag
 from perfbisect.projects.names import OPS
 
 # These are the values that a comment may give. Each is bounded, and none admits a path or an address.
@@ -83,7 +83,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-sm --split-mode",
             _SPLIT_MODE,
-            about=Subject.SPLIT_MODE,
+            about=FlagTopic.SPLIT_MODE,
             setting="split_mode",
             column="sm",
             takes="list",
@@ -92,7 +92,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-fa --flash-attn",
             _TRISTATE,
-            about=Subject.FLASH_ATTENTION,
+            about=FlagTopic.FLASH_ATTENTION,
             setting="flash_attn",
             column="fa",
             takes="switch",
@@ -101,26 +101,26 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-mmp --mmap",
             _BIT,
-            about=Subject.LOADING,
+            about=FlagTopic.LOADING,
             setting="use_mmap",
             column="mmap",
             takes="switch",
             tried=_OFF_AND_ON,
         ),
-        BenchFlag("--no-mmap", NO_VALUE, about=Subject.LOADING, stands_for=("-mmp", "0")),
+        BenchFlag("--no-mmap", NO_VALUE, about=FlagTopic.LOADING, stands_for=("-mmp", "0")),
         BenchFlag(
             "-dio --direct-io",
             _BIT,
-            about=Subject.LOADING,
+            about=FlagTopic.LOADING,
             setting="use_direct_io",
             takes="switch",
             tried=_OFF_AND_ON,
         ),
-        BenchFlag("--no-direct-io", NO_VALUE, about=Subject.LOADING, stands_for=("-dio", "0")),
+        BenchFlag("--no-direct-io", NO_VALUE, about=FlagTopic.LOADING, stands_for=("-dio", "0")),
         BenchFlag(
             "-lm --load-mode",
             _LOAD_MODE,
-            about=Subject.LOADING,
+            about=FlagTopic.LOADING,
             setting="load_mode",
             column="lm",
             takes="list",
@@ -129,7 +129,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-mmq --mul-mat-q",
             _BIT,
-            about=Subject.KERNELS,
+            about=FlagTopic.KERNELS,
             setting="mul_mat_q",
             takes="switch",
             tried=_OFF_AND_ON,
@@ -155,7 +155,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-b --batch-size",
             TOKEN_COUNT,
-            about=Subject.BATCH_SIZE,
+            about=FlagTopic.BATCH_SIZE,
             setting="n_batch",
             column="n_batch",
             takes="list",
@@ -164,7 +164,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-ub --ubatch-size",
             TOKEN_COUNT,
-            about=Subject.BATCH_SIZE,
+            about=FlagTopic.BATCH_SIZE,
             setting="n_ubatch",
             column="n_ubatch",
             takes="list",
@@ -173,7 +173,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-t --threads",
             SMALL_NUMBER,
-            about=Subject.THREADS,
+            about=FlagTopic.THREADS,
             setting="n_threads",
             column="threads",
             takes="list",
@@ -182,7 +182,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-ngl --n-gpu-layers --gpu-layers",
             _GPU_LAYERS,
-            about=Subject.GPU_LAYERS,
+            about=FlagTopic.GPU_LAYERS,
             setting="n_gpu_layers",
             column="ngl",
             takes="list",
@@ -191,7 +191,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-ctk --cache-type-k",
             _CACHE_TYPE,
-            about=Subject.CACHE_TYPE,
+            about=FlagTopic.CACHE_TYPE,
             setting="type_k",
             column="type_k",
             takes="list",
@@ -200,7 +200,7 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-ctv --cache-type-v",
             _CACHE_TYPE,
-            about=Subject.CACHE_TYPE,
+            about=FlagTopic.CACHE_TYPE,
             setting="type_v",
             column="type_v",
             takes="list",
@@ -209,14 +209,14 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-ncmoe --n-cpu-moe",
             SMALL_NUMBER,
-            about=Subject.EXPERTS_ON_CPU,
+            about=FlagTopic.EXPERTS_ON_CPU,
             setting="n_cpu_moe",
             column="n_cpu_moe",
         ),
         BenchFlag(
             "-ot --override-tensor",
             TENSOR_OVERRIDES,
-            about=Subject.TENSOR_PLACEMENT,
+            about=FlagTopic.TENSOR_PLACEMENT,
             setting="tensor_buft_overrides",
             column="ot",
         ),
@@ -234,12 +234,12 @@ BENCH_FLAGS = _BenchTable(
         BenchFlag(
             "-embd --embeddings",
             _BIT,
-            about=Subject.EMBEDDINGS,
+            about=FlagTopic.EMBEDDINGS,
             setting="embeddings",
             column="embd",
             takes="switch",
         ),
-        BenchFlag("--numa", _NUMA_MODE, about=Subject.NUMA),
+        BenchFlag("--numa", _NUMA_MODE, about=FlagTopic.NUMA),
         # A comment may pass none of the rest.
         BenchFlag("--cpu-strict", takes="switch"),
         BenchFlag("-rpc --rpc", is_essential=True),
@@ -309,9 +309,11 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag(
             "-c --ctx-size", TOKEN_COUNT, setting="n_ctx", roles=_COUNT, variable="LLAMA_ARG_CTX_SIZE"
         ),
-        ServerFlag("-b --batch-size", TOKEN_COUNT, about=Subject.BATCH_SIZE, setting="n_batch", roles=_COUNT),
         ServerFlag(
-            "-ub --ubatch-size", TOKEN_COUNT, about=Subject.BATCH_SIZE, setting="n_ubatch", roles=_COUNT
+            "-b --batch-size", TOKEN_COUNT, about=FlagTopic.BATCH_SIZE, setting="n_batch", roles=_COUNT
+        ),
+        ServerFlag(
+            "-ub --ubatch-size", TOKEN_COUNT, about=FlagTopic.BATCH_SIZE, setting="n_ubatch", roles=_COUNT
         ),
         ServerFlag(
             "-np --parallel",
@@ -325,16 +327,18 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag("-kvu --kv-unified", NO_VALUE, roles=_MANAGED),
         ServerFlag("--no-kv-unified", NO_VALUE),
         ServerFlag("--swa-full", NO_VALUE),
-        ServerFlag("-t --threads", SMALL_NUMBER, about=Subject.THREADS, setting="n_threads", roles=_MANAGED),
+        ServerFlag(
+            "-t --threads", SMALL_NUMBER, about=FlagTopic.THREADS, setting="n_threads", roles=_MANAGED
+        ),
         ServerFlag("-tb --threads-batch", SMALL_NUMBER, roles=_MANAGED),
         ServerFlag("--poll", SMALL_NUMBER),
         ServerFlag("--poll-batch", REAL_NUMBER),
-        ServerFlag("--numa", _NUMA_MODE, about=Subject.NUMA),
+        ServerFlag("--numa", _NUMA_MODE, about=FlagTopic.NUMA),
         # What runs where, and with which kernels.
         ServerFlag(
             "-ngl --n-gpu-layers --gpu-layers",
             _GPU_LAYERS,
-            about=Subject.GPU_LAYERS,
+            about=FlagTopic.GPU_LAYERS,
             setting="n_gpu_layers",
             roles=(Role.MANAGED, Role.NEEDS_GPU),
             variable="LLAMA_ARG_N_GPU_LAYERS",
@@ -342,7 +346,7 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag(
             "-fa --flash-attn",
             f"|{_TRISTATE}",
-            about=Subject.FLASH_ATTENTION,
+            about=FlagTopic.FLASH_ATTENTION,
             setting="flash_attn",
             roles=(Role.MANAGED, Role.SWITCH),
             tried=("off", "on"),
@@ -350,7 +354,7 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag(
             "-sm --split-mode",
             _SPLIT_MODE,
-            about=Subject.SPLIT_MODE,
+            about=FlagTopic.SPLIT_MODE,
             setting="split_mode",
             roles=(Role.MANAGED, Role.NEEDS_GPU, Role.NEEDS_SEVERAL_GPUS),
             tried=("layer", "row"),
@@ -368,16 +372,16 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag(
             "-ot --override-tensor",
             TENSOR_OVERRIDES,
-            about=Subject.TENSOR_PLACEMENT,
+            about=FlagTopic.TENSOR_PLACEMENT,
             roles=(Role.MANAGED, Role.ADDS_UP, Role.NEEDS_GPU),
         ),
         ServerFlag(
             "-ncmoe --n-cpu-moe",
             SMALL_NUMBER,
-            about=Subject.EXPERTS_ON_CPU,
+            about=FlagTopic.EXPERTS_ON_CPU,
             roles=(Role.MANAGED, Role.ADDS_UP, Role.NEEDS_GPU),
         ),
-        ServerFlag("-cmoe --cpu-moe", NO_VALUE, about=Subject.EXPERTS_ON_CPU, roles=(Role.NEEDS_GPU,)),
+        ServerFlag("-cmoe --cpu-moe", NO_VALUE, about=FlagTopic.EXPERTS_ON_CPU, roles=(Role.NEEDS_GPU,)),
         ServerFlag("-nkvo --no-kv-offload", NO_VALUE, roles=(Role.MANAGED, Role.SWITCH, Role.NEEDS_GPU)),
         ServerFlag("--no-op-offload", NO_VALUE),
         ServerFlag("--no-host", NO_VALUE),
@@ -385,35 +389,37 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag("-fit --fit", "on|off", roles=(Role.MANAGED, Role.SWITCH, Role.NEEDS_GPU)),
         ServerFlag("-fitt --fit-target", f"{TOKEN_COUNT}(,{TOKEN_COUNT})*", roles=(Role.NEEDS_GPU,)),
         ServerFlag("-fitc --fit-ctx", TOKEN_COUNT, roles=_COUNT),
-        ServerFlag("-ctk --cache-type-k", _CACHE_TYPE, about=Subject.CACHE_TYPE, roles=_MANAGED),
-        ServerFlag("-ctv --cache-type-v", _CACHE_TYPE, about=Subject.CACHE_TYPE, roles=_MANAGED),
+        ServerFlag("-ctk --cache-type-k", _CACHE_TYPE, about=FlagTopic.CACHE_TYPE, roles=_MANAGED),
+        ServerFlag("-ctv --cache-type-v", _CACHE_TYPE, about=FlagTopic.CACHE_TYPE, roles=_MANAGED),
         ServerFlag("-rpc --rpc", is_essential=True),
         # How the model is loaded and read.
-        ServerFlag("-mmp --mmap", NO_VALUE, about=Subject.LOADING, roles=(Role.MANAGED, Role.SWITCH)),
-        ServerFlag("--no-mmap", NO_VALUE, about=Subject.LOADING),
-        ServerFlag("--mlock", NO_VALUE, about=Subject.LOADING),
-        ServerFlag("-dio --direct-io", NO_VALUE, about=Subject.LOADING),
-        ServerFlag("--no-direct-io", NO_VALUE, about=Subject.LOADING),
-        ServerFlag("-lm --load-mode", _LOAD_MODE, about=Subject.LOADING),
+        ServerFlag("-mmp --mmap", NO_VALUE, about=FlagTopic.LOADING, roles=(Role.MANAGED, Role.SWITCH)),
+        ServerFlag("--no-mmap", NO_VALUE, about=FlagTopic.LOADING),
+        ServerFlag("--mlock", NO_VALUE, about=FlagTopic.LOADING),
+        ServerFlag("-dio --direct-io", NO_VALUE, about=FlagTopic.LOADING),
+        ServerFlag("--no-direct-io", NO_VALUE, about=FlagTopic.LOADING),
+        ServerFlag("-lm --load-mode", _LOAD_MODE, about=FlagTopic.LOADING),
         ServerFlag("--rope-scaling", "none|linear|yarn"),
         ServerFlag("--rope-scale", REAL_NUMBER),
         ServerFlag("--rope-freq-base", REAL_NUMBER),
         ServerFlag("--rope-freq-scale", REAL_NUMBER),
         ServerFlag("--yarn-orig-ctx", REAL_NUMBER),
         # Sampling.
-        ServerFlag("--temp --temperature", REAL_NUMBER, about=Subject.SAMPLING, request_field="temperature"),
-        ServerFlag("--top-k", REAL_NUMBER, about=Subject.SAMPLING, request_field="top_k"),
-        ServerFlag("--top-p", REAL_NUMBER, about=Subject.SAMPLING, request_field="top_p"),
-        ServerFlag("--min-p", REAL_NUMBER, about=Subject.SAMPLING, request_field="min_p"),
-        ServerFlag("--repeat-penalty", REAL_NUMBER, about=Subject.SAMPLING, request_field="repeat_penalty"),
-        ServerFlag("--repeat-last-n", REAL_NUMBER, about=Subject.SAMPLING, request_field="repeat_last_n"),
         ServerFlag(
-            "--presence-penalty", REAL_NUMBER, about=Subject.SAMPLING, request_field="presence_penalty"
+            "--temp --temperature", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="temperature"
         ),
-        ServerFlag("--frequency-penalty", REAL_NUMBER, about=Subject.SAMPLING),
-        ServerFlag("--dry-multiplier", REAL_NUMBER, about=Subject.SAMPLING),
-        ServerFlag("--mirostat", REAL_NUMBER, about=Subject.SAMPLING),
-        ServerFlag("-bs --backend-sampling", NO_VALUE, about=Subject.SAMPLING),
+        ServerFlag("--top-k", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="top_k"),
+        ServerFlag("--top-p", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="top_p"),
+        ServerFlag("--min-p", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="min_p"),
+        ServerFlag("--repeat-penalty", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="repeat_penalty"),
+        ServerFlag("--repeat-last-n", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="repeat_last_n"),
+        ServerFlag(
+            "--presence-penalty", REAL_NUMBER, about=FlagTopic.SAMPLING, request_field="presence_penalty"
+        ),
+        ServerFlag("--frequency-penalty", REAL_NUMBER, about=FlagTopic.SAMPLING),
+        ServerFlag("--dry-multiplier", REAL_NUMBER, about=FlagTopic.SAMPLING),
+        ServerFlag("--mirostat", REAL_NUMBER, about=FlagTopic.SAMPLING),
+        ServerFlag("-bs --backend-sampling", NO_VALUE, about=FlagTopic.SAMPLING),
         ServerFlag("-s --seed", request_field="seed"),
         # Speculative decoding.
         ServerFlag("--spec-type", "[a-z0-9,-]{1,60}", roles=(Role.STARTS_SPECULATION,)),
@@ -433,18 +439,18 @@ SERVER_FLAGS = _ServerTable(
         ),
         ServerFlag(
             family=r"--spec-.*|.*draft.*|-(md|hfr?d|ngld|devd|cd|ct[kv]d|otd|n?cmoed|td|tbd)",
-            about=Subject.SPECULATION,
+            about=FlagTopic.SPECULATION,
         ),
         # Other work than generating from a plain text.
-        ServerFlag("--embedding --embeddings", NO_VALUE, about=Subject.EMBEDDINGS, roles=_MANAGED),
+        ServerFlag("--embedding --embeddings", NO_VALUE, about=FlagTopic.EMBEDDINGS, roles=_MANAGED),
         ServerFlag("--pooling", "none|mean|cls|last", only_way="mean"),
-        ServerFlag("--rerank --reranking", about=Subject.RERANKING, is_essential=True),
-        ServerFlag("-mm --mmproj", about=Subject.IMAGES, roles=(Role.NAMES_FILE,)),
+        ServerFlag("--rerank --reranking", about=FlagTopic.RERANKING, is_essential=True),
+        ServerFlag("-mm --mmproj", about=FlagTopic.IMAGES, roles=(Role.NAMES_FILE,)),
         ServerFlag("--jinja", NO_VALUE),
         ServerFlag("--no-jinja", NO_VALUE),
         ServerFlag(
             family=r"--(no-)?(jinja|chat-template.*|reasoning.*|prefill-assistant)|-rea",
-            about=Subject.CHAT,
+            about=FlagTopic.CHAT,
             roles=_NO_EFFECT,
         ),
         ServerFlag("-cram --cache-ram", _TOKENS_OR_NO_LIMIT),
@@ -453,7 +459,7 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag(
             family=r"--(no-)?(cache-(ram|reuse|prompt|idle-slots)|.*checkpoint.*|slot-prompt-similarity"
             r"|context-shift|keep)|-(cram|ctxcp|cpent|cms|sps)",
-            about=Subject.PROMPT_CACHE,
+            about=FlagTopic.PROMPT_CACHE,
             roles=_NO_EFFECT,
         ),
         ServerFlag("--no-warmup", NO_VALUE),

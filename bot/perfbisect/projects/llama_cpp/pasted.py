@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import ConfiguredFlags, Flag, PassingFlags, Subject, split_flags, words_of
+from perfbisect.flags import ConfiguredFlags, Flag, FlagTopic, PassingFlags, split_flags, words_of
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.pasted_command import PastedCommand, Programs, file_name
 from perfbisect.models.choice import HUB
@@ -229,7 +229,7 @@ class _CommandReader:
         self._read_presets(source)
         if program not in ("", "llama-server"):
             self._read_other_program(program, source)
-        embeds = self._drop(lambda name: SERVER_FLAGS.is_about(name, Subject.EMBEDDINGS))
+        embeds = self._drop(lambda name: SERVER_FLAGS.is_about(name, FlagTopic.EMBEDDINGS))
         if embeds and self.options.workload != "embeddings":
             self.options = replace(self.options, workload="embeddings")
             self.notices.append("With --embedding, the server is asked for embeddings and not for text.")
@@ -322,7 +322,7 @@ class _CommandReader:
             self.notices.append(f"{file_name(path)} is not on this machine, so this run cannot show {lost}.")
         self.flags = kept
         if lacks_draft:
-            self._drop(lambda name: SERVER_FLAGS.is_about(name, Subject.SPECULATION))
+            self._drop(lambda name: SERVER_FLAGS.is_about(name, FlagTopic.SPECULATION))
 
     def _drop(self, is_meant: Callable[[str], bool]) -> list[str]:
         """Remove the flags whose names pass a test, and return those names as they were written."""
@@ -443,6 +443,6 @@ def _reported_server_flags(program: str, flags: list[Flag], passing: PassingFlag
         flags = [
             flag
             for flag in flags
-            if flag in drafts or not SERVER_FLAGS.is_about(flag.name, Subject.SPECULATION)
+            if flag in drafts or not SERVER_FLAGS.is_about(flag.name, FlagTopic.SPECULATION)
         ]
     return flags

@@ -7,11 +7,11 @@ from contextlib import suppress
 from itertools import groupby
 
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import ConfiguredFlags, PassingFlags, Subject, split_flags
+from perfbisect.flags import ConfiguredFlags, FlagTopic, PassingFlags, split_flags
 from perfbisect.inputs.mentions import BUILD_NUMBER, WHOLE_HASH
-from perfbisect.inputs.report_figures import Row, Table
+from perfbisect.inputs.report_figures import ReportedRow, ReportedTable
 from perfbisect.inputs.report_text import Field, ReportText, TextLine, Vocabulary
-from perfbisect.inputs.report_workload import Invocation, ProjectReader
+from perfbisect.inputs.report_workload import ProjectReader, ReportedCommand
 from perfbisect.options import Options
 from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS, SERVER_FLAGS
 from perfbisect.projects.llama_cpp.pasted import WORKLOADS, passing_llama_cpp_flags, preset_flags, take_models
@@ -91,8 +91,8 @@ _DENIAL = r"\b(?:no|not|nothing|\w{1,9}n['’]t|fine|normal|unaffected)\b"
 _BENCH_IS_BLIND = re.compile(rf"llama-bench.{{0,25}}{_DENIAL}|{_DENIAL}.{{0,25}}llama-bench", re.I)
 # Of the flags about these subjects, only these prove that a command has what a report means by the word.
 _TELLING_FLAGS = {
-    Subject.SPECULATION: r"--spec-.*",
-    Subject.SAMPLING: r"--(temp.*|top-.|min-p|.*penalty|backend-sampling)",
+    FlagTopic.SPECULATION: r"--spec-.*",
+    FlagTopic.SAMPLING: r"--(temp.*|top-.|min-p|.*penalty|backend-sampling)",
 }
 
 
@@ -101,27 +101,27 @@ def seems_to_be_meant(report: ReportText) -> bool:
     return bool(report.field(Field.VERSION) or _SURE_SIGN.search(report.whole))
 
 
-def tables_in(report: ReportText) -> list[Table]:
+def tables_in(report: ReportText) -> list[ReportedTable]:
     """Return the Markdown tables of llama-bench and of compare-llama-bench.py."""
-    tables: list[Table] = []
+    tables: list[ReportedTable] = []
     for has_cells, lines in groupby(enumerate(report.lines), key=lambda each: each[1].text.count("|") > 1):
         if has_cells:
             tables += _tables_in_block(list(lines))
     return [table for table in tables if table.rows]
 
 
-def _tables_in_block(lines: list[tuple[int, TextLine]]) -> Iterator[Table]:
+def _tables_in_block(lines: list[tuple[int, TextLine]]) -> Iterator[ReportedTable]:
     """Yield a table for each column of speeds, since compare-llama-bench.py gives each commit a column."""
     last_line = lines[-1][0]
     headings: list[str] = []
-    by_column: dict[int, Table] = {}
+    by_column: dict[int, ReportedTable] = {}
     for number, line in lines:
         cells = [cell.strip(" *`") for cell in line.text.strip().strip("|").split("|")]
         if "test" in map(str.lower, cells):
             yield from by_column.values()
             headings = [cell.lower() for cell in cells]
             speed_columns = [column for column, heading in enumerate(headings) if "t/s" in heading]
-            by_column = {column: Table(number, last_line) for column in speed_columns}
+            by_column = {column: ReportedTable(number, last_line) for column in speed_columns}
         elif len(cells) == len(headings):
             for column, table in by_column.items():
                 if row := _row(headings, cells, cells[column]):
@@ -129,7 +129,7 @@ def _tables_in_block(lines: list[tuple[int, TextLine]]) -> Iterator[Table]:
     yield from by_column.values()
 
 
-def _row(headings: list[str], cells: list[str], speed_cell: str) -> Row | None:
+def _row(headings: list[str], cells: list[str], speed_cell: str) -> ReportedRow | None:
     values = {}
     for heading, cell in zip(headings, cells, strict=True):
         cell = cell.replace(" mostly ", " ")  # Older builds name a model so.
@@ -141,10 +141,10 @@ def _row(headings: list[str], cells: list[str], speed_cell: str) -> Row | None:
     if not test.startswith(("pp", "tg")) or not _TEST.fullmatch(test) or not speed or not float(speed[1]):
         return None
     settings = {flag.setting: values[column] for column, flag in _COLUMNS.items() if column in values}
-    return Row(test, float(speed[1]), values.get("model"), values.get("backend"), settings)
+    return ReportedRow(test, float(speed[1]), values.get("model"), values.get("backend"), settings)
 
 
-def _bench_args(tables: Sequence[Table]) -> list[str]:
+def _bench_args(tables: Sequence[ReportedTable]) -> list[str]:
     """Return the flags that make llama-bench print every row of the tables that gives its sizes."""
     rows = [row for table in tables for row in table.rows if row.test not in ("pp", "tg")]
     values = {}
@@ -179,24 +179,24 @@ class LlamaReportReader(ProjectReader):
         rf"\b(?:build|version|release|tag|llama|llama\.cpp)s?[ :=#*`-]{{1,4}}v?(?P<build>{BUILD_NUMBER})",
         r"\b0\.0\.(?P<build>\d{4,5})\b",
     )
-    subjects_without_flags = (Subject.KERNELS,)
+    subjects_without_flags = (FlagTopic.KERNELS,)
 
-    def invocations(self) -> list[Invocation]:
+    def invocations(self) -> list[ReportedCommand]:
         invocations = [
-            Invocation(command.program, split_flags(command.args), command=command)
+            ReportedCommand(command.program, split_flags(command.args), command=command)
             for command in self.commands()
             if command.program != KOBOLDCPP_PROGRAM
         ]
         if not invocations:
             invocations = self._invocations_of_tables()
         if not invocations:
-            invocations = [Invocation(program="")]
+            invocations = [ReportedCommand(program="")]
         for invocation in invocations:
             self._complete(invocation)
         return invocations
 
     def passing_flags(
-        self, invocation: Invocation, given: Options, configured: ConfiguredFlags
+        self, invocation: ReportedCommand, given: Options, configured: ConfiguredFlags
     ) -> PassingFlags:
         has_models = bool(invocation.models)
         return passing_llama_cpp_flags(
@@ -214,14 +214,14 @@ class LlamaReportReader(ProjectReader):
     def shared_name(self, flag: str) -> str:
         return SERVER_FLAGS.passed_name(flag)
 
-    def stands_for(self, word: str, subjects: Sequence[Subject]) -> bool:
+    def stands_for(self, word: str, subjects: Sequence[FlagTopic]) -> bool:
         for subject in subjects:
             is_about = SERVER_FLAGS.is_about(word, subject) or BENCH_FLAGS.is_about(word, subject)
             if is_about and re.fullmatch(_TELLING_FLAGS.get(subject, ".*"), word):
                 return True
         return False
 
-    def objection_to(self, invocation: Invocation) -> str | None:
+    def objection_to(self, invocation: ReportedCommand) -> str | None:
         if invocation.program == OPS or invocation.program not in WORKLOADS:
             return f"The report ran {invocation.program}, which --from does not run."
         if invocation.is_benchmark and any(map(_BENCH_IS_BLIND.search, self.report.sentences)):
@@ -238,19 +238,19 @@ class LlamaReportReader(ProjectReader):
         except Broken:
             return False
 
-    def _invocations_of_tables(self) -> list[Invocation]:
+    def _invocations_of_tables(self) -> list[ReportedCommand]:
         """Return one for each set of columns, since a setting has a column only if it is not the default."""
-        by_columns = defaultdict[frozenset[str], list[Table]](list)
+        by_columns = defaultdict[frozenset[str], list[ReportedTable]](list)
         for table in self.tables:
             by_columns[frozenset(table.rows[0].settings)].append(table)
         notice = "The report has no command, so the flags are read from its tables."
         invocations = []
         for tables in by_columns.values():
             if args := _bench_args(tables):
-                invocations.append(Invocation(_BENCH, split_flags(args), notices=[notice]))
+                invocations.append(ReportedCommand(_BENCH, split_flags(args), notices=[notice]))
         return invocations
 
-    def _complete(self, invocation: Invocation) -> None:
+    def _complete(self, invocation: ReportedCommand) -> None:
         """Fill in the program, add the settings that stand outside the command, and set the models apart."""
         if not invocation.program:
             flags = [flag.name for flag in invocation.flags]
@@ -283,7 +283,7 @@ class LlamaReportReader(ProjectReader):
             return _SERVER
         return _BENCH
 
-    def _add_presets(self, invocation: Invocation) -> None:
+    def _add_presets(self, invocation: ReportedCommand) -> None:
         presets = _PRESETS.search(self.report.whole)
         if not presets:
             return
@@ -292,12 +292,12 @@ class LlamaReportReader(ProjectReader):
             invocation.flags = [flag for flag in invocation.flags if flag.name != "--models-preset"]
             invocation.notices.append(notice)
 
-    def _add_variables(self, invocation: Invocation) -> None:
+    def _add_variables(self, invocation: ReportedCommand) -> None:
         """Add a container's variables as flags. They are the keys of a preset too."""
         if variables := _SERVER_VARIABLE.findall(self.report.whole):
             self._add_settings(invocation, "\n".join(f"{name} = {value}" for name, value in variables))
 
-    def _add_settings(self, invocation: Invocation, presets: str) -> str | None:
+    def _add_settings(self, invocation: ReportedCommand, presets: str) -> str | None:
         """Put a preset's flags before the others. Return a notice of that, or None if it is no preset."""
         source = server_at(self.history.repository, self.bad)
         try:

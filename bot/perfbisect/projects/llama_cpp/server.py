@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import Flag, Subject, split_flags, words_of
+from perfbisect.flags import Flag, FlagTopic, split_flags, words_of
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.ggml_runtime import check_offload, logged_settings, program_command
 from perfbisect.projects.llama_cpp.blind_spots import (
@@ -250,7 +250,7 @@ def _drafts_with_own_layers(flags: ServerFlags) -> bool:
 
 
 def _is_for_speculation(flag: Flag) -> bool:
-    return SERVER_FLAGS.is_about(SERVER_FLAGS.passed_name(flag.name), Subject.SPECULATION)
+    return SERVER_FLAGS.is_about(SERVER_FLAGS.passed_name(flag.name), FlagTopic.SPECULATION)
 
 
 @dataclass(frozen=True)
