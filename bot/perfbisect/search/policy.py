@@ -78,7 +78,11 @@ def searching_action(findings: Findings) -> Action | None:
         _rule_out_fixes,
         _try_reverts,
     )
-    return _first_action(rules, findings)
+    action = _first_action(rules, findings)
+    assessment = findings.assessment
+    if action and not action.stage and assessment.confirmed:
+        return replace(action, stage=_stage(assessment, "search", assessment.whole, [], for_more=True))
+    return action
 
 
 def _first_action(rules: Sequence[Rule], findings: Findings) -> Action | None:
