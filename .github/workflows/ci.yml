@@ -45,5 +45,5 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: tests/run --slow tests/system tests/releases tests/stats
+      - run: tests/run --slow tests/system tests/releases tests/search
       - run: .venv/bin/perfbisect demo

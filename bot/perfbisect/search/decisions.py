@@ -60,7 +60,7 @@ class Evidence:
 
     @cached_property
     def agreements(self) -> dict[tuple[Variant, Variant], Agreement]:
-        """How whole launches agree with short ones at each pair that has had a trial."""
+        """The agreement of whole launches with short ones at each pair that has had a trial."""
         pairs = dict.fromkeys((trial.before, trial.after) for trial in self.records.trials)
         return {pair: agreement_of_whole_launches(self.records, pair, self.goal.min_effect) for pair in pairs}
 
