@@ -61,8 +61,6 @@ def test_a_steady_machine_has_no_drift_and_the_intervals_cover():
         lab = lab_for(case_with({37: 0.2}, seed), sigma=0.03)
         outcome = run(lab)
         assert outcome.drift == {}
-        levels = {commit: own["m0"] for commit, own in outcome.levels.items()}
-        errors = {commit: level.cost - lab.history.costs[commit][0] for commit, level in levels.items()}
-        usual = np.average([*errors.values()], weights=[lab.records().count(commit) for commit in errors])
-        inside += [abs(error - usual) <= levels[commit].margin for commit, error in errors.items()]
+        for commit, levels in outcome.levels.items():
+            inside.append(abs(levels["m0"].cost - lab.history.costs[commit][0]) <= levels["m0"].margin)
     assert np.mean(inside) > 0.9

@@ -173,13 +173,17 @@ class Fit:
 
     @cached_property
     def _scaled_levels(self) -> Vector:
-        """The levels as they read at the machine's usual state in the opening rounds, those of the ends."""
+        """The levels as they read at the machine's usual state.
+
+        If the machine has drifted, that is its state in the opening rounds, which are those of the ends.
+        """
+        drifted = self.drift()
         launched = np.asarray(np.isfinite(self._table).any(axis=0))
         is_opening = np.logical_and.accumulate(~launched[:, 2:].any(axis=1))
         scaled = np.full_like(self.levels, math.nan)
         for metric, states in enumerate(self._states):
             known = np.isfinite(states)
-            if (known & is_opening).any():
+            if self.metrics[metric] in drifted and (known & is_opening).any():
                 known &= is_opening
             if known.any():
                 scaled[metric] = self.levels[metric] + np.median(states[known])
