@@ -52,7 +52,7 @@ def test_a_drift_is_no_step_and_levels_read_as_in_the_rounds_of_the_ends():
     fit = fitted(*[{"a": [0], "b": [1]}] * 4, *[{"a": [5], "c": [5], "b": [6]}] * 9)
     levels = fit.levels_of(["a", "b", "c"])
     assert [levels[variant]["m"].cost for variant in "abc"] == pytest.approx([0, 1, 0], abs=1e-4)
-    assert fit.drift() == pytest.approx({"m": 5}, abs=1e-4)
+    assert fit.drift == pytest.approx({"m": 5}, abs=1e-4)
 
 
 def test_a_steady_machine_has_no_drift_and_the_intervals_cover():

@@ -138,8 +138,9 @@ def _overview(result: Result, pending: Mapping[str, str]) -> Grid:
         ]
 
     rows = [_overview_row(result, target, metrics) for target in result.targets]
+    empty_cells = ["" for _ in metrics]
     for name, state in pending.items():
-        rows.append([literal(name), state, *[""] * len(metrics)])
+        rows.append([literal(name), state, *empty_cells])
 
     names = CommitNames(result)
     baselines = [target.before_target for target in result.targets if target.before_target]

@@ -15,9 +15,8 @@ from perfbisect.search.fit import Fit
 from perfbisect.search.records import Mask, Vector
 
 USUAL_STEP = 0.15  # As a cost. The gap between the ends takes its place where that is larger.
-FREEDOM_PENALTY = (
-    2  # The noise counts as larger by this over its degrees of freedom, as it is only estimated.
-)
+# The noise counts as larger by this over its degrees of freedom, as it is only estimated.
+FREEDOM_PENALTY = 2
 FLOOR_DIVISOR = 50  # Noise counts as at least min_effect over this, so that a constant metric can be weighed.
 LEAST_FLOOR = 1e-6  # The same, for a min_effect of zero.
 MOST_CLIMBS = 12

@@ -124,7 +124,7 @@ def _with_figures(outcome: Outcome, pair: Pair) -> Outcome:
         verdict=verdict,
         ends=outcome.ends or pair.shifts(),
         remaining=[(pair.before, pair.after)] if verdict == "inconclusive" else [],
-        drift=pair.fit.drift(),
+        drift=pair.fit.drift,
         doubts=doubts,
         slow_launches=safeguards.slow_launches(pair),
     )

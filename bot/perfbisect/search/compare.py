@@ -130,7 +130,7 @@ def describe(pair: Pair, rule: StoppingRule, spent: OutOfBudget | None = None) -
     return Comparison(
         shifts=pair.shifts(),
         gaps=pair.fit.named(np.where(has_gap, least, math.nan)),
-        drift=pair.fit.drift(),
+        drift=pair.fit.drift,
         doubts=forward,
         reverse_doubts=backward,
         slow_launches=safeguards.slow_launches(pair),

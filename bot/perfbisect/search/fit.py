@@ -19,9 +19,8 @@ from perfbisect.search.outcome import Level, Shift
 from perfbisect.search.records import Mask, Records, RoundKind, Variant, Vector
 
 Z_LIKELY = 2.0  # The usual 95% bound, for choices that name no commit.
-Z_REPORTED = (
-    2.25  # It covers 95% in calibration. It is over 1.96, as sampling stops when data looks decisive.
-)
+# It covers 95% in calibration. It is over 1.96, as sampling stops when data looks decisive.
+Z_REPORTED = 2.25
 Z_SURE = 2.5  # A stricter bound, for what settles an answer.
 
 MOST_PASSES = 25
@@ -145,8 +144,9 @@ class Fit:
             found[variant] = {metric: Level(cost, by_metric[metric]) for metric, cost in costs.items()}
         return found
 
+    @cached_property
     def drift(self) -> dict[str, float]:
-        """Return how far the machine's state has moved, for the metrics in which that is beyond the noise."""
+        """The distance that the machine's state has moved, in the metrics where that is beyond the noise."""
         found = {}
         # A round is judged by its best launch, as a stall is no drift.
         states = np.fmin.reduce(self._table - self.levels[:, None], axis=2, initial=math.nan)
@@ -177,13 +177,12 @@ class Fit:
 
         If the machine has drifted, that is its state in the opening rounds, which are those of the ends.
         """
-        drifted = self.drift()
         launched = np.asarray(np.isfinite(self._table).any(axis=0))
         is_opening = np.logical_and.accumulate(~launched[:, 2:].any(axis=1))
         scaled = np.full_like(self.levels, math.nan)
         for metric, states in enumerate(self._states):
             known = np.isfinite(states)
-            if self.metrics[metric] in drifted and (known & is_opening).any():
+            if self.metrics[metric] in self.drift and (known & is_opening).any():
                 known &= is_opening
             if known.any():
                 scaled[metric] = self.levels[metric] + np.median(states[known])
@@ -223,7 +222,7 @@ def _solve(table: Vector) -> _Solution:
         shares = weights / (weights.sum(axis=2, keepdims=True) + STATE_PRECISION)
         own_weights = weights.sum(axis=1, keepdims=True) + LEVEL_PRECISION
         covariance = np.linalg.inv(identity * own_weights - weights.transpose(0, 2, 1) @ shares)
-        residuals, states = _residuals(costs, levels, shares)
+        residuals, _ = _residuals(costs, levels, shares)
         levels = levels + np.einsum("mij,mj->mi", covariance, (weights * residuals).sum(axis=1))
         residuals, states = _residuals(costs, levels, shares)
         deviations = np.abs(residuals) * to_noise

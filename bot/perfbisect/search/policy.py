@@ -25,9 +25,8 @@ MOST_ROUNDS_FOR_SUPPORT = 5
 PATIENCE = 120  # Rounds before a span is given up for its noise, so that a run ends.
 PATIENCE_WITH_HINT = 240  # It is longer where there is probably something to find.
 PATIENCE_ON_TRIAL = 500  # It is longest here, as the builds that led to the suspect are already spent.
-Z_PROMISING = (
-    1.3  # A suspect that is not this far over min_effect after PATIENCE is unlikely to be confirmed.
-)
+# A suspect that is not this far over min_effect after PATIENCE is unlikely to be confirmed.
+Z_PROMISING = 1.3
 SPANS_A_ROUND = 3  # Keeps a round short, so that the machine drifts little within it.
 BUILDS_BESIDE = 4  # The same, for the builds that are launched beside a step or beside GOOD.
 CHANCE_TO_JOIN = 0.1  # Of the likeliest span's. A span with less waits, as it may be dropped meanwhile.
@@ -39,9 +38,8 @@ SHORT_STRETCH = 16  # So many broken commits are tried in full before they are c
 WIDEST_GAP = 1 / 6  # A longer stretch is sampled until a working island over this part of it would show.
 
 NO_LUCK = 0.995  # At this chance of a step in spite of luck, no more evidence is sought.
-NEIGHBOURS = (
-    6  # So many commits on each side of a step in doubt are built. Each about halves the odds of luck.
-)
+# So many commits on each side of a step in doubt are built. Each about halves the odds of luck.
+NEIGHBOURS = 6
 NEIGHBOUR_PRECISION = 1 / 8  # Of the step. With a larger error, a build does not show which side it is like.
 LEAST_ROUNDS_BESIDE = 4  # One round's stall would pass for luck.
 MOST_ROUNDS_BESIDE = 60
@@ -148,8 +146,11 @@ def _check_that_builds_vary(findings: Findings) -> LaunchAction | None:
 
 
 def _rule_out_luck(findings: Findings) -> Action | None:
-    actions = (luck_action(findings, span) for span in findings.assessment.confirmed)
-    return next(filter(None, actions), None)
+    for span in findings.assessment.confirmed:
+        action = luck_action(findings, span)
+        if action:
+            return action
+    return None
 
 
 def luck_action(findings: Findings, span: Bounds, enough: float = NO_LUCK) -> Action | None:

@@ -19,9 +19,8 @@ from perfbisect.search.records import Mask, Records, Variant, Vector
 
 HUGE_GAP = math.log(100)  # With the ends further apart, one of them is probably broken.
 WIDE_GAP = math.log(1.1)  # Hardly anybody reports less.
-CLOSELY = (
-    2  # Times min_effect. Where no slowdown shows, ruling out this much takes a quarter of the launches.
-)
+# Times min_effect. Where no slowdown shows, ruling out this much takes a quarter of the launches.
+CLOSELY = 2
 
 ROUNDS_FOR_FAULTS = 24  # If one launch in seven is slow, this many show one 98 times in 100.
 MOST_ROUNDS = 60  # This many tell such a fault from the machine's own.

@@ -215,7 +215,7 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
         levels=evidence.fit.levels_of(
             [variant for variant in evidence.fit.columns if evidence.works(variant)]
         ),
-        drift=evidence.fit.drift(),
+        drift=evidence.fit.drift,
         too_fast=evidence.too_fast,
         stop=stop,
         obstacle=obstacle,
