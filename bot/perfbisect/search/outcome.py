@@ -22,6 +22,7 @@ class Goal:
     metric: str | None = None
     allow_huge_gap: bool = False
     try_revert: bool = False  # Revert each culprit on the bad end, even if builds are dear.
+    first: bool = False  # Stop once a commit is named.
 
     @property
     def sign(self) -> int:

@@ -47,6 +47,8 @@ class Round:
     purpose: Purpose
     trial: Trial | None = None
     is_short: bool = False  # The launches had arguments that leave out some of the work.
+    in_turns: bool = False  # The launches shared the machine in turns, so they met the same conditions.
+    seconds: float = 0  # How long its launches took together.
 
 
 @dataclass(frozen=True)
