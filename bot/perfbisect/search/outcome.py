@@ -114,6 +114,7 @@ class StopKind(Enum):
     END_FAILED = auto()
     OBSTACLE = auto()
     UNFINISHED = auto()  # The search is still going on.
+    FIRST = auto()  # A commit is named, and only one was asked for.
 
 
 @dataclass(frozen=True)

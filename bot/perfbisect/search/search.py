@@ -30,6 +30,9 @@ NO_LUCK_IN_HASTE = 0.98  # The chance of a step in spite of luck that will do wh
 REAL_GAP = 0.5  # Of min_effect. Ends that are surely further apart than this are not alike.
 
 UNFINISHED = Stop(StopKind.UNFINISHED, "The search for further steps has not finished.")
+AT_THE_FIRST = Stop(
+    StopKind.FIRST, "No further step was sought. To look for more, run the command again without --first."
+)
 TOO_NOISY = Stop(
     StopKind.NOISE,
     "The noise is too large for a change of this size. Run the same command again to measure for longer, "
@@ -80,6 +83,8 @@ def search(
             if not action and list(findings.lasting) != told:
                 told = list(findings.lasting)
                 on_finding(_outcome(findings, UNFINISHED))
+            if not action and goal.first and findings.lasting:
+                return _outcome(findings, AT_THE_FIRST)
             if not action:
                 action = searching_action(findings)
             if not action:
