@@ -132,8 +132,7 @@ def _line_from_oldest(graph: CommitGraph, tip: str, is_own: IsOwn) -> list[str]:
 def changes_along(repository: Repository, line: Sequence[str]) -> dict[str, dict[str, str]]:
     """Return what each commit but the first changed since the one before it, as status letters by path."""
     changes: dict[str, dict[str, str]] = {commit: {} for commit in line[1:]}
-    pairs = "".join(f"{commit} {before}\n" for before, commit in pairwise(line))
-    listing = repository.git("diff-tree", "--stdin", "-r", "-z", "--name-status", stdin=pairs.encode())
+    listing = _diffs_along(repository, line, "-z", "--name-status")
     # Each commit's SHA is followed by a status and a path for each of its files.
     fields = iter(listing.split("\0")[:-1])
     for field in fields:
@@ -142,6 +141,20 @@ def changes_along(repository: Repository, line: Sequence[str]) -> dict[str, dict
         else:
             statuses[next(fields)] = field
     return changes
+
+
+def patches_along(repository: Repository, line: Sequence[str], paths: Collection[str]) -> dict[str, str]:
+    """Return the changed lines and hunk headers of each commit but the first that changes these paths."""
+    if not paths:
+        return {}
+    listing = _diffs_along(repository, line, "-p", "-U0", "--", *(f":(literal){path}" for path in paths))
+    _, *parts = re.split(r"^([0-9a-f]{40,64})$", listing, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def _diffs_along(repository: Repository, line: Sequence[str], *options: str) -> str:
+    pairs = "".join(f"{commit} {before}\n" for before, commit in pairwise(line))
+    return repository.git("diff-tree", "--stdin", "-r", *options, stdin=pairs.encode())
 
 
 @dataclass(order=True)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Protocol
 
-from perfbisect.builds.builder import Builder, Inputs
+from perfbisect.builds.builder import Inputs
 from perfbisect.builds.source import Build
 from perfbisect.git.history import changes_along, mentioning, overlaps, sides
 from perfbisect.git.naming import pull_request_of
 from perfbisect.git.trees import Patches, reverted
+from perfbisect.lab.guess import Guesser
+from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.search.records import Rewrite, Stage, Variant
 
@@ -25,18 +27,20 @@ class GitHistory:
     def __init__(
         self,
         commits: CommitRange,
-        builder: Builder,
+        runner: Runner,
         patches: Patches,
         name_variant: VariantNamer,
         builds_are_cheap: Callable[[], bool],
+        guesser: Guesser,
     ) -> None:
         self._commits = commits
         self._repository = commits.repository
-        self._builder = builder
+        self._builder = runner.builder
+        self._guesser = guesser
         self._patches = patches
         self._name_variant = name_variant
         self._builds_are_cheap = cache(builds_are_cheap)
-        self._is_published = builder.source.is_published
+        self._is_published = runner.builder.source.is_published
         self._changes: dict[str, dict[str, str]] = {}  # The files that each commit changes.
         self._picks: dict[tuple[Variant, Variant, int], Variant] = {}
         self._sides: dict[tuple[Variant, Variant], Sequence[Sequence[Variant]]] = {}

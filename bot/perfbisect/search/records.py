@@ -283,3 +283,24 @@ class History(Protocol):
 
     def builds_are_cheap(self) -> bool:
         """Return whether a build takes under half a minute. The answer never changes within a run."""
+
+
+class NoHistory:
+    """The history of two variants with nothing between them and nothing after."""
+
+    def pick(self, span: Sequence[Variant]) -> Variant:
+        return span[len(span) // 2]
+
+    def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
+        return []
+
+    def rewrites(self, line: Sequence[Variant]) -> Sequence[Rewrite]:
+        return []
+
+    def revert(
+        self, before: Variant, after: Variant, onto: Variant, *, partly: bool = False
+    ) -> Variant | None:
+        return None
+
+    def builds_are_cheap(self) -> bool:
+        return False

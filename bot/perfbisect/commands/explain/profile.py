@@ -11,15 +11,13 @@ from perfbisect.commands.explain.culprit import Culprit, reason_for
 from perfbisect.commands.run import Run
 from perfbisect.errors import Broken
 from perfbisect.lab.runner import Runner
-from perfbisect.profiles.injected import Cupti, Sampler
+from perfbisect.profiles.choice import profiler_for
 from perfbisect.profiles.moved import Sides, is_enough, sources, where_it_moved, why_not_shown
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
-from perfbisect.profiles.vulkan import TimingLog
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Change, Explanation, Kernel, Profile, holders_of_shared, largest_first
 from perfbisect.workloads.workload import RESOURCE_METRICS
 
-_PROFILERS: dict[str, type[Profiler]] = {"cpu": Sampler, "cuda": Cupti, "vulkan": TimingLog}
 _MOST_PAIRS = 5
 _MOST_METRICS_OF_A_MODEL = 2  # A prompt and generation run different kernels.
 _UNTIMED = (
@@ -79,9 +77,7 @@ def _profiler_for(sides: Sequence[Side]) -> type[Profiler]:
     before, after = (side.runner.workload.target.backend for side in sides)
     if before != after:
         raise NoProfiler("two backends have no kernels in common")
-    if after not in _PROFILERS:
-        raise NoProfiler(f"there is no profiler for the {after} backend")
-    return _PROFILERS[after]
+    return profiler_for(after)
 
 
 def _record(
