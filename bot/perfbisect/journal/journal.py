@@ -65,6 +65,15 @@ class Launch:
     row_notes: Mapping[str, Any] = field(default_factory=dict)  # See `RowNotes.stored`.
 
 
+class Conditions(NamedTuple):
+    """How a round's launches shared the machine, with each other and with other work."""
+
+    in_turns: bool = False
+    own_work: float = 0  # The CPU seconds that the launches took.
+    other_work: float = 0  # The CPU seconds that other programs took meanwhile.
+    seconds: float = 0  # How long the round took, with any waiting.
+
+
 @dataclass(frozen=True)
 class StoredRound:
     launches: Sequence[Launch]  # They are in the order in which they ran.
@@ -72,6 +81,7 @@ class StoredRound:
     trial_id: int | None = None
     is_short: bool = False
     id: int = 0  # It rises from round to round, and is 0 until the round is stored.
+    conditions: Conditions = field(default_factory=Conditions)
 
 
 class BuiltVariant(NamedTuple):
@@ -275,6 +285,7 @@ class Journal:
             round_id = self._insert("rounds", None, *owners, new.purpose, new.trial_id, new.is_short)
             for position, launch in enumerate(new.launches, 1):
                 self._insert("launches", round_id, position, *_launch_fields(launch))
+            self._insert("remembered", experiment.id, f"round {round_id}", new.conditions._asdict())
 
     def rounds(self, experiment: Experiment) -> list[StoredRound]:
         """Return its rounds, oldest first."""
@@ -283,10 +294,12 @@ class Journal:
         for round_id, _position, *fields in self.sql(query, experiment.id):
             launches.setdefault(round_id, []).append(_launch_from(fields))
         query = "SELECT id, purpose, trial, is_short FROM rounds WHERE experiment = ? ORDER BY id"
-        return [
-            StoredRound(launches.get(round_id, []), purpose, trial_id, bool(is_short), round_id)
-            for round_id, purpose, trial_id, is_short in self.sql(query, experiment.id)
-        ]
+        rounds = []
+        for round_id, purpose, trial_id, is_short in self.sql(query, experiment.id):
+            own = launches.get(round_id, [])
+            conditions = Conditions(**self.recall(experiment.id, f"round {round_id}") or {})
+            rounds.append(StoredRound(own, purpose, trial_id, bool(is_short), round_id, conditions))
+        return rounds
 
     def last_round(self, target_run_id: str) -> int:
         """Return the id of its latest round, or 0 if it has none."""

@@ -205,7 +205,11 @@ class JournalLab:
             if not self._records.was_tried(launch.variant):
                 self._note_variant(BuiltVariant(launch.variant))
             costs[launch.variant] = self.seen.add(launch)
-        self._records.add_round(Round(costs, cast(Purpose, stored.purpose), trial, stored.is_short))
+        purpose = cast(Purpose, stored.purpose)
+        seconds = sum(launch.seconds for launch in stored.launches)
+        self._records.add_round(
+            Round(costs, purpose, trial, stored.is_short, stored.conditions.in_turns, seconds)
+        )
 
     def _note_totals(self, variants: Sequence[Variant]) -> None:
         """Update what depends on all the launches of these variants so far."""

@@ -78,10 +78,8 @@ class Sampler(Profiler):
         _compile_library(self, "sampler.c", ["-ldl", "-lrt"])
 
     def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
-        preloaded = _LIBRARY  # It goes by its bare name, as a path in this variable cannot hold a space.
-        if others := shell.variable("LD_PRELOAD"):
-            preloaded += f" {others}"
-        reading = launch(shell.loading_from(self.folder).with_variables(LD_PRELOAD=preloaded))
+        # The library goes by its bare name, as its folder's may hold a space.
+        reading = launch(shell.loading_from(self.folder).preloading(_LIBRARY))
         trace, maps = _take_trace(self, self._symbols)
         if f" {build.folder.resolve()}{os.sep}" not in maps:
             raise Broken(

@@ -23,6 +23,8 @@ WIDE_GAP = math.log(1.1)  # Hardly anybody reports less.
 CLOSELY = 2
 
 ROUNDS_FOR_FAULTS = 24  # If one launch in seven is slow, this many show one 98 times in 100.
+FEWEST_ROUNDS_FOR_FAULTS = 12  # These show it 84 times in 100, and a fault of one launch in four 97 times.
+SECONDS_FOR_FAULTS = 15  # The rounds between these two numbers are launched only within this time.
 MOST_ROUNDS = 60  # This many tell such a fault from the machine's own.
 SURE = 0.01  # A chance that ends the launching. It is strict, as it is asked after every round.
 WORTH_FOLLOWING = 0.2  # Under this chance, faults at both sides get more rounds.
@@ -118,7 +120,17 @@ def needs_more_rounds(pair: Pair, least_rounds: int) -> bool:
     symptoms = _symptoms(pair)
     if huge_gap(pair) or any(symptom.is_sure for symptom in symptoms):
         return False
-    return pair.rounds < max([least_rounds, *(symptom.most_rounds for symptom in symptoms)])
+    wanted = [affordable_rounds(pair, least_rounds), *(symptom.most_rounds for symptom in symptoms)]
+    return pair.rounds < max(wanted)
+
+
+def affordable_rounds(pair: Pair, wanted: int) -> int:
+    """Return how many rounds to spend on rare faults: as many as are wanted, unless rounds take long."""
+    seconds = [each.seconds for each in pair.records.rounds if len(each.costs) > 1]
+    usual = float(np.median(seconds)) if seconds else 0
+    if usual * wanted <= SECONDS_FOR_FAULTS:
+        return wanted
+    return min(wanted, max(FEWEST_ROUNDS_FOR_FAULTS, int(SECONDS_FOR_FAULTS / usual)))
 
 
 def huge_gap(pair: Pair) -> Doubt | None:

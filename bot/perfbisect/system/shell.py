@@ -22,6 +22,7 @@ from perfbisect.system.files import remove
 from perfbisect.system.home import home
 from perfbisect.system.locks import free_slot
 from perfbisect.system.secrets import hide, note_secrets, shown_command
+from perfbisect.system.turn import Turn
 
 MAX_OUTPUT = 64 * 1024 * 1024
 LOG_TAIL = 200_000
@@ -116,6 +117,8 @@ class Shell:
     on_chunk: Callable[[bytes], None] | None = None
     # A command that has done its work may go on for these seconds, before it is killed.
     linger: float = 0
+    # Commands share the machine as this says, and are timed by its clock.
+    turn: Turn = field(default_factory=Turn)
 
     def variable(self, name: str) -> str | None:
         """Return the value that a variable has in this shell."""
@@ -137,6 +140,11 @@ class Shell:
         if inherited:
             folders += os.pathsep + inherited
         return self.with_variables(**{native.LIBRARY_PATH: folders})
+
+    def preloading(self, library: str) -> "Shell":
+        """Return a shell whose programs load this library before any other. Its path can hold no space."""
+        others = self.variable("LD_PRELOAD")
+        return self.with_variables(LD_PRELOAD=f"{library} {others}" if others else library)
 
     @contextmanager
     def with_temporary_folder(self) -> Iterator["Shell"]:
@@ -185,8 +193,9 @@ class Shell:
         earlier_pids = set(psutil.pids())
         process = Process(self, words, cwd, environment, timeout)
         try:
-            yield process
-            process.ended.wait(self.linger)
+            with self.turn.running(process.pid, mark):
+                yield process
+                process.ended.wait(self.linger)
         finally:
             native.kill_tree(process.pid)
             processes.kill_marked(set(psutil.pids()) - earlier_pids, lambda found: found == mark)
@@ -212,9 +221,10 @@ class Process:
         self._shell = shell
         self._words = words
         self._timeout = timeout
-        self.started = time.perf_counter()
+        self.turn = shell.turn
+        self.started = self.turn.clock()
         self._ended_at = self.started
-        self._lines_sent_at = self.started
+        self._lines_sent_at = time.perf_counter()
         self._stdout = _Output(shell.on_chunk)
         self._stderr = _Output(shell.on_chunk)
         self._outputs = (self._stdout, self._stderr)
@@ -239,9 +249,10 @@ class Process:
         if has_ended:
             return True
         self._shell.budget.check()
+        self.turn.check()
         if time.perf_counter() - self._lines_sent_at >= 1:
             self._send_lines()
-        if time.perf_counter() - self.started > self._timeout:
+        if self.turn.clock() - self.started > self._timeout:
             reason = f"it passed its time limit of {self._timeout:.0f} s"
             raise Broken(reason, self.log(), FailureKind.TIME_LIMIT)
         return False
@@ -289,9 +300,10 @@ class Process:
 
     def _await_end(self) -> None:
         self._child.wait()
-        self._ended_at = time.perf_counter()
+        self._ended_at = self.turn.clock()
+        deadline = time.perf_counter() + _LAST_OUTPUT_SECONDS
         for output in self._outputs:
-            output.is_whole.wait(self._ended_at + _LAST_OUTPUT_SECONDS - time.perf_counter())
+            output.is_whole.wait(deadline - time.perf_counter())
         self.ended.set()
 
 

@@ -1,0 +1,19 @@
+"""What has to be known of a workload before its launches can take turns."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Clock(Enum):
+    """The clock that a workload's figures come from."""
+
+    OURS = auto()  # perfbisect does the timing.
+    C_LIBRARY = auto()  # The program times itself with the C library's clock.
+    UNKNOWN = auto()  # The program times itself somehow.
+
+
+@dataclass(frozen=True)
+class Timing:
+    clock: Clock
+    # The program prints this after each of its tests. A launch that is a test ahead waits for the others.
+    end_of_test: bytes | None = None
