@@ -10,6 +10,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import BuiltVariant, Experiment, Journal, Launch, StoredRound
+from perfbisect.lab.guess import Guesser
 from perfbisect.lab.history import GitHistory
 from perfbisect.lab.observations import Observations
 from perfbisect.lab.recheck import EndNowFails, Recheck
@@ -42,7 +43,8 @@ class JournalLab:
         ends: Sequence[Variant] = (),
     ) -> None:
         self.seen = Observations()
-        self.history = GitHistory(commits, runner.builder, patches, self.variant, self._builds_are_cheap)
+        guesser = Guesser(runner, commits, patches, self.seen, self.remember)
+        self.history = GitHistory(commits, runner, patches, self.variant, self._builds_are_cheap, guesser)
         self.recheck = recheck
         self._ends = tuple(ends)
         self._experiment = experiment

@@ -1,7 +1,6 @@
 """Whether one variant is slower than another, with all that lies between them taken as one change."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from perfbisect.search.compare import (
 from perfbisect.search.fit import Z_LIKELY, Z_SURE
 from perfbisect.search.outcome import EndFailed, Goal, Outcome, Stop, StopKind
 from perfbisect.search.policy import PATIENCE
-from perfbisect.search.records import Lab, Rewrite, Variant
+from perfbisect.search.records import Lab, NoHistory, Variant
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, WIDE_GAP, Pair
 from perfbisect.search.search import TOO_NOISY, search
 
@@ -96,7 +95,7 @@ def _confirm(lab: Lab, pair: Pair) -> Outcome | None:
     """Test a suspected slowdown on fresh launches. Return None if it was a false start."""
     metric = pair.names(pair.compared)[0] if pair.goal.metric else None
     goal = replace(pair.goal, metric=metric, allow_huge_gap=True)
-    outcome = search(lab, _OneChange(), [pair.before, pair.after], goal, rounds_for_faults=0)
+    outcome = search(lab, NoHistory(), [pair.before, pair.after], goal, rounds_for_faults=0)
     if outcome.verdict == "gradual":
         return Outcome("inconclusive", stop=TOO_CLOSE)
     return None if outcome.verdict == "not_reproduced" else outcome
@@ -128,24 +127,3 @@ def _with_figures(outcome: Outcome, pair: Pair) -> Outcome:
         doubts=doubts,
         slow_launches=safeguards.slow_launches(pair),
     )
-
-
-class _OneChange:
-    """The history of two variants with nothing between them and nothing after."""
-
-    def pick(self, span: Sequence[Variant]) -> Variant:
-        return span[len(span) // 2]
-
-    def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
-        return []
-
-    def rewrites(self, line: Sequence[Variant]) -> Sequence[Rewrite]:
-        return []
-
-    def revert(
-        self, before: Variant, after: Variant, onto: Variant, *, partly: bool = False
-    ) -> Variant | None:
-        return None
-
-    def builds_are_cheap(self) -> bool:
-        return False
