@@ -75,6 +75,10 @@ class Broken(Exception):
         self.log = log
 
 
+class LongLaunch(Exception):
+    """A first launch was cut off, as it took so long that a cheaper workload is worth looking for."""
+
+
 class Outdated(Exception):
     """What a target has stored no longer holds, so the command begins its measurements anew."""
 

@@ -1,11 +1,12 @@
 """What is run on a build, and what one launch yields: its speeds, its load time and its memory."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from perfbisect.builds.source import Build
 from perfbisect.config import Config
@@ -28,6 +29,9 @@ MEMORY_METRICS = ("peak_ram", "peak_vram")
 RESOURCE_METRICS = ("load_time", *MEMORY_METRICS)
 _MIB = 1024 * 1024
 _MAX_PROMPT_FILE = 4 * _MIB
+# Fewer tokens of a prompt ("pp"), a generation ("tg") or a depth ("d") would run other kernels.
+_FEWEST_TOKENS_ON_CPU = {"pp": 32, "tg": 8, "d": 128}
+_FEWEST_TOKENS_ON_GPU = {"pp": 512, "tg": 16, "d": 1024}
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,18 @@ class Variation:
     args: tuple[str, ...]
     # They choose the kernels that multiply the weights, so each quantisation may behave differently.
     concerns_weights: bool = False
+
+
+class Smaller(NamedTuple):
+    """A workload that does less of another's work."""
+
+    workload: "Workload"
+    # Each word of the other's metrics that has changed, such as "pp2048", leads to what it has become.
+    words: Mapping[str, str]
+
+    def name_of(self, metric: str) -> str:
+        """Return what one of the other's metrics is called here."""
+        return re.sub(r"\w+", lambda word: self.words.get(word[0], word[0]), metric)
 
 
 @dataclass(frozen=True)
@@ -233,6 +249,20 @@ class Workload(ABC):
         A full launch has taken `seconds`, and has given the values in `usual`.
         """
         return ()
+
+    def smaller(self, commit: str, divisor: int) -> Smaller | None:
+        """Return the workload with one repetition and its tokens divided, or None if it has no such form."""
+        return None
+
+    def fewer_tokens(self, phase: str, tokens: int, divisor: int) -> int:
+        """Return the divided tokens of a phase, or the fewest that still do its kind of work."""
+        fewest = _FEWEST_TOKENS_ON_CPU if self.target.backend == "cpu" else _FEWEST_TOKENS_ON_GPU
+        return min(tokens, max(tokens // divisor, fewest[phase]))
+
+    def made_smaller(self, options: WorkloadOptions, words: Mapping[str, str]) -> Smaller:
+        """Return the workload with these options, and with --metric under its new name."""
+        metric = Smaller(self, words).name_of(options.metric) if options.metric else None
+        return Smaller(replace(self, options=replace(options, metric=metric)), words)
 
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         """Return arguments that make a launch end with this metric's work, where it otherwise would not."""
