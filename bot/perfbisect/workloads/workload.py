@@ -22,6 +22,7 @@ from perfbisect.system.processes import ram_used, with_descendants
 from perfbisect.system.secrets import without_secrets
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.row_notes import RowNotes
+from perfbisect.workloads.timing import Timing
 
 Settings = Mapping[str, str]
 
@@ -29,6 +30,7 @@ MEMORY_METRICS = ("peak_ram", "peak_vram")
 RESOURCE_METRICS = ("load_time", *MEMORY_METRICS)
 _MIB = 1024 * 1024
 _MAX_PROMPT_FILE = 4 * _MIB
+_NOT_PART_OF_A_LAUNCH = {"check", "timeout", "take_turns"}  # These are keys of the config's [workload].
 # Fewer tokens of a prompt ("pp"), a generation ("tg") or a depth ("d") would run other kernels.
 _FEWEST_TOKENS_ON_CPU = {"pp": 32, "tg": 8, "d": 128}
 _FEWEST_TOKENS_ON_GPU = {"pp": 512, "tg": 16, "d": 1024}
@@ -152,6 +154,11 @@ class Workload(ABC):
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         """Launch once, with `args` overriding the user's. Raise `Broken` unless the right thing ran."""
 
+    @property
+    def timing(self) -> Timing | None:
+        """Return how its figures are timed, or None if two of its launches may not exist at once."""
+        return None
+
     def known_names(self, metrics: Collection[str], notes: RowNotes) -> Mapping[str, str]:
         """Map each of a launch's metrics that earlier launches gave under another name to that name."""
         return {}
@@ -170,7 +177,7 @@ class Workload(ABC):
         asked = self.options
         parts: list[object] = [
             self.target.env,
-            self.config.workload.model_dump(exclude={"check", "timeout"}, exclude_defaults=True),
+            self.config.workload.model_dump(exclude=_NOT_PART_OF_A_LAUNCH, exclude_defaults=True),
             self.model.sha256 if self.model else None,
             [asked.args, self.expanded_args(), asked.workload, asked.prompt_tokens, asked.gen_tokens],
             [self.request_fields, asked.metric, self.all_metrics],

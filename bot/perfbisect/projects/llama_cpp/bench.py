@@ -5,13 +5,14 @@ import re
 import shlex
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import product
+from dataclasses import replace
+from itertools import cycle, product
 from pathlib import Path
 from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
-from perfbisect.flags import split_flags
+from perfbisect.flags import split_flags, words_of
 from perfbisect.models.choice import ModelChoice
 from perfbisect.projects.ggml_runtime import ALL_LAYERS, program_command
 from perfbisect.projects.llama_cpp.bench_flags import (
@@ -34,12 +35,14 @@ from perfbisect.projects.llama_cpp.programs import (
     server_at,
 )
 from perfbisect.system.shell import Shell
+from perfbisect.workloads.timing import Clock, Timing
 from perfbisect.workloads.workload import (
     RESOURCE_METRICS,
     Alternative,
     MemoryWatch,
     Reading,
     Settings,
+    Smaller,
     Variation,
     Workload,
     wanted_resources,
@@ -49,6 +52,8 @@ from perfbisect.workloads.workload import (
 _LARGE_MODEL_ON_CPU = 1 << 30
 _LARGE_MODEL_ON_GPU = 8 << 30
 _SIZE_FLAGS = {"pp": "-p", "tg": "-n"}  # by phase
+# These flags take numbers of tokens, which are of these phases in turn.
+_PHASES_OF_FLAGS = {"-p": ("pp",), "-n": ("tg",), "-d": ("d",), "-pg": ("pp", "tg"), "-gp": ("pp", "tg")}
 _ONE_PHASE_TEST = re.compile(r"(pp|tg)(\d+)( |$)")
 _FEWEST_REPETITIONS = 2  # the first does not count
 # Tests that are left out have to be measured afterwards, so it must save this share of a launch.
@@ -121,6 +126,10 @@ class LlamaBench(Workload):
         reading = read_bench(finished, build.commit, self.target, self._asked(build.tree, args))
         return Reading({**reading.values, **memory.values()}, reading.settings)
 
+    @property
+    def timing(self) -> Timing:
+        return Timing(Clock.C_LIBRARY, end_of_test=b"samples_ns")
+
     def describe(self, commit: str) -> str:
         return shlex.join(["llama-bench", "-m", self.model_name, *bench_words(self._flags(commit))])
 
@@ -128,12 +137,16 @@ class LlamaBench(Workload):
         flags = self._flags(commit)
         prompts = _numbers(flags, "-p")
         generations = _numbers(flags, "-n")
+        sizes = [size for size in prompts + generations if size]
+        for pair in (*flags.get("-pg", ()), *flags.get("-gp", ())):
+            if both := re.fullmatch(r"(\d+),(\d+)", pair):
+                prompts.append(int(both[1]))
+                generations.append(int(both[2]))
         depths = _numbers(flags, "-d")
         repetitions = _repetitions(flags)
         other_flags = flags.keys() - {"-p", "-n", "-pg", "-gp", "-d"}
         combinations = math.prod(len(flags[flag]) or 1 for flag in other_flags)
         runs_of_each_size = combinations * (len(depths) or 1)
-        sizes = [size for size in prompts + generations if size]
         depth_tokens = sum(depths) * len(sizes) * combinations
         # Only a prompt is warmed up in full.
         return {
@@ -172,6 +185,30 @@ class LlamaBench(Workload):
                 saved += seconds_a_repetition[phase] * repetitions
                 args += [flag, "0"]
         return (*args, "-r", str(fewer)) if saved >= _WORTH_SAVING * seconds else ()
+
+    def smaller(self, commit: str, divisor: int) -> Smaller | None:
+        flags = self._flags(commit)
+        lessened: BenchFlags = {"-r": ["1"]}
+        words = {}
+        for flag, phases in _PHASES_OF_FLAGS.items():
+            if flag not in flags or (flag == "-pg" and flag not in self._asked(commit)):
+                continue
+            values = []
+            for value in flags[flag]:
+                sizes = []
+                for phase, size in zip(cycle(phases), value.split(",")):
+                    if not size.isdecimal():
+                        return None  # A range hides the names of its tests.
+                    sizes.append(str(self.fewer_tokens(phase, int(size), divisor)))
+                    words[f"{phase}{size}"] = f"{phase}{sizes[-1]}"
+                values.append(",".join(sizes))
+            lessened[flag] = list(dict.fromkeys(values))
+
+        args = self._args_without(commit, lessened)
+        for flag, values in lessened.items():
+            for value in values:
+                args += [flag, value]
+        return self.made_smaller(replace(self.options, args=tuple(args)), words)
 
     def alone(self, commit: str, metric: str) -> tuple[str, ...]:
         test = re.match(r"(?=pp|tg)(?:pp(\d+))?\+?(?:tg(\d+))?(?: @ d(\d+))?", metric)
@@ -289,6 +326,17 @@ class LlamaBench(Workload):
         if "-lm" in added or ("-lm" in users and added.keys() & LOADING_FLAGS):
             users = {name: values for name, values in users.items() if name not in LOADING_FLAGS}
         return users | added
+
+    def _args_without(self, tree: str, unwanted: Collection[str]) -> list[str]:
+        """Return the user's arguments without these flags, however they were spelled."""
+        parser = parser_at(self.repository, tree)
+        args: list[str] = []
+        for flag in split_flags(self.options.args):
+            words = words_of([flag])
+            spelled, _ = asked_flags(parser, words)
+            if spelled.keys().isdisjoint(unwanted):
+                args += words
+        return args
 
     def _size(self, asked: int | None, phase: str, default: int) -> str:
         """Return the tokens of a phase: those of its option, or else those that --metric names."""
