@@ -38,8 +38,10 @@ from perfbisect.system.ledger import own_folder_like
 from perfbisect.system.receipts import CCACHE_FILES
 from perfbisect.system.secrets import hide
 from perfbisect.system.shell import Shell
+from perfbisect.system.turn import Turn
 
-_CORES_TO_SHARE = 8  # With fewer, one build keeps every core busy anyway.
+_CORES_OF_A_NEARBY_BUILD = 8  # It compiles only the units that changed, which keep about this many busy.
+_MOST_SIDE_BY_SIDE = 4
 # CMake does not record the files that it reads this way.
 _READ_BY_CMAKE = re.compile(r"file\s*\(\s*(?:READ|STRINGS)\s+\"?[^\s\")]*?([\w.-]+)[\"\s]", re.IGNORECASE)
 
@@ -98,6 +100,13 @@ class Builder:
         self._known: dict[str, Build | Broken] = {}
         self._inputs: dict[str, Inputs] = {}
 
+    @property
+    def side_by_side(self) -> int:
+        """Return how many builds of nearby commits this machine makes in about the time of one."""
+        if not self.source.lean:
+            return 1
+        return min(1 + self._jobs // _CORES_OF_A_NEARBY_BUILD, _MOST_SIDE_BY_SIDE)
+
     def find(self, tree: str, *, retry_failure: bool = False) -> Build | Broken | None:
         """Return the tree's build, or why it does not build, or None if only compiling it can tell.
 
@@ -123,8 +132,10 @@ class Builder:
             self._known[tree] = self._compile(tree, commits[tree], parts, run_id)
             return True
 
-        has_idle_cores = self.source.lean and self._jobs >= _CORES_TO_SHARE
-        with ThreadPoolExecutor(max_workers=None if has_idle_cores else 1) as pool:
+        at_once = self.side_by_side
+        if self.source.leaves_cores_idle and self._jobs > 1:
+            at_once = max(at_once, 2)
+        with ThreadPoolExecutor(max_workers=at_once) as pool:
             try:
                 compiled = list(pool.map(compile_if_needed, commits))
             except BaseException:
@@ -140,7 +151,7 @@ class Builder:
         self._known = {tree: known for tree, known in self._known.items() if known != build}
 
     @contextmanager
-    def launching(self, build: Build) -> Iterator[Build]:
+    def launching(self, build: Build, turn: Turn) -> Iterator[Build]:
         """Yield the build to launch. Nothing that it reaches is another build's or another launch's."""
         stamp = read_stamp(build.folder) if self.source.is_arbitrary else None
         if not stamp:
@@ -153,7 +164,8 @@ class Builder:
                     "changed since. Have project.build write inside the checkout, and keep that file."
                 )
         copy = self._store.copies.of(build.folder)
-        with standing_in(copy, Path(stamp.slot), waiting=lambda _: self._shell.budget.check()):
+        standing = partial(standing_in, copy, Path(stamp.slot), waiting=lambda _: self._shell.budget.check())
+        with turn.keeping(standing):
             yield replace(build, folder=copy)
 
     def inputs_of(self, build: Build | Stamp) -> Inputs | None:

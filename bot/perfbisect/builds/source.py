@@ -139,6 +139,11 @@ class BuildSource(ABC):
         """Return whether `settings` already differs between lean and whole builds."""
         return False
 
+    @property
+    def leaves_cores_idle(self) -> bool:
+        """Return whether two builds are better made at once than in turn, even on a machine of few cores."""
+        return False
+
     def likely_parts(self, architecture: str) -> set[str]:
         """Return the parts of a lean build that a model of this GGUF architecture will probably need."""
         return set()

@@ -30,6 +30,7 @@ from perfbisect.system.shell import OpenedFiles, Shell, temporary_folder, tracin
 from perfbisect.workloads.workload import Reading, Workload
 
 T = TypeVar("T")
+AdaptShell = Callable[[Shell], Shell]
 
 # Each completion finds at least one part more. A tree that still lacks some after this many falls back.
 _MOST_COMPLETIONS = 8
@@ -38,6 +39,10 @@ _MAY_BE_LEANNESS = re.compile(
     "undefined symbol|Segmentation fault|CUDA error: (an illegal|misaligned|unspecified|invalid|too many)"
 )
 _LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+
+
+def _unchanged(shell: Shell) -> Shell:
+    return shell
 
 
 class Runner:
@@ -108,14 +113,16 @@ class Runner:
 
     # Launches
 
-    def launch(self, build: Build, timeout: float, args: Sequence[str] = ()) -> Reading:
+    def launch(
+        self, build: Build, timeout: float, args: Sequence[str] = (), adapt: AdaptShell = _unchanged
+    ) -> Reading:
         """Launch the workload once, or raise `Broken`. Call it inside `completing`, holding the lock."""
         held = Parts.read(build.folder)
         lacked: set[str] = set()
         try:
-            reading = self._launch(build, timeout, args, lacked)
+            reading = self._launch(build, timeout, args, lacked, adapt)
             while not reading.is_settled:
-                reading = self._launch(build, timeout, args, lacked)
+                reading = self._launch(build, timeout, args, lacked, adapt)
         except Broken as failure:
             has_signs = bool(_MAY_BE_LEANNESS.search(failure.reason + failure.log))
             if held and (lacked or (has_signs and self.may_lack_code(build, args))):
@@ -176,21 +183,25 @@ class Runner:
     def _time_limit(self) -> float:
         return self.workload.config.workload.timeout
 
-    def _launch(self, build: Build, timeout: float, args: Sequence[str], lacked: set[str]) -> Reading:
-        with self._ready_to_launch(build, lacked) as (ready, shell):
+    def _launch(
+        self, build: Build, timeout: float, args: Sequence[str], lacked: set[str], adapt: AdaptShell
+    ) -> Reading:
+        with self._ready_to_launch(build, lacked, adapt) as (ready, shell):
             return self.workload.launch(ready, shell, timeout, args)
 
     @contextmanager
-    def _ready_to_launch(self, build: Build, lacked: set[str]) -> Iterator[tuple[Build, Shell]]:
+    def _ready_to_launch(
+        self, build: Build, lacked: set[str], adapt: AdaptShell = _unchanged
+    ) -> Iterator[tuple[Build, Shell]]:
         """Yield the build to launch, and a shell that adds each placeholder reached to `lacked`."""
 
         def note_lacked(lines: str) -> None:
             lacked.update(lacked_in(lines))
 
         shell = self._shell.loading_from(build.libraries) if build.libraries else self._shell
-        shell = replace(shell, on_lines=note_lacked if Parts.read(build.folder) else None)
+        shell = adapt(replace(shell, on_lines=note_lacked if Parts.read(build.folder) else None))
         try:
-            with self.builder.launching(build) as ready, self._noting_outputs():
+            with self.builder.launching(build, shell.turn) as ready, self._noting_outputs():
                 yield ready, shell
         except CannotStart as error:
             # A published program that cannot start is that release's fault, and not the machine's.
@@ -235,37 +246,39 @@ class Runner:
                 return
 
     def _build_missing(self, commits: Mapping[str, str]) -> None:
-        # The first goes alone: the rest then find its objects in ccache, and know which kernels run.
-        first = next(iter(commits))
         if self.builder.source.lacks_kernels and not self._needed.is_known:
-            self._build_to_learn(first, commits[first])
-        else:
-            self._build({first: commits[first]})
-        rest = dict(commits)
-        if self.builder.find(first):
-            del rest[first]
+            self._build_to_learn(commits)
+        rest = {
+            tree: commit for tree, commit in commits.items() if not self.builder.find(tree, retry_failure=True)
+        }
         if rest:
             self._build(rest)
 
-    def _build_to_learn(self, tree: str, commit: str) -> None:
-        """Build and launch until the parts that the workload needs are known. Drop incomplete builds."""
+    def _build_to_learn(self, commits: Mapping[str, str]) -> None:
+        """Build and launch the first tree until the parts that it needs are known. Drop incomplete builds."""
+        first = next(iter(commits))
+        # Its first pass keeps every core busy. In later ones, the idle cores start on the other trees.
+        in_pass: Mapping[str, str] = {first: commits[first]}
         for _ in range(_MOST_COMPLETIONS):
-            self._build({tree: commit})
-            build = self.builder.find(tree)
+            self._build(in_pass)
+            build = self.builder.find(first)
             if not isinstance(build, Build):
                 return
             lacked = self._find_lacked(build)
             if lacked:
-                self.builder.discard(build)
+                for incomplete in [self.builder.find(tree) for tree in in_pass]:
+                    if isinstance(incomplete, Build):
+                        self.builder.discard(incomplete)
             if _are_only_kernels(lacked):
                 return
+            in_pass = commits
 
     def _find_lacked(self, build: Build) -> set[str]:
         """Return the parts that one unmeasured launch lacks, and note them as needed."""
         self.progress.say("finding the kernels that run")
         lacked: set[str] = set()
         with suppress(Broken):
-            self._launch(build, self._time_limit, (), lacked)
+            self._launch(build, self._time_limit, (), lacked, _unchanged)
         self._needed.add(lacked)
         held = Parts.read(build.folder)
         return lacked - held.compiled if held else lacked
