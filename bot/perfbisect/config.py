@@ -157,6 +157,7 @@ class WorkloadTable(Table):
     metrics: list[MetricTable] = Field(default_factory=list)
     check: str | None = None
     timeout: Seconds = 3600
+    take_turns: bool = False  # Several launches of the command may exist at once.
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -170,6 +171,7 @@ class SearchTable(Table):
     min_effect: float = Field(default=0.02, gt=0, lt=1)
     false_blame: float = Field(default=0.01, gt=0, le=0.5)
     max_launches: int = Field(default=5000, gt=0)
+    long_launch: Seconds = 15
 
 
 class CacheTable(Table):

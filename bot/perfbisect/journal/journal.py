@@ -330,7 +330,7 @@ class Journal:
         """
         from pandas import DataFrame  # It is slow to import, and only a plan comes here.
 
-        columns = ["target_run_id", "sha", "purpose", "seconds", "args", "metrics"]
+        columns = ["target_run_id", "experiment", "sha", "purpose", "seconds", "args", "metrics"]
         rows = self.sql(
             f"SELECT {', '.join(columns)} FROM {LAUNCHES} "
             "WHERE settings_key = ? AND coalesce(machine = ?, 1) AND failure IS NULL ORDER BY round",

@@ -127,6 +127,10 @@ class JournalLab:
         """Give the ends, where `variant` had to name them first. Call it before `records`."""
         self._ends = ends
 
+    def cut_off_first_round(self, seconds: float) -> None:
+        """Make a launch of the first round raise `LongLaunch` once it has taken this long."""
+        self._launcher.first_round_cutoff = seconds
+
     def remember(
         self, name: str, ask: Callable[[], str], keep: Callable[[str], bool] = lambda _: True
     ) -> str:

@@ -1,5 +1,6 @@
 """One round: a launch of each subject in random order, with the machine to itself."""
 
+import math
 import os
 import random
 import time
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from perfbisect.builds.source import Build
-from perfbisect.errors import Broken, FailureKind, MachineFailure, OutOfBudget
+from perfbisect.errors import Broken, FailureKind, LongLaunch, MachineFailure, OutOfBudget
 from perfbisect.journal.journal import Launch, now
 from perfbisect.lab.runner import Runner, completing
 from perfbisect.machine import faults
@@ -74,6 +75,7 @@ class Launcher:
     """Launches the rounds of one experiment, and tells a broken commit from a broken machine."""
 
     def __init__(self, runner: Runner) -> None:
+        self.first_round_cutoff = math.inf  # A launch of the first round raises `LongLaunch` after this.
         self._target = runner.workload.target
         self._config = runner.workload.config
         self._lock = runner.lock
@@ -146,10 +148,14 @@ class Launcher:
         launch = Launch(variant, subject.commit, runner.machine, subject.args, now())
         if isinstance(build, Broken):
             return _failed(launch, build, seconds=0)
+        timeout = self._timeout()
+        cutoff = math.inf if self._has_rounds else self.first_round_cutoff
         started = time.perf_counter()
         try:
-            reading = runner.launch(build, self._timeout(), subject.args)
+            reading = runner.launch(build, min(timeout, cutoff), subject.args)
         except Broken as failure:
+            if failure.kind is FailureKind.TIME_LIMIT and cutoff < timeout:
+                raise LongLaunch from failure
             faults.check_disk(failure)
             check_health(runner.workload.target)
             return _failed(launch, failure, time.perf_counter() - started)

@@ -17,6 +17,7 @@ from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
 from perfbisect.workloads.repetitions import RowHistory
 from perfbisect.workloads.row_notes import KnownRows, RowNotes
+from perfbisect.workloads.timing import Clock, Timing
 from perfbisect.workloads.workload import Reading, Workload
 
 _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hipcc|icp?x|rustc)(?![\w.+/-])")
@@ -94,6 +95,16 @@ class CommandWorkload(Workload):
                 reason = f"{failure.reason} (does project.keep lack a file?)"
                 raise Broken(reason, failure.log, failure.kind) from failure
             raise
+
+    @property
+    def timing(self) -> Timing | None:
+        table = self.config.workload
+        if not table.take_turns:
+            return None
+        # Even a command that we time needs the library, as it may pace itself by the clock.
+        if all(metric.wall_time for metric in table.metrics):
+            return Timing(Clock.C_LIBRARY)
+        return Timing(Clock.UNKNOWN)
 
     def describe(self, commit: str) -> str:
         return command_line(self.config.workload, self.shown_args())

@@ -36,6 +36,7 @@ LEAST_ROUNDS_TO_DIFFER = 4
 # A gap has not moved unless it has by this part of min_effect, and by this part of its own size.
 MOVED_OF_MIN_EFFECT = 0.5
 MOVED_OF_THE_GAP = 0.1
+MOVED_BY_SHORTENING = 0.25  # A step that is a quarter smaller or larger is still that step.
 USUAL_ERRORS = 1.5  # Noise alone often moves an estimate by this many standard errors.
 FALSE_ALARM = 0.003  # At one look, over all metrics. It costs launches, and a missed change a wrong answer.
 
@@ -209,26 +210,30 @@ def agreement(
     """
     launches = [costs for each in stored for costs in each.costs.values()]
     metrics = sorted({metric for costs in launches for metric in costs})
-    return _agreement(_fit_rounds(stored, pair, metrics), _fit_rounds(fresh, pair, metrics), pair, min_effect)
+    then = _fit_rounds(stored, pair, metrics)
+    now = _fit_rounds(fresh, pair, metrics)
+    return _agreement(then, now, pair, min_effect, MOVED_OF_THE_GAP)
 
 
 def agreement_of_whole_launches(records: Records, pair: Sequence[Variant], min_effect: float) -> Agreement:
     """Return where whole launches of two builds do not show the gap that their short launches showed."""
     if not (records.count(*pair, kind="short") and records.count(*pair, kind="whole")):
         return Agreement([], [])
-    return _agreement(
-        fit_together(records, pair, "short"), fit_together(records, pair, "whole"), pair, min_effect
-    )
+    short = fit_together(records, pair, "short")
+    whole = fit_together(records, pair, "whole")
+    return _agreement(short, whole, pair, min_effect, MOVED_BY_SHORTENING)
 
 
-def _agreement(then: Fit, now: Fit, pair: Sequence[Variant], min_effect: float) -> Agreement:
+def _agreement(
+    then: Fit, now: Fit, pair: Sequence[Variant], min_effect: float, part_of_gap: float
+) -> Agreement:
     metrics = then.metrics
     before, after = pair
     gap = then.change(before, after).change
     moved = np.abs(now.change(before, after).change - gap)
     spread = np.sqrt(2 / np.maximum(then.freedom + 1, 1) + 2 / np.maximum(now.freedom + 1, 1))
 
-    slack = np.maximum(MOVED_OF_MIN_EFFECT * min_effect, MOVED_OF_THE_GAP * np.abs(gap))
+    slack = np.maximum(MOVED_OF_MIN_EFFECT * min_effect, part_of_gap * np.abs(gap))
     known_noise = np.where(then.freedom + 1 >= ROUNDS_TO_SHOW_A_GAP, then.noise, 0)
     has_moved = moved > np.maximum(slack, USUAL_ERRORS * known_noise * spread)
     # The machine may be noisier now than it was, or calmer, so the larger noise counts.

@@ -18,6 +18,9 @@ IS_MACOS = platform.system() == "Darwin"
 IS_WINDOWS = platform.system() == "Windows"
 ARCHITECTURE = platform.machine()
 _WINDOWS_FEATURES = {"avx": 39, "avx2": 40}  # These are IsProcessorFeaturePresent's numbers.
+# Both have the names of version 2 of control groups, and then those of version 1.
+_MEMORY_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+_HELD_MEMORY = re.compile(r"^(?:anon|total_rss|shmem) (\d+)", re.MULTILINE)
 _CONTAINER_MARKS = {".dockerenv": "Docker", "run/.containerenv": "Podman", ".singularity.d": "Apptainer"}
 
 
@@ -81,11 +84,31 @@ def cpu_quota() -> float | None:
 
 def memory() -> int:
     """Return the bytes of memory that this process may use."""
-    installed = psutil.virtual_memory().total
-    limit = read(ROOT / "sys/fs/cgroup/memory.max")
-    if limit.isdecimal():
-        return min(installed, int(limit))
-    return installed
+    return min([psutil.virtual_memory().total, *_memory_limits().values()])
+
+
+def available_memory() -> int:
+    """Return the bytes that this process could still get, if cached files made way."""
+    available = psutil.virtual_memory().available
+    for group, limit in _memory_limits().items():
+        held = _HELD_MEMORY.findall(read(group / "memory.stat"))
+        available = min(available, limit - sum(map(int, held)))
+    return available
+
+
+def _memory_limits() -> dict[Path, int]:
+    """Return the limit of each control group that has one and holds this process, by the group's folder."""
+    memberships = read(ROOT / "proc/self/cgroup")
+    limits = {}
+    for controller, name in _MEMORY_LIMIT_FILES.items():
+        own = re.search(rf"^\d+:{controller}:/(.*)$", memberships, re.MULTILINE)
+        path = Path(own[1] if own else "")
+        for level in (path, *path.parents):
+            group = ROOT / "sys/fs/cgroup" / controller / level
+            limit = read(group / name)
+            if limit.isdecimal():
+                limits[group] = int(limit)
+    return limits
 
 
 def governors() -> list[str]:

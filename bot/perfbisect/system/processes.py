@@ -20,6 +20,7 @@ from perfbisect.system import native
 MARK = "PERFBISECT_PROCESS"
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 _serials = count()
+_seconds_of_orphans: list[float] = []  # The system counts only what a parent has waited for.
 
 
 @contextmanager
@@ -56,15 +57,23 @@ def _owner() -> str:
     return f"{os.getpid()}:{psutil.Process().create_time():.0f}"
 
 
+def mark_of(pid: int) -> str | None:
+    """Return the value of `MARK` that a process has, or None if it has none or does not tell."""
+    try:
+        return psutil.Process(pid).environ().get(MARK)
+    except (psutil.Error, OSError):
+        return None
+
+
 def kill_marked(pids: Iterable[int], is_doomed: Callable[[str], bool]) -> list[psutil.Process]:
     """Kill those of the processes whose mark `is_doomed` accepts, and return them."""
     killed = []
     for pid in pids:
         with suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            mark = process.environ().get(MARK)
+            mark = mark_of(pid)
             if not mark or not is_doomed(mark):
                 continue
+            process = psutil.Process(pid)
             if native.kill_stray(pid):
                 killed.append(process)
     return killed
@@ -94,6 +103,20 @@ def exists(pid: int) -> bool:
 def with_descendants(pid: int) -> set[int]:
     """Return the pid, and those of all the processes that it has started."""
     return {pid, *native.descendants(pid)}
+
+
+def count_orphans_of(pid: int) -> None:
+    """Add the descendants of a process that is about to be killed to `seconds_of_children`."""
+    for descendant in native.descendants(pid):
+        with suppress(psutil.Error, OSError):
+            times = psutil.Process(descendant).cpu_times()
+            _seconds_of_orphans.append(times.user + times.system)
+
+
+def seconds_of_children() -> float:
+    """Return the CPU time of all the commands that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system + sum(_seconds_of_orphans)
 
 
 def ram_used(pids: Iterable[int]) -> int:

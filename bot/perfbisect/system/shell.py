@@ -197,6 +197,8 @@ class Shell:
                 yield process
                 process.ended.wait(self.linger)
         finally:
+            if not process.ended.is_set():
+                processes.count_orphans_of(process.pid)
             native.kill_tree(process.pid)
             processes.kill_marked(set(psutil.pids()) - earlier_pids, lambda found: found == mark)
             process.close()

@@ -75,6 +75,7 @@ class Server:
 
     def __init__(self, process: Process, port: int, target: Target, resources: Collection[str]) -> None:
         self.process = process
+        self._clock = process.turn.clock
         self._port = port
         self._resources = resources
         self._memory = MemoryWatch(target, resources)
@@ -85,11 +86,11 @@ class Server:
         try:
             while not self._is_ready(path):
                 # This asks often enough to time the load to half a percent.
-                so_far = time.perf_counter() - self.process.started
+                so_far = self._clock() - self.process.started
                 self._watch(max(0.005, so_far / 200))
         except Broken as error:
             raise Broken(f"the server never got ready: {error.reason}", kind=error.kind) from error
-        self._load_seconds = time.perf_counter() - self.process.started
+        self._load_seconds = self._clock() - self.process.started
         if listening_on(HOST, self._port) - with_descendants(self.process.pid):
             raise Broken(f"another program has taken port {self._port}")
 
@@ -100,6 +101,7 @@ class Server:
 
     def ask_together(self, path: str, requests: Sequence[Fields]) -> tuple[list[dict[str, Any]], Elapsed]:
         """Send several requests at once. Return their answers, and how long they took together."""
+        self.process.turn.meet()
         sends = [partial(_WHILE_BUSY.copy(), self._send, path, fields) for fields in requests]
         try:
             replies = self._awaited(sends)
@@ -108,7 +110,7 @@ class Server:
             raise Broken(f"the server dropped the request for {path}") from error
         sent = min(reply.sent for reply in replies)
         received = max(reply.received for reply in replies)
-        elapsed = Elapsed(received - sent, time.monotonic() - (time.perf_counter() - received))
+        elapsed = Elapsed(received - sent, time.monotonic() - (self._clock() - received))
         return [_answer(path, reply) for reply in replies], elapsed
 
     def printed(self) -> str:
@@ -149,10 +151,10 @@ class Server:
         with contextlib.closing(http.client.HTTPConnection(HOST, self._port)) as connection:
             connection.connect()
             with connection.sock.dup() as same_socket:
-                sent = time.perf_counter()
+                sent = self._clock()
                 connection.request(method, path, body, headers)
                 response = connection.getresponse()
-                content, received = _read_body(response)
+                content, received = _read_body(response, self._clock)
                 _await_hang_up(same_socket)
         return _Reply(response.status, content, sent, received)
 
@@ -164,15 +166,15 @@ class Server:
         return [reply.result() for reply in replies]
 
 
-def _read_body(response: http.client.HTTPResponse) -> tuple[bytes, float]:
+def _read_body(response: http.client.HTTPResponse, clock: Callable[[], float]) -> tuple[bytes, float]:
     """Return the body and when its last byte came, which may be well before the connection closes."""
     content = bytearray()
-    received = time.perf_counter()
+    received = clock()
     while len(content) < MAX_OUTPUT:
         chunk = response.read1()
         if not chunk:
             break
-        received = time.perf_counter()
+        received = clock()
         content += chunk
     return bytes(content), received
 

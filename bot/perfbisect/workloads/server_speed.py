@@ -19,7 +19,8 @@ from typing import Any, Protocol, Self
 from perfbisect.errors import BadInput, Broken
 from perfbisect.models.generated import WORDS
 from perfbisect.workloads.server import Elapsed
-from perfbisect.workloads.workload import RESOURCE_METRICS, Timed, Value, Workload
+from perfbisect.workloads.timing import Clock, Timing
+from perfbisect.workloads.workload import RESOURCE_METRICS, Smaller, Timed, Value, Workload
 
 SHORT_PROMPT = 16  # A prompt has this many tokens when only generation is measured.
 SPARE_TOKENS = 8
@@ -131,8 +132,21 @@ class ServerWorkload(Workload):
         asked = Sizes.asked_of(self)
         return asked.within(self.room) if self.room else asked
 
+    @property
+    def timing(self) -> Timing:
+        return Timing(Clock.OURS)
+
     def tokens(self, commit: str) -> dict[str, int]:
         return self.sizes.tokens
+
+    def smaller(self, commit: str, divisor: int) -> Smaller:
+        sizes = self.sizes
+        prompt = self.fewer_tokens("pp", sizes.prompt, divisor)
+        generated = self.fewer_tokens("tg", sizes.generated, divisor)
+        options = replace(self.options, prompt_tokens=prompt, gen_tokens=generated)
+        fewer = replace(sizes, prompt=prompt, generated=generated, takes_whole_text=False)
+        words = {name.split()[0]: fewer.metrics[phase].split()[0] for phase, name in sizes.metrics.items()}
+        return self.made_smaller(options, words)
 
 
 def _asked_size(option: int | None, metric: str | None, phases: str) -> int | None:

@@ -8,7 +8,7 @@ class Clock(Enum):
     """The clock that a workload's figures come from."""
 
     OURS = auto()  # perfbisect does the timing.
-    C_LIBRARY = auto()  # The program times itself with the C library's clock.
+    C_LIBRARY = auto()  # Any clock that the program goes by is the C library's.
     UNKNOWN = auto()  # The program times itself somehow.
 
 
