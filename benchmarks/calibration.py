@@ -39,12 +39,13 @@ class Row:
     name: str
     shape: Shape
     machine: Machine = any_machine
+    commits: int = shapes.COMMITS
 
     def prepare(self, seed: int) -> tuple[Case, SimulatedLab, Goal]:
         """Odd seeds mirror the history and look for a speed-up."""
         rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
         metrics = 2 if self.shape is shapes.a_step_in_each_metric else 1
-        case = Case(rng, sign=-1 if seed % 2 else 1, metrics=metrics)
+        case = Case(rng, sign=-1 if seed % 2 else 1, commits=self.commits, metrics=metrics)
         self.shape(case)
         lab = SimulatedLab(case.history, self.machine(rng, metrics), rng)
         return case, lab, Goal(find="faster" if seed % 2 else "slower")
@@ -69,6 +70,7 @@ ROWS = [
         for name, step in (("one step", True), ("no step", False))
         for most in (2, 4)
     ),
+    Row("25% step, 1% noise, 128 commits", step_of(25), machine_with(0.01), commits=128),
     Row("20% step, 1% noise", step_of(20), machine_with(0.01)),
     Row("5% step, 2% noise", step_of(5), machine_with(0.02)),
     Row("5% step, 5% noise", step_of(5), machine_with(0.05)),

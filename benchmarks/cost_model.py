@@ -13,7 +13,8 @@ import numpy as np
 from benchmarks import noise
 from benchmarks.simulation import SimulatedHistory, SimulatedLab
 from perfbisect.search.outcome import Goal
-from perfbisect.search.records import Variant
+from perfbisect.search.probes import SECONDS_TO_GUESS, Times, choose_cuts, weigh
+from perfbisect.search.records import BuildCost, Variant
 from perfbisect.search.search import search
 
 Program = frozenset[tuple[int, int]]  # each unit, with the version of its source
@@ -23,8 +24,10 @@ CORES = 16
 OVERHEAD_SECONDS = 12  # to check out, configure and link
 PASS_SECONDS = 4.5  # the same, in a folder that is configured
 LAUNCH_SECONDS = 1.3
+SIDE_BY_SIDE = 3
 EXPERT_LAUNCHES = 5
 STEP = math.log(1.2)
+PROFILE_IS_RIGHT = 0.5  # Otherwise it points at a unit that a random commit changes.
 FULL_SECONDS = {index: unit["seconds"] for index, unit in enumerate(DATA["units"])}
 PASSES = {index: unit["lean"] for index, unit in enumerate(DATA["units"]) if "lean" in unit}
 LEAN_SECONDS = {index: next(filter(None, reversed(passes))) for index, passes in PASSES.items()}
@@ -54,11 +57,13 @@ class Compiler:
     unit_seconds: Mapping[int, float]
     seen: set[tuple[int, int]] = field(default_factory=set)
     seconds: float = 0
+    latest_seconds: float = 0
 
     def build(self, *side_by_side: Program) -> None:
-        new = [unit for program in side_by_side for unit, _ in program - self.seen]
-        self.seen.update(*side_by_side)
-        self.seconds += OVERHEAD_SECONDS + on_all_cores([self.unit_seconds[unit] for unit in new])
+        new = frozenset().union(*side_by_side) - self.seen
+        self.seen |= new
+        self.latest_seconds = OVERHEAD_SECONDS + on_all_cores([self.unit_seconds[unit] for unit, _ in new])
+        self.seconds += self.latest_seconds
 
     def find_kernels(self, program: Program) -> None:
         """Two passes, each with a launch. What they name is compiled with the ends."""
@@ -84,43 +89,67 @@ def expert_seconds(good: int, bad: int, culprit: int) -> float:
     return compiler.seconds + len(tested) * EXPERT_LAUNCHES * LAUNCH_SECONDS
 
 
+@dataclass
 class LeanHistory(SimulatedHistory):
     """Picks probes as the lab does. A variant is a commit's index."""
+
+    compiler: Compiler = field(default_factory=lambda: Compiler(LEAN_SECONDS))
+    profiled_unit: int = 0  # A profile of the ends points at it.
+    chances: dict[Variant, float] = field(default_factory=dict)
+    seconds_guessing: float = 0
 
     def is_same_program(self, first: Variant, second: Variant) -> bool:
         return LEAN[int(first)] == LEAN[int(second)]
 
-    def pick(self, span: Sequence[Variant]) -> Variant:
+    def build_cost(self) -> BuildCost:
+        return BuildCost(self.compiler.latest_seconds, SIDE_BY_SIDE)
+
+    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
         starts = [at for at in range(1, len(span)) if not self.is_same_program(span[at - 1], span[at])]
         if len(starts) == 1:
-            return span[max(starts[0] - 1, 1)]
-        return span[starts[len(starts) // 2] - 1]
+            return [span[max(starts[0] - 1, 1)]]
+        candidates = [span[start] for start in starts]
+        times = Times(self.build_cost(), launch_seconds)
+        if not self.chances and times.guess_pays(len(starts)):
+            self.seconds_guessing = 2 * LAUNCH_SECONDS + SECONDS_TO_GUESS
+            scores = [self.profiled_unit in changed_units(int(commit)) for commit in candidates]
+            self.chances = dict(zip(candidates, weigh(scores), strict=True))
+        weights = [self.chances.get(commit, 1) for commit in candidates]
+        return [span[starts[cut] - 1] for cut in choose_cuts(weights, times.probes_at_once)]
+
+
+def changed_units(commit: int) -> list[int]:
+    return sorted(unit for unit, _ in LEAN[commit] - LEAN[commit - 1])
 
 
 class CostedLab(SimulatedLab):
     def __init__(self, history: LeanHistory, rng: np.random.Generator) -> None:
         super().__init__(history, noise.h200(rng, 2), rng)
-        self._compiler = Compiler(LEAN_SECONDS)
+        self.launch_seconds = LAUNCH_SECONDS
+        self._lean = history
         self._stored: set[Program] = set()
 
     def build(self, variants: Sequence[Variant]) -> None:
         if not self._stored:
-            self._compiler.find_kernels(LEAN[int(variants[0])])
+            self._lean.compiler.find_kernels(LEAN[int(variants[0])])
         missing = {LEAN[int(variant)] for variant in variants} - self._stored
         if missing:
-            self._compiler.build(*missing)
+            self._lean.compiler.build(*missing)
             self._stored |= missing
         super().build(variants)
 
     @property
     def seconds(self) -> float:
-        return self._compiler.seconds + self.launches * LAUNCH_SECONDS
+        return self._lean.compiler.seconds + self._lean.seconds_guessing + self.launches * LAUNCH_SECONDS
 
 
 def perfbisect_seconds(good: int, bad: int, culprit: int, rng: np.random.Generator) -> tuple[float, float]:
     """Return the time until the culprit is shown, and in all. One of two metrics takes the step."""
     costs = {str(index): np.array([STEP if index >= culprit else 0, 0.0]) for index in range(good, bad + 1)}
-    history = LeanHistory(list(costs), costs)
+    pointed_at = culprit
+    if rng.random() >= PROFILE_IS_RIGHT:
+        pointed_at = rng.choice([index for index in range(good + 1, bad + 1) if changed_units(index)])
+    history = LeanHistory(list(costs), costs, profiled_unit=int(rng.choice(changed_units(pointed_at))))
     lab = CostedLab(history, rng)
     shown: list[float] = []
     search(lab, history, history.line, Goal(), lambda _: shown.append(lab.seconds))

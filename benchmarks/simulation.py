@@ -12,6 +12,7 @@ from benchmarks.noise import Noise
 from perfbisect.errors import OutOfBudget
 from perfbisect.search.records import (
     Costs,
+    NoHistory,
     Purpose,
     Records,
     Rewrite,
@@ -28,7 +29,7 @@ ROUGHNESS = 1.5
 
 
 @dataclass
-class SimulatedHistory:
+class SimulatedHistory(NoHistory):
     line: list[Variant]
     costs: dict[Variant, Vector]  # The truth for each metric. It is NaN where a commit does not give it.
     unbuildable: set[Variant] = field(default_factory=set)
@@ -39,9 +40,6 @@ class SimulatedHistory:
     # Where a commit's effect ends although its lines stay. Builds are cheap in a history that has any.
     fixed_at: dict[Variant, Variant] = field(default_factory=dict)
     digits: int | None = None  # How many significant ones are printed.
-
-    def pick(self, span: Sequence[Variant]) -> Variant:
-        return span[len(span) // 2]
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
         return self.merged.get(merge, [])
@@ -82,6 +80,7 @@ class SimulatedLab:
         self.noise = noise
         self.rng = rng
         self.max_launches = max_launches
+        self.launch_seconds = 0.0
         self.stages: list[Stage] = []
         self._work = Work()
         self._records = Records()
@@ -132,7 +131,8 @@ class SimulatedLab:
         order = list(variants)
         self.rng.shuffle(order)
         costs = {variant: self.read(variant, shortcut) for variant in order}
-        self._records.add_round(Round(costs, purpose, trial, is_short=shortcut is not None))
+        seconds = self.launch_seconds * len(order)
+        self._records.add_round(Round(costs, purpose, trial, is_short=shortcut is not None, seconds=seconds))
 
     def begin_trial(self, trial: Trial) -> Trial:
         order = self.rng.permutation(len(trial.block))

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from perfbisect.lab.history import GitHistory
+from perfbisect.search.records import BuildCost
+
 CONFIG = """[project]
 kind = "custom"
 repo = "repo"
@@ -90,6 +93,28 @@ def test_a_culprit_comes_with_the_function_that_took_the_time(program, repo, cli
     work = count("launches") + 2, count("builds")  # a fresh pair, and no profile
     assert cli(good, culprit, "--json").target["findings"][0]["explanation"] == explanation
     assert (count("launches"), count("builds")) == work
+
+
+@pytest.mark.parametrize(("slowed", "most_builds"), [("ops.c", 4), ("spin.h", 9)])
+def test_probes_go_first_to_the_commit_that_touches_what_moved(
+    program, repo, cli, monkeypatch, slowed, most_builds
+):
+    """With spin.h the guess is wrong: a harmless commit touches the function, and the cause is elsewhere."""
+    monkeypatch.setattr(GitHistory, "build_cost", lambda _: BuildCost(60))
+    spin = f"#define COST 5\n{SPIN}"
+    good = program(files={"spin.h": spin, "ops.c": ops("COST")})
+    for number in range(1, 33):
+        files = {"other.c": f"int other = {number};\n"}
+        if number == 5:
+            files["ops.c"] = ops("COST * 24" if slowed == "ops.c" else "COST + 0")
+        if number == 27 and slowed == "spin.h":
+            files["spin.h"] = spin.replace("COST 5", "COST 120")
+        bad = repo.commit(f"Version {number}", files)
+        if slowed in files:
+            culprit = bad
+
+    assert cli(good, bad, "--json", "--first").blamed == [[culprit]]
+    assert count("builds") <= most_builds
 
 
 @pytest.mark.slow

@@ -24,7 +24,12 @@ def test_every_shape_is_answered_and_nobody_innocent_named(name):
 
 @pytest.mark.parametrize(
     ("name", "launches"),
-    [("20% step, 1% noise", 120), ("5% step, 2% noise", 400), ("no change, 3% noise", 120)],
+    [
+        ("25% step, 1% noise, 128 commits", 60),
+        ("20% step, 1% noise", 120),
+        ("5% step, 2% noise", 400),
+        ("no change, 3% noise", 120),
+    ],
 )
 def test_the_cost_is_within_its_goal(name, launches):
     assert statistics.median(score.launches for score in scores(name)) <= launches

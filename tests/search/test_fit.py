@@ -55,6 +55,28 @@ def test_a_drift_is_no_step_and_levels_read_as_in_the_rounds_of_the_ends():
     assert fit.drift == pytest.approx({"m": 5}, abs=1e-4)
 
 
+def test_a_launch_alone_is_read_with_the_machines_spread_until_its_build_shares_a_round():
+    rounds = [{"a": [state], "b": [state + 1]} for state in (-0.1, 0, 0.1)]
+    alone = fitted(*rounds, {"c": [0.9]}).change("a", "c")
+    assert alone.change == pytest.approx([0.9], abs=1e-4)
+    assert alone.error == pytest.approx([0.1 * math.sqrt(2)], rel=0.01)
+    shared = fitted(*rounds, {"c": [0.9]}, {"a": [0.3], "c": [0.3]}).change("a", "c")
+    assert shared.change == pytest.approx([0], abs=1e-4)
+    assert shared.error == pytest.approx([0], abs=1e-4)
+
+
+def test_plain_rounds_hardly_count_once_turns_are_taken():
+    records = Records()
+    for gap in (0.5, -0.2):
+        records.add_round(Round({"a": {"m": 0}, "b": {"m": gap}}, "search"))
+    for gap in (0.11, 0.09, 0.1, 0.1):
+        records.add_round(Round({"a": {"m": 0.3}, "b": {"m": 0.3 + gap}}, "search", in_turns=True))
+    estimate = fit_all(records).change("a", "b")
+    assert estimate.change == pytest.approx([0.1], abs=0.003)
+    assert 0.002 < estimate.error[0] < 0.007
+    assert estimate.freedom == [3]
+
+
 def test_a_steady_machine_has_no_drift_and_the_intervals_cover():
     inside = []
     for seed in range(12):

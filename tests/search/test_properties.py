@@ -22,7 +22,7 @@ class UnreliableLab(SimulatedLab):
     def __init__(self, history, noise, rng, loss=0.0, **options):
         super().__init__(history, noise, rng, **options)
         self.loss = loss
-        history.pick = lambda span: span[rng.integers(1, len(span) - 1)]
+        history.pick = lambda span, *_: rng.permutation(span[1:-1])[: rng.integers(1, 4)].tolist()
 
     def read(self, variant, shortcut=None):
         costs = super().read(variant, shortcut)

@@ -1,5 +1,6 @@
 import math
 import statistics
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -9,7 +10,7 @@ from benchmarks.simulation import SimulatedLab
 from perfbisect.errors import BadInput, OutOfBudget
 from perfbisect.search.confirm import is_won, run_trial
 from perfbisect.search.outcome import EndFailed, Goal, HugeGap, StopKind
-from perfbisect.search.records import Trial
+from perfbisect.search.records import BuildCost, Trial
 from tests.support.simulated import case_with, lab_for, named, run, trials
 
 DOUBLE = math.log(2)
@@ -54,6 +55,61 @@ def test_a_clear_step_is_confirmed_in_ten_launches_and_little_follows():
     assert len(purposes) - purposes.index("confirm") <= 14
 
 
+def test_an_obvious_step_takes_one_launch_a_probe():
+    labs = [lab_for(case_with({37: math.log(1.25)}, seed, commits=128)) for seed in range(15)]
+    assert all(named(run(lab)) == ["c37"] for lab in labs)
+    assert statistics.median(lab.launches for lab in labs) <= 25
+    assert max(len(lab.built) for lab in labs) == 9
+
+
+@pytest.mark.parametrize("shift", [0.06, 0.25, -0.25, 0.7])
+def test_a_machine_that_changes_after_the_ends_misleads_nobody(shift):
+    class Shifting(SimulatedLab):
+        def read(self, variant, shortcut=None):
+            state = shift if len(self.built) > 2 else 0
+            return {metric: cost + state for metric, cost in super().read(variant, shortcut).items()}
+
+    for culprit in (1, 37, 80, 100):
+        outcome = run(lab_for(case_with({culprit: 0.25}, culprit), 0.005, kind=Shifting))
+        assert named(outcome) == [f"c{culprit}"]
+        assert outcome.steps[0].shifts["m0"].change == pytest.approx(0.25, abs=0.02)
+        assert (outcome.dips, outcome.remaining) == ([], [])
+
+
+def test_a_stalled_probe_costs_no_build_where_builds_are_dear():
+    class Stalling(SimulatedLab):
+        def read(self, variant, shortcut=None):
+            is_first = variant == "c50" and not self.records().count(variant)
+            return super().read("c100" if is_first else variant, shortcut)
+
+    builds = {}
+    for seconds in (1, 600):
+        lab = lab_for(case_with({80: 0.25}), 0.003, kind=Stalling)
+        lab.launch_seconds = 1
+        lab.history.build_cost = partial(BuildCost, seconds)
+        assert named(run(lab)) == ["c80"]
+        builds[seconds] = len(lab.built)
+    assert builds[600] <= 9 < builds[1]
+
+
+def test_first_stops_at_one_commit_and_the_search_can_go_on():
+    lab = lab_for(case_with({20: 0.3, 70: 0.1}))
+    outcome = run(lab, first=True)
+    assert (outcome.verdict, named(outcome), outcome.stop.kind) == ("culprit", ["c20"], StopKind.FIRST)
+    assert named(run(lab)) == ["c20", "c70"]
+
+
+def test_a_lost_block_is_not_launched_to_its_end():
+    lab = lab_for(case_with({}), 0.0)
+    lab.build(["c0", "c1"])
+    lab.launch(["c0", "c1"], "search")
+    trial = Trial("c0", "c1", "m0", 0.01, 0.006, block=("c0", "c1") * 5)
+    lab.records().add_trial(trial)
+    run_trial(lab, trial, Goal(), rounds=0)
+    assert len(lab.records().rounds_of(trial)) == 2
+    assert not is_won(lab.records(), trial, Goal())
+
+
 def test_a_block_is_apart_by_chance_no_more_often_than_alpha_allows():
     """With no step at all, and a drift that dwarfs `min_effect`."""
     alpha, confirmed = 0.1, 0
@@ -61,6 +117,7 @@ def test_a_block_is_apart_by_chance_no_more_often_than_alpha_allows():
         lab = lab_for(case_with({}, seed), 0.0)
         lab.noise = (np.array([0.5 * launch]) for launch in count())
         lab.build(["c0", "c1"])
+        lab.launch(["c0", "c1"], "search")
         trial = lab.begin_trial(Trial("c0", "c1", "m0", 0.01, alpha, block=("c0", "c1") * 3))
         run_trial(lab, trial, Goal(), rounds=0)
         confirmed += is_won(lab.records(), trial, Goal())
@@ -99,6 +156,8 @@ def test_a_step_that_only_short_launches_show_is_not_named_and_spoils_no_figure(
         assert named(outcome) == ["c37"]
         assert outcome.ends["m0"].change == pytest.approx(0.2, abs=0.03)
         assert lab.launches < 300
+        first = run(lab_for(case_with({37: 0.2}, seed), kind=WarmingUp), first=True)
+        assert named(first) == ["c37"]
 
 
 def test_a_noisy_metric_does_not_keep_a_clear_finding_waiting():
@@ -253,7 +312,7 @@ def test_a_merge_is_kept_when_the_budget_ends_inside_it():
 
 
 def test_out_of_budget_gives_the_range_so_far():
-    outcome = run(lab_for(case_with({37: 0.2}), 0.0, max_launches=14))
+    outcome = run(lab_for(case_with({37: 0.2}), 0.0, max_launches=6))
     assert (outcome.verdict, outcome.remaining) == ("inconclusive", [("c25", "c50")])
     assert outcome.stop.kind is StopKind.BUDGET
 

@@ -1,5 +1,6 @@
 """The search's `History`: what git and the builds at hand know of a line of commits."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Protocol
@@ -12,9 +13,11 @@ from perfbisect.git.trees import Patches, reverted
 from perfbisect.lab.guess import Guesser
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.search.records import Rewrite, Stage, Variant
+from perfbisect.search.probes import Times, choose_cuts, evenest_cuts, weigh
+from perfbisect.search.records import BuildCost, Rewrite, Stage, Variant
 
-_MOST_CENTRAL_CUTS = 5
+_MOST_CUTS_LOOKED_UP = 5
+_LEAST_BUILD_SECONDS = 3  # A quicker build counts as free, as its time is mostly chance.
 
 
 class VariantNamer(Protocol):
@@ -36,23 +39,39 @@ class GitHistory:
         self._commits = commits
         self._repository = commits.repository
         self._builder = runner.builder
+        self._progress = runner.progress
         self._guesser = guesser
         self._patches = patches
         self._name_variant = name_variant
         self._builds_are_cheap = cache(builds_are_cheap)
         self._is_published = runner.builder.source.is_published
         self._changes: dict[str, dict[str, str]] = {}  # The files that each commit changes.
-        self._picks: dict[tuple[Variant, Variant, int], Variant] = {}
+        self._chances: dict[tuple[str, Variant], float] = {}  # That a commit made the step in a metric.
         self._sides: dict[tuple[Variant, Variant], Sequence[Sequence[Variant]]] = {}
         self._rewrites: dict[tuple[Variant, ...], list[Rewrite]] = {}
         self._reverts: dict[tuple[Variant, Variant, Variant, bool], Variant | None] = {}
         self._build_counts: dict[tuple[Variant, Variant], int] = {}
 
-    def pick(self, span: Sequence[Variant]) -> Variant:
-        key = span[0], span[-1], len(span)
-        if key not in self._picks:
-            self._picks[key] = self._pick(span)
-        return self._picks[key]
+    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
+        """Divide the commits that change an input of the ends' builds. The choice proves nothing."""
+        starts = self._new_builds(span)  # The places in the span at which another program probably begins.
+        if len(starts) == 1:
+            # Its parent should prove to be like the low end. Without one, it should be like the high end.
+            return [span[max(starts[0] - 1, 1)]]
+        # A cut is made at the last commit of a run of equal builds.
+        before_start = [span[start - 1] for start in starts]
+        times = Times(self.build_cost(), launch_seconds)
+        candidates = [span[start] for start in starts]
+        if self._inputs(span[0], span[-1]):
+            # A build at hand is worth a less even cut, and needs no guess.
+            evenest = evenest_cuts(self._weights(candidates, metric))
+            for cut in evenest[: min(_MOST_CUTS_LOOKED_UP, len(starts) // 2)]:
+                if self._build_at_hand(before_start[cut]):
+                    return [before_start[cut]]
+        if times.guess_pays(len(starts)):
+            self._guess(span, metric)
+        cuts = choose_cuts(self._weights(candidates, metric), times.probes_at_once)
+        return [before_start[cut] for cut in cuts]
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
         if self._is_published:
@@ -81,6 +100,12 @@ class GitHistory:
         # The builds in question are reverts, which nobody has published.
         return not self._is_published and self._builds_are_cheap()
 
+    def build_cost(self) -> BuildCost:
+        seconds = self._progress.usual_build_seconds(self._builder.settings_key)
+        if not _LEAST_BUILD_SECONDS < seconds < math.inf:
+            seconds = 0
+        return BuildCost(seconds, self._builder.side_by_side)
+
     def count_builds(self, stage: Stage) -> int:
         """Return how many different builds the stage's span probably holds, for the forecast."""
         key = stage.low, stage.high
@@ -92,23 +117,25 @@ class GitHistory:
             self._build_counts[key] = len(self._new_builds(span))
         return self._build_counts[key]
 
-    def _pick(self, span: Sequence[Variant]) -> Variant:
-        """Halve the commits that change an input of the ends' builds. This is a guess, and proves nothing."""
-        starts = self._new_builds(span)  # The places in the span at which another program probably begins.
-        if len(starts) == 1:
-            # Its parent should prove to be like the low end. Without one, it should be like the high end.
-            return span[max(starts[0] - 1, 1)]
-        # Each cut is the last commit of a run of equal builds.
-        cuts = [span[start - 1] for start in starts[1:]]
-        middle = (len(cuts) - 1) / 2
-        nearest_first = sorted(range(len(cuts)), key=lambda index: abs(index - middle))
-        central = [cuts[index] for index in nearest_first[: min(_MOST_CENTRAL_CUTS, (len(cuts) + 1) // 2)]]
-        if self._inputs(span[0], span[-1]):
-            # A build at hand is worth a less even cut.
-            for commit in central:
-                if self._build_at_hand(commit):
-                    return commit
-        return central[0]
+    def _guess(self, span: Sequence[Variant], metric: str) -> None:
+        """Weigh the span's commits by the profile. Its parts keep those weights, so a miss counts once."""
+        if self._is_published or (metric, span[-1]) in self._chances:
+            return
+        self._read_changes(span)
+        starts = self._new_builds(span)
+        scores = self._guesser.scores(span, self._changes, metric)
+        chances = weigh([scores[start - 1] for start in starts])
+        self._chances |= {(metric, commit): min(chances) for commit in span[1:]}
+        self._chances |= {
+            (metric, span[start]): chance for start, chance in zip(starts, chances, strict=True)
+        }
+
+    def _weights(self, candidates: Sequence[Variant], metric: str) -> list[float]:
+        return [self._chances.get((metric, commit), 1) for commit in candidates]
+
+    def _read_changes(self, span: Sequence[Variant]) -> None:
+        if not self._changes.keys() >= set(span[1:]):
+            self._changes |= changes_along(self._repository, span)
 
     def _new_builds(self, span: Sequence[Variant]) -> list[int]:
         """Return the indices of the commits that probably build differently from their parents."""
@@ -116,8 +143,7 @@ class GitHistory:
         inputs = self._inputs(span[0], span[-1])
         if not inputs:
             return every
-        if not self._changes.keys() >= set(span[1:]):
-            self._changes |= changes_along(self._repository, span)
+        self._read_changes(span)
         touching = [index for index in every if _touches(self._changes[span[index]], inputs)]
         return touching or every
 

@@ -22,6 +22,7 @@ from perfbisect.search.reverts import Revert, try_revert
 
 SURE = 0.98  # At this chance of a step, a span is worth builds.
 DROPPED = 0.002  # Under this chance of a step that is worth finding, a span gets no more launches.
+DROPPED_BESIDE_OBVIOUS = 0.03  # The same, in a metric with an obvious finding, as little could hide there.
 MOST_DROPPED = 0.3  # That chance grows up to this while looking for more finds nothing.
 LEAST_LAUNCHES_TO_FIND = 30
 Z_NEARLY = 1  # In standard errors. On a slide, each span that is followed in vain costs builds.
@@ -44,6 +45,7 @@ class Suspect:
     chance: float
     is_sure: bool
     is_clear: bool  # It is so far beyond the noise that it costs few launches.
+    is_obvious: bool  # It is that far beyond the machine's changes of state too.
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,11 @@ class Assessment:
             found[low, high] = []
             if high == self.whole[1]:
                 continue
+            # A revert that recovers the step says more than commits that only change the same files.
+            revert = self.reverts[low, high]
+            is_in_doubt = revert.has_failed or revert.withdrawn
             for rewrite in history.rewrites([self.line[low], *self.line[high:]]):
-                if rewrite.kind != "touches" or history.builds_are_cheap():
+                if rewrite.kind != "touches" or (is_in_doubt and history.builds_are_cheap()):
                     found[low, high].append(rewrite)
         return found
 
@@ -162,6 +167,15 @@ class Assessment:
     @property
     def risen_metrics(self) -> set[int]:
         return {metric for metrics in self.confirmed.values() for metric in metrics}
+
+    @cached_property
+    def obvious_metrics(self) -> list[int]:
+        """The metrics in which there are confirmed steps, and all of them are obvious."""
+        faint: set[int] = set()
+        for span, metrics in self.confirmed.items():
+            is_obvious = self.evidence.is_obvious(*self.commits(span))
+            faint.update(metric for metric in metrics if not is_obvious[metric])
+        return sorted(self.risen_metrics - faint)
 
     @cached_property
     def suspects(self) -> list[Suspect]:
@@ -216,9 +230,14 @@ class Assessment:
             belief = group.belief
             is_sure = self._is_sure(group)
             is_clear = self._is_clear(group)
+            is_obvious = group.excess > self.evidence.least_obvious[group.metrics, None]
+            least_chance = np.full((len(group.metrics), 1), self._least_chance)
+            least_chance[np.isin(group.metrics, self.obvious_metrics)] = max(
+                self._least_chance, DROPPED_BESIDE_OBVIOUS
+            )
             # A clear rise is cheap to follow, so it stays open even if it is small beside a finding.
-            is_cheap = is_sure & is_clear & (belief.size > 0) & (group.excess >= self.scope.least_worth)
-            is_open = (self._chance_worth_finding(group) >= self._least_chance) | is_cheap
+            is_cheap = is_clear & (belief.size > 0) & (group.excess >= self.scope.least_worth)
+            is_open = np.where(is_cheap, belief.chance, self._chance_worth_finding(group)) >= least_chance
             for row, column in zip(*np.nonzero(is_open), strict=True):
                 cell = row, column
                 suspect = Suspect(
@@ -229,6 +248,7 @@ class Assessment:
                     chance=float(belief.chance[cell]),
                     is_sure=bool(is_sure[cell]),
                     is_clear=bool(is_clear[cell]),
+                    is_obvious=bool(is_obvious[cell]),
                 )
                 if not self._is_settled(suspect):
                     found.append(suspect)
@@ -328,8 +348,8 @@ class Assessment:
         columns = [fit.columns[build] for build in builds]
         levels = evidence.goal.sign * fit.levels[np.ix_(metrics, columns)]
         # One program may stand at two places of the line. The small addition keeps that solvable.
-        covariance = fit.covariance[np.ix_(metrics, columns, columns)] + 1e-4 * np.eye(len(columns))
-        covariance *= evidence.noise[metrics, None, None] ** 2
+        covariance = fit.covariance(columns, evidence.noise)[metrics]
+        covariance += 1e-4 * np.eye(len(columns)) * evidence.noise[metrics, None, None] ** 2
         rounding = np.array([evidence.records.rounding_of(build)[metrics] for build in builds]).T
         odds = np.tile([self._odds(span) for span in spans], (len(metrics), 1))
         return _Group(metrics, spans, levels, covariance, rounding, odds, believe(levels, covariance, odds))

@@ -6,14 +6,14 @@ evidence.
 """
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from perfbisect.search.belief import steady_noise
 from perfbisect.search.fit import Z_SURE, Fit, fit_together
 from perfbisect.search.outcome import Goal, Shift
-from perfbisect.search.records import Lab, Records, Shortcut, Trial, Variant
+from perfbisect.search.records import Costs, Lab, Records, Shortcut, Trial, Variant
 
 WEIGHTS = (0.2, 0.45, 0.75, 0.99)  # They are averaged, as small ones suit faint steps and large ones clear.
 FIRST_SHARE = 0.6  # Of false_blame, as most runs hold only one trial.
@@ -56,7 +56,7 @@ def propose_trial(
     excess = fit.change(*pair, goal.sign).change[metric] - _least(records, goal, pair, metric)
     # A block is not launched in pairs, so the machine's own wandering counts as noise.
     is_clear = excess > CLEAR * math.sqrt(2) * max(noise, fit.wander(metric))
-    block = _shortest_winning_block(pair, alpha) if is_clear else ()
+    block = _shortest_winning_block(pair, alpha) if is_clear and not records.is_taking_turns else ()
     return Trial(*pair, fit.metrics[metric], SCALE * math.sqrt(2) * noise, alpha, block)
 
 
@@ -76,30 +76,42 @@ def e_value(records: Records, trial: Trial, goal: Goal) -> float:
     """Return the evidence of the trial's own rounds that its step is over min_effect."""
     if trial.metric not in records.metrics:
         return 1
-    least = _least(records, goal, (trial.before, trial.after), records.metrics.index(trial.metric))
-    in_block: dict[Variant, list[float]] = {trial.before: [], trial.after: []}
-    excesses = []
-    for each in records.rounds_of(trial):
-        costs = {name: goal.sign * own.get(trial.metric, math.nan) for name, own in each.costs.items()}
-        if len(costs) == 1:
-            [(variant, cost)] = costs.items()
-            in_block[variant].append(cost)
-        else:
-            excesses.append(costs[trial.after] - costs[trial.before] - least)
+    rounds = _costs_of(records, trial, goal)
+    excesses = [costs[trial.after] - costs[trial.before] for costs in rounds if len(costs) > 1]
     scores = np.nan_to_num(np.tanh(np.array(excesses) / trial.scale))
     from_pairs = (1 + np.outer(WEIGHTS, scores)).prod(axis=1).mean()
-    return float(from_pairs) * _block_factor(trial, in_block[trial.before], in_block[trial.after], least)
+    return float(from_pairs) * _block_factor(trial, rounds)
 
 
-def _block_factor(trial: Trial, before: list[float], after: list[float], least: float) -> float:
+def _costs_of(records: Records, trial: Trial, goal: Goal) -> list[Costs]:
+    """Return each of the trial's rounds by variant, with what a step has to exceed taken off the suspect."""
+    least = _least(records, goal, (trial.before, trial.after), records.metrics.index(trial.metric))
+    rounds: list[Costs] = []
+    for each in records.rounds_of(trial):
+        costs = {name: goal.sign * own.get(trial.metric, math.nan) for name, own in each.costs.items()}
+        if trial.after in costs:
+            costs[trial.after] -= least
+        rounds.append(costs)
+    return rounds
+
+
+def _lie_apart(trial: Trial, rounds: Sequence[Costs]) -> bool:
+    """Return whether, in the block so far, every launch of the suspect is above every one of its parent."""
+    before = [costs[trial.before] for costs in rounds if costs.keys() == {trial.before}]
+    after = [costs[trial.after] for costs in rounds if costs.keys() == {trial.after}]
+    return bool(np.min(after, initial=math.inf) > np.max(before, initial=-math.inf))
+
+
+def _block_factor(trial: Trial, rounds: Sequence[Costs]) -> float:
     """Return what the block has made of the e-value.
 
     Without a step, n launches of each side lie wholly apart in at most one of their C(2n, n) orders.
     """
     if not trial.block:
         return 1
-    if len(before) + len(after) == len(trial.block) and np.min(after) - np.max(before) > least:
-        return 1 - BLOCK_STAKE + BLOCK_STAKE * math.comb(len(trial.block), len(before))
+    size = len(trial.block)
+    if sum(len(costs) == 1 for costs in rounds) == size and _lie_apart(trial, rounds):
+        return 1 - BLOCK_STAKE + BLOCK_STAKE * math.comb(size, size // 2)
     return 1 - BLOCK_STAKE
 
 
@@ -109,11 +121,11 @@ def _least(records: Records, goal: Goal, pair: tuple[Variant, Variant], metric: 
 
 
 def run_trial(lab: Lab, trial: Trial, goal: Goal, rounds: int, shortcut: Shortcut | None = None) -> None:
-    """Launch the rest of the trial's block, and then up to so many pairs while it is not won."""
+    """Launch the trial's block until it is won or lost, and then up to so many pairs while it is not won."""
     records = lab.records()
     pair = trial.before, trial.after
     for variant in trial.block[len(records.rounds_of(trial)) :]:
-        if records.works(*pair):
+        if records.works(*pair) and _lie_apart(trial, _costs_of(records, trial, goal)):
             lab.launch([variant], "confirm", trial, shortcut)
     for _ in range(rounds):
         if records.works(*pair) and not is_won(records, trial, goal):

@@ -1,5 +1,6 @@
 """What a decision of the search may rest on, and the actions that it may choose."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ import numpy as np
 
 from perfbisect.search.belief import steady_noise
 from perfbisect.search.compare import Agreement, agreement_of_whole_launches, too_fast
+from perfbisect.search.confirm import CLEAR
 from perfbisect.search.fit import Estimate, Fit, fit_all
 from perfbisect.search.luck import Luck
 from perfbisect.search.outcome import Goal
@@ -60,8 +62,8 @@ class Evidence:
 
     @cached_property
     def agreements(self) -> dict[tuple[Variant, Variant], Agreement]:
-        """The agreement of whole launches with short ones at each pair that has had a trial."""
-        pairs = dict.fromkeys((trial.before, trial.after) for trial in self.records.trials)
+        """The agreement of whole launches with short ones at the ends, and at each trial's pair."""
+        pairs = dict.fromkeys([self.ends, *((trial.before, trial.after) for trial in self.records.trials)])
         return {pair: agreement_of_whole_launches(self.records, pair, self.goal.min_effect) for pair in pairs}
 
     @property
@@ -88,6 +90,19 @@ class Evidence:
     @cached_property
     def noise(self) -> Vector:
         return steady_noise(self.fit, self.goal.min_effect)
+
+    @cached_property
+    def least_obvious(self) -> Vector:
+        """The size from which a step shows in launches that are made alone, whatever the machine's state."""
+        if self.records.is_taking_turns:
+            return np.full_like(self.noise, math.inf)
+        of_a_difference = math.sqrt(2) * np.hypot(self.noise, self.fit.state_spread)
+        return np.asarray(self.goal.min_effect + CLEAR * of_a_difference)
+
+    def is_obvious(self, before: Variant, after: Variant) -> Mask:
+        """Return the metrics in which the change that is sought is that large between these."""
+        size = self.change(before, after).change - self.records.rounding_of(before, after)
+        return self.sought & (size > self.least_obvious)
 
     @cached_property
     def too_fast(self) -> list[Variant]:

@@ -13,12 +13,17 @@ from perfbisect.search.compare import MOST_ROUNDS_TO_AGREE
 from perfbisect.search.confirm import batch, find_trial, next_alpha, propose_trial
 from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, LaunchAction
 from perfbisect.search.findings import Findings
+from perfbisect.search.fit import Z_SURE
 from perfbisect.search.lasting import chosen_rewrites, rule_out_fix, visit_rewrites
 from perfbisect.search.luck import LEAST_BUILDS
 from perfbisect.search.records import Bounds, Purpose, Shortcut, Stage, Variant
 
-ROUNDS_OF_THE_ENDS = 4  # In fewer, a stall or two looks like a step.
+ROUNDS_OF_THE_ENDS = 4  # In fewer, a stall or two looks like a step, unless that is obvious.
+FEW_METRICS = 8  # Among more, two rounds agree by chance in some metric.
 WHOLE_ROUNDS = 2
+# A stall misplaces about one slow probe in 35, which wastes three builds. At this many launches to a build,
+# it pays to launch such a probe again at once.
+LAUNCHES_IN_A_DEAR_BUILD = 12
 LEAST_SUPPORT = 1.5  # Launches that agree. One alone may be a stall.
 MOST_ROUNDS_FOR_SUPPORT = 5
 
@@ -67,12 +72,13 @@ def settling_action(findings: Findings) -> Action | None:
 def searching_action(findings: Findings) -> Action | None:
     """Return what leads to a further finding, or to the withdrawal of one."""
     rules = (
-        _launch_steps_whole,
+        launch_steps_whole,
         _relaunch_lone_builds,
         _visit_rewrites,
         _follow_sure_steps,
         _measure_open_spans,
         _relaunch_the_rest,
+        _link_unlike_neighbours,
         _rule_out_fixes,
         _try_reverts,
     )
@@ -93,44 +99,52 @@ def _first_action(rules: Sequence[Rule], findings: Findings) -> Action | None:
 
 def _launch_the_ends(findings: Findings) -> LaunchAction | None:
     assessment = findings.assessment
-    missing = ROUNDS_OF_THE_ENDS - assessment.rounds(assessment.whole)
-    if missing <= 0:
+    ends = assessment.commits(assessment.whole)
+    if assessment.rounds(assessment.whole) >= ROUNDS_OF_THE_ENDS or len(assessment.tried) > len(ends):
         return None
-    return LaunchAction(assessment.commits(assessment.whole), missing, purpose="reproduce")
+    if len(assessment.metrics) <= FEW_METRICS and assessment.evidence.is_obvious(*ends).any():
+        return None
+    return LaunchAction(ends, purpose="reproduce")
 
 
 def _launch_new_builds(findings: Findings) -> LaunchAction | None:
-    """A new build is launched between the ends of its span, so that the span's own gap is seen again."""
+    """A new build is launched alone if the step is obvious, and otherwise between the ends of its span."""
     assessment = findings.assessment
     evidence = assessment.evidence
-    for position in assessment.tried:
-        commit = assessment.line[position]
-        if commit in evidence.fit.columns or not evidence.records.works(commit):
-            continue
-        around = [each for each in assessment.suspects if each.span[0] < position < each.span[1]]
-        followed = max((each for each in around if each.is_sure), key=_clarity, default=None)
-        if not followed:
-            return LaunchAction(_with_neighbours(assessment, position))
-        low, high = assessment.commits(followed.span)
-        return LaunchAction([low, commit, high], shortcut=_shortcut(assessment, [followed.span]))
-    return None
+    line = assessment.line
+    new = [
+        position
+        for position in assessment.tried
+        if line[position] not in evidence.fit.columns and evidence.records.works(line[position])
+    ]
+    if not new:
+        return None
+    around = [each for each in assessment.suspects if each.is_sure and each.span[0] < new[0] < each.span[1]]
+    if not around:
+        if assessment.obvious_metrics or any(each.is_obvious for each in assessment.suspects):
+            return LaunchAction([line[new[0]]])
+        return LaunchAction(_with_neighbours(assessment, new[0]))
+    followed = max(around, key=_clarity)
+    low, high = followed.span
+    inside = [line[position] for position in new if position < high]
+    shortcut = _shortcut(assessment, [followed.span])
+    if followed.is_obvious:
+        return LaunchAction(inside[:1], shortcut=shortcut)
+    return LaunchAction([line[low], *inside, line[high]], shortcut=shortcut)
 
 
-def _launch_steps_whole(findings: Findings) -> LaunchAction | None:
+def launch_steps_whole(findings: Findings) -> LaunchAction | None:
     """A step that was confirmed on short launches gets whole ones, to check it and to give every metric."""
     assessment = findings.assessment
     evidence = assessment.evidence
-    ends = assessment.commits(assessment.whole)
-    for span in assessment.confirmed:
-        pair = assessment.commits(span)
+    if not assessment.confirmed:
+        return None
+    for pair in (*map(assessment.commits, assessment.confirmed), evidence.ends):
         if not (evidence.records.count(*pair, kind="short") and evidence.works(*pair)):
             continue
         rounds = evidence.records.count(*pair, kind="whole")
-        if rounds < WHOLE_ROUNDS:
-            # The ends put the metrics that short launches left out on the scale of the rest.
-            is_missing = evidence.fit.has(*ends) & ~evidence.fit.has(*pair)
-            return LaunchAction([*ends, *pair] if is_missing.any() else pair, WHOLE_ROUNDS - rounds)
-        if evidence.agreements[pair].in_doubt and rounds < MOST_ROUNDS_TO_AGREE:
+        least_rounds = 1 if evidence.is_obvious(*pair).any() else WHOLE_ROUNDS
+        if rounds < least_rounds or (evidence.agreements[pair].in_doubt and rounds < MOST_ROUNDS_TO_AGREE):
             return LaunchAction(pair)
     return None
 
@@ -166,7 +180,7 @@ def luck_action(findings: Findings, span: Bounds, enough: float = NO_LUCK) -> Ac
     if vague:
         rounds = {each: assessment.evidence.records.count(each) for each in vague}
         least_measured = sorted(vague, key=rounds.__getitem__)[:BUILDS_BESIDE]
-        return LaunchAction([*assessment.commits(span), *least_measured], 1 + batch(min(rounds.values())))
+        return LaunchAction([*assessment.commits(span), *least_measured], batch(min(rounds.values())))
     untried = _untried_neighbour(assessment, span)
     # Several real steps among few builds look like luck, so a run does not end on that alone.
     if untried and not (luck.is_only_luck(span) and findings.lasting):
@@ -254,6 +268,9 @@ def _follow_sure_steps(findings: Findings) -> Action | None:
     assessment = findings.assessment
     sure = sorted((each for each in assessment.suspects if each.is_sure), key=_clarity, reverse=True)
     for suspect in sure:
+        doubted = _doubted_ends(assessment, suspect)
+        if doubted:
+            return LaunchAction(doubted, shortcut=_shortcut(assessment, [suspect.span]))
         action: Action | None = _probe(assessment, suspect)
         if not action and suspect.size < 0:
             action = _size_fall(assessment, suspect)
@@ -262,6 +279,23 @@ def _follow_sure_steps(findings: Findings) -> Action | None:
         if action:
             return action
     return None
+
+
+def _doubted_ends(assessment: Assessment, suspect: Suspect) -> Sequence[Variant]:
+    """Return those of a span's ends to launch before a build or alpha is spent on their launches alone."""
+    evidence = assessment.evidence
+    records = evidence.records
+    pair = assessment.commits(suspect.span)
+    if evidence.fit.are_linked(*pair)[suspect.metric] or records.count(*pair):
+        return []
+    if not suspect.is_obvious:
+        return pair
+    slower = pair[1] if suspect.size * evidence.goal.sign > 0 else pair[0]
+    is_narrowed = suspect.span[1] - suspect.span[0] == 1
+    is_dear = evidence.history.build_cost().seconds > LAUNCHES_IN_A_DEAR_BUILD * records.launch_seconds()
+    if records.count(slower) == 1 and (is_narrowed or is_dear):
+        return [slower]
+    return []
 
 
 def _probe(assessment: Assessment, suspect: Suspect) -> Action | None:
@@ -283,7 +317,9 @@ def _probe(assessment: Assessment, suspect: Suspect) -> Action | None:
         return BuildAction([assessment.line[low + offset]], stage) if offset else None
     if high - low == 1:
         return None
-    return BuildAction([assessment.evidence.history.pick(assessment.line[low : high + 1])], stage)
+    span = assessment.line[low : high + 1]
+    metric = records.metrics[suspect.metric]
+    return BuildAction(assessment.evidence.history.pick(span, metric, records.launch_seconds()), stage)
 
 
 def around_broken(broken: Sequence[int], end: int) -> int | None:
@@ -361,11 +397,30 @@ def likeliest_spans(chances: dict[Bounds, float]) -> list[Bounds]:
 
 
 def _relaunch_the_rest(findings: Findings) -> LaunchAction | None:
-    """No span is taken to be flat on one launch, since a stall could hide a fix."""
+    """No span is taken to be flat on one launch, since a stall could hide a fix.
+
+    Beside an obvious step, that stall would have to be of the step's very size.
+    """
     assessment = findings.assessment
+    if assessment.obvious_metrics:
+        return None
     for position in assessment.measured[1:-1]:
         if _lacks_support(assessment, position):
             return LaunchAction(_with_neighbours(assessment, position))
+    return None
+
+
+def _link_unlike_neighbours(findings: Findings) -> LaunchAction | None:
+    """Neighbours that read differently when launched apart share a round, or a drift would show as a step."""
+    assessment = findings.assessment
+    evidence = assessment.evidence
+    most_by_noise = evidence.goal.min_effect + Z_SURE * math.sqrt(2) * evidence.fit.noise
+    for span in pairwise(assessment.measured):
+        pair = assessment.commits(span)
+        is_unlike = np.abs(assessment.change(span).change) > most_by_noise + assessment.rounding(span)
+        is_unexplained = is_unlike & ~evidence.fit.are_linked(*pair)
+        if is_unexplained[assessment.metrics].any() and not evidence.records.count(*pair, kind="whole"):
+            return LaunchAction(pair)
     return None
 
 

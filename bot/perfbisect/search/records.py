@@ -23,6 +23,7 @@ Purpose = Literal["reproduce", "search", "confirm", "compare"]
 RoundKind = Literal["any", "short", "whole"]
 
 FAILURES_TO_GIVE_UP = 3  # In a row, for a variant that has run. One may be an accident.
+LATEST_TIMED = 4  # Rounds. Earlier ones may have been longer, before launches were shortened.
 SPARE_ROWS = 32  # The table is copied whenever it has to grow.
 
 
@@ -79,6 +80,11 @@ class Rewrite(NamedTuple):
     kind: Literal["restores", "rewrites", "touches"]
 
 
+class BuildCost(NamedTuple):
+    seconds: float = 0  # Of a usual build, or zero if that is not known.
+    side_by_side: int = 1  # So many builds of nearby commits take about as long as one.
+
+
 class Records:
     """The builds, trials and rounds of one experiment. A lab adds to them, and the search only reads."""
 
@@ -101,6 +107,8 @@ class Records:
         self.columns: dict[Variant, int] = {}
         self._rows: dict[Variant, set[int]] = defaultdict(set)
         self._short_rows: set[int] = set()
+        self._rows_in_turns: set[int] = set()
+        self.is_taking_turns = False  # The latest round of several launches did.
         self._rows_of_blocks: dict[Trial, list[int]] = defaultdict(list)
         self._rounds_of_trials: dict[Trial, list[Round]] = defaultdict(list)
         self._failures_in_a_row: Counter[Variant] = Counter()
@@ -125,6 +133,10 @@ class Records:
         row = self._row_for(new)
         if new.is_short:
             self._short_rows.add(row)
+        if new.in_turns:
+            self._rows_in_turns.add(row)
+        if len(new.costs) > 1:
+            self.is_taking_turns = new.in_turns
         for variant, costs in new.costs.items():
             program = self.program(variant)
             self._rows[program].add(row)
@@ -171,18 +183,25 @@ class Records:
         """Return the costs of each launch of this very variant, oldest first. A failed one has none."""
         return [each.costs[variant] for each in self.rounds if variant in each.costs]
 
+    def launch_seconds(self) -> float:
+        """Return how long a launch has lately taken."""
+        latest = self.rounds[-LATEST_TIMED:]
+        return sum(each.seconds for each in latest) / max(sum(len(each.costs) for each in latest), 1)
+
     def table(self, kind: RoundKind = "any") -> Vector:
         """Return the costs by metric, round and program. NaN marks a gap."""
-        table = self._table[: len(self.metrics), : self._row_count, : len(self.columns)]
-        if kind == "any":
-            return table
-        return table[:, sorted(self._of_kind(set(range(self._row_count)), kind))]
+        return self._table[: len(self.metrics), sorted(self._shared_rows((), kind)), : len(self.columns)]
 
     def table_of(self, variants: Sequence[Variant], kind: RoundKind = "any") -> Vector:
         """Return the table with a column for each of these, and only the rounds that launched them all."""
         rows = sorted(self._shared_rows(variants, kind))
         columns = [self.columns[self.program(variant)] for variant in variants]
-        return self.table()[:, rows][:, :, columns]
+        return self._table[np.ix_(range(len(self.metrics)), rows, columns)]
+
+    def in_turns(self, variants: Sequence[Variant] = (), kind: RoundKind = "any") -> Mask:
+        """Return which rows of `table`, or of `table_of` these, took turns."""
+        rows = sorted(self._shared_rows(variants, kind))
+        return np.array([row in self._rows_in_turns for row in rows], bool)
 
     def rounding_of(self, *variants: Variant) -> Vector:
         """Return for each metric the most that last printed digits may add to a change between these."""
@@ -194,9 +213,10 @@ class Records:
         return total
 
     def _shared_rows(self, variants: Sequence[Variant], kind: RoundKind) -> set[int]:
-        return self._of_kind(set.intersection(*(self._rows[self.program(each)] for each in variants)), kind)
-
-    def _of_kind(self, rows: set[int], kind: RoundKind) -> set[int]:
+        if variants:
+            rows = set.intersection(*(self._rows[self.program(each)] for each in variants))
+        else:
+            rows = set(range(self._row_count))
         if kind == "short":
             return rows & self._short_rows
         if kind == "whole":
@@ -267,8 +287,8 @@ class Lab(Protocol):
 class History(Protocol):
     """What git knows of the commits. The search asks the same again and again, so answers are cached."""
 
-    def pick(self, span: Sequence[Variant]) -> Variant:
-        """Return the inner commit that halves the span best for what it costs to build."""
+    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
+        """Return the inner commits, to be built together, that tell most about a step for their time."""
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
         """Return the lines that `merge` joined to `parent`, each from its fork point."""
@@ -284,12 +304,15 @@ class History(Protocol):
     def builds_are_cheap(self) -> bool:
         """Return whether a build takes under half a minute. The answer never changes within a run."""
 
+    def build_cost(self) -> BuildCost:
+        """Return what the next builds are likely to take."""
+
 
 class NoHistory:
     """The history of two variants with nothing between them and nothing after."""
 
-    def pick(self, span: Sequence[Variant]) -> Variant:
-        return span[len(span) // 2]
+    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
+        return [span[len(span) // 2]]
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
         return []
@@ -304,3 +327,6 @@ class NoHistory:
 
     def builds_are_cheap(self) -> bool:
         return False
+
+    def build_cost(self) -> BuildCost:
+        return BuildCost()

@@ -66,6 +66,12 @@ def _measure(
         return Revert(withdrawn=range(len(records.metrics)))
     rounds = records.count(reverted, bad)
     more = Revert(_more_rounds([reverted, bad], rounds))
+    # No stall makes a build faster, so one launch can show that an obvious slowdown is gone.
+    if evidence.goal.find == "slower" and evidence.is_obvious(before, culprit)[metric]:
+        if not records.count(reverted):
+            return Revert(LaunchAction([reverted]))
+        if not rounds and evidence.is_obvious(reverted, bad)[metric]:
+            return Revert()
     if rounds < LEAST_ROUNDS:
         return more
 

@@ -19,7 +19,14 @@ from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, Evid
 from perfbisect.search.findings import Findings
 from perfbisect.search.fit import Z_LIKELY, Z_REPORTED
 from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Obstacle, Outcome, Stop, StopKind, Verdict
-from perfbisect.search.policy import PATIENCE, likeliest_spans, luck_action, searching_action, settling_action
+from perfbisect.search.policy import (
+    PATIENCE,
+    launch_steps_whole,
+    likeliest_spans,
+    luck_action,
+    searching_action,
+    settling_action,
+)
 from perfbisect.search.records import Bounds, History, Lab, Stage, Variant, Vector
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, Pair
 
@@ -83,7 +90,7 @@ def search(
             if not action and list(findings.lasting) != told:
                 told = list(findings.lasting)
                 on_finding(_outcome(findings, UNFINISHED))
-            if not action and goal.first and findings.lasting:
+            if not action and goal.first and findings.lasting and not launch_steps_whole(findings):
                 return _outcome(findings, AT_THE_FIRST)
             if not action:
                 action = searching_action(findings)
@@ -170,7 +177,8 @@ def _recheck_ends(findings: Findings, rounds_for_faults: int) -> Action | None:
         pair = pair.reversed()
     if not safeguards.needs_more_rounds(pair, rounds_for_faults):
         return None
-    return LaunchAction(ends, max(batch(rounds), rounds_for_faults - rounds), purpose="reproduce")
+    missing = safeguards.affordable_rounds(pair, rounds_for_faults) - rounds
+    return LaunchAction(ends, max(batch(rounds), missing), purpose="reproduce")
 
 
 def _cut_short(findings: Findings) -> Findings:

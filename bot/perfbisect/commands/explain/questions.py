@@ -53,11 +53,14 @@ def explain_briefly(
                 _measure_other_target(run, culprit, other, targets)
 
 
-def explain_fully(run: Run, culprit: Culprit) -> None:
-    """Ask what --explain adds. The lines come last, as they can use up any budget."""
+def explain_fully(run: Run, culprit: Culprit, asked: Runner | None = None) -> None:
+    """Ask what --explain adds. The lines come last, as they can use up any budget.
+
+    `asked` has the user's own model, where the culprit was found on a cheaper workload.
+    """
     sides = {"parent": culprit.parent, "culprit": culprit.sha}
     fast_side = "parent" if culprit.goal.find == "slower" else "culprit"
-    outputs = partial(_compare_outputs, run, culprit.runner, culprit.commits, sides, fast_side)
+    outputs = partial(_compare_outputs, run, asked or culprit.runner, culprit.commits, sides, fast_side)
     with _shared_by_findings(culprit) as explanation:
         explanation.same_output = _answer("The outputs were not compared", outputs)
         if culprit.runner.builder.source.is_published:
