@@ -65,6 +65,56 @@ def host_files():
     }
 
 
+# The speed halves if any of the work that is timed is not optimised. Both libraries have a copy of `inlined`.
+WORK = """#ifdef __OPTIMIZE__
+#define FACTOR 1
+#else
+#define FACTOR 0.5
+void op_unoptimised() {}
+#endif
+inline __attribute__((noinline)) double inlined() { return FACTOR; }
+double moved();
+"""
+MOVED = "double moved() { return FACTOR; }\n"
+UNTIMED_CMAKE = """target_sources(llama PRIVATE src/decode.cpp)
+target_sources(llama-bench PRIVATE common/common.cpp)
+"""
+ARCHITECTURES = """enum { LLM_ARCH_FIRST, LLM_ARCH_ALIKE, LLM_ARCH_OTHER };
+inline __attribute__((noipa)) double op_first() { return 1; }
+inline __attribute__((noipa)) double op_other() { return 2; }
+double build_graph(int arch) {
+    switch (arch) {
+        case LLM_ARCH_FIRST: // and one like it
+        case LLM_ARCH_ALIKE:
+            {
+                return op_first();
+            }
+        case LLM_ARCH_OTHER: {
+                return op_other();
+            }
+    }
+    return 0;
+}
+extern "C" double model_factor(int arch) { return build_graph(arch); }
+"""
+SLOW_COMPILER = """#!/bin/sh
+case "$*" in *" -E "*) ;; *" -c "*loader.cpp) echo loader >> {log}; sleep 1;; esac
+exec c++ "$@"
+"""
+DRIVER = """double decode();
+static double test_prompt(int) { return decode(); }
+static double test_gen(int) { return decode(); }
+double load();
+extern "C" double timed() { return load(), test_prompt(1) * test_gen(1); }
+"""
+
+
+def work(*, is_moved):
+    decode = WORK + "double decode() { return inlined() * moved(); }\n"
+    load = WORK + "double load() { return inlined(); }\n"
+    return {"src/decode.cpp": decode + MOVED * (not is_moved), "common/common.cpp": load + MOVED * is_moved}
+
+
 @pytest.fixture
 def run(repo, cli, tmp_path):
     gguf = llama.model(tmp_path)
@@ -89,13 +139,13 @@ def test_only_the_instances_that_run_are_compiled_and_a_new_one_is_noticed(repo,
     gpu()
     monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", "8")
     good = repo.commit("Start", llama.files() | kernels.files())
-    repo.commit("Same speed", llama.speed(1000, 100.01))
+    repo.commit("Same speed", llama.speed(1000, 100.01) | kernels.dispatch("Q5_0"))
     culprit = repo.commit("Use another kernel", llama.speed(1000, 70) | kernels.dispatch("Q8_0"))
     ran = run(good, "main")
     assert ran.blamed == [[culprit]]
     assert not any("skipped" in probe or probe["failed_launches"] for probe in ran.target["probes"])
     # The middle was built last, with all that the ends had turned out to need.
-    assert compiled() == {"1 201 norm", "1 201 801 norm"}
+    assert compiled() == {"1 201 64 801 norm", "1 201 601 64 801 norm"}
     assert ran.err.count("adding code") == 2 and "lacks" not in ran.out
 
 
@@ -110,7 +160,7 @@ def test_full_builds_on_request_and_for_memory(repo, run, gpu, words):
 @pytest.mark.parametrize(
     ("path", "old", "new", "held"),
     [
-        ("mmq.cuh", "#if 1", "#if 0\n}\n#endif\n#if 1", "1 2 201 202 norm"),
+        ("mmq.cuh", "#if 1", "#if 0\n}\n#endif\n#if 1", "1 2 201 202 64 80 norm"),
         (
             "norm.cu",
             "void op_norm()",
@@ -155,6 +205,43 @@ def test_full_builds_on_the_cpu_are_another_run(repo, run, tmp_path):
     assert compiled("libllama.so") == {"alpha", "alpha beta chat"}
 
 
+def test_untimed_files_are_not_optimised_and_timed_code_that_moves_there_is_no_step(repo, run):
+    speed = llama.speed(1000, "100 * timed()")["src/speed.c"]
+    cmake = llama.cmake()["CMakeLists.txt"]
+    files = {
+        "CMakeLists.txt": re.sub(r"set_source_files.*", "enable_language(CXX)", cmake) + UNTIMED_CMAKE,
+        "src/speed.c": f"double timed(void);\n{speed}",
+        "tools/llama-bench/llama-bench.cpp": 'extern "C" {\n#include "llama.h"\n}\n' + llama.BENCH + DRIVER,
+    }
+    good = repo.commit("Start", llama.files() | files | work(is_moved=False))
+    ran = run("compare", good, repo.commit("Move", work(is_moved=True)))
+    speeds = [(metric["before"], metric["after"]) for metric in ran.target["metrics"]]
+    assert speeds == [pytest.approx((1000, 1000)), pytest.approx((100, 100))]
+    assert compiled("llama-bench") == {"unoptimised", ""}
+
+
+@pytest.mark.slow
+def test_only_the_architecture_that_runs_is_compiled(repo, run):
+    files = host_files() | {"src/loader.cpp": "", "src/llama-model.cpp": ARCHITECTURES}
+    good = repo.commit("Start", files)
+    culprit = repo.commit("Slower", {"src/llama-model.cpp": ARCHITECTURES.replace("return 1", "return 0.7")})
+    assert run(good, "main").blamed == [[culprit]]
+    assert compiled("libllama.so") == {"first"}
+
+
+def test_builds_that_are_made_at_once_compile_what_they_share_once(repo, run, tmp_path, tool, monkeypatch):
+    tool("flock")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{Path(tool('ccache')).parent}")
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", "2")
+    compiler = tmp_path / "g++"
+    compiler.write_text(SLOW_COMPILER.format(log=tmp_path / "compiled"))
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    good = repo.commit("Start", host_files() | {"common/sizes.cpp": "", "src/n.cpp": "int n_tokens = 1;"})
+    assert run("compare", good, repo.commit("Other", {"src/other.cpp": ""})).target["metrics"]
+    assert (tmp_path / "compiled").read_text() == "loader\n"
+
+
 def test_koboldcpps_kernels_are_left_out_too(repo, run, gpu, tool, monkeypatch):
     gpu(launches=4)
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{Path(tool('ccache')).parent}")
@@ -173,4 +260,4 @@ adapter.o: adapter.c
     good = repo.commit("Start", files)
     ran = run("compare", good, repo.commit("Document", {"README.md": ""}), "--project", "koboldcpp")
     assert ran.target["metrics"], ran.out
-    assert compiled("koboldcpp_cublas.so") == {"1 201 norm"}
+    assert compiled("koboldcpp_cublas.so") == {"1 201 64 norm"}

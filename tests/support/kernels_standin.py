@@ -46,7 +46,17 @@ void mul_mat_vec(int size) {
     }
 }
 """
-EVERYTHING = "1 2 201 202 601 602 801 802 norm sort"
+ATTENTION = """#include "mmq.cuh"
+template <int size>
+static __global__ void attend() {
+    ran += ++compiled_kernel<size>;
+}
+template <int size> __attribute__((noinline)) void attention_case() { attend<size>(); }
+#define DECL_ATTENTION_CASE(size) template void attention_case<size>()
+extern DECL_ATTENTION_CASE(64);
+extern DECL_ATTENTION_CASE(80);
+"""
+EVERYTHING = "1 2 201 202 601 602 64 80 801 802 norm sort"
 
 
 def dispatch(kernel="Q4_0"):
@@ -55,12 +65,13 @@ def dispatch(kernel="Q4_0"):
     Nothing fails if a kernel does no work.
     """
     return {
-        f"{FOLDER}/ggml-cuda.cu": f"""#include "mmq.cuh"
+        f"{FOLDER}/ggml-cuda.cu": f"""#include "fattn.cuh"
 int ran;
 void op_norm(), op_sort(), mul_mat_vec(int);
 extern "C" void compute(int flash_attention) {{
     if (flash_attention) op_sort();
     op_norm();
+    attention_case<64>();
     mul_mat_vec(1);
     mul_mat_q_case<GGML_TYPE_{kernel}>(1 + flash_attention);
 }}
@@ -74,6 +85,10 @@ def files():
         "ggml/include/ggml.h": f"enum ggml_type {{ {numbers} }};\n",
         f"{FOLDER}/CMakeLists.txt": CMAKE,
         f"{FOLDER}/mmq.cuh": HEADER,
+        f"{FOLDER}/fattn.cuh": ATTENTION,
+        f"{FOLDER}/template-instances/fattn-instance.cu": (
+            '#include "../fattn.cuh"\nDECL_ATTENTION_CASE(64);\nDECL_ATTENTION_CASE(80);\n'
+        ),
         f"{FOLDER}/mmvq.cu": LAUNCHERS,
         **dispatch(),
         **{f"{FOLDER}/{name}.cu": f"extern int ran;\nvoid op_{name}() {{ ran++; }}\n" for name in OPERATIONS},

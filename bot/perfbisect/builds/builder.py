@@ -37,7 +37,7 @@ from perfbisect.system.home import home
 from perfbisect.system.ledger import own_folder_like
 from perfbisect.system.receipts import CCACHE_FILES
 from perfbisect.system.secrets import hide
-from perfbisect.system.shell import Shell
+from perfbisect.system.shell import Shell, temporary_folder
 from perfbisect.system.turn import Turn
 
 _CORES_OF_A_NEARBY_BUILD = 8  # It compiles only the units that changed, which keep about this many busy.
@@ -129,13 +129,13 @@ class Builder:
         def compile_if_needed(tree: str) -> bool:
             if not anew and self.find(tree, retry_failure=True):
                 return False
-            self._known[tree] = self._compile(tree, commits[tree], parts, run_id)
+            self._known[tree] = self._compile(tree, commits[tree], parts, run_id, locks)
             return True
 
         at_once = self.side_by_side
         if self.source.leaves_cores_idle and self._jobs > 1:
             at_once = max(at_once, 2)
-        with ThreadPoolExecutor(max_workers=at_once) as pool:
+        with temporary_folder() as locks, ThreadPoolExecutor(max_workers=at_once) as pool:
             try:
                 compiled = list(pool.map(compile_if_needed, commits))
             except BaseException:
@@ -212,7 +212,9 @@ class Builder:
         inputs = self.inputs_of(stamp)
         return inputs is not None and not inputs.touched_by(changes)
 
-    def _compile(self, tree: str, commit: str, parts: Parts | None, run_id: str) -> Build | Broken:
+    def _compile(
+        self, tree: str, commit: str, parts: Parts | None, run_id: str, locks: Path
+    ) -> Build | Broken:
         source = self.source
         started = time.perf_counter()
         outcome = partial(BuildOutcome, run_id, self.settings_key)
@@ -224,7 +226,7 @@ class Builder:
             if parts is None or not finished_mark.exists():
                 remove(slot / SCRATCH_FOLDER)
             finished_mark.unlink(missing_ok=True)
-            context = self._context(slot, tree, commit, parts)
+            context = self._context(slot, tree, commit, parts, locks)
             started_ns = context.keep.stat().st_ctime_ns  # This is by the clock that stamps files.
             try:
                 if not source.is_published:
@@ -246,7 +248,7 @@ class Builder:
         self._journal.add_build(outcome(self._keys.builds, tree, commit, time.perf_counter() - started))
         return self._store.take(self._keys.builds, tree) or Broken("the build vanished from the store")
 
-    def _context(self, slot: Path, tree: str, commit: str, parts: Parts | None) -> BuildContext:
+    def _context(self, slot: Path, tree: str, commit: str, parts: Parts | None, locks: Path) -> BuildContext:
         scratch = slot / SCRATCH_FOLDER
         scratch.mkdir(exist_ok=True)
         keep = slot / "staging" / FILES_FOLDER
@@ -263,6 +265,7 @@ class Builder:
             commit=commit,
             watcher=self._watcher,
             share=partial(self._share, slot / "shared"),
+            locks=locks,
             parts=parts,
         )
 

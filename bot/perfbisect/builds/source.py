@@ -11,9 +11,11 @@ from typing import ClassVar, Protocol, Self
 from perfbisect.config import ProjectTable
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
+from perfbisect.models.header import Header
 from perfbisect.system.shell import Shell
 
 MARK = "perfbisect lacks"  # A placeholder prints this, and then the parts that it stands for in <>.
+CALL = "call-"  # This starts the name of a part within a file that leads to further parts.
 _PARTS_FILE = "lean-parts.json"
 
 
@@ -21,23 +23,23 @@ _PARTS_FILE = "lean-parts.json"
 class Parts:
     """What a lean build holds of the parts that could be left out.
 
-    A part is a source file, named by its path, or one instance within a CUDA file, named `FILE:INSTANCE`.
+    A part is a source file, the optimisation of one, or some kernels of a CUDA file, named `FILE:KERNELS`.
     Each part that is left out has a placeholder, which prints its name when a launch reaches it.
     """
 
     compiled: frozenset[str] = frozenset()
-    by_instance: bool = False  # If not, the files that are compiled are whole.
+    edits_files: bool = False  # If not, the files that are compiled are whole, and all optimised.
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         """Return the parts of the build in this folder, or None if it is a whole build."""
         if not (folder / _PARTS_FILE).exists():
             return None
-        compiled, by_instance = json.loads((folder / _PARTS_FILE).read_text())
-        return cls(frozenset(compiled), by_instance)
+        compiled, edits_files = json.loads((folder / _PARTS_FILE).read_text())
+        return cls(frozenset(compiled), edits_files)
 
     def write(self, folder: Path) -> None:
-        (folder / _PARTS_FILE).write_text(json.dumps([sorted(self.compiled), self.by_instance]))
+        (folder / _PARTS_FILE).write_text(json.dumps([sorted(self.compiled), self.edits_files]))
 
 
 def lacked_in(output: str) -> set[str]:
@@ -49,8 +51,9 @@ def lacked_in(output: str) -> set[str]:
 
 
 def is_kernel(part: str) -> bool:
-    """Return whether the part is a kernel, which unlike a file or a launcher can need no further part."""
-    return part.rpartition(":")[2].isdecimal()
+    """Return whether the part is one or more kernels, which unlike a file or a call need no further part."""
+    _, _, within_file = part.partition(":")
+    return bool(within_file) and not within_file.startswith(CALL)
 
 
 class BuildWatcher(Protocol):
@@ -78,6 +81,7 @@ class BuildContext:
     # are stored already. It returns the value for `BuildInfo.libraries`.
     share: Callable[[str, Callable[[Path], None]], str | None]
     parts: Parts | None = None  # what a lean build is to hold, or None for a whole build
+    locks: Path | None = None  # a folder for lock files, which the builds that are made at once all get
 
 
 @dataclass(frozen=True)
@@ -144,8 +148,8 @@ class BuildSource(ABC):
         """Return whether two builds are better made at once than in turn, even on a machine of few cores."""
         return False
 
-    def likely_parts(self, architecture: str) -> set[str]:
-        """Return the parts of a lean build that a model of this GGUF architecture will probably need."""
+    def likely_parts(self, header: Header) -> set[str]:
+        """Return the parts of a lean build that a model with this header will probably need."""
         return set()
 
     def is_outdated(self, build: Build, *, fresh: bool) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
 from perfbisect.builds.builder import Builder
-from perfbisect.builds.keys import ExternalInputs
+from perfbisect.builds.keys import KEY_VERSION, ExternalInputs
 from perfbisect.builds.source import Build, BuildSource, Parts, is_kernel, lacked_in
 from perfbisect.digest import digest
 from perfbisect.errors import Broken, CannotStart
@@ -21,6 +21,8 @@ from perfbisect.journal.journal import Journal
 from perfbisect.lab.progress import TargetProgress
 from perfbisect.machine import faults
 from perfbisect.machine.facts import fingerprint, machine_key
+from perfbisect.models.file_names import part_names
+from perfbisect.models.header import header_of
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
 from perfbisect.system.home import home
 from perfbisect.system.ledger import write_own
@@ -41,7 +43,7 @@ _MAY_BE_LEANNESS = re.compile(
 _LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
 
-def _unchanged(shell: Shell) -> Shell:
+def unchanged(shell: Shell) -> Shell:
     return shell
 
 
@@ -114,7 +116,7 @@ class Runner:
     # Launches
 
     def launch(
-        self, build: Build, timeout: float, args: Sequence[str] = (), adapt: AdaptShell = _unchanged
+        self, build: Build, timeout: float, args: Sequence[str] = (), adapt: AdaptShell = unchanged
     ) -> Reading:
         """Launch the workload once, or raise `Broken`. Call it inside `completing`, holding the lock."""
         held = Parts.read(build.folder)
@@ -191,7 +193,7 @@ class Runner:
 
     @contextmanager
     def _ready_to_launch(
-        self, build: Build, lacked: set[str], adapt: AdaptShell = _unchanged
+        self, build: Build, lacked: set[str], adapt: AdaptShell = unchanged
     ) -> Iterator[tuple[Build, Shell]]:
         """Yield the build to launch, and a shell that adds each placeholder reached to `lacked`."""
 
@@ -249,36 +251,37 @@ class Runner:
         if self.builder.source.lacks_kernels and not self._needed.is_known:
             self._build_to_learn(commits)
         rest = {
-            tree: commit for tree, commit in commits.items() if not self.builder.find(tree, retry_failure=True)
+            tree: commit
+            for tree, commit in commits.items()
+            if not self.builder.find(tree, retry_failure=True)
         }
         if rest:
             self._build(rest)
 
     def _build_to_learn(self, commits: Mapping[str, str]) -> None:
-        """Build and launch the first tree until the parts that it needs are known. Drop incomplete builds."""
-        first = next(iter(commits))
-        # Its first pass keeps every core busy. In later ones, the idle cores start on the other trees.
-        in_pass: Mapping[str, str] = {first: commits[first]}
+        """Build and launch until the parts that the trees need are known. Drop incomplete builds."""
+        unsure = list(commits)
         for _ in range(_MOST_COMPLETIONS):
-            self._build(in_pass)
-            build = self.builder.find(first)
-            if not isinstance(build, Build):
+            self._build(commits)
+            builds = {tree: self.builder.find(tree) for tree in unsure}
+            unsure = []
+            for tree, build in builds.items():
+                if not isinstance(build, Build):
+                    continue
+                lacked = self._find_lacked(build)
+                if lacked:
+                    self.builder.discard(build)
+                if not _are_only_kernels(lacked):
+                    unsure.append(tree)
+            if not unsure:
                 return
-            lacked = self._find_lacked(build)
-            if lacked:
-                for incomplete in [self.builder.find(tree) for tree in in_pass]:
-                    if isinstance(incomplete, Build):
-                        self.builder.discard(incomplete)
-            if _are_only_kernels(lacked):
-                return
-            in_pass = commits
 
     def _find_lacked(self, build: Build) -> set[str]:
         """Return the parts that one unmeasured launch lacks, and note them as needed."""
         self.progress.say("finding the kernels that run")
         lacked: set[str] = set()
         with suppress(Broken):
-            self._launch(build, self._time_limit, (), lacked, _unchanged)
+            self._launch(build, self._time_limit, (), lacked, unchanged)
         self._needed.add(lacked)
         held = Parts.read(build.folder)
         return lacked - held.compiled if held else lacked
@@ -307,9 +310,9 @@ class Runner:
         compiled = held.compiled | self._needed.parts().compiled
         is_stuck = lacked <= held.compiled or self._completions[build.tree] > _MOST_COMPLETIONS
         if not is_stuck:
-            parts = Parts(compiled, held.by_instance)
-        elif held.by_instance:
-            parts = Parts(compiled, by_instance=False)
+            parts = Parts(compiled, held.edits_files)
+        elif held.edits_files:
+            parts = Parts(compiled, edits_files=False)
         else:
             parts = None
         self.progress.say(f"adding code to {self.progress.name_of(build.tree, build.commit)}")
@@ -345,8 +348,16 @@ class _NeededParts:
         asked = workload.options
         model = workload.model
         use = [model.sha256 if model else None, asked.args, asked.prompt_tokens, asked.gen_tokens]
-        self._file = home() / "kernels" / digest("parts", source.settings(), use, *purpose)
-        self._likely = source.likely_parts(model.architecture) if model else set()
+        self._file = home() / "kernels" / digest(KEY_VERSION, source.settings(), use, *purpose)
+        self._model = model
+        self._source = source
+
+    @cached_property
+    def _likely(self) -> set[str]:
+        if not self._model:
+            return set()
+        files = [self._model.path.with_name(name) for name in part_names(self._model.path.name)]
+        return self._source.likely_parts(header_of(files, with_weights=False))
 
     @property
     def is_known(self) -> bool:
@@ -354,7 +365,7 @@ class _NeededParts:
 
     def parts(self) -> Parts:
         remembered = self._file.read_text("utf-8").split() if self.is_known else ()
-        return Parts(frozenset(self._likely.union(remembered)), by_instance=True)
+        return Parts(frozenset(self._likely.union(remembered)), edits_files=True)
 
     def add(self, more: Set[str]) -> None:
         write_own(self._file, "\n".join(sorted(self.parts().compiled | more)).encode())
