@@ -122,3 +122,13 @@ def test_tokens_do_not_reach_builds_or_workloads(toy, cli, monkeypatch):
     for speed in (100, 50):
         toy.add(speed, build='test -z "$GITHUB_TOKEN$GH_TOKEN"', launch='test -z "$GITHUB_TOKEN" || exit 1')
     assert cli(*toy.ends).status == 0
+
+
+@pytest.mark.slow
+def test_an_obvious_step_among_128_commits_takes_at_most_25_launches(toy, cli):
+    noise = f"$(grep -c launched {toy.journal}) * 7 % 5 - 2"
+    toy.history(*[f"$((1000 + 3 * ({noise})))"] * 77)
+    toy.history(*[f"$((800 + 3 * ({noise})))"] * 52)
+    ran = cli(*toy.ends, "--json")
+    assert ran.blamed == [[toy.commits[77]]]
+    assert ran.target["launches"] <= 25

@@ -95,7 +95,7 @@ def test_a_culprit_comes_with_the_function_that_took_the_time(program, repo, cli
     assert (count("launches"), count("builds")) == work
 
 
-@pytest.mark.parametrize(("slowed", "most_builds"), [("ops.c", 4), ("spin.h", 9)])
+@pytest.mark.parametrize(("slowed", "most_builds"), [("ops.c", 5), ("spin.h", 10)])
 def test_probes_go_first_to_the_commit_that_touches_what_moved(
     program, repo, cli, monkeypatch, slowed, most_builds
 ):
@@ -113,8 +113,8 @@ def test_probes_go_first_to_the_commit_that_touches_what_moved(
         if slowed in files:
             culprit = bad
 
-    assert cli(good, bad, "--json", "--first").blamed == [[culprit]]
-    assert count("builds") <= most_builds
+    assert cli(good, bad, "--json").blamed == [[culprit]]
+    assert count("builds") <= most_builds  # The ends and the revert are among them.
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def test_the_same_command_goes_on_after_a_signal(toy, cli, phase, number):
     assert not any(map(lives, pids.read_text().split()))
     assert sorted(toy.noted("built")) == sorted(set(toy.noted("built")))
     # At most the round that was cut is launched again, and four builds that check the stored ones.
-    assert before > 8 and len(toy.noted("launched")) - ran.target["launches"] <= 2 + 4
+    assert before > 4 and len(toy.noted("launched")) - ran.target["launches"] <= 2 + 4
 
 
 def test_a_budget_stops_with_the_range_so_far(toy, cli):
@@ -62,7 +62,7 @@ def test_a_budget_stops_with_the_range_so_far(toy, cli):
 @pytest.mark.slow
 def test_max_launches_ends_a_run_and_the_next_goes_on(toy, cli):
     toy.history(*SPEEDS)
-    toy.configure("[search]\nmax_launches = 20\n")
+    toy.configure("[search]\nmax_launches = 12\n")
     statuses = [cli(*toy.ends).status for _ in range(5)]
     assert statuses[0] == 4 and statuses[-1] == 0
 

@@ -24,10 +24,9 @@ from perfbisect.result import Kernel
 from perfbisect.search.outcome import Shift
 from perfbisect.workloads.workload import RESOURCE_METRICS
 
-# A commit scores this for changing the function that moved, only its file, or only that file's folder.
-_FUNCTION_SCORE = 1.0
-_FILE_SCORE = 0.1
-_FOLDER_SCORE = 0.02
+# The commits that change the function that moved share this score, and so do those that change its file, and
+# that file's folder.
+_SCORES = (1.0, 0.2, 0.1)
 
 
 class _Place(NamedTuple):
@@ -63,11 +62,13 @@ class Guesser:
         stored = json.loads(self._remember(f"moved in {metric}", partial(self._profile, metric)))
         places = [_Place(*fields) for fields in stored]
         patches = patches_along(self._repository, line, {place.path for place in places})
-        scores = []
-        for commit in line[1:]:
-            patch = patches.get(commit, "")
-            scores.append(sum(place.share * _score(place, changes[commit], patch) for place in places))
-        return scores
+        scores = dict.fromkeys(line[1:], 0.0)
+        for place in places:
+            circles = _commits_near(place, {commit: changes[commit] for commit in scores}, patches)
+            for score, commits in zip(_SCORES, circles, strict=True):
+                for commit in commits:
+                    scores[commit] += place.share * score / len(commits)
+        return list(scores.values())
 
     def _profile(self, metric: str) -> str:
         """Return the places where the time moved, as JSON. There are none if no profile shows that."""
@@ -101,12 +102,17 @@ class Guesser:
         return moved.kernels if moved else []
 
 
-def _score(place: _Place, changed: Mapping[str, str], patch: str) -> float:
-    """Return how near a commit's changes come to a place. A hunk's header names the function around it."""
-    if place.path in changed:
-        names_it = re.search(rf"\b{re.escape(place.name)}\b", patch)
-        return _FUNCTION_SCORE if names_it else _FILE_SCORE
+def _commits_near(
+    place: _Place, changes: Mapping[str, Mapping[str, str]], patches: Mapping[str, str]
+) -> tuple[list[str], list[str], list[str]]:
+    """Return the commits that change a place's function, its file, and its folder."""
     folder = PurePosixPath(place.path).parent
-    if any(PurePosixPath(path).parent == folder for path in changed):
-        return _FOLDER_SCORE
-    return 0
+    in_folder = []
+    for commit, paths in changes.items():
+        if any(PurePosixPath(path).parent == folder for path in paths):
+            in_folder.append(commit)
+    in_file = [commit for commit in in_folder if place.path in changes[commit]]
+    # A hunk's header names the function around it.
+    name = re.compile(rf"\b{re.escape(place.name)}\b")
+    in_function = [commit for commit in in_file if name.search(patches.get(commit, ""))]
+    return in_function, in_file, in_folder
