@@ -14,6 +14,8 @@ class Task(StrEnum):
     FIND_RELEASES = "find releases"
     LOOK_BACK = "look back"
     SWEEP = "sweep"
+    FIND_CHEAPER = "find a cheaper workload"
+    FULL_SIZE = "check at full size"
     EXPLAIN = "explain"
     COMPARE = "compare"
     CHECK = "check"
@@ -57,12 +59,13 @@ class Speed:
 
 @dataclass(frozen=True)
 class Found:
-    """A commit is confirmed, or a range that ends at it. The search goes on, and may yet withdraw it."""
+    """A commit is confirmed, or a range that ends at it. A search that goes on may yet withdraw it."""
 
     target: str
     name: str
     subject: str
     speeds: Sequence[Speed]
+    goes_on: bool = True
 
 
 @dataclass(frozen=True)

@@ -193,6 +193,12 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
         _BISECTS | _GUARDS | {"demo", "resume", "comment", "reproduction"},
         "also check the output, the lines and, of a culprit, its revert and the tip",
     )
+    first: bool = _option(
+        _BISECTS | {"comment", "reproduction"}, "stop at the first confirmed commit, and look for no more"
+    )
+    full_launches: bool = _option(
+        _BISECTS | {"comment", "reproduction"}, "search on the workload as given, however long a launch takes"
+    )
     sweep: bool = _option(
         _WHAT_COMMENTS_CHOOSE - {"watch"},
         "if the ends do not differ, seek a model and settings that do; in compare or check, a grid",

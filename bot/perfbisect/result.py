@@ -20,6 +20,8 @@ Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # Running aga
 DoubtKind = Literal[
     "huge_gap", "failures", "lost_rows", "from_zero", "slow_launches", "digits", "left_out", "output"
 ]
+# A search on a cheaper workload goes on at full size for these reasons.
+WentOn = Literal["no_step", "not_shown", "no_gap", "leftover", "failed"]
 OpenKind = DoubtKind | Literal["broken", "noise", "history", "no_device"]
 
 
@@ -180,6 +182,14 @@ class ReleaseStep(ResultModel):
     command: str | None = None  # It finishes the search where there is a compiler.
 
 
+class CheaperStep(Change):
+    """A finding's step on the cheaper workload that it was confirmed and explained on."""
+
+    workload: str
+    metrics: list[Change] = Field(default_factory=list)  # Every metric of that workload.
+    full_size_pairs: int = 0  # The finding's own figures come from so many launches of each side.
+
+
 class Finding(Change):
     """The change that one commit or range made to one metric."""
 
@@ -199,6 +209,7 @@ class Finding(Change):
     upstream: "Finding | None" = None
     explanation: Explanation | None = None
     releases: ReleaseStep | None = None
+    cheaper: CheaperStep | None = None
 
 
 def with_upstream(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -310,6 +321,25 @@ class Sweep(ResultModel):
         return next((cell for cell in self.cells if cell.chosen), None)
 
 
+class CheaperTry(ResultModel):
+    """The two ends under one cheaper workload."""
+
+    workload: str
+    metrics: list[Change] = Field(default_factory=list)
+    skipped: str | None = None  # This says why it could not be measured.
+
+
+class Cheaper(ResultModel):
+    """What was tried because a launch is long. No figure in it is of the user's own workload."""
+
+    tried: list[CheaperTry]
+    workload: str | None = None  # This one showed a gap, and was searched.
+    model: Model | None = None  # It ran this twin.
+    metrics: list[Change] = Field(default_factory=list)  # Every metric, from GOOD to BAD.
+    probes: list[Probe] = Field(default_factory=list)
+    went_on: WentOn | None = None
+
+
 class OlderCommit(ResultModel):
     """A commit that a run with one version compared with BAD."""
 
@@ -369,6 +399,7 @@ class TargetResult(ResultModel):
     metrics: list[Change] = Field(default_factory=list)  # Every metric, from GOOD to BAD.
     largest_possible: dict[str, float] = Field(default_factory=dict)  # By metric, signed like `change`.
     stopped: str | None = None  # This says why spans remain, and what would help.
+    stopped_at_first: bool | None = None  # With --first, no further step was sought.
     obstacle: Obstacle | None = None
     variation: dict[str, float] = Field(default_factory=dict)  # Between builds, by metric, where shown.
     dismissed: list[Dismissed] = Field(default_factory=list)
@@ -383,6 +414,7 @@ class TargetResult(ResultModel):
     other_arguments: list[OtherArguments] = Field(default_factory=list)
     model: Model | None = None
     sweep: Sweep | None = None
+    cheaper: Cheaper | None = None
     look_back: LookBack | None = None
     releases: Releases | None = None
     same_output: Check | None = None  # Only a check that found no slowdown sets it.

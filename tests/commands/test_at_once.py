@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import ggufs
 from tests.support import llama_standin as llama
 from tests.support.toy import finish, spawn, wait_for
 
@@ -80,7 +81,7 @@ def test_the_compilers_own_count_is_shown(toy, cli, monkeypatch):
 
 
 @pytest.mark.usefixtures("cxx_and_make")
-def test_the_plan_follows_the_workload(repo, cli, tmp_path):
+def test_the_plan_gives_a_time_only_for_a_workload_and_model_that_were_timed(repo, cli, tmp_path):
     good = llama.start(repo, pp=1e5, tg=1e4)
     repo.commit("Slow down", llama.speed(1e5, 7e3))
     given = good, "main", "--repo", repo.path, "--model", llama.model(tmp_path), "--json"
@@ -88,4 +89,6 @@ def test_the_plan_follows_the_workload(repo, cli, tmp_path):
     usual, longer = (
         cli("plan", *given, *more).result["forecast"] for more in ((), ("--gen-tokens", "3200000"))
     )
-    assert longer["launches"] == usual["launches"] and longer["seconds"] > 100 * usual["seconds"]
+    assert usual["seconds"] > 0 and longer["seconds"] is None
+    ggufs.write(tmp_path / "empty.gguf")
+    assert cli("plan", *given).result["forecast"]["seconds"] is None

@@ -41,8 +41,23 @@ if (arg == "-m" || arg == "--model") { argv[++i]; } else if (arg == "-p" || arg 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include "llama.h"
 void compute(int flash_attention);
+
+/* Adds a line to the file STANDIN_NOTES. The nth launch stalls if there is such a file with .n appended. */
+static void note_launch(const int *sizes) {
+    const char *notes = getenv("STANDIN_NOTES");
+    if (!notes) return;
+    FILE *file = fopen(notes, "a+");
+    int number = 1;
+    for (int c; (c = fgetc(file)) != EOF;) number += c == '\n';
+    fprintf(file, "%s %d %d %s\n", COMMIT, sizes[0], sizes[1], strrchr(getenv("STANDIN_MODEL"), '/') + 1);
+    fclose(file);
+    char stall[4096];
+    snprintf(stall, sizeof stall, "%s.%d", notes, number);
+    if (!access(stall, F_OK)) sleep(40);
+}
 
 int main(int argc, char **argv) {
     int sizes[2] = {512, 128}, flash_attention = 0, rows = 0;
@@ -64,9 +79,13 @@ int main(int argc, char **argv) {
 #ifdef WITH_KERNELS
     compute(flash_attention);
 #endif
+    note_launch(sizes);
     printf("[");
     for (int test = 0; test < 2; test++) {
         if (!sizes[test]) continue;
+        char tokens[16];
+        sprintf(tokens, "%d", sizes[test]);
+        setenv("STANDIN_TOKENS", tokens, 1);
         long ns = sizes[test] * 1e9 / speed(test, split, flash_attention);
         printf("%s\n{\"build_commit\": \"%s\", \"backends\": \"%s\", \"gpu_info\": \"%s\", ",
                rows++ ? "," : "", COMMIT, backend, gpus);
@@ -86,12 +105,13 @@ PERPLEXITY = '#include <stdio.h>\n#include "llama.h"\nint main(void) { printf("[
 
 
 def speed(pp, tg, *, split="row", perplexity=7.5):
-    """`pp` and `tg` are C expressions, which may use `split`, `flash_attention` and `MODEL("word")`."""
+    """`pp` and `tg` are C expressions. They may use `split`, `flash_attention`, `TOKENS` and `MODEL("a")`."""
     return {
         "src/speed.c": f"""#include <stdlib.h>
 #include <string.h>
 #include "llama.h"
 #define MODEL(word) strstr(strrchr(getenv("STANDIN_MODEL"), '/'), word)
+#define TOKENS atoi(getenv("STANDIN_TOKENS"))
 double speed(int generating, const char *split, int flash_attention) {{
     return generating ? ({tg}) : ({pp});
 }}

@@ -190,8 +190,8 @@ def print_plan(plan: Plan, options: Options) -> None:
             print(f"  If the ends do not differ, --sweep tries up to {target.sweep_cells} other choices.")
             print("  Their time, and the disk for their models, come on top of these figures.")
     if plan.forecast.seconds is None:
-        experience = "fetched a release" if options.releases else "built the project"
-        print(f"The time can be forecast once this machine has {experience}.")
+        print("The time can be forecast once this machine has timed a launch of this workload and model.")
+        print("The run itself gives one from then on, and can be stopped and resumed.")
 
 
 def _figure(value: float | None) -> str:

@@ -76,7 +76,8 @@ class _Display:
         self._print_headline("Confirmed", found.target, f"{found.name}, {found.subject}")
         for speed in found.speeds:
             self._print(_fitted(_INDENT + speeds_text([speed], with_change=True)))
-        self._print(f"{_INDENT}Checking that it lasts, and looking for more. Ctrl-C reports it now.")
+        if found.goes_on:
+            self._print(f"{_INDENT}Checking that it lasts, and looking for more. Ctrl-C reports it now.")
 
     def _print_headline(self, label: str, target: str, text: str) -> None:
         if self._has_several_targets:

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+from perfbisect.commands.cheaper.search import on_cheaper_workload, search_line
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
-from perfbisect.commands.explain.questions import explain_briefly, explain_fully
+from perfbisect.commands.explain.questions import explain_briefly, explain_fully, note_changed_benchmark
 from perfbisect.commands.look_back import GoodFinder
 from perfbisect.commands.releases import ReleaseEnds, go_on_from_source, note_ends
 from perfbisect.commands.run import SEARCH, Run
 from perfbisect.commands.sweep import Sweeper, sweep_on_scale
 from perfbisect.commands.upstream import follow_upstream
-from perfbisect.commands.verdict import search_line
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Task
 from perfbisect.lab.runner import Runner
@@ -160,12 +160,18 @@ def _explain(
     run: Run, culprits: Sequence[Culprit], runners: Sequence[Runner], targets: Sequence[TargetResult]
 ) -> None:
     """Add the explanations to the findings. What was measured for an early one is not measured again."""
+    options = run.request.options
     for culprit in culprits:
-        explain_briefly(run, culprit, runners, targets)
-    if run.request.options.explain:
+        if options.first and not options.explain:
+            note_changed_benchmark(culprit)  # This alone takes no launch.
+            continue
+        with on_cheaper_workload(run, culprit) as cheaper:
+            explain_briefly(run, cheaper, runners, targets)
+    if options.explain:
         # Upstream goes first: its few lines say more than those of the merge that brought it in.
         for culprit in reversed(culprits):
-            explain_fully(run, culprit)
+            with on_cheaper_workload(run, culprit) as cheaper:
+                explain_fully(run, cheaper, culprit.runner)
 
 
 def _goals(request: Request, commits: CommitRange) -> _Goals:
@@ -182,6 +188,7 @@ def _goals(request: Request, commits: CommitRange) -> _Goals:
         metric=options.metric,
         allow_huge_gap=options.allow_huge_gap,
         try_revert=options.explain,
+        first=options.first,
     )
     return _Goals(own, upstream, source)
 

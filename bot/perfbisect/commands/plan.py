@@ -1,25 +1,26 @@
 """What a bisect would build and run, and how long it would take. Builds nothing."""
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from perfbisect.builds.keys import settings_key
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.store import Store
+from perfbisect.commands.cheaper.ladder import SHARES
 from perfbisect.commands.preflight import Checked, checked_benchmarks, look_back_distances, open_request
 from perfbisect.commands.sweep import cell_groups
 from perfbisect.git.history import count_candidates
 from perfbisect.git.releases import releases_around
 from perfbisect.git.trees import Patches
-from perfbisect.journal.journal import BuildOutcome, Journal, Work
-from perfbisect.lab.progress import launches_left, work_of
+from perfbisect.journal.journal import Journal
+from perfbisect.lab.forecast import OTHER_WORKLOAD, launches_left, probes_needed, work_of
 from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile
@@ -32,13 +33,13 @@ from perfbisect.workloads.workload import Workload
 
 _LAUNCHES_PER_LOOK = 8
 _RECENT_BUILDS = 20
-_TOKEN_TEST = re.compile(r"(pp|tg)\d+( |$)")
+_NEAR_THE_MIDDLE = 2.5  # The search takes a stored build that is at most so many commits from there.
 
 
 class Forecast(BaseModel):
     builds: int
     launches: int
-    seconds: float | None  # It is None until this machine has built the project once.
+    seconds: float | None  # It is None until this machine has timed a launch of this workload and model.
 
 
 class ModelPlan(BaseModel):
@@ -125,17 +126,7 @@ def _plan_target(request: Request, commits: CommitRange, checked: Checked, journ
         inside = releases_around(commits.repository, source.tags, line).inside
         line = list(dict.fromkeys([commits.good, *inside, commits.bad]))
 
-    key = settings_key(source, journal)
-    earlier_builds = journal.finished_builds(key)
-    forecast = _count_work(request, line, earlier_builds)
-    if earlier_builds:
-        forecast.launches, seconds_per_launch = _learn_from_launches(
-            journal, key, benchmark, line, forecast.launches
-        )
-        seconds_per_build = fmean(build.seconds for build in earlier_builds[-_RECENT_BUILDS:])
-        forecast.seconds = round(
-            forecast.builds * seconds_per_build + forecast.launches * seconds_per_launch, 1
-        )
+    forecast = _forecast(request, benchmark, line, settings_key(source, journal), journal)
 
     sweep_cells = 0
     if request.options.sweep:
@@ -151,60 +142,90 @@ def _plan_target(request: Request, commits: CommitRange, checked: Checked, journ
     )
 
 
-def _count_work(request: Request, line: Sequence[str], earlier_builds: Sequence[BuildOutcome]) -> Forecast:
-    """Return the builds and launches that one clear step on this line typically needs."""
+class _Earlier(NamedTuple):
+    """What the latest run of the very same workload and model has shown on this machine."""
+
+    seconds_per_launch: float | None = None
+    launches: int = 0  # This is 0 unless it got as far as a confirmation.
+    culprit: int | None = None  # The position in the line of the commit that it tried to confirm.
+
+
+def _forecast(
+    request: Request, benchmark: Workload, line: Sequence[str], key: str, journal: Journal
+) -> Forecast:
+    """Return what one clear step on this line typically needs."""
+    earlier = _earlier_run(journal, key, benchmark, line)
+    earlier_builds = journal.finished_builds(key)
     store = Store(request.config.cache.max_size)
     stored = {build.commit for build in earlier_builds if store.has(build.build_key, build.tree)}
+    positions = [position for position, commit in enumerate(line) if commit in stored]
     candidates = len(line) - 1
-    probes = math.ceil(math.log2(candidates))
-    builds = len({line[0], line[-1]} - stored) + max(0, probes - len(stored.intersection(line[1:-1])))
+
+    builds = len({line[0], line[-1]} - stored)
+    builds += math.ceil(_probes_to_build(0, candidates, positions, earlier.culprit))
     launches = round(launches_left(Stage("reproduce", line[0], line[-1], candidates), candidates))
+    if earlier.launches:
+        launches = round(math.sqrt(launches * earlier.launches))  # It knows the noise here.
+    looking = 0
     if request.looks_back:
         looks = len(look_back_distances(candidates))
         builds += looks - 1
-        launches += looks * _LAUNCHES_PER_LOOK
-    return Forecast(builds=builds, launches=launches, seconds=None)
+        looking = looks * _LAUNCHES_PER_LOOK
+    forecast = Forecast(builds=builds, launches=launches + looking, seconds=None)
+    if not earlier_builds or earlier.seconds_per_launch is None:
+        return forecast
+
+    full_launches: float = launches
+    is_long = earlier.seconds_per_launch > request.config.search.long_launch
+    if is_long and not request.options.full_launches and benchmark.smaller(line[-1], 1):
+        pairs_at_full_size = 1 if request.options.first else 2
+        full_launches = 2 * pairs_at_full_size + launches * SHARES[0]
+    seconds_per_build = fmean(build.seconds for build in earlier_builds[-_RECENT_BUILDS:])
+    seconds = builds * seconds_per_build + (full_launches + looking) * earlier.seconds_per_launch
+    forecast.seconds = round(seconds, 1)
+    return forecast
 
 
-def _learn_from_launches(
-    journal: Journal, key: str, benchmark: Workload, line: Sequence[str], typical_launches: int
-) -> tuple[int, float]:
-    """Return how many launches the noise here calls for, and what one takes, going by an earlier run."""
+def _probes_to_build(low: int, high: int, stored: Sequence[int], culprit: int | None) -> float:
+    """Return how many probes between two positions have no stored build, on average over the culprits.
+
+    A stored build helps only if the search comes by it, and it is near the middle of the span by then.
+    """
+    inside = [position for position in stored if low < position < high]
+    if not inside:
+        return probes_needed(high - low)
+    middle = (low + high) / 2
+    probe = min(inside, key=lambda position: abs(position - middle))
+    builds = 0.0
+    if abs(probe - middle) > min(_NEAR_THE_MIDDLE, (high - low) / 4):
+        probe = (low + high) // 2
+        builds = 1
+    share_below = (probe - low) / (high - low) if culprit is None else float(culprit <= probe)
+    builds += share_below * _probes_to_build(low, probe, inside, culprit)
+    return builds + (1 - share_below) * _probes_to_build(probe, high, inside, culprit)
+
+
+def _earlier_run(journal: Journal, key: str, benchmark: Workload, line: Sequence[str]) -> _Earlier:
     work = work_of(benchmark, line[-1])
-    earlier_work = journal.work()
-    alike = [name for name, earlier in earlier_work.items() if earlier.command == work.command]
+    known_work = journal.work()
+    alike = [name for name, earlier in known_work.items() if earlier == work]
     latest = journal.latest_launches(key, machine_key(fingerprint(benchmark.target)), alike, line)
-    launches = typical_launches
-    if latest["purpose"].eq("confirm").any():
-        launches = round(math.sqrt(typical_launches * len(latest)))
-    times = []
-    for name, seconds, args, metrics in latest[["target_run_id", "seconds", "args", "metrics"]].values:
-        if not args:
-            values = {metric: fields[0] for metric, fields in metrics.items()}
-            times.append(launch_seconds(work, earlier_work.get(name), seconds, values))
-    return launches, fmean(times) if times else 0
+    if latest.empty:
+        return _Earlier()
+    target_run_id = latest["target_run_id"].iloc[0]
+    # The first release did not store its work. Without a model, the build's settings tell enough.
+    if target_run_id not in alike and (target_run_id in known_work or benchmark.model):
+        return _Earlier()
 
-
-def launch_seconds(work: Work, earlier: Work | None, seconds: float, values: Mapping[str, float]) -> float:
-    """Return how long a launch of `work` takes, if one of `earlier` took `seconds` and gave `values`."""
-    speeds = {}
-    for metric, value in values.items():
-        test = _TOKEN_TEST.match(metric)
-        if test:
-            speeds[test[1]] = value
-    if not (earlier and speeds):
-        return seconds
-
-    def seconds_testing(tokens: Mapping[str, int]) -> float:
-        return sum(count / speeds.get(phase, max(speeds.values())) for phase, count in tokens.items())
-
-    # A warm-up may be shorter than it seems, so the tests cannot have taken longer than the launch.
-    earlier_testing = seconds_testing(earlier.tokens)
-    share = seconds / earlier_testing if earlier_testing > seconds else 1
-    estimate = seconds + share * (seconds_testing(work.tokens) - earlier_testing)
-    if work.model_bytes and earlier.model_bytes:
-        estimate *= work.model_bytes / earlier.model_bytes
-    return estimate
+    is_other = latest["experiment"].isin(list(journal.tallies(target_run_id, OTHER_WORKLOAD)))
+    times = [seconds for seconds, args in latest[~is_other][["seconds", "args"]].values if not args]
+    confirming = set(latest[latest["purpose"].eq("confirm")]["sha"])
+    steps = [place for place in range(1, len(line)) if confirming.issuperset(line[place - 1 : place + 1])]
+    return _Earlier(
+        seconds_per_launch=fmean(times) if times else None,
+        launches=len(latest) if confirming else 0,
+        culprit=steps[0] if steps else None,
+    )
 
 
 def _plan_model(model: ModelChoice) -> ModelPlan:

@@ -228,7 +228,7 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
     room = room_on(benchmark.target)
     choice = choose_model(benchmark.options.model, request.config.models, benchmark.options.layers, room)
     _refuse_unknown_model(choice, request, commits)
-    notices = [*choice.notices, *check_memory(choice, room)]
+    notices = [*choice.notices, *check_memory(choice, room, benchmark.placement)]
     if choice.weights != "trained":
         if benchmark.speculates:
             notices.append(_SPECULATION)

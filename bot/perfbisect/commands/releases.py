@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from perfbisect.builds.published import PublishedBuild
+from perfbisect.commands.cheaper.search import search_line
 from perfbisect.commands.explain.culprit import Culprit, cost_of, culprits_of
 from perfbisect.commands.preflight import check_benchmark
 from perfbisect.commands.results import command_line
 from perfbisect.commands.run import Run
-from perfbisect.commands.verdict import end_failed, search_line, verdict_of
+from perfbisect.commands.verdict import end_failed, verdict_of
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
 from perfbisect.events import Task
 from perfbisect.git.releases import MOST_SUBSTITUTES, releases_around

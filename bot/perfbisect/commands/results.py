@@ -85,7 +85,7 @@ class ResultMaker:
         target.backend = workload.target.backend
         target.lean = runner.builder.source.lean
         target.workload = workload.describe(bad)
-        target.model = _model(workload.model) if workload.model else None
+        target.model = model_record(workload.model) if workload.model else None
         target.machine = self._machine(target.name)
         if target.before_target:
             target.before_machine = self._machine(target.before_target)
@@ -128,7 +128,8 @@ class ResultMaker:
         return described
 
 
-def _model(model: ModelFile) -> Model:
+def model_record(model: ModelFile) -> Model:
+    """Return what a result says of a model."""
     return Model(
         name=model.name,
         sha256=model.sha256,
@@ -174,6 +175,8 @@ def _projects_by_commit(commits: CommitRange, targets: Sequence[TargetResult]) -
 
 def _commits_of_target(target: TargetResult) -> Iterator[str]:
     yield from (probe.commit for probe in target.probes)
+    if target.cheaper:
+        yield from (probe.commit for probe in target.cheaper.probes)
     if target.releases:
         yield from (target.releases.good, target.releases.bad)
         yield from (probe.commit for probe in target.releases.source_probes)

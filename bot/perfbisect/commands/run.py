@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.source import Build
@@ -14,10 +15,11 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Outdated, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started
 from perfbisect.git.trees import Patches
-from perfbisect.journal.journal import Experiment, Journal, StoredRun, now
+from perfbisect.journal.journal import Experiment, Journal, StoredRound, StoredRun, now
+from perfbisect.lab.forecast import OTHER_WORKLOAD, work_of
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.own_files import refuse_foreign_files
-from perfbisect.lab.progress import TargetProgress, work_of
+from perfbisect.lab.progress import TargetProgress
 from perfbisect.lab.recheck import Recheck
 from perfbisect.lab.runner import Runner
 from perfbisect.machine.targets import check_devices
@@ -46,6 +48,8 @@ class Run:
     def __init__(self, kind: Kind, request: Request, listener: Listener, held: ExitStack) -> None:
         """Resolve the versions and open the home. The caller closes `held` when the run ends."""
         self.listener = listener
+        # Each runner whose search ran on a cheaper workload leads to the runner of that one.
+        self.cheaper_runners: dict[Runner, Runner] = {}
         self._kind = kind
         self._held = held
         if request.was_interrupted:
@@ -55,6 +59,7 @@ class Run:
         self._lock = MachineLock(self._wait)
         self._has_said_waiting = False
         self._runners: dict[str, Runner] = {}  # The keys here and below are the targets' names.
+        self._asked_workloads: dict[str, Workload] = {}
         self._rechecks: dict[str, Recheck] = {}
         self._earlier_launch_times: dict[str, tuple[str, str]] = {}
         self._saved: list[TargetResult] = []
@@ -107,6 +112,7 @@ class Run:
         )
         for name, runner in self._runners.items():
             runner.progress.target_run_id = ids[name]
+            self._asked_workloads[name] = runner.workload
             self._journal.note_work(ids[name], work_of(runner.workload, commits.bad))
             if same_ends and self._generations.is_first(keys[name]):
                 self._borrow_ends(runner, self._generations.latest(self._key(runner, same_ends)))
@@ -121,8 +127,22 @@ class Run:
     ) -> JournalLab:
         """Return the lab of one experiment. Labs with the same runner and topic share their stored rounds."""
         experiment = self._experiment(runner.progress.target_run_id, runner, topic)
+        if runner.workload is not self._asked_workloads[runner.progress.name]:
+            runner.progress.tally(OTHER_WORKLOAD, experiment.id, 1)
         recheck = self._rechecks[runner.progress.name]
         return JournalLab(experiment, runner, commits, self.patches, self._journal, recheck, ends)
+
+    def stored_rounds(self, runner: Runner, topic: object) -> list[StoredRound]:
+        """Return the rounds of one experiment, without launching anything to check them."""
+        return self._journal.rounds(self._experiment(runner.progress.target_run_id, runner, topic))
+
+    def remember(self, runner: Runner, topic: object, name: str, value: object) -> None:
+        """Store a choice about one experiment, which must not flip when the run is resumed."""
+        self._journal.remember(*self._place_of(runner, topic, name), value)
+
+    def recall(self, runner: Runner, topic: object, name: str) -> Any:
+        """Return the choice that was remembered, or None."""
+        return self._journal.recall(*self._place_of(runner, topic, name))
 
     def runner(self, project: Project, workload: Workload, progress: TargetProgress) -> Runner:
         """Return a runner of this workload, whose work counts for the target that `progress` is of."""
@@ -191,6 +211,11 @@ class Run:
     def _experiment(self, target_run_id: str, runner: Runner, topic: object) -> Experiment:
         experiment_id = digest(target_run_id, runner.launch_key(self.patches), topic)
         return Experiment(experiment_id, target_run_id, runner.builder.settings_key)
+
+    def _place_of(self, runner: Runner, topic: object, name: str) -> tuple[str, str]:
+        """Return a choice's owner and name. It is the target run's, as its experiment may have no round."""
+        target_run_id = runner.progress.target_run_id
+        return target_run_id, f"{name} {self._experiment(target_run_id, runner, topic).id}"
 
     def _target_run_ids(self, keys: Mapping[str, str]) -> dict[str, str]:
         """Return each target's id. Raise `BadInput` unless they are those of any run to be resumed."""

@@ -1,7 +1,8 @@
 """Searches one line of commits, and projects the outcome into the terms of result.json."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
@@ -15,6 +16,7 @@ from perfbisect.events import Found, Speed, Withdrawn
 from perfbisect.git.bisect_log import Word, write_bisect_log
 from perfbisect.git.history import first_landing
 from perfbisect.git.naming import describe
+from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.observations import Observations
 from perfbisect.lab.rounds import log_tail
 from perfbisect.lab.runner import Runner
@@ -30,7 +32,17 @@ from perfbisect.result import (
     holders_of_shared,
     largest_first,
 )
-from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Level, Outcome, Shift, Step, by_commit
+from perfbisect.search.outcome import (
+    EndFailed,
+    Goal,
+    HugeGap,
+    Level,
+    Outcome,
+    Shift,
+    Step,
+    StopKind,
+    by_commit,
+)
 from perfbisect.search.records import Costs, Variant
 from perfbisect.search.search import search
 from perfbisect.system.ledger import delete, write_own
@@ -65,9 +77,17 @@ class LineSearch:
     """The search of one line. Each step gets a bisect log, which is named `log_name` and a number."""
 
     def __init__(
-        self, run: Run, runner: Runner, commits: CommitRange, goal: Goal, topic: object, log_name: str
+        self,
+        run: Run,
+        runner: Runner,
+        commits: CommitRange,
+        goal: Goal,
+        topic: object,
+        log_name: str,
+        lab: JournalLab | None = None,
     ) -> None:
-        self.lab = run.lab(runner, commits, topic, ends=(commits.good, commits.bad))
+        """`lab` is the experiment's, if it has been opened already."""
+        self.lab = lab or run.lab(runner, commits, topic, ends=(commits.good, commits.bad))
         self._run = run
         self._runner = runner
         self._commits = commits
@@ -88,11 +108,22 @@ class LineSearch:
 
         def report(outcome: Outcome) -> None:
             so_far = self.result(outcome, scale)
-            self._announce(so_far)
+            self.announce_result(so_far)
             on_finding(so_far)
 
+        with self.explaining_failures():
+            return self.outcome(report)
+
+    def outcome(self, on_finding: Callable[[Outcome], None], goal: Goal | None = None) -> Outcome:
+        """Search without announcing anything. Raises `EndFailed` and `HugeGap`."""
+        self._runner.progress.time_launches_anew()
+        return search(self.lab, self.lab.history, self._commits.line, goal or self._goal, on_finding)
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Turn an end that fails, or that cannot be believed, into a `PerfbisectError`."""
         try:
-            return search(self.lab, self.lab.history, self._commits.line, self._goal, report)
+            yield
         except EndFailed as failure:
             role = "GOOD" if failure.variant == self._commits.good else "BAD"
             raise end_failed(self._seen, failure.variant, role, self._folder) from failure
@@ -105,10 +136,10 @@ class LineSearch:
             ) from gap
 
     def announce(self, outcome: Outcome) -> None:
-        """Tell the listener which commits stand, and which are withdrawn."""
-        self._announce(self.result(outcome))
+        self.announce_result(self.result(outcome))
 
-    def _announce(self, so_far: TargetResult) -> None:
+    def announce_result(self, so_far: TargetResult) -> None:
+        """Tell the listener which commits stand, and which are withdrawn."""
         by_commits = groupby(so_far.findings, key=lambda finding: finding.commits)
         standing = [self._found_event(list(findings)) for _, findings in by_commits]
         names = {event.name for event in standing}
@@ -128,6 +159,10 @@ class LineSearch:
         remarks = notices(seen, ends, _END_NAMES, self._goal.min_effect, outcome.drift)
         if outcome.verdict == "not_reproduced" and not seen.costs:
             remarks.append(_SAME_BUILD)
+        # The user has asked for no more, so nothing is left undone.
+        is_first = outcome.stop is not None and outcome.stop.kind is StopKind.FIRST
+        if is_first:
+            outcome = replace(outcome, stop=None, remaining=())
         return TargetResult(
             name=self._name,
             verdict=verdict_of(findings) or outcome.verdict,
@@ -136,6 +171,7 @@ class LineSearch:
             metrics=seen.changes(outcome.ends),
             largest_possible=largest_possible(seen, outcome, self._goal.find),
             stopped=outcome.stopped or None,
+            stopped_at_first=is_first or None,
             obstacle=outcome.obstacle,
             variation=dict(outcome.variation),
             dismissed=self._dismissed(outcome),
@@ -225,7 +261,7 @@ class LineSearch:
             subject = "one of these"
         largest = largest_first(findings)[:_MOST_SPEEDS_ANNOUNCED]
         speeds = [Speed(change.metric, change.unit, change.before, change.after) for change in largest]
-        return Found(self._name, name, subject, speeds)
+        return Found(self._name, name, subject, speeds, goes_on=not self._goal.first)
 
     def _write_bisect_log(self, outcome: Outcome, step: Step, number: int) -> str:
         """Take the step's marks through a real `git bisect`, and return the path of its log."""

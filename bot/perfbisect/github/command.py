@@ -31,7 +31,8 @@ USAGE = """\
 /perfbisect help
 
 Options: --metric NAME, --find slower|faster, --workload bench|server|embeddings|ops, --prompt-tokens N,
---gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep
+--gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep,
+--first, --full-launches
 Models: NAME, twin:NAME, or generated:SHAPE-QUANT, such as generated:moe-q4_k_m"""
 
 _MAX_COMMENT = 20_000
@@ -280,6 +281,9 @@ def _checked_value(option: str, value: str) -> str:
 
 def _check_form(command: Command) -> None:
     count = len(command.ends)
+    for option in ("--first", "--full-launches"):
+        if option in command.options and command.verb in ("check", "compare"):
+            raise BadInput(f"{option} is for a bisect, and not for {command.verb}. Leave it out.")
     if command.verb == "check":
         if count > 1 or "--find" in command.options:
             raise BadInput("check takes no --find, and no version but the pull request's head.")

@@ -133,7 +133,10 @@ class LiveComment:
         lines = [f"**perfbisect is running** on {_range_text(started)}, {started.commits} commits.", ""]
         confirmed = list(self._found.values())  # The run's own thread may change them meanwhile.
         if confirmed:
-            lines.append("**Confirmed so far**, while it checks that this lasts and looks for more:")
+            heading = "**Confirmed so far**"
+            if any(found.goes_on for found in confirmed):
+                heading += ", while it checks that this lasts and looks for more"
+            lines.append(f"{heading}:")
             lines += map(_confirmed_item, confirmed)
             lines.append("")
         lines.append("| Target | Step | Range left | Builds | Launches | Time left |")

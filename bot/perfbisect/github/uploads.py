@@ -171,6 +171,9 @@ def _mentioned_commits(outcome: TargetResult, findings: list[Finding]) -> Iterat
     """Yield the commits that may lie outside the range, such as a parent or the branch's tip."""
     for probe in outcome.probes:
         yield probe.commit
+    if outcome.cheaper:
+        for probe in outcome.cheaper.probes:
+            yield probe.commit
     for span in outcome.remaining:
         yield from (span.good, span.bad)
     for dip in outcome.dips:

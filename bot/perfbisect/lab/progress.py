@@ -7,29 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, median
 
-from perfbisect.digest import digest
 from perfbisect.events import Listener, Notice, Progress, Speed, Task
-from perfbisect.journal.journal import Journal, Work
+from perfbisect.journal.journal import Journal
+from perfbisect.lab.forecast import launches_left, next_build_seconds, probes_needed
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.search.records import Stage
-from perfbisect.system.secrets import without_secrets
-from perfbisect.workloads.workload import Workload
 
 _BUILD_COUNTER = re.compile(r"^\[ *(\d{1,6}/\d{1,6}|\d{1,3}%)\]", re.MULTILINE)  # Ninja's or CMake's.
 _COMPILER_CALL = re.compile(r"^.* -c .*$", re.MULTILINE)
 _SECONDS_BETWEEN_COUNTS = 0.5
 _RECENT_BUILDS = 9
 _RECENT_LAUNCHES = 6
-
-# These launches are typical of one clear step in the calibration.
-_LAUNCHES_TO_REPRODUCE = 8
-_LAUNCHES_PER_PROBE = 3.3
-_LAUNCHES_TO_CONFIRM = 11
-_LAUNCHES_AFTERWARDS = 10
-_NOISE_COST = 3.4  # Each launch becomes so many more when a pair's noise is as large as the step.
-_USUAL_NOISE = 0.25
-_MOST_NOISE = 3
-_LEAST_BUILD_SHARE = 0.3  # Configuring and linking do not shrink with the range.
 
 
 class TargetProgress:
@@ -49,6 +37,8 @@ class TargetProgress:
         self._stage: Stage | None = None
         self._count_candidates: Callable[[], int] = lambda: 0
         self._launches_before_stage = 0
+        self._launches_before_search = 0  # Those may be of another workload, so they forecast nothing.
+        self._is_on_cheaper_workload = False
         self._build_count: int | None = None
         self._build_seconds: list[float] = []
         self._doing = ""
@@ -71,6 +61,21 @@ class TargetProgress:
             yield
         finally:
             self.begin(*present)
+
+    @contextmanager
+    def on_cheaper_workload(self) -> Iterator[None]:
+        """Say that the search inside is not on the user's workload, so that its launches forecast nothing."""
+        earlier = self._is_on_cheaper_workload
+        self._is_on_cheaper_workload = True
+        try:
+            yield
+        finally:
+            self._is_on_cheaper_workload = earlier
+
+    def time_launches_anew(self) -> None:
+        """Note that a search begins, whose time is forecast only from its own launches."""
+        if self._task is Task.SEARCH:
+            self._launches_before_search = len(self.launch_seconds)
 
     def enter(self, stage: Stage, count_candidates: Callable[[], int]) -> None:
         """Note the search's stage. `count_candidates` counts the different builds in its span."""
@@ -168,61 +173,18 @@ class TargetProgress:
     def _task_name(self, stage: Stage) -> str:
         if self._task is not Task.SEARCH:
             return f"{self._task} {self._task_detail}".rstrip()
-        return "look for more" if stage.for_more else stage.purpose
+        name = "look for more" if stage.for_more else stage.purpose
+        return f"{name} (cheaper)" if self._is_on_cheaper_workload else name
 
     def _seconds_left(self) -> float | None:
         stage = self._stage
-        if self._task is not Task.SEARCH or not stage or not self.launch_seconds:
+        timed = self.launch_seconds[self._launches_before_search :]
+        if self._task is not Task.SEARCH or self._is_on_cheaper_workload or not stage or not timed:
             return None
         candidates = 1 if stage.for_more or stage.purpose == "confirm" else self._count_candidates()
         launches = launches_left(stage, candidates, len(self.launch_seconds) - self._launches_before_stage)
-        builds = _probes_needed(candidates)
+        builds = probes_needed(candidates)
         if self._is_building:
             builds = max(builds, 1)
-        seconds_per_launch = fmean(self.launch_seconds[-_RECENT_LAUNCHES:])
+        seconds_per_launch = fmean(timed[-_RECENT_LAUNCHES:])
         return builds * next_build_seconds(self._build_seconds) + launches * seconds_per_launch
-
-
-def work_of(workload: Workload, commit: str) -> Work:
-    """Return how much one launch has to do, from which its time is forecast."""
-    options = workload.options
-    command = digest(workload.config.workload.command, without_secrets(options.args), options.model)
-    return Work(command, workload.tokens(commit), workload.model.size if workload.model else 0)
-
-
-def launches_left(stage: Stage, candidates: int, launched: int = 0) -> float:
-    """Return how many more launches a bisect is likely to need. `launched` counts those of this stage."""
-    noise = _USUAL_NOISE if stage.noise is None else min(stage.noise, _MOST_NOISE)
-    effort = 1 + _NOISE_COST * noise**2
-    to_find = _probes_needed(candidates) * _LAUNCHES_PER_PROBE + _LAUNCHES_TO_CONFIRM
-    later: float
-    if stage.for_more:
-        in_this_stage = _LAUNCHES_AFTERWARDS
-        later = 0
-    elif stage.purpose == "reproduce":
-        in_this_stage = _LAUNCHES_TO_REPRODUCE
-        later = to_find + _LAUNCHES_AFTERWARDS
-    elif stage.purpose == "confirm":
-        in_this_stage = _LAUNCHES_TO_CONFIRM
-        later = _LAUNCHES_AFTERWARDS
-    else:
-        in_this_stage = 0
-        later = to_find + _LAUNCHES_AFTERWARDS
-    # A stage that has overrun is likely to go on for a while yet.
-    at_least = max(in_this_stage, launched) / 4
-    return max(in_this_stage * effort - launched, at_least) + later * effort
-
-
-def next_build_seconds(so_far: Sequence[float]) -> float:
-    """Return how long the next build is likely to take, from the times of this run's builds."""
-    if len(so_far) < 2:
-        return sum(so_far)
-    if len(so_far) > 2:
-        return fmean(so_far[2:][-4:])
-    # A cache is likely to help the third build as much again as it helped the second.
-    first, second = so_far
-    return second * min(max(second / first, _LEAST_BUILD_SHARE), 1)
-
-
-def _probes_needed(candidates: int) -> float:
-    return math.log2(max(candidates, 1))

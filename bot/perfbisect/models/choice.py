@@ -20,6 +20,7 @@ from perfbisect.models.generated import (
     shape_and_quant,
 )
 from perfbisect.models.header import WEIGHTS_KEY, Header, header_of
+from perfbisect.models.placement import Placement
 from perfbisect.quantities import format_size
 from perfbisect.system.home import home
 from perfbisect.system.ledger import is_ours
@@ -196,22 +197,35 @@ def local_parts(location: str, named: Mapping[str, str]) -> list[Path]:
     return parts
 
 
-def check_memory(choice: ModelChoice, memory: TargetMemory) -> list[str]:
-    """Return a notice if a model that we write will not fit, since the user may keep some layers off the GPU.
+def check_memory(choice: ModelChoice, memory: TargetMemory, placement: Placement) -> list[str]:
+    """Return a notice if the model will not fit where the user's flags put it.
 
-    Raise `BadInput` if even that cannot help.
+    Raise `BadInput` if it is one that we would write, and it would not fit anywhere.
     """
-    available = memory.gpus or memory.host
-    if not choice.is_written or choice.size <= available * _WEIGHTS_SHARE:
-        return []
-    kind = "GPU memory" if memory.gpus else "memory"
-    message = (
-        f"{choice.name} takes {format_size(choice.size)}, and will not fit this target's "
-        f"{format_size(available)} of {kind}. {_advice_on_size(choice, available * _WEIGHTS_SHARE)}"
-    )
-    if choice.size > memory.gpus + memory.host:
-        raise BadInput(message)
-    return [message]
+    # The user's own model may be known to fit tightly. For one that we write, a smaller cut costs nothing.
+    usable = _WEIGHTS_SHARE if choice.is_written else 1
+    on_gpus = placement.share_on_gpus(choice.header) if memory.gpus else 0
+    # Each has the part of the model that goes there. Patterns may move any part, so only the sum is known.
+    places = [("GPU memory", memory.gpus, on_gpus), ("memory", memory.host, 1 - on_gpus)]
+    if memory.gpus and placement.patterns:
+        places = [("GPU and main memory", memory.gpus + memory.host, 1)]
+    elif memory.is_gpu and not memory.gpus and not choice.is_written:
+        return []  # The GPUs' memory is not known, and may hold it all.
+
+    for kind, available, share in places:
+        if choice.size * share <= available * usable:
+            continue
+        taken = format_size(choice.size)
+        if share < 1:
+            taken += f", {format_size(choice.size * share)} of it in {kind}"
+        message = (
+            f"{choice.name} takes {taken}, and will not fit this target's {format_size(available)} "
+            f"of {kind}. {_advice_on_size(choice, available * _WEIGHTS_SHARE / share)}"
+        )
+        if choice.is_written and choice.size > memory.gpus + memory.host:
+            raise BadInput(message)
+        return [message]
+    return []
 
 
 def check_disk_space(choice: ModelChoice, folder: Path) -> None:
@@ -236,8 +250,9 @@ def _advice_on_size(choice: ModelChoice, size: float) -> str:
     layers = twins.most_layers_within(choice.header, size)
     if not layers:
         return "No cut of it is small enough."
-    subject = "It" if choice.is_written else "Its twin"
-    return f"{subject} would fit with --layers {layers}."
+    if choice.is_written:
+        return f"It would fit with --layers {layers}."
+    return f"Its twin would fit with --layers {layers}, and twin: before the model in --model."
 
 
 def _default_model(layers: int | None, memory: TargetMemory) -> ModelChoice:

@@ -67,7 +67,7 @@ def obstacle_to_cutting(header: Header) -> str | None:
     if any(header.count(key) for key in _ENTANGLING_KEYS):
         return "its layers share caches or embeddings that depend on their number"
     total = _main_layer_count(header)
-    present = {_layer_of(tensor) for tensor in header.tensors}
+    present = {layer_of(tensor) for tensor in header.tensors}
     if not 0 < total <= _MOST_LAYERS or not present.issuperset(range(total)):
         return "its tensors are not one stack of layers"
     return None
@@ -106,7 +106,7 @@ def most_layers_within(header: Header, size: float) -> int | None:
     outside_layers = header.length
     layer_sizes = [0 for _ in range(_main_layer_count(header))]
     for tensor in header.tensors:
-        layer = _layer_of(tensor)
+        layer = layer_of(tensor)
         if layer is None:
             outside_layers += header.padded(tensor.size)
         elif layer < len(layer_sizes):
@@ -127,7 +127,7 @@ def cut_layers(header: Header, count: int) -> Header:
         metadata[f"{header.architecture}.nextn_predict_layers"] = HeaderValue.of(0)
     tensors = []
     for tensor in header.tensors:
-        layer = _layer_of(tensor)
+        layer = layer_of(tensor)
         if layer is None or layer < count:
             tensors.append(tensor)
     return replace(header, metadata=metadata, tensors=tensors).laid_out()
@@ -165,7 +165,8 @@ def _main_layer_count(header: Header) -> int:
     return header.count("block_count") - header.count("nextn_predict_layers")
 
 
-def _layer_of(tensor: Tensor) -> int | None:
+def layer_of(tensor: Tensor) -> int | None:
+    """Return the number of the tensor's layer, or None if it belongs to none."""
     match = _LAYER_TENSOR.fullmatch(tensor.name)
     return int(match["layer"]) if match else None
 

@@ -83,6 +83,8 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
         yield from _to_narrow(step, CommitNames(result))
         if result.find == "slower":
             yield from _to_recover(step, CommitNames(result))
+    if target.stopped_at_first:
+        yield "Run it again without `--first`, to profile the step and look for more: it goes on from here."
     if _could_be_explained(steps):
         yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
     if target.look_back and target.look_back.good and target.verdict != "inconclusive":

@@ -16,6 +16,7 @@ from perfbisect.report.answer import (
     still_open,
     target_answer,
 )
+from perfbisect.report.cheaper import cheaper_summary
 from perfbisect.report.check_report import check_advice, check_answer, check_evidence, doubt_in_check_answer
 from perfbisect.report.details import folded_details, look_back_summary, measured_on, sweep_summary
 from perfbisect.report.document import (
@@ -52,6 +53,7 @@ _MAX_STEPS = 10
 _MAX_METRIC_COLUMNS = 5
 _MAX_REPORTED_ROWS = 20
 _MAX_WORKLOADS = 4
+_STOPPED_AT_FIRST = "No further step was sought, nor a later commit that makes up for this one."
 
 
 def compose(result: Result, pending: Mapping[str, str] = {}) -> list[Block]:
@@ -181,6 +183,8 @@ def _other_outcomes(result: Result) -> Iterator[Block]:
             lines.append([literal(target.name), ": ", still_open(result, target)])
     if lines:
         yield Bullets(strong("By target"), capped(lines, 20))
+    if any(target.stopped_at_first for target in result.targets):
+        yield Paragraph(_STOPPED_AT_FIRST)
 
 
 def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
@@ -189,6 +193,8 @@ def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
     yield from _search_outcome(result, target)
     if target.sweep:
         yield sweep_summary(target.sweep, result)
+    if target.cheaper:
+        yield cheaper_summary(target.cheaper)
     if target.look_back:
         yield from look_back_summary(target.look_back, result)
     if target.metrics:
@@ -220,6 +226,8 @@ def _search_outcome(result: Result, target: TargetResult) -> Iterator[Block]:
         if steps:
             line.append(" The rest may add a commit, or withdraw one.")
         yield Paragraph(line)
+    if target.stopped_at_first:
+        yield Paragraph(_STOPPED_AT_FIRST)
     if target.verdict == "gradual":
         yield from map(bar_table, plots_of(result, target)[:2])
 

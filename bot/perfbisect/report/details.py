@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import VARIABLE_PREFIX
 from perfbisect.quantities import format_duration, format_size, plural
+from perfbisect.report.cheaper import on_cheaper_workload
 from perfbisect.report.document import (
     Block,
     Bullets,
@@ -32,6 +33,7 @@ from perfbisect.report.phrases import (
 from perfbisect.report.plots import by_position, changes_worth_showing
 from perfbisect.result import (
     Change,
+    CheaperTry,
     LookBack,
     Model,
     OlderCommit,
@@ -205,9 +207,13 @@ def folded_details(result: Result, target: TargetResult) -> Iterator[Folded]:
         yield Folded(
             "Older commits against BAD", [Grid("", ["Back", "Commit", "Change to BAD"], "rll", rows)]
         )
-    if target.probes:
-        count = plural(len(target.probes), "release" if target.releases else "commit")
-        yield _probes_section(f"{count} probed", target.probes, result, target)
+    if target.cheaper:
+        rows = [_cheaper_row(tried, result) for tried in target.cheaper.tried[:_MAX_SWEEP_CELLS]]
+        yield Folded("Cheaper workloads", [Grid("", ["Workload", "From GOOD to BAD"], "ll", rows)])
+    for view, where in ((on_cheaper_workload(target), " on the cheaper workload"), (target, "")):
+        if view and view.probes:
+            count = plural(len(view.probes), "release" if target.releases else "commit")
+            yield _probes_section(f"{count} probed{where}", view.probes, result, view)
     if target.releases and target.releases.source_probes:
         compiled = target.releases.source_probes
         yield _probes_section(
@@ -232,6 +238,13 @@ def _sweep_row(cell: SweepCell, result: Result) -> list[TextLine]:
         outcome = "no clear change"
     shown = _marked_changes(moved or largest_first(cell.metrics)[:1], result, most=2)
     return [literal_or_as_given(cell.model), literal_or_as_given(cell.setting), shown, outcome]
+
+
+def _cheaper_row(tried: CheaperTry, result: Result) -> list[TextLine]:
+    outcome = (
+        one_line(tried.skipped, 160) if tried.skipped else _marked_changes(tried.metrics, result, most=4)
+    )
+    return [literal(one_line(tried.workload, 200)), outcome]
 
 
 def _older_commit_row(older: OlderCommit, result: Result) -> list[TextLine]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from perfbisect.projects.names import UPSTREAM
 from perfbisect.quantities import plural
 from perfbisect.report.answer import StepFindings, identify_step, upstream_steps
+from perfbisect.report.cheaper import cheaper_step_facts
 from perfbisect.report.document import (
     Block,
     Bullets,
@@ -30,6 +31,7 @@ from perfbisect.result import (
     ProfilerName,
     ReleaseStep,
     Remedy,
+    Result,
     Time,
 )
 
@@ -132,8 +134,9 @@ def _step_table(step: StepFindings, names: CommitNames) -> Grid:
 
 
 def _step_facts(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
+    yield from cheaper_step_facts(step, names.result)
     if not names.upstream and names.result.kind != "check":
-        yield _share_of_the_gap(step)
+        yield _share_of_the_gap(step, names.result)
     yield from _release_facts([finding.releases for finding in step if finding.releases], names)
     yield from _history_facts(step[0], names)
     yield from _remedy_facts(step)
@@ -149,7 +152,13 @@ def _step_facts(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
     yield from _explained_facts(step, names)
 
 
-def _share_of_the_gap(step: StepFindings) -> TextLine:
+def _share_of_the_gap(step: StepFindings, result: Result) -> TextLine:
+    cheaper = [finding for finding in step if finding.cheaper]
+    if cheaper and not any(target.metrics for target in result.targets if step[0] in target.findings):
+        share = max(finding.share for finding in cheaper)
+        return (
+            f"It explains {share:.0%} of the cheaper workload's gap. The ends were not launched at full size."
+        )
     if len(step) > 3:
         shares = [finding.share for finding in step]
         ends = dict.fromkeys([f"{min(shares):.0%}", f"{max(shares):.0%}"])

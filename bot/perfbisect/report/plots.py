@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
+from perfbisect.report.cheaper import on_cheaper_workload
 from perfbisect.report.document import MAX_NAME, Grid, Plot, Point, Rank, TextLine, literal, one_line
 from perfbisect.report.phrases import (
     MAX_UNGROUPED,
@@ -41,6 +43,9 @@ def by_position(probes: Iterable[Probe]) -> list[Probe]:
 
 def plots_of(result: Result, target: TargetResult) -> list[Plot]:
     """Return a plot for each metric that is worth showing and was measured at two commits or more."""
+    cheaper = on_cheaper_workload(target)
+    if cheaper and target.cheaper and not target.cheaper.went_on:
+        return [replace(plot, metric=f"{plot.metric} (cheaper)") for plot in plots_of(result, cheaper)]
     plots: list[Plot] = []
     for change in changes_worth_showing(result, target):
         points = _points(change.metric, target, CommitNames(result))

@@ -15,6 +15,7 @@ from perfbisect.flags import FlagTable, KnownFlag
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import ModelChoice
+from perfbisect.models.placement import Placement, placement_in
 from perfbisect.models.storage import ModelFile
 from perfbisect.options import WorkloadOptions
 from perfbisect.system.files import read_input_text
@@ -216,6 +217,13 @@ class Workload(ABC):
     def speculates(self) -> bool:
         """Return whether the arguments ask for speculative decoding."""
         return False
+
+    @property
+    def placement(self) -> Placement:
+        """Return which weights the arguments put on the GPUs."""
+        if self.target.backend == "cpu":
+            return Placement(gpu_layers=(0,))
+        return placement_in(self.expanded_args(), self.flag_table)
 
     def expanded_args(self) -> tuple[str, ...]:
         """Return the workload arguments, with the content of any settings file that they name."""

@@ -1,0 +1,1 @@
+"""A search whose launches are long runs on a cheaper workload, and the user's own checks its answer."""
