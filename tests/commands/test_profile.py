@@ -106,9 +106,9 @@ def test_probes_go_first_to_the_commit_that_touches_what_moved(
     for number in range(1, 33):
         files = {"other.c": f"int other = {number};\n"}
         if number == 5:
-            files["ops.c"] = ops("COST * 24" if slowed == "ops.c" else "COST + 0")
+            files = {"ops.c": ops("COST * 24" if slowed == "ops.c" else "COST + 0")}
         if number == 27 and slowed == "spin.h":
-            files["spin.h"] = spin.replace("COST 5", "COST 120")
+            files = {"spin.h": spin.replace("COST 5", "COST 120")}
         bad = repo.commit(f"Version {number}", files)
         if slowed in files:
             culprit = bad
