@@ -1,4 +1,6 @@
 import shutil
+import sys
+from functools import partial
 
 import pytest
 
@@ -46,7 +48,11 @@ def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch, server_
 
     reading = server.launch(made, Shell(), 30)
 
-    assert sorted(file.name for file in made.folder.iterdir()) == ["koboldcpp.py", "koboldcpp_default.so"]
+    assert sorted(file.name for file in made.folder.iterdir()) == [
+        f"koboldcpp.{sys.implementation.cache_tag}.pyc",
+        "koboldcpp.py",
+        "koboldcpp_default.so",
+    ]
     assert reading.values["pp2100"].amount == pytest.approx(1000, rel=0.2)
     assert reading.values["tg32"].amount == pytest.approx(250, rel=0.2)
     assert reading.settings == {"contextsize": "4096", "blasbatchsize": "512", "mmap": "on", "threads": "3"}
@@ -57,6 +63,36 @@ def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch, server_
         .launch(made, Shell(), 30)
         .output.endswith(": " + " ".join(["31.25"] * 8))
     )
+
+
+def test_generation_is_left_out_where_only_the_prompt_is_needed_and_that_pays(repo, build):
+    server = workload_for(KoboldServer, repo)
+    made = build(server, repo.commit("Start", kobold_files()))
+    shorter = partial(server.shorter, made.commit, {"pp128": 1000, "tg32": 32}, roughly=False)
+
+    assert set(server.launch(made, Shell(), 30, shorter(2, ["pp128"])).values) == {"pp128"}
+    assert shorter(20, ["pp128"]) == shorter(2, ["tg32"]) == shorter(2, ["pp128", "tg32"]) == ()
+
+
+PAUSING_START = """if __name__ == "__main__":
+    sleep = time.sleep
+    time.sleep = lambda seconds: say("It pauses.") if seconds == 1 else sleep(seconds)
+    init_library = list
+    init_library()  # This is how every version begins.
+    print("==========")
+    time.sleep(1)
+"""
+
+
+@pytest.mark.parametrize(("metric", "pauses"), [(None, False), ("load_time", True)])
+def test_the_opening_pause_counts_only_for_the_load_time(repo, build, server_output, metric, pauses):
+    server = workload_for(KoboldServer, repo, metric=metric)
+    pausing = script("", ('if __name__ == "__main__":\n', PAUSING_START))
+    made = build(server, repo.commit("Start", kobold_files() | {"koboldcpp.py": pausing}))
+
+    server.launch(made, Shell(), 30)
+
+    assert ("It pauses." in server_output()) == pauses
 
 
 def test_a_moved_default_shows_and_can_be_set_back(repo, build):

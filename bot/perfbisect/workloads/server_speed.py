@@ -33,6 +33,9 @@ _ENOUGH_SECONDS = 0.1
 _MOST_REQUESTS = 8
 _MOST_BASELINES = 4
 _FEW_TOKENS = 8
+# These arguments are for the requests, and never reach the server. Generation cannot do without its prompt.
+_ONLY_THE_PROMPT = ("--gen-tokens", "0")
+_WORTH_SAVING = 0.25  # This is a share of a launch.
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,29 @@ class ServerWorkload(Workload):
 
     def tokens(self, commit: str) -> dict[str, int]:
         return self.sizes.tokens
+
+    def shorter(
+        self,
+        commit: str,
+        usual: Mapping[str, float],
+        seconds: float,
+        needed: Collection[str],
+        *,
+        roughly: bool,
+    ) -> tuple[str, ...]:
+        sizes = self.sizes
+        speed = usual.get(sizes.metrics.get("tg", ""))
+        if not speed or set(needed) != {sizes.metrics.get("pp")}:
+            return ()
+        saved = sizes.generated * sizes.concurrency / speed
+        return _ONLY_THE_PROMPT if saved >= _WORTH_SAVING * seconds else ()
+
+    def sizes_and_flags(self, args: Sequence[str]) -> tuple[Sizes, Sequence[str]]:
+        """Return the sizes of a launch with these arguments, and those of them that are the server's."""
+        count = len(_ONLY_THE_PROMPT)
+        if tuple(args[-count:]) == _ONLY_THE_PROMPT:
+            return replace(self.sizes, generated=0), args[:-count]
+        return self.sizes, args
 
     def smaller(self, commit: str, divisor: int) -> Smaller:
         sizes = self.sizes

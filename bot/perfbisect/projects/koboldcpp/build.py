@@ -7,8 +7,9 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +17,15 @@ from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.targets import Target
 from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, compilers, required_versions
+from perfbisect.models.header import Header
 from perfbisect.options import BuildOptions
+from perfbisect.projects.koboldcpp.makefile import LIST_INPUTS, MakePlan
 from perfbisect.projects.koboldcpp.script import SCRIPT
+from perfbisect.projects.koboldcpp.startup import keep_quick_script
 from perfbisect.projects.lean import LINKER_FLAGS, LeanBuild, wants_lean_builds
+from perfbisect.projects.lean_kernels import likely_kernels
 from perfbisect.system import host
-from perfbisect.system.shell import Shell
+from perfbisect.system.shell import Finished, Shell
 from perfbisect.workloads.workload import Workload
 
 
@@ -44,6 +49,17 @@ _ALSO_LOADED = ("json_to_gbnf.py", "kcpp_adapters/*.json")
 _METAL_SOURCES = ("*.metal", "ggml-common.h", "ggml/src/ggml-metal-merged.metal")
 # The Makefile starts these afresh, whatever the environment holds.
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCCFLAGS")
+# It includes all of llama.cpp. It is never cut down, since that would change what the compiler inlines.
+_LONGEST_UNIT = "gpttype_adapter.cpp"
+# A text model in GGUF may never run these: the code for images, speech, music, embeddings and older formats,
+# and llama.cpp's helpers. Every load calls ggml_v2.c and ggml_v3.c. A wrong guess costs one more round.
+_OPTIONAL_UNITS = re.compile(
+    r"otherarch/(.+/.+|\w+_adapter\.cpp|ggml_v1\.c|ggml_v\d-.+)|(tools|examples)/.+"
+    r"|common/(?!(common|log|grammar-parser)\.).+"
+)
+# The other kinds of model count their requests in these, which each report on a text request reads.
+_COUNTER = re.compile(r"^int total_\w+ = 0;", re.MULTILINE)
+_COUNTERS_OBJECT = "perfbisect-counters.o"
 # Every version asks for -arch=native, which needs a GPU; not every version has a variable for another.
 _NVCC_WRAPPER = """#!/bin/sh
 for word do
@@ -61,6 +77,50 @@ def library_name(target: Target, makefile: str) -> str:
     return "koboldcpp_cublas" if target.backend == "hip" and f"\n{name}:" not in makefile else name
 
 
+@dataclass(frozen=True)
+class _Make:
+    """Runs make for one library of one checkout."""
+
+    context: BuildContext
+    library: str
+    args: Sequence[str]
+    flags: Mapping[str, str]  # These are added to the Makefile's own variables of the same names.
+    timeout: float
+
+    @cached_property
+    def plan(self) -> MakePlan:
+        """Return what make would do in the clean tree. Ask before anything is edited or made."""
+        return MakePlan.read(self._run(["--dry-run", "--no-print-directory"], self.flags).stdout)
+
+    def run(self, linker_flags: str = "") -> None:
+        """Make the library, or raise `Broken`."""
+        flags = dict(self.flags)
+        for name, more in (("CFLAGS", LIST_INPUTS), ("CXXFLAGS", LIST_INPUTS), ("LDFLAGS", linker_flags)):
+            flags[name] = f"{flags.get(name, '')} {more}"
+        # make starts its goals in order, and all the rest takes less time than this one.
+        first = [made for path, made in self.plan.objects.items() if path == _LONGEST_UNIT]
+        done = self._run([f"-j{self.context.jobs}", *first], flags)
+        if not (self.context.source / f"{self.library}.so").is_file():
+            raise Broken(f"make wrote no {self.library}.so", done.log)
+
+    def _run(self, options: Sequence[str], flags: Mapping[str, str]) -> Finished:
+        additions = self.context.scratch / "flags.mk"
+        additions.write_text("".join(f"{name} += $(value ADDED_{name})\n" for name in flags))
+        values = [f"ADDED_{name}={value}" for name, value in flags.items()]
+        command = [
+            "make",
+            *options,
+            self.library,
+            *self.args,
+            "-f",
+            "Makefile",
+            "-f",
+            str(additions),
+            *values,
+        ]
+        return self.context.shell.run(command, self.context.source, timeout=self.timeout).checked("make")
+
+
 class MakeBuild(BuildSource):
     kind = "koboldcpp"
     option_variables = (
@@ -68,6 +128,13 @@ class MakeBuild(BuildSource):
         r"|NO_VULKAN_EXTENSIONS|USE_LLGUIDANCE|CUDA_DOCKER_ARCH"
     )
     launch_variables = r"LLAMA_ARG_\w+"
+
+    @property
+    def leaves_cores_idle(self) -> bool:
+        return True  # Most of a build's time goes to one unit.
+
+    def likely_parts(self, header: Header) -> set[str]:
+        return likely_kernels(header) if self.lacks_kernels else set()
 
     def settings(self) -> object:
         settings = {"backend": self.target.backend, "arch": self.target.arch, "make": self._make_args()}
@@ -108,48 +175,48 @@ class MakeBuild(BuildSource):
         makefile = (source / "Makefile").read_text(errors="replace")
         if self.target.backend == "cpu":
             _keep_symbols(source / "Makefile")
-        name = library_name(self.target, makefile)
         variables = [f"{key}={value}" for key, value in _variables(context, self.target, makefile).items()]
-        command = ["make", name, f"-j{context.jobs}", *variables, *self._make_args()]
-        if not self._make_lean(context, command):
-            self._make(context, command, self._added_flags())
-        self._keep(context, name)
-        # The Makefile's list of inputs is not whole, so only equal kept files make two builds one.
-        return BuildInfo()
+        make = _Make(
+            context,
+            library_name(self.target, makefile),
+            (*variables, *self._make_args()),
+            self._added_flags(),
+            self.table.build_timeout,
+        )
+        left_out = self._compile(make)
+        kept = self._keep(context, make.library)
+        inputs = make.plan.proven_inputs(source, self.repository.files(context.tree), makefile, left_out)
+        # It has no identity of its own, so a change in a comment still gives the same program.
+        return BuildInfo(inputs=frozenset(inputs | kept)) if inputs else BuildInfo()
 
-    def _make_lean(self, context: BuildContext, command: Sequence[str]) -> bool:
-        """Make a lean build if one is asked for. Return False if a whole one is needed."""
+    def _compile(self, make: _Make) -> set[str]:
+        """Make a lean build if one is asked for and works, or else a whole one. Return what it leaves out."""
+        context = make.context
         # Each round of a lean build starts from a clean tree, which is cheap only with ccache.
-        if not (context.parts and context.ccache):
-            return False
-        flags = self._added_flags()
-        flags["LDFLAGS"] = f"{flags.get('LDFLAGS', '')} {LINKER_FLAGS} '-Wl,-rpath,$ORIGIN'"
-        # Only kernels are left out, since the Makefile compiles llama.cpp's host files as one unit.
-        lean = LeanBuild(context, context.source, host_files=(), backend=self.target.backend)
-        return lean.run(configure=lambda: None, compile_and_link=partial(self._make, context, command, flags))
+        if context.parts and context.ccache:
+            for host_files, linker_flags in _lean_attempts(make):
+                lean = LeanBuild(context, context.source, host_files, self.target.backend)
+                if lean.run(configure=lambda: None, compile_and_link=partial(make.run, linker_flags)):
+                    return lean.left_out
+        make.run()
+        return set()
 
-    def _make(self, context: BuildContext, command: Sequence[str], flags: Mapping[str, str]) -> None:
-        """Run make, with `flags` added to the Makefile's own variables of those names."""
-        library = f"{command[1]}.so"
-        if flags:
-            additions = context.scratch / "flags.mk"
-            additions.write_text("".join(f"{name} += $(value ADDED_{name})\n" for name in flags))
-            values = [f"ADDED_{name}={value}" for name, value in flags.items()]
-            command = [*command, "-f", "Makefile", "-f", str(additions), *values]
-        done = context.shell.run(command, context.source, timeout=self.table.build_timeout).checked("make")
-        if not (context.source / library).is_file():
-            raise Broken(f"make wrote no {library}", done.log)
-
-    def _keep(self, context: BuildContext, library: str) -> None:
-        for pattern in (SCRIPT, f"{library}.so", *_ALSO_LOADED):
+    def _keep(self, context: BuildContext, library: str) -> set[str]:
+        """Keep all that a launch needs, and return the paths that were copied, apart from the library."""
+        shutil.copy(context.source / f"{library}.so", context.keep)
+        keep_quick_script(context)
+        places = {}
+        for pattern in (SCRIPT, *_ALSO_LOADED):
             for file in context.source.glob(pattern):
-                kept = context.keep / file.relative_to(context.source)
-                kept.parent.mkdir(exist_ok=True)
-                shutil.copy(file, kept)
+                places[file] = context.keep / file.relative_to(context.source)
         if self.target.backend == "metal":
             for pattern in _METAL_SOURCES:
                 for file in context.source.glob(pattern):
-                    shutil.copy(file, context.keep)
+                    places[file] = context.keep / file.name
+        for file, kept in places.items():
+            kept.parent.mkdir(exist_ok=True)
+            shutil.copy(file, kept)
+        return {str(file.relative_to(context.source)) for file in places}
 
     def _added_flags(self) -> dict[str, str]:
         """Return the compiler's and linker's flags that the target's `env` gives."""
@@ -163,8 +230,33 @@ class MakeBuild(BuildSource):
 def make_build_for(workload: Workload, options: BuildOptions) -> MakeBuild:
     """Return the source of a workload's builds."""
     left_out = _NEVER_NEEDED if workload.target.backend == "vulkan" else _NEVER_NEEDED + _ONLY_FOR_VULKAN
-    lean = wants_lean_builds(workload, options, ("cuda",))
+    lean = wants_lean_builds(workload, options, ("cuda", "cpu", "vulkan"))
     return MakeBuild(workload.repository, workload.target, workload.config.project, lean, left_out)
+
+
+def _lean_attempts(make: _Make) -> Iterator[tuple[list[str], str]]:
+    """Yield the host files to leave out, with the linker's flags. The last leaves out only kernels."""
+    source = make.context.source
+    flags = f"{LINKER_FLAGS} '-Wl,-rpath,$ORIGIN'"
+    optional = [path for path in make.plan.objects if _OPTIONAL_UNITS.fullmatch(path)]
+    optional = [path for path in optional if (source / path).is_file()]
+    if optional:
+        _compile_counters(make, optional)
+        # A library may lack symbols by default, and one without a placeholder would then fail each launch.
+        yield optional, f"{flags} {_COUNTERS_OBJECT} -Wl,-z,defs"
+    yield [], flags
+
+
+def _compile_counters(make: _Make, host_files: Sequence[str]) -> None:
+    """Define these files' counters, which stay at 0 without their code. A file's own definition wins."""
+    context = make.context
+    definitions = set()
+    for path in host_files:
+        definitions.update(_COUNTER.findall((context.source / path).read_text(errors="replace")))
+    code = context.scratch / "counters.c"
+    code.write_text("".join(f"__attribute__((weak)) {each}\n" for each in sorted(definitions)))
+    command = [*TOOLS["cc"].command(context.shell).split(), "-fPIC", "-c", str(code), "-o", _COUNTERS_OBJECT]
+    context.shell.run(command, context.source, timeout=make.timeout).checked("the compiler")
 
 
 def _keep_symbols(makefile: Path) -> None:

@@ -25,6 +25,7 @@ from perfbisect.projects.koboldcpp.build import library_name
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS
 from perfbisect.projects.koboldcpp.releases import NAMING, PROGRAM
 from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, join_flags, script_at, usual_spelling
+from perfbisect.projects.koboldcpp.startup import quickest_script
 from perfbisect.projects.koboldcpp.user_settings import (
     UserSettings,
     check_dropped_flags,
@@ -137,10 +138,11 @@ class KoboldServer(ServerWorkload):
         return self, notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        sizes, args = self.sizes_and_flags(args)
         ran_with = self.in_effect(build.tree, args)
         with self._serving(build, shell, timeout, self._settings(build.tree, args)) as server:
             context = int(ran_with.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
-            values = measure_speed(_KoboldApi(server, context, self.request_fields), self.sizes)
+            values = measure_speed(_KoboldApi(server, context, self.request_fields), sizes)
             printed = server.printed()
             if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", printed):
                 ran_with["threads"] = threads[1]
@@ -290,8 +292,9 @@ class KoboldServer(ServerWorkload):
         if build.asset:
             command = [str(build.folder / PROGRAM)]
         else:
+            script = build.folder / SCRIPT if wanted_resources(self) else quickest_script(build.folder)
             # Without -u, the lines that are checked here would sit in Python's buffer.
-            command = [sys.executable, "-uB", str(build.folder / SCRIPT)]
+            command = [sys.executable, "-uB", str(script)]
         flags = version.command_line(settings, self.target)
         command += ["--model", model_path_for(self, build), *flags, *extra]
         if self.options.concurrency and "--multiuser" in version.options:

@@ -148,6 +148,7 @@ class LlamaServer(ServerWorkload):
         return replace(self, options=replace(options, args=words_of(given))), notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
+        sizes, args = self.sizes_and_flags(args)
         source = server_at(self.repository, build.tree)
         asked = self._command(build.tree, args)
         command = [*program_command(self, build, source.program), *asked.words]
@@ -155,7 +156,6 @@ class LlamaServer(ServerWorkload):
             command += ["-lv", "4"]
         unwanted = [name for name in {**os.environ, **shell.env} if _DROPPED_VARIABLES.fullmatch(name)]
         shell = replace(shell.loading_from(build.folder), unset=unwanted)
-        sizes = self.sizes
         with serving(command, build.folder, shell, timeout, self, "/health") as server:
             api = _LlamaApi(server, source, {**asked.request, **self.request_fields})
             if sizes.embeds:
