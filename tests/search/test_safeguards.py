@@ -8,6 +8,8 @@ from benchmarks import noise
 from benchmarks.simulation import SimulatedLab
 from perfbisect.search.check import check
 from perfbisect.search.outcome import Goal
+from perfbisect.search.records import Records, Round
+from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, Pair, needs_more_rounds
 from tests.support.simulated import case_with
 
 SEEDS = range(40)
@@ -38,3 +40,24 @@ def test_stalls_on_both_sides_pass_at_little_more_than_the_least_rounds():
 def test_slow_launches_of_one_side_stand_out_from_those_stalls():
     verdicts = [checked(SometimesSlow, seed)[0].verdict for seed in SEEDS]
     assert verdicts.count("not_reproduced") <= 3
+
+
+def in_turns(slowed):
+    """Return a pair with a plain round that a burst hit, and 11 in turns. `slowed` has the slow sides."""
+    rng = np.random.default_rng(0)
+    records = Records()
+    for number in range(12):
+        slow = "b" if number == 0 else slowed(number)
+        costs = {side: {"time": rng.normal(0, 0.005) + (side in slow)} for side in "ab"}
+        records.add_round(Round(costs, "compare", in_turns=number > 0, seconds=3))
+    return Pair(records, "a", "b", Goal(), lambda _: True)
+
+
+def test_costly_rounds_in_turns_end_at_twelve_although_bursts_slow_both_sides():
+    pair = in_turns(lambda number: "ab" if number % 4 == 0 else "")
+    assert not needs_more_rounds(pair, ROUNDS_FOR_FAULTS)
+
+
+def test_a_launch_that_is_slow_alone_in_turns_is_followed_up():
+    pair = in_turns(lambda number: "b" if number == 5 else "")
+    assert needs_more_rounds(pair, ROUNDS_FOR_FAULTS)

@@ -89,10 +89,11 @@ class JournalLab:
         self.records()
         shorter = self._shorter_args(shortcut)
         subjects = {variant: self._subject(variant).with_more_args(shorter) for variant in variants}
-        launches = self._launcher.run_round(subjects)
+        launches, conditions = self._launcher.run_round(subjects)
         self._require_metric(launches)
 
-        new = StoredRound(launches, purpose, self._trial_ids[trial] if trial else None, bool(shorter))
+        trial_id = self._trial_ids[trial] if trial else None
+        new = StoredRound(launches, purpose, trial_id, bool(shorter), conditions=conditions)
         has_failed_end = any(launch.failure and launch.variant in self._ends for launch in launches)
         # A gap in a block would shift the rest of its random order.
         is_in_block = trial is not None and len(launches) == 1
@@ -205,12 +206,12 @@ class JournalLab:
         self._records.add_trial(trial)
 
     def _note_round(self, stored: StoredRound, trial: Trial | None) -> None:
-        self._launcher.note_round(stored.launches)
         costs = {}
         for launch in self._under_known_names(stored):
             if not self._records.was_tried(launch.variant):
                 self._note_variant(BuiltVariant(launch.variant))
             costs[launch.variant] = self.seen.add(launch)
+        self._launcher.note_round(stored, costs)
         purpose = cast(Purpose, stored.purpose)
         seconds = sum(launch.seconds for launch in stored.launches)
         self._records.add_round(

@@ -156,7 +156,8 @@ class Recheck:
         # These are no progress of the run, so they use up none of its launches.
         counted = self._progress.new_launches
         try:
-            return {launch.variant: launch for launch in launcher.run_round(subjects)}
+            launches, _ = launcher.run_round(subjects)
+            return {launch.variant: launch for launch in launches}
         finally:
             self._progress.new_launches = counted
 

@@ -3,20 +3,23 @@
 import math
 import os
 import random
-import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken, FailureKind, LongLaunch, MachineFailure, OutOfBudget
-from perfbisect.journal.journal import Launch, now
-from perfbisect.lab.runner import Runner, completing
+from perfbisect.journal.journal import Conditions, Launch, StoredRound, now
+from perfbisect.lab.runner import AdaptShell, Runner, completing, unchanged
+from perfbisect.lab.turns import FailedInTurns, PlannedLaunch, Turns
 from perfbisect.machine import faults
 from perfbisect.machine.faults import check_health, noting_disturbance
-from perfbisect.search.records import Variant
+from perfbisect.search.records import Costs, Variant
 from perfbisect.system.home import home
+from perfbisect.system.other_work import WorkMeter
 from perfbisect.system.secrets import hide_within
+from perfbisect.system.turn import Turn
 
 _ATTEMPTS = 3
 _REPEATS_WHEN_DISTURBED = 3
@@ -25,6 +28,7 @@ _HANG_FACTOR = 15
 _FIRST_ROUND_HANG_FACTOR = 200  # The ends may be 100 times apart.
 _LEAST_HANG_SECONDS = 15
 _random = random.SystemRandom()
+_ALONE = Turn()
 
 
 @dataclass(frozen=True)
@@ -80,55 +84,90 @@ class Launcher:
         self._config = runner.workload.config
         self._lock = runner.lock
         self._progress = runner.progress
+        self._turns = Turns(runner.progress)
         self._slowest = 0.0
         self._has_rounds = False
         self._working: dict[Variant, tuple[Subject, Build]] = {}
         self._constant_disturbances: set[str] = set()  # Measuring again does not escape these.
 
-    def note_round(self, launches: Sequence[Launch]) -> None:
-        """Learn how long a launch takes, from a round that is new or was stored."""
+    def note_round(self, stored: StoredRound, costs: Mapping[Variant, Costs]) -> None:
+        """Learn how long a launch takes and how noisy it is, from a round that is new or was stored."""
         self._has_rounds = True
-        for launch in launches:
+        self._turns.note_round(stored, costs)
+        for launch in stored.launches:
             self._progress.launch_seconds.append(launch.seconds)
             if not launch.failure:
                 self._slowest = max(self._slowest, launch.seconds)
 
-    def run_round(self, subjects: Mapping[Variant, Subject]) -> list[Launch]:
+    def run_round(self, subjects: Mapping[Variant, Subject]) -> tuple[list[Launch], Conditions]:
         """Launch each subject once. The round is repeated if something else was using the machine."""
         repeats = 0
         while True:
-            launches, disturbance = completing(lambda: self._try_round(subjects))
+            launches, conditions, disturbance = completing(lambda: self._try_round(subjects))
             if not disturbance:
-                return launches
+                return launches, conditions
             if repeats == _REPEATS_WHEN_DISTURBED:
                 self._constant_disturbances.add(disturbance)
             if disturbance in self._constant_disturbances:
                 self._progress.tally("kept", disturbance, 1)
-                return launches
+                return launches, conditions
             self._progress.tally("repeated", disturbance, 1)
             repeats += 1
 
-    def _try_round(self, subjects: Mapping[Variant, Subject]) -> tuple[list[Launch], str | None]:
-        """Return the launches, and what disturbed them if anything did."""
+    def _try_round(self, subjects: Mapping[Variant, Subject]) -> tuple[list[Launch], Conditions, str | None]:
+        """Return the launches, their conditions, and what disturbed them if anything did."""
         limit = self._config.search.max_launches
         if self._progress.new_launches + len(subjects) > limit:
             raise OutOfBudget(f"The {limit} launches of search.max_launches are spent")
         builds = {variant: subject.build() for variant, subject in subjects.items()}
         self._progress.say("measuring")
         with self._lock.hold(measuring=True), self._progress.spending("measuring"):
+            adapt = self._turns.heap_offset([subject.runner for subject in subjects.values()])
             with noting_disturbance(self._target) as disturbance:
-                launches = [
-                    self._launch_with_retries(variant, subjects[variant], builds[variant])
-                    for variant in shuffled(subjects)
-                ]
+                meter = WorkMeter()
+                launches, in_turns = self._launch_all(subjects, builds, adapt)
+                conditions = Conditions(in_turns, *meter.read())
             self._check_machine(launches)
-        return launches, disturbance.reason
+        return launches, conditions, disturbance.reason
 
-    def _launch_with_retries(self, variant: Variant, subject: Subject, build: Build | Broken) -> Launch:
+    def _launch_all(
+        self, subjects: Mapping[Variant, Subject], builds: Mapping[Variant, Build | Broken], adapt: AdaptShell
+    ) -> tuple[list[Launch], bool]:
+        """Return the launches, and whether they took turns. After a failure in turns, they do not."""
+        planned = []
+        for variant in shuffled(subjects):
+            subject = subjects[variant]
+            build = builds[variant]
+            if isinstance(build, Build):
+                run = partial(self._launch, variant, subject, build)
+                planned.append(PlannedLaunch(subject.runner, build, subject.args, self._timeout(), run))
+        failures: dict[Variant, list[str]] = {variant: [] for variant in subjects}
+        try:
+            launches = self._turns.launch(planned, adapt) if len(planned) == len(subjects) else None
+            if launches:
+                return launches, True
+        except FailedInTurns as error:
+            # Until turns have been seen to work, the failure may be theirs and not the commit's.
+            if self._turns.have_worked:
+                failures[error.variant].append(error.reason)
+        launches = [
+            self._launch_with_retries(variant, subjects[variant], builds[variant], adapt, failures[variant])
+            for variant in shuffled(subjects)
+        ]
+        return launches, False
+
+    def _launch_with_retries(
+        self,
+        variant: Variant,
+        subject: Subject,
+        build: Build | Broken,
+        adapt: AdaptShell = unchanged,
+        earlier_failures: Sequence[str] = (),
+    ) -> Launch:
         """Try a few times, since a launch may fail by chance, and a commit must not be skipped for that."""
-        failures = []
+        failures = list(earlier_failures)
         for attempt in range(_ATTEMPTS):
-            launch = self._launch(variant, subject, build)
+            launch = self._launch(variant, subject, build, unchanged if attempt else adapt)
             if not launch.failure:
                 break
             failures.append(launch.failure)
@@ -143,23 +182,30 @@ class Launcher:
             return launch
         return replace(launch, failed_attempts=failures)
 
-    def _launch(self, variant: Variant, subject: Subject, build: Build | Broken) -> Launch:
+    def _launch(
+        self,
+        variant: Variant,
+        subject: Subject,
+        build: Build | Broken,
+        adapt: AdaptShell,
+        turn: Turn = _ALONE,
+    ) -> Launch:
         runner = subject.runner
         launch = Launch(variant, subject.commit, runner.machine, subject.args, now())
         if isinstance(build, Broken):
             return _failed(launch, build, seconds=0)
         timeout = self._timeout()
         cutoff = math.inf if self._has_rounds else self.first_round_cutoff
-        started = time.perf_counter()
+        started = turn.clock()
         try:
-            reading = runner.launch(build, min(timeout, cutoff), subject.args)
+            reading = runner.launch(build, min(timeout, cutoff), subject.args, adapt)
         except Broken as failure:
             if failure.kind is FailureKind.TIME_LIMIT and cutoff < timeout:
                 raise LongLaunch from failure
             faults.check_disk(failure)
             check_health(runner.workload.target)
-            return _failed(launch, failure, time.perf_counter() - started)
-        seconds = time.perf_counter() - started
+            return _failed(launch, failure, turn.clock() - started)
+        seconds = turn.clock() - started
         self._slowest = max(self._slowest, seconds)
         self._working[variant] = subject, build
         self._progress.new_launches += 1

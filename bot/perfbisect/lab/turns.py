@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
-from perfbisect.journal.journal import Conditions, Launch
+from perfbisect.journal.journal import Launch, StoredRound
 from perfbisect.lab.observations import cost_of
 from perfbisect.lab.progress import TargetProgress
-from perfbisect.lab.runner import Runner
+from perfbisect.lab.runner import AdaptShell, Runner, unchanged
 from perfbisect.lab.turn_choice import TurnChoice
 from perfbisect.machine.toolchain import TOOLS
 from perfbisect.search.records import Costs, Variant
@@ -21,12 +22,11 @@ from perfbisect.system import host, preloaded
 from perfbisect.system.other_work import Bursts
 from perfbisect.system.preloaded import Library, SharedClock
 from perfbisect.system.shell import Shell, temporary_folder
+from perfbisect.system.turn import Turn
 from perfbisect.system.turns import SharedTurn, take_turns
 from perfbisect.workloads.timing import Clock, Timing
 from perfbisect.workloads.units import in_unit_of
 from perfbisect.workloads.workload import Value, Workload, wanted_resources
-
-Adapt = Callable[[Shell], Shell]
 
 # Each turn starts with cold caches, so it is as long as leaves a launch enough of them.
 _TURNS_A_LAUNCH = 20
@@ -49,15 +49,16 @@ class PlannedLaunch:
     build: Build
     args: tuple[str, ...]
     timeout: float
-    run: Callable[[Adapt], Launch]  # It launches once, with a shell that it first has adapted.
+    run: Callable[[AdaptShell, Turn], Launch]  # It launches once, with a shell that it first has adapted.
 
 
 class FailedInTurns(Exception):
     """A launch failed, so the round has to be launched plainly."""
 
-    def __init__(self, launch: Launch) -> None:
-        super().__init__(launch.failure)
-        self.launch = launch
+    def __init__(self, variant: Variant, reason: str) -> None:
+        super().__init__(reason)
+        self.variant = variant
+        self.reason = reason
 
 
 class _Unfit(Exception):
@@ -77,22 +78,16 @@ class Turns:
         self._launch_seconds = 0.0
         self._follow_our_clock: set[tuple[str, tuple[str, ...]]] = set()  # Identities, with the arguments.
 
-    def note_round(
-        self,
-        launches: Sequence[Launch],
-        costs: Mapping[Variant, Costs],
-        conditions: Conditions,
-        *,
-        is_short: bool,
-    ) -> None:
+    def note_round(self, stored: StoredRound, costs: Mapping[Variant, Costs]) -> None:
         """Learn from a round that is new or was stored."""
-        self._choice.note_round(costs, conditions, is_short=is_short)
+        conditions = stored.conditions
+        self._choice.note_round(costs, conditions, is_short=stored.is_short)
         self.have_worked |= conditions.in_turns
-        if launches:
-            self._most_work = max(self._most_work, conditions.own_work / len(launches))
-            self._launch_seconds = min(launch.seconds for launch in launches)
+        if stored.launches:
+            self._most_work = max(self._most_work, conditions.own_work / len(stored.launches))
+            self._launch_seconds = median(launch.seconds for launch in stored.launches)
 
-    def heap_offset(self, runners: Sequence[Runner]) -> Adapt:
+    def heap_offset(self, runners: Sequence[Runner]) -> AdaptShell:
         """Return what gives each launch of one round the same random offset, where the library can be had.
 
         The heap's alignment alone can move a speed by several percent, which would pass for a step.
@@ -102,9 +97,9 @@ class Turns:
             library = _library(workloads[0].target.shell)
             if library:
                 return partial(library.loaded_into, heap_offset=random.choice(_HEAP_OFFSETS))
-        return lambda shell: shell
+        return unchanged
 
-    def launch(self, planned: Sequence[PlannedLaunch], adapt: Adapt) -> list[Launch] | None:
+    def launch(self, planned: Sequence[PlannedLaunch], adapt: AdaptShell) -> list[Launch] | None:
         """Return the launches of a round in turns, or None if it is to be plain. Raises `FailedInTurns`."""
         if self._are_given_up or not (self._can_share(planned) and self._choice.turns_pay()):
             return None
@@ -144,7 +139,7 @@ class Turns:
         copied = [each.build.folder for each in planned if each.runner.builder.source.is_arbitrary]
         return len(set(copied)) == len(copied)
 
-    def _launch(self, planned: Sequence[PlannedLaunch], adapt: Adapt) -> list[Launch]:
+    def _launch(self, planned: Sequence[PlannedLaunch], adapt: AdaptShell) -> list[Launch]:
         workloads = [each.runner.workload for each in planned]
         if any(_needs_library(workload) and not _library(workload.target.shell) for workload in workloads):
             raise _Unfit("that needs a C compiler")
@@ -161,7 +156,7 @@ class Turns:
                 self._follow_our_clock.add((each.build.identity, each.args))
         return launches
 
-    def _test_clock(self, planned: PlannedLaunch, adapt: Adapt) -> Mapping[str, Value] | None:
+    def _test_clock(self, planned: PlannedLaunch, adapt: AdaptShell) -> Mapping[str, Value] | None:
         """Return the values of an unmeasured launch with a fast clock, or None if it needs no such test.
 
         Each build is tested, since one whose clock counts the others' turns would look like a step.
@@ -179,7 +174,7 @@ class Turns:
         return reading.values
 
 
-def _launch_in_turns(planned: PlannedLaunch, adapt: Adapt, turn: SharedTurn) -> Launch:
+def _launch_in_turns(planned: PlannedLaunch, adapt: AdaptShell, turn: SharedTurn) -> Launch:
     workload = planned.runner.workload
     end_of_test = _timing(workload).end_of_test
 
@@ -190,9 +185,9 @@ def _launch_in_turns(planned: PlannedLaunch, adapt: Adapt, turn: SharedTurn) -> 
     def share(shell: Shell) -> Shell:
         return replace(turn.shared_clock.given_to(adapt(shell)), turn=turn, on_chunk=count_tests)
 
-    launch = planned.run(share)
+    launch = planned.run(share, turn)
     if launch.failure:
-        raise FailedInTurns(launch)
+        raise FailedInTurns(launch.variant, launch.failure)
     if _needs_library(workload) and not turn.had_shared_clock:
         raise _Unfit("the benchmark is static, or does not get LD_PRELOAD")
     return launch
@@ -217,7 +212,7 @@ def _responds(usual: Value, hastened: Value | None) -> bool:
 
 
 def _check_memory(workloads: Sequence[Workload]) -> None:
-    """Raise `_Unfit` if memory runs short. A mapped model counts as available, and has to stay where it is."""
+    """Raise `_Unfit` if memory runs short. The system counts a mapped model as available."""
     models = {workload.model.path: workload.model.size for workload in workloads if workload.model}
     if host.available_memory() < sum(models.values()) + _SPARE_MEMORY * host.memory():
         raise _Unfit("they do not fit in memory together")

@@ -102,6 +102,7 @@ class _Symptom(NamedTuple):
 
 class _SlowCounts(NamedTuple):
     counts: tuple[int, int]
+    rounds: int  # So many were looked at.
     metric: str  # The one that is slow most often at the second side.
     size: float  # Its median there, as a cost.
     added_time: float  # The part by which slow launches raise a mean time more at the second side.
@@ -147,7 +148,7 @@ def slow_launches(pair: Pair) -> SlowLaunches | None:
     if not slow or slow.counts[1] < slow.counts[0] + LEAST_SURPLUS:
         return None
     first, second = slow.counts[::sign]
-    return SlowLaunches(slow.metric, slow.size, (first, second), pair.rounds, slow.chance < BEYOND_CHANCE)
+    return SlowLaunches(slow.metric, slow.size, (first, second), slow.rounds, slow.chance < BEYOND_CHANCE)
 
 
 def sign_test(fewer: int, more: int) -> float:
@@ -223,7 +224,7 @@ def _slow_symptom(pair: Pair) -> _Symptom | None:
     least_cost = pair.goal.min_effect if slow.counts[1] > slow.counts[0] else WIDE_GAP
     if slow.added_time <= least_cost:
         return None
-    doubt = Doubt("slow_launches", (slow.metric,), slow.counts, pair.rounds, slow.size)
+    doubt = Doubt("slow_launches", (slow.metric,), slow.counts, slow.rounds, slow.size)
     return _Symptom(
         doubt, slow.chance < SURE_WHEN_SLOW, slow.chance < LIKELY_WHEN_SLOW, MOST_ROUNDS_WHEN_SLOW
     )
@@ -234,16 +235,23 @@ def _count_slow(pair: Pair, least: float) -> _SlowCounts | None:
     if not pair.compared.any():
         return None
     costs = pair.costs[:, :, pair.compared]
+    in_turns = pair.records.in_turns((pair.before, pair.after))
+    if 2 * in_turns.sum() > len(in_turns):
+        # The plain rounds are from a busy machine, so their slow launches say nothing of a build.
+        costs = costs[:, in_turns]
+        in_turns = in_turns[in_turns]
     excess = costs - _median(costs, axis=1)
+    # Launches that take turns meet the same machine, so what slowed both is not counted.
+    excess[:, in_turns] -= np.fmax(excess[:, in_turns].min(axis=0), 0)
     noise = _median(np.abs(np.concatenate(excess)), axis=0) / NORMAL_MAD
     is_slow = excess > np.maximum(least, SLOW_DEVIATIONS * noise) + pair.rounding[pair.compared]
     first, second = is_slow.any(axis=2).sum(axis=1).tolist()
     metric = int(is_slow[1].sum(axis=0).argmax())
     size = float(np.median(excess[1, is_slow[1, :, metric], metric])) if second else 0.0
     lost_time = np.expm1(excess).sum(axis=1, where=is_slow)
-    added_time = float((lost_time[1] - lost_time[0]).max()) / pair.rounds
+    added_time = float((lost_time[1] - lost_time[0]).max()) / len(in_turns)
     name = pair.names(pair.compared)[metric]
-    return _SlowCounts((first, second), name, size, added_time, sign_test(first, second))
+    return _SlowCounts((first, second), len(in_turns), name, size, added_time, sign_test(first, second))
 
 
 def _median(values: Vector, axis: int) -> Vector:

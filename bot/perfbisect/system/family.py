@@ -1,4 +1,4 @@
-"""Stops and continues all the processes of a launch, and ends them if perfbisect dies meanwhile. Linux only."""
+"""Stops and continues all the processes of a launch, and ends them if perfbisect dies. Linux only."""
 
 import os
 import signal
