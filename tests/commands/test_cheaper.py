@@ -7,11 +7,17 @@ import pytest
 
 from tests.support import ggufs
 from tests.support import llama_standin as llama
+from tests.support.published import Published
+from tests.support.release_server import ReleaseServer
 from tests.support.toy import spawn, wait_for
 
 pytestmark = pytest.mark.usefixtures("cxx_and_make")
 
 FULL = 8192
+# The first two launches only show that the ends' releases run.
+STALLING_RELEASE = """import time
+with open({counter!r}, "a") as counter: counter.write(".")
+if os.path.getsize({counter!r}) == 3: time.sleep(40)"""
 
 
 class Launch(NamedTuple):
@@ -117,16 +123,14 @@ def test_what_the_cheaper_workload_leaves_over_is_sought_at_full_size(scene):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("least_tokens", "is_cheaper"), [(1024, True), (FULL + 1, None), (FULL, True)])
+@pytest.mark.parametrize(("least_tokens", "is_cheaper"), [(1024, True), (FULL, False)])
 def test_larger_workloads_are_tried_until_one_shows_the_gap(scene, least_tokens, is_cheaper):
-    commits = scene.history(1000, f"TOKENS >= {min(least_tokens, FULL)} ? 500 : 1000")
-    # With two repetitions, only fewer tokens save enough.
-    repetitions = ("-r", "9") if is_cheaper else ("-r", "2")
+    commits = scene.history(1000, f"TOKENS >= {least_tokens} ? 500 : 1000")
 
-    ran = scene.run(args=("-p", FULL, *repetitions))
+    ran = scene.run(args=("-p", FULL, "-r", 2))
 
     assert ran.blamed == [[commits[1]]] and len(ran.target["cheaper"]["tried"]) > 1
-    assert ("workload" in ran.target["cheaper"]) == bool(is_cheaper)
+    assert ("workload" in ran.target["cheaper"]) == is_cheaper
 
 
 @pytest.mark.slow(keep=1)
@@ -179,11 +183,40 @@ def test_a_step_that_the_budget_left_unchecked_is_not_named(scene, tmp_path):
 
 @pytest.mark.slow
 def test_the_stage_can_be_turned_off(scene):
-    Path(f"{scene.notes}.1").unlink()
-    Path("config.toml").write_text('[search]\nlong_launch = "0.0001s"\n')
     commits = scene.history(1000, 500)
+    assert "cheaper" in scene.run("--first").target
+    earlier = len(scene.launches())
 
     ran = scene.run("--full-launches")
 
     assert ran.blamed == [[commits[1]]] and "cheaper" not in ran.target
-    assert {launch.prompt for launch in scene.launches()} == {FULL}
+    assert {launch.prompt for launch in scene.launches()[earlier:]} == {FULL}
+
+
+@pytest.mark.slow
+def test_the_explanation_takes_no_full_launch(scene):
+    commits = scene.history(1000, 500, 500)
+
+    ran = scene.run("--explain")
+
+    explanation = ran.target["findings"][0]["explanation"]
+    assert ran.blamed == [[commits[1]]] and len(scene.full_launches()) == 4
+    assert explanation["revert"]["status"] != "no" and explanation["same_output"]["status"] == "no"
+
+
+@pytest.mark.slow
+def test_releases_and_then_the_source_are_searched_cheaply(scene, repo, cli, monkeypatch):
+    with ReleaseServer() as server:
+        monkeypatch.setenv("GITHUB_API_URL", server.url)
+        history = Published(repo, server)
+        stall = STALLING_RELEASE.format(counter=f"{scene.notes}.releases")
+        history.publish(1, 10, speed=700, more=stall)
+        history.publish(14, 20, speed=350, more=stall)
+
+        given = "--repo", repo.path, "--model", scene.model, "--gen-tokens", 1024
+        ran = cli("b1", "b20", *given, "--releases", "--first", "--json")
+
+    assert ran.status == 0 and ran.blamed == [history.shas(12)] and ran.target["cheaper"]["workload"]
+    [finding] = ran.target["findings"]
+    assert finding["metric"] == finding["releases"]["measured"]["metric"] == "tg1024"
+    assert finding["cheaper"]["metric"] != "tg1024"

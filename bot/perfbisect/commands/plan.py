@@ -178,6 +178,7 @@ def _forecast(
     full_launches: float = launches
     is_long = earlier.seconds_per_launch > request.config.search.long_launch
     if is_long and not request.options.full_launches and benchmark.smaller(line[-1], 1):
+        # The search then runs on a cheaper workload, and only its step and its ends at full size.
         pairs_at_full_size = 1 if request.options.first else 2
         full_launches = 2 * pairs_at_full_size + launches * SHARES[0]
     seconds_per_build = fmean(build.seconds for build in earlier_builds[-_RECENT_BUILDS:])

@@ -58,21 +58,6 @@ _MOST_SPEEDS_ANNOUNCED = 3
 _DRIFT_INTERVALS = 3  # A speed that has moved by more than so many widths of its interval is not just noisy.
 
 
-def search_line(
-    run: Run,
-    runner: Runner,
-    commits: CommitRange,
-    goal: Goal,
-    topic: object,
-    log_name: str,
-    on_finding: Callable[[TargetResult], None] = lambda _: None,
-    scale: Scale | None = None,
-) -> TargetResult:
-    """Search the line, and return its result. `on_finding` gets the result so far at each finding."""
-    line_search = LineSearch(run, runner, commits, goal, topic, log_name)
-    return line_search.result(line_search.search(on_finding, scale), scale)
-
-
 class LineSearch:
     """The search of one line. Each step gets a bisect log, which is named `log_name` and a number."""
 
