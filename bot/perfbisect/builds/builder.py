@@ -219,10 +219,11 @@ class Builder:
         started = time.perf_counter()
         outcome = partial(BuildOutcome, run_id, self.settings_key)
         self._shell.budget.check()
-        with building_in(home() / "work" / source.repository.key) as slot:
+        mark = digest(self._keys.builds, tree, commit)
+        with building_in(home() / "work" / source.repository.key, mark) as slot:
             # The scratch folder is reused only to add parts to the same build, because CMake's cache would
             # carry one commit's defaults into the next.
-            finished_mark = slot / SCRATCH_FOLDER / digest(self._keys.builds, tree, commit)
+            finished_mark = slot / SCRATCH_FOLDER / mark
             if parts is None or not finished_mark.exists():
                 remove(slot / SCRATCH_FOLDER)
             finished_mark.unlink(missing_ok=True)

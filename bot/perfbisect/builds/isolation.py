@@ -22,7 +22,7 @@ from perfbisect.system import native
 from perfbisect.system.files import remove
 from perfbisect.system.home import home
 from perfbisect.system.ledger import own_folder
-from perfbisect.system.locks import Waiting, free_slot, locked
+from perfbisect.system.locks import Waiting, free_slot, locked, try_lock
 from perfbisect.system.receipts import EVERYTHING
 
 CHECKOUT_FOLDER = "source"
@@ -36,9 +36,12 @@ _ABSOLUTE_PATH = re.compile(rb"/[\w.+-]+(?:/[\w.+-]+)+")
 
 
 @contextmanager
-def building_in(parent: Path) -> Iterator[Path]:
-    """Yield a free slot within `parent`, with the checkout and scratch folder that its last build left."""
-    with free_slot(parent) as slot:
+def building_in(parent: Path, mark: str) -> Iterator[Path]:
+    """Yield a free slot within `parent`, with the checkout and scratch folder that its last build left.
+
+    One whose scratch folder holds the file `mark` is preferred.
+    """
+    with _marked_or_free_slot(parent, mark) as slot:
         _put_away(slot)  # A killed run may have left it in use.
         for name, idle_name in _IDLE_NAMES.items():
             if (slot / idle_name).exists():
@@ -47,6 +50,18 @@ def building_in(parent: Path) -> Iterator[Path]:
             yield slot
         finally:
             _put_away(slot)
+
+
+@contextmanager
+def _marked_or_free_slot(parent: Path, mark: str) -> Iterator[Path]:
+    for found in parent.glob(f"*/{_IDLE_NAMES[SCRATCH_FOLDER]}/{mark}"):
+        slot = found.parent.parent
+        if own_folder(slot, EVERYTHING) and (lock := try_lock(slot)):
+            with lock:
+                yield slot
+            return
+    with free_slot(parent) as slot:
+        yield slot
 
 
 @contextmanager

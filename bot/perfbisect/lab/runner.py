@@ -280,8 +280,11 @@ class Runner:
         """Return the parts that one unmeasured launch lacks, and note them as needed."""
         self.progress.say("finding the kernels that run")
         lacked: set[str] = set()
-        with suppress(Broken):
-            self._launch(build, self._time_limit, (), lacked, unchanged)
+        # One repetition at the same sizes runs the same kernels.
+        smaller = self.workload.smaller(build.commit, 1)
+        workload = smaller.workload if smaller else self.workload
+        with suppress(Broken), self._ready_to_launch(build, lacked) as (ready, shell):
+            workload.launch(ready, shell, self._time_limit)
         self._needed.add(lacked)
         held = Parts.read(build.folder)
         return lacked - held.compiled if held else lacked

@@ -31,6 +31,8 @@ LINKER_FLAGS = f"-Wl,--push-state,--no-as-needed,{_LIBRARY},--pop-state"
 _COMPILE_ERROR = re.compile(r"(:\d+|\(\d+\)): (fatal |catastrophic )?error")
 _BUILD_FILES = ("CMakeLists.txt", "*.cmake", "Makefile")
 _IMPLEMENTED_HEADER = re.compile(r'^#define \w+_IMPLEMENTATION\s+#include "(.+?)"', re.MULTILINE)
+# These are the C library's, such as read, and the C++ library's. A file may have a namesake in a namespace.
+_STANDARD_SYMBOL = re.compile(r"[^_]*$|_Z(T[VIST])?N?K?S[tabsiod]")
 _TOOL_SECONDS = 600
 _VTABLE_ENTRIES = 64
 # Its type information is an object with the same entries, so that a dynamic_cast reports it too.
@@ -82,7 +84,7 @@ class LeanBuild:
         self._edits = dict(edits or {})
         if backend == "cuda":
             self._edits |= {path: partial(self._kernels.cut_down, path) for path in _cuda_files(source)}
-        self._host_files = set(host_files)
+        self._host_files = set(host_files) - self._kernels.functions.keys()
         paths = {*host_files, *self._kernels.functions, *self._edits}
         self._originals = {path: _read(source / path) for path in paths}
         self._definitions = Definitions({path: self._with_implementations(path) for path in host_files})
@@ -141,8 +143,8 @@ class LeanBuild:
         host_parts = {}
         lacking: set[str] = set()
         for symbol, name in self._undefined_symbols().items():
-            if "_" not in symbol:
-                continue  # the C library's read or write, of which a file may have a namesake in a namespace
+            if _STANDARD_SYMBOL.match(symbol):
+                continue
             lacking |= self._definitions.of_data(name) & self.left_out
             if files := self._definitions.of_code(name) & self.left_out:
                 host_parts[symbol] = files

@@ -42,7 +42,10 @@ UNOPTIMISED_FLAGS = (  # for GCC
     # The macro keeps the standard library's headers as they are for the other files.
     " -fno-weak -D__GXX_WEAK__=1"
     # The standard library's code needs no guard, since only the file's own code leads to it.
-    " -finstrument-functions -finstrument-functions-exclude-file-list=/include/c++/"
+    " -finstrument-functions"
+    " -finstrument-functions-exclude-file-list=/include/c++/,/bits/c++config.h,/bits/gthr"
+    # llama-bench discards the log with an empty function.
+    " -finstrument-functions-exclude-function-list=llama_null_log_callback"
 )
 _UNTIMED_PRELUDE = """extern "C" int perfbisect_is_timing;
 #define PERFBISECT_HOOK __attribute__((unused, no_instrument_function))

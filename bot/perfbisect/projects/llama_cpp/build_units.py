@@ -27,9 +27,7 @@ _GGML_STAMP = re.compile(r'(?<=-DGGML_COMMIT=\\")[\w-]+')
 
 # Nothing writes to the checkout while it is compiled, so ccache need not distrust the files that are new.
 _CCACHE_SETTINGS = "CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime"
-# Without this, ccache has nvcc preprocess a unit once more, which seldom finds it.
-_CCACHE_SETTINGS_FOR_CUDA = "CCACHE_DEPEND=1"
-_CUDA_HEADERS_BYTES = 200_000  # Any CUDA file takes as long as this much C++, for its headers.
+_CUDA_HEADERS_BYTES = 100_000  # Any CUDA file takes as long as this much C++, for its headers.
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class _Unit:
     def size(self) -> int:
         """Return a number that grows with the time that it takes."""
         size = self.source.stat().st_size if self.source.is_file() else 0
+        if self.source.suffix == ".c":
+            return size // 2
         return size + _CUDA_HEADERS_BYTES if size and self.source.suffix == ".cu" else size
 
 
@@ -60,8 +60,6 @@ def arrange_units(context: BuildContext, unoptimised: Set[str]) -> None:
         if unit.source in quick_sources:
             statement = _FLAGS.sub(rf"\g<0> {UNOPTIMISED_FLAGS}", statement)
         words = [_CCACHE_SETTINGS]
-        if unit.source.suffix == ".cu":
-            words.append(_CCACHE_SETTINGS_FOR_CUDA)
         if can_wait and context.locks and unit.size:
             key = digest(statement.replace(str(context.source), ""), sources.hashes(unit))
             words += ["flock", shlex.quote(str(context.locks / key)).replace("$", "$$")]
