@@ -11,8 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from perfbisect.lab import turns
 from perfbisect.lab.turn_choice import TurnChoice
 from perfbisect.system import host, other_work
+from tests.support import llama_standin
+from tests.support.kobold_standin import kobold_files, script
 from tests.support.toy import lives, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has turns")
@@ -144,6 +147,16 @@ def test_a_sleep_does_not_pass_while_a_launch_is_stopped(project, cli):
     cli("compare", *project.commits, "--out", "results")
     rows = [line.split(",") for line in next(Path("results").rglob("launches.csv")).read_text().splitlines()]
     assert rounds_in_turns() == 2 and all(float(row[7]) > 0.25 for row in rows[1:])
+
+
+def test_servers_take_turns(project, repo, cli, tmp_path, cxx_and_make, monkeypatch):
+    monkeypatch.setattr(turns, "_LEAST_WORK_SECONDS", 0)
+    (tmp_path / "config.toml").write_text("[search]\nmax_launches = 6\n")
+    good = repo.commit("Start", kobold_files() | {"koboldcpp.py": script("")})
+    slower = ("PROMPT_SECONDS = 0.0005", "PROMPT_SECONDS = 0.001")
+    bad = repo.commit("Read prompts slowly", {"koboldcpp.py": script("", slower)})
+    ran = cli("compare", good, bad, "--repo", repo.path, "--model", llama_standin.model(tmp_path), "--json")
+    assert rounds_in_turns() and len(ran.target["metrics"]) == 2 and not ran.target["doubts"]
 
 
 UNFIT = {

@@ -94,7 +94,7 @@ class Turns:
         """
         workloads = [runner.workload for runner in runners]
         if all(self._is_suited(workload) and _needs_library(workload) for workload in workloads):
-            library = _library(workloads[0].target.shell)
+            library = compiled_library(workloads[0].target.shell)
             if library:
                 return partial(library.loaded_into, heap_offset=random.choice(_HEAP_OFFSETS))
         return unchanged
@@ -141,7 +141,9 @@ class Turns:
 
     def _launch(self, planned: Sequence[PlannedLaunch], adapt: AdaptShell) -> list[Launch]:
         workloads = [each.runner.workload for each in planned]
-        if any(_needs_library(workload) and not _library(workload.target.shell) for workload in workloads):
+        if any(
+            _needs_library(workload) and not compiled_library(workload.target.shell) for workload in workloads
+        ):
             raise _Unfit("that needs a C compiler")
         check = partial(_check_memory, workloads)
         check()
@@ -227,7 +229,7 @@ def _needs_library(workload: Workload) -> bool:
     return _timing(workload).clock is not Clock.OURS
 
 
-def _library(shell: Shell) -> Library | None:
+def compiled_library(shell: Shell) -> Library | None:
     """Return the library, which is compiled once. Without a compiler there is none."""
     compiler = TOOLS["cc"].command(shell)
     if compiler not in _libraries:
