@@ -43,9 +43,13 @@ FILES = kobold_files() | {
 
 
 @pytest.fixture
-def compare(repo, cli, tmp_path, tool, monkeypatch):
-    """Commits the files, and compares two targets there, so that each commit is built on its own."""
+def with_ccache(tool, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{Path(tool('ccache')).parent}")
+
+
+@pytest.fixture
+def compare(repo, cli, tmp_path, with_ccache):
+    """Commits the files, and compares two targets there, so that each commit is built on its own."""
     (tmp_path / "config.toml").write_text("[search]\nmax_launches = 4\n[targets.a]\n[targets.b]\n")
     words = [
         "--target",
@@ -128,3 +132,13 @@ def test_a_definition_that_is_not_understood_gives_a_whole_build(compare):
     compare(FILES | {"otherarch/sdcpp/images.c": hidden})
 
     assert have_code_for_images() == [True]
+
+
+@pytest.mark.slow
+def test_ends_that_differ_only_in_code_that_was_left_out_but_runs(repo, cli, tmp_path, with_ccache):
+    good = repo.commit("Start", FILES | {"adapter.c": ADAPTER.replace("EXTRA", "speech_cost()")})
+    bad = repo.commit("Slow down", {"otherarch/ttscpp/speech.c": SPEECH.replace("0", "200")})
+
+    ran = cli(good, bad, "--first", "--repo", repo.path, "--model", llama.model(tmp_path), "--json")
+
+    assert {tuple(finding["commits"]) for finding in ran.target["findings"]} == {(bad,)}

@@ -64,3 +64,25 @@ def test_old_defaults_are_pinned_too(bench_for):
     batch = "512" if host.IS_MACOS else "8"
     assert flags.items() >= {"-fa": "0", "-mmp": "1", "-ctk": "q4_0", "-b": batch}.items()
     assert flags.keys().isdisjoint({"-ctv", "-ub", "-dio"})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cxx_and_make")
+def test_the_search_upstream_goes_on_while_one_commit_explains_too_little(repo, cli, tmp_path):
+    llama.start(repo)
+    repo.git("branch", "upstream")
+    good = repo.commit("Fork", kobold_files(cost=100))
+    repo.git("checkout", "-q", "upstream")
+    larger = repo.commit("Rework", llama.speed(1000, 60))
+    smaller = repo.commit("Rework again", llama.speed(1000, 42))
+    repo.git("checkout", "-q", "main")
+    repo.git("merge", "-q", "--no-ff", "--no-commit", "upstream")
+    repo.commit("Merge upstream", kobold_files(cost=240))
+
+    ran = cli(
+        good, "main", "--metric", "tg32", "--repo", repo.path, "--model", llama.model(tmp_path), "--json"
+    )
+
+    (finding,) = ran.target["findings"]
+    assert finding["upstream"]["commits"] == [larger]
+    assert any(smaller[:9] in note for note in finding["notes"])
