@@ -111,7 +111,7 @@ extern "C" double timed() { return load(), test_prompt(1) * test_gen(1); }
 
 def work(*, is_moved):
     decode = WORK + "double decode() { return inlined() * moved(); }\n"
-    load = WORK + "double load() { return inlined(); }\n"
+    load = "\ufeff" + WORK + "double load() { return inlined(); }\n"
     return {"src/decode.cpp": decode + MOVED * (not is_moved), "common/common.cpp": load + MOVED * is_moved}
 
 

@@ -7,6 +7,7 @@ C++ and CUDA are read here without compiling them. A wrong answer only costs tim
 reports itself, and a symbol without one fails to link.
 """
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Mapping, Set
@@ -14,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from perfbisect.builds.source import MARK, BuildContext, Parts
+from perfbisect.builds.source import MARK, BuildContext
 from perfbisect.errors import Broken, FailureKind
 from perfbisect.machine.toolchain import TOOLS
 from perfbisect.options import BuildOptions
@@ -29,7 +30,8 @@ _LIBRARY = "libperfbisect-placeholders.so"
 LINKER_FLAGS = f"-Wl,--push-state,--no-as-needed,{_LIBRARY},--pop-state"
 
 _COMPILE_ERROR = re.compile(r"(:\d+|\(\d+\)): (fatal |catastrophic )?error")
-_BUILD_FILES = ("CMakeLists.txt", "*.cmake", "Makefile")
+_BUILD_FILES = ("CMakeLists.txt", ".cmake", "Makefile")  # by how their names end
+_NAMED_STEM = re.compile(r"(?<![\w.-])[\w.-]+(?=\.(?:c|cpp|cu|o)\b)")
 _IMPLEMENTED_HEADER = re.compile(r'^#define \w+_IMPLEMENTATION\s+#include "(.+?)"', re.MULTILINE)
 # These are the C library's, such as read, and the C++ library's. A file may have a namesake in a namespace.
 _STANDARD_SYMBOL = re.compile(r"[^_]*$|_Z(T[VIST])?N?K?S[tabsiod]")
@@ -81,25 +83,27 @@ class LeanBuild:
         self._folder = folder
         source = context.source
         self._kernels = KernelFiles.of(source) if backend in ("cuda", "hip") else KernelFiles({})
-        self._edits = dict(edits or {})
-        if backend == "cuda":
-            self._edits |= {path: partial(self._kernels.cut_down, path) for path in _cuda_files(source)}
+        names = _files_in(source)
+        cuda_files = [path for path in names if backend == "cuda" and path.endswith((".cu", ".cuh"))]
+        self._kernel_edits: Mapping[str, Edit] = {
+            path: partial(self._kernels.cut_down, path) for path in cuda_files
+        }
+        self.edits: Mapping[str, Edit] = {**(edits or {}), **self._kernel_edits}  # those that are still made
         self._host_files = set(host_files) - self._kernels.functions.keys()
-        paths = {*host_files, *self._kernels.functions, *self._edits}
+        paths = {*host_files, *self._kernels.functions, *self.edits}
         self._originals = {path: _read(source / path) for path in paths}
         self._definitions = Definitions({path: self._with_implementations(path) for path in host_files})
-        self._listed_stems = _stems_in_build_files(source)
+        self._listed_stems = _stems_in_build_files(source, names)
         self._written: dict[str, str | None] = dict(self._originals)  # None for a file that is deleted
         self.left_out: set[str] = set()
-        self.parts = Parts()  # those that the checkout holds when the caller is called
 
     def run(self, configure: Callable[[], None], compile_and_link: Callable[[], None]) -> bool:
         """Make the build. Return False if the checkout has to be built whole; it is then as it was."""
         parts = self._context.parts
-        if parts and not self._edits:
-            parts = replace(parts, edits_files=False)
-        while parts and (parts.edits_files or self._host_files or self._kernels.functions):
-            self._edit(parts)
+        if parts and not parts.edits_files:
+            self.edits = {}
+        while parts and (self.edits or self._host_files or self._kernels.functions):
+            self._edit(parts.compiled)
             self._write_placeholders({}, {})
             try:
                 configure()
@@ -107,15 +111,16 @@ class LeanBuild:
             except Broken as failure:
                 if failure.kind is FailureKind.TIME_LIMIT:
                     raise
-                if parts.edits_files:
-                    parts = replace(parts, edits_files=False)  # The edits may be what does not build.
+                if self.edits:
+                    # An edit may be what does not build. Those of kernels save the most, and so go last.
+                    self.edits = self._kernel_edits if self.edits != self._kernel_edits else {}
                     continue
                 if _is_link_failure(failure):
                     break
                 raise
             if not lacking:
                 shutil.copy(self._folder / _LIBRARY, self._context.keep)
-                parts.write(self._context.keep)
+                replace(parts, edits_files=bool(self.edits)).write(self._context.keep)
                 return True
             parts = replace(parts, compiled=parts.compiled | lacking)
         self.left_out = set()
@@ -156,20 +161,20 @@ class LeanBuild:
                 compile_and_link()
         return lacking
 
-    def _edit(self, parts: Parts) -> None:
+    def _edit(self, wanted: Set[str]) -> None:
         """Make the checkout hold only these parts."""
-        self.left_out = (self._host_files - parts.compiled) | self._kernels.left_out(parts.compiled)
-        self.parts = parts
-        self._write_all({path: self._wanted_text(path, parts) for path in self._originals})
+        self.left_out = (self._host_files - wanted) | self._kernels.left_out(wanted)
+        self._write_all({path: self._wanted_text(path, wanted) for path in self._originals})
 
-    def _wanted_text(self, path: str, parts: Parts) -> str | None:
+    def _wanted_text(self, path: str, wanted: Set[str]) -> str | None:
         text = self._originals[path]
         if path in self.left_out:
             # Even an empty file takes time, and nvcc seconds, so one that only a glob finds is deleted.
-            may_delete = parts.edits_files or path.endswith(".cu")
+            may_delete = self.edits or path.endswith(".cu")
             return None if may_delete and PurePosixPath(path).stem not in self._listed_stems else ""
-        if parts.edits_files and path in self._edits:
-            return self._edits[path](text, parts.compiled)
+        if path in self.edits:
+            # An edit puts lines first, and a byte order mark is allowed nowhere else.
+            return self.edits[path](text.removeprefix("\ufeff"), wanted)
         return text
 
     def _write_all(self, texts: Mapping[str, str | None]) -> None:
@@ -240,16 +245,21 @@ def _is_link_failure(failure: Broken) -> bool:
     return failure.kind is not FailureKind.TIME_LIMIT and not _COMPILE_ERROR.search(failure.log)
 
 
-def _cuda_files(source: Path) -> set[str]:
-    return {str(path.relative_to(source)) for path in source.rglob("*.cu*") if path.suffix in (".cu", ".cuh")}
+def _files_in(source: Path) -> list[str]:
+    """Return the paths of a checkout's files, within it."""
+    paths = []
+    for folder, _, names in os.walk(source):
+        start = f"{folder}/".removeprefix(f"{source}/")
+        paths += [start + name for name in names]
+    return paths
 
 
-def _stems_in_build_files(source: Path) -> set[str]:
+def _stems_in_build_files(source: Path, paths: Collection[str]) -> set[str]:
     """Return the stems of the source files and objects that the build's own files name."""
     stems: set[str] = set()
-    for pattern in _BUILD_FILES:
-        for path in source.rglob(pattern):
-            stems.update(re.findall(r"[\w.-]+(?=\.(?:c|cpp|cu|o)\b)", _read(path)))
+    for path in paths:
+        if path.endswith(_BUILD_FILES):
+            stems.update(_NAMED_STEM.findall(_read(source / path)))
     return stems
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 
 _DEFINITION = re.compile(
     r"^(?!static |using |typedef |namespace |(?:struct|class|enum) [\w :]+[{;])(?=\w)[^;(){}=\n]*?"
@@ -22,13 +23,10 @@ class Definitions:
         self._variables: dict[str, set[str]] = defaultdict(set)
         self._classes: dict[str, set[str]] = defaultdict(set)
         for path, text in texts.items():
-            namespaces = re.findall(r"^namespace ([\w:]+)", text, re.MULTILINE)
-            unindented = "\n".join(re.findall(r"^\w.*", text, re.MULTILINE))
-            for name, following in _DEFINITION.findall(_without_template_arguments(unindented)):
-                definitions = self._functions if following == "(" else self._variables
-                for full_name in [name, *(f"{namespace}::{name}" for namespace in namespaces)]:
-                    definitions[full_name].add(path)
-                    self._classes[full_name.rpartition("::")[0]].add(path)
+            for name, is_function in _defined_in(text):
+                definitions = self._functions if is_function else self._variables
+                definitions[name].add(path)
+                self._classes[name.rpartition("::")[0]].add(path)
 
     def of_code(self, demangled: str) -> set[str]:
         """Return the files that define this function or vtable."""
@@ -41,6 +39,18 @@ class Definitions:
         if symbol := _CLASS_SYMBOL.fullmatch(_without_template_arguments(demangled)):
             return set() if symbol[1] == "vtable" else self._classes[symbol[2]]
         return self._variables[_bare_name(demangled)]
+
+
+@lru_cache(maxsize=1024)  # Most files are the same from build to build.
+def _defined_in(text: str) -> frozenset[tuple[str, bool]]:
+    """Return each name that a file may define, and whether it is a function's."""
+    namespaces = set(re.findall(r"^namespace ([\w:]+)", text, re.MULTILINE))
+    unindented = "\n".join(re.findall(r"^\w.*", text, re.MULTILINE))
+    names = set()
+    for name, following in _DEFINITION.findall(_without_template_arguments(unindented)):
+        for full_name in [name, *(f"{namespace}::{name}" for namespace in namespaces)]:
+            names.add((full_name, following == "("))
+    return frozenset(names)
 
 
 def _without_template_arguments(text: str) -> str:

@@ -140,6 +140,7 @@ class CMakeBuild(BuildSource):
             # A whole build after a failed lean one has to clear them in CMake's cache.
             options = {name: "", **options}
             lean_options = {**options, name: f"{options[name]} {LINKER_FLAGS}"}
+            wanted = context.parts.compiled
             backend = self.target.backend
             optional = optional_files(context, files, self.tool, backend)
             untimed = untimed_files(context, files, self.tool)
@@ -147,7 +148,8 @@ class CMakeBuild(BuildSource):
 
             def configure() -> None:
                 ninja.configure(lean_options)
-                arrange_units(context, untimed - lean.parts.compiled if lean.parts.edits_files else set())
+                # Only an edited file reports that it is timed.
+                arrange_units(context, (untimed & lean.edits.keys()) - wanted)
 
             if lean.run(configure, ninja.compile_and_link):
                 return lean.left_out

@@ -23,9 +23,8 @@ _OPTIONAL_FOR_TOOL = {
     # It is linked with all of llama.cpp, and calls only ggml.
     OPS: r"(common|vendor|src)/.*|llama|unicode(-data)?",
 }
-# These CUDA files are for several GPUs and for experts. Their functions return values, unlike an operation's.
-_EXPERTS_KERNELS = "ggml/src/ggml-cuda/topk-moe.cu"
-_OPTIONAL_KERNELS = ("ggml/src/ggml-cuda/allreduce.cu", _EXPERTS_KERNELS)
+# Only several GPUs run this file. Its functions return values, so no kernel's placeholder can stand for them.
+_FOR_SEVERAL_GPUS = "ggml/src/ggml-cuda/allreduce.cu"
 # Beside a GPU these run only for layers that stay on the CPU, and then most of them do.
 _CPU_LAYERS = r"ggml/src/ggml-cpu/(amx/mmq|llamafile/sgemm|arch/\w+/repack|(un|bin)ary-ops)"
 
@@ -40,8 +39,8 @@ _WITH_ALL_ARCHITECTURES = r"src/llama-model"
 def optional_files(context: BuildContext, files: Collection[str], tool: str, backend: str) -> list[str]:
     """Return those of a tree's `files` that are compiled only if they turn out to run."""
     optional = _matching(files, f"{_OPTIONAL_FOR_ANY_TOOL}|{_OPTIONAL_FOR_TOOL.get(tool, '')}")
-    if backend == "cuda" and tool != OPS:
-        optional += [path for path in _OPTIONAL_KERNELS if path in files]
+    if backend == "cuda" and _FOR_SEVERAL_GPUS in files:
+        optional.append(_FOR_SEVERAL_GPUS)
     cpu_layers = _matching(files, _CPU_LAYERS)
     is_one_needed = context.parts and not context.parts.compiled.isdisjoint(cpu_layers)
     if backend == "cpu" or tool == OPS or is_one_needed:
@@ -67,8 +66,6 @@ def likely_parts(header: Header) -> set[str]:
     parts = {architecture_part(header.architecture), *likely_kernels(header)}
     for name in (header.architecture, header.architecture.replace("_", "-")):
         parts |= {f"src/models/{name}.cpp", f"src/models/{name}-iswa.cpp"}
-    if header.count("expert_count"):
-        parts.add(_EXPERTS_KERNELS)
     if header.text("tokenizer.ggml.model") == "gpt2":
         # Each launch passes such a vocabulary through this file, which is slow unless it is optimised.
         parts |= {"src/unicode.cpp", "unicode.cpp"}
