@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,10 @@ Program = frozenset[tuple[int, int]]  # each unit, with the version of its sourc
 
 DATA = json.loads(Path(__file__).with_name("build_costs.json").read_text())
 CORES = 16
-OVERHEAD_SECONDS = 12  # to check out, configure and link
-PASS_SECONDS = 4.5  # the same, in a folder that is configured
+# These are for checking out, configuring and linking. They are scaled to the machine of the units' times.
+PASS_SECONDS = (10.3, 4.4)  # The two passes of the ends.
+BUILD_SECONDS = 3.6  # A later build, the expert's too.
+SECONDS_FOR_ONE_MORE = 1.9  # Each further build beside it.
 LAUNCH_SECONDS = 1.3
 SIDE_BY_SIDE = 3
 EXPERT_LAUNCHES = 5
@@ -62,15 +65,17 @@ class Compiler:
     def build(self, *side_by_side: Program) -> None:
         new = frozenset().union(*side_by_side) - self.seen
         self.seen |= new
-        self.latest_seconds = OVERHEAD_SECONDS + on_all_cores([self.unit_seconds[unit] for unit, _ in new])
+        fixed = BUILD_SECONDS + SECONDS_FOR_ONE_MORE * (len(side_by_side) - 1)
+        self.latest_seconds = fixed + on_all_cores([self.unit_seconds[unit] for unit, _ in new])
         self.seconds += self.latest_seconds
 
-    def find_kernels(self, program: Program) -> None:
-        """Two passes, each with a launch. What they name is compiled with the ends."""
-        for number, overhead in enumerate((OVERHEAD_SECONDS, PASS_SECONDS)):
-            costs = [passes[number] for passes in PASSES.values()]
-            self.seconds += overhead + on_all_cores(costs) + LAUNCH_SECONDS
-        self.seen.update(item for item in program if not PASSES[item[0]][-1])
+    def build_ends(self, *ends: Program) -> None:
+        """Build both in two passes. A launch of each after the first names the kernels that it lacks."""
+        self.seen.update(*ends)
+        for number, fixed in enumerate(PASS_SECONDS):
+            self.latest_seconds = fixed + on_all_cores([PASSES[unit][number] for unit, _ in self.seen])
+            self.seconds += self.latest_seconds
+        self.seconds += len(ends) * LAUNCH_SECONDS
 
 
 def expert_seconds(good: int, bad: int, culprit: int) -> float:
@@ -122,6 +127,11 @@ def changed_units(commit: int) -> list[int]:
     return sorted(unit for unit, _ in LEAN[commit] - LEAN[commit - 1])
 
 
+class Spent(NamedTuple):
+    seconds: float
+    building: float
+
+
 class CostedLab(SimulatedLab):
     def __init__(self, history: LeanHistory, rng: np.random.Generator) -> None:
         super().__init__(history, noise.h200(rng, 2), rng)
@@ -131,7 +141,8 @@ class CostedLab(SimulatedLab):
 
     def build(self, variants: Sequence[Variant]) -> None:
         if not self._stored:
-            self._lean.compiler.find_kernels(LEAN[int(variants[0])])
+            self._stored = {LEAN[int(variant)] for variant in variants}
+            self._lean.compiler.build_ends(*self._stored)
         missing = {LEAN[int(variant)] for variant in variants} - self._stored
         if missing:
             self._lean.compiler.build(*missing)
@@ -139,11 +150,12 @@ class CostedLab(SimulatedLab):
         super().build(variants)
 
     @property
-    def seconds(self) -> float:
-        return self._lean.compiler.seconds + self._lean.seconds_guessing + self.launches * LAUNCH_SECONDS
+    def spent(self) -> Spent:
+        building = self._lean.compiler.seconds
+        return Spent(building + self._lean.seconds_guessing + self.launches * LAUNCH_SECONDS, building)
 
 
-def perfbisect_seconds(good: int, bad: int, culprit: int, rng: np.random.Generator) -> tuple[float, float]:
+def perfbisect_seconds(good: int, bad: int, culprit: int, rng: np.random.Generator) -> tuple[Spent, Spent]:
     """Return the time until the culprit is shown, and in all. One of two metrics takes the step."""
     costs = {str(index): np.array([STEP if index >= culprit else 0, 0.0]) for index in range(good, bad + 1)}
     pointed_at = culprit
@@ -151,26 +163,30 @@ def perfbisect_seconds(good: int, bad: int, culprit: int, rng: np.random.Generat
         pointed_at = rng.choice([index for index in range(good + 1, bad + 1) if changed_units(index)])
     history = LeanHistory(list(costs), costs, profiled_unit=int(rng.choice(changed_units(pointed_at))))
     lab = CostedLab(history, rng)
-    shown: list[float] = []
-    search(lab, history, history.line, Goal(), lambda _: shown.append(lab.seconds))
-    return min(shown, default=lab.seconds), lab.seconds
+    shown: list[Spent] = []
+    search(lab, history, history.line, Goal(), lambda _: shown.append(lab.spent))
+    return min(shown, default=lab.spent), lab.spent
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=200)
     cases = parser.parse_args().cases
-    print("| Commits | Expert, s | Culprit shown, s | Ratio | Whole run, s |\n|--:|--:|--:|--:|--:|")
+    print("| Commits | Expert, s | Culprit shown, s | Building, s | Ratio | Whole run, s |")
+    print("|--:|--:|--:|--:|--:|--:|")
     for commits in (32, 128, 500):
         rng = np.random.default_rng(commits)
-        times: list[tuple[float, float, float]] = []
+        times: list[tuple[float, ...]] = []
         while len(times) < cases:
             good = int(rng.integers(len(FULL) - commits))
             case = good, good + commits, good + 1 + int(rng.integers(commits))
             if LEAN[case[2]] != LEAN[case[2] - 1]:
-                times.append((expert_seconds(*case), *perfbisect_seconds(*case, rng)))
-        expert, shown, whole = map(statistics.mean, zip(*times, strict=True))
-        print(f"| {commits} | {expert:.0f} | {shown:.0f} | {expert / shown:.2f} | {whole:.0f} |")
+                until_shown, in_all = perfbisect_seconds(*case, rng)
+                times.append((expert_seconds(*case), *until_shown, in_all.seconds))
+        expert, shown, building, whole = map(statistics.mean, zip(*times, strict=True))
+        print(
+            f"| {commits} | {expert:.0f} | {shown:.0f} | {building:.0f} | {expert / shown:.2f} | {whole:.0f} |"
+        )
 
 
 if __name__ == "__main__":
