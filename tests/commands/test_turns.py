@@ -108,6 +108,7 @@ def project(repo, tool, monkeypatch):
     tool("cc")
     monkeypatch.setattr(TurnChoice, "turns_pay", lambda _: True)
     monkeypatch.setattr(other_work, "_LONGEST_BURST_SECONDS", 0)  # The other tests are no bursts.
+    monkeypatch.setattr(turns, "_TURN_SECONDS", 0.015)
     return Project(repo)
 
 
@@ -159,11 +160,26 @@ def test_servers_take_turns(project, repo, cli, tmp_path, cxx_and_make, monkeypa
     assert rounds_in_turns() and len(ran.target["metrics"]) == 2 and not ran.target["doubts"]
 
 
+def test_a_launch_that_hangs_in_turns_is_ended_and_counted(project, cli):
+    # One launch of the fourth round hangs.
+    is_chosen = f"[ $(cat {project.log} | wc -l) = 6 ] && mkdir $TMPDIR/hung"
+    command = f"if {is_chosen}; then while :; do :; done; fi; out/bench"
+    allowed = "take_turns = true\ntimeout = '3s'"
+    project.configure(
+        command, allowed=allowed, metric="wall_time = true", more="[search]\nmax_launches = 10\n"
+    )
+    project.add("1.0")
+    project.add("2.0")
+    ran = cli("compare", *project.commits, "--json")
+    assert "failures" in [doubt["kind"] for doubt in ran.target["doubts"]]
+
+
+LONG = "out/bench; out/bench; out/bench"  # It lasts for several turns, however late we wake.
 UNFIT = {
     "not allowed": {"settings": {"allowed": ""}},
     "wrapper": {"settings": {"more": "[targets.local]\nwrapper = ['env']\n"}},
-    "fails beside another": {"settings": {"command": "flock -n $TMPDIR/lock out/bench"}},
-    "static": {"flags": "-static"},
+    "fails beside another": {"settings": {"command": f'flock -n $TMPDIR/lock -c "{LONG}"'}},
+    "static": {"flags": "-static", "settings": {"command": LONG}},
     "clock of the kernel": {"figure": "really_took"},
     "memory": {},
 }

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
@@ -28,10 +27,7 @@ from perfbisect.workloads.timing import Clock, Timing
 from perfbisect.workloads.units import in_unit_of
 from perfbisect.workloads.workload import Value, Workload, wanted_resources
 
-# Each turn starts with cold caches, so it is as long as leaves a launch enough of them.
-_TURNS_A_LAUNCH = 20
-_SHORTEST_TURN_SECONDS = 0.02
-_LONGEST_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.05  # Each turn starts with cold caches. With 15 ms, that slows generation by a fifth.
 _LEAST_WORK_SECONDS = 0.25  # A launch that computes for less is over in a few turns.
 _SPARE_MEMORY = 0.1  # This part of the memory has to stay free.
 _HEAP_OFFSETS = range(24, 4096 + 24, 16)  # malloc makes these into each multiple of its alignment in a page.
@@ -75,7 +71,6 @@ class Turns:
         self._bursts = Bursts()
         self._are_given_up = False
         self._most_work = 0.0  # These are the CPU seconds of a launch.
-        self._launch_seconds = 0.0
         self._follow_our_clock: set[tuple[str, tuple[str, ...]]] = set()  # Identities, with the arguments.
 
     def note_round(self, stored: StoredRound, costs: Mapping[Variant, Costs]) -> None:
@@ -85,7 +80,6 @@ class Turns:
         self.have_worked |= conditions.in_turns
         if stored.launches:
             self._most_work = max(self._most_work, conditions.own_work / len(stored.launches))
-            self._launch_seconds = median(launch.seconds for launch in stored.launches)
 
     def heap_offset(self, runners: Sequence[Runner]) -> AdaptShell:
         """Return what gives each launch of one round the same random offset, where the library can be had.
@@ -148,10 +142,8 @@ class Turns:
         check = partial(_check_memory, workloads)
         check()
         hastened = [self._test_clock(each, adapt) for each in planned]
-        seconds = self._launch_seconds / _TURNS_A_LAUNCH
-        seconds = min(max(seconds, _SHORTEST_TURN_SECONDS), _LONGEST_TURN_SECONDS)
         jobs = [partial(_launch_in_turns, each, adapt) for each in planned]
-        launches = take_turns(jobs, seconds, self._bursts, check)
+        launches = take_turns(jobs, _TURN_SECONDS, self._bursts, check)
         for each, launch, values in zip(planned, launches, hastened, strict=True):
             if values is not None:
                 _check_response(each.runner.workload, launch, values)

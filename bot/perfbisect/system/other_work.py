@@ -47,14 +47,22 @@ class Bursts:
 
     def __init__(self) -> None:
         self._busy_since: float | None = None
+        self._was_crowded = False
         self._seconds_saved_up: float = _MOST_SECONDS_SAVED_UP
         self._last_wait_ended = time.monotonic()
 
+    def has_begun(self, threads: int) -> bool:
+        """Tell whether a running launch of so many threads has met a burst that is worth a wait."""
+        was_crowded = self._was_crowded
+        self._was_crowded = self._busy_since is None and _is_crowded(threads, running=threads)
+        return was_crowded and self._was_crowded  # One look may catch a thread of our own.
+
     def sit_out(self, threads: int, check: Callable[[], None]) -> None:
         """Wait until there are cores for so many threads. Nothing of ours may run. `check` may raise."""
+        self._was_crowded = False
         started = time.monotonic()
         saved_up = min(self._seconds_saved_up + started - self._last_wait_ended, _MOST_SECONDS_SAVED_UP)
-        while _is_crowded(threads):
+        while _is_crowded(threads, running=0):
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
             if time.monotonic() >= min(self._busy_since + _LONGEST_BURST_SECONDS, started + saved_up):
@@ -67,10 +75,11 @@ class Bursts:
         self._seconds_saved_up = saved_up - (self._last_wait_ended - started)
 
 
-def _is_crowded(threads: int) -> bool:
+def _is_crowded(threads: int, *, running: int) -> bool:
+    """Tell whether other work leaves too few cores for these threads, of which so many are running."""
     # The fourth field, such as 3/120, starts with the threads that are runnable right now. We are one.
     fields = host.read(Path("/proc/loadavg")).split()
     if len(fields) < 4:
         return False
-    others = int(fields[3].partition("/")[0]) - 1
+    others = int(fields[3].partition("/")[0]) - 1 - running
     return others > 0 and others + threads > (os.cpu_count() or 1)

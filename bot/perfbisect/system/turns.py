@@ -24,7 +24,7 @@ from perfbisect.system.turn import Setting, Turn
 T = TypeVar("T")
 
 _JITTER = (0.8, 1.2)  # Turns of one length could fall in step with periodic work.
-_ASLEEP_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.004
 # A process lacks the shared clock for a moment while it starts, so a few turns without it prove nothing.
 _MOST_TURNS_WITHOUT_CLOCK = 0.25
 
@@ -129,23 +129,24 @@ class SharedTurn(Turn):
     def is_ahead(self) -> bool:
         return any(other._stages_done < self._stages_done and not other.is_done for other in self._everyone)
 
-    def have_turn(self, seconds: float) -> None:
-        """Let it run for about so long, and stop it again."""
+    def have_turn(self, seconds: float, bursts: Bursts) -> float:
+        """Let it run for about so long, and stop it again. Return the time of which a burst deprived it."""
         self._go_on()
         deadline = time.perf_counter() + seconds
         computing: dict[int, int] = {}
         while not (self.is_done or computing or (self._family and self.is_ahead)):
-            left = deadline - time.perf_counter()
+            is_over = time.perf_counter() >= deadline or bursts.has_begun(self.most_threads)
             # A launch that sleeps keeps the turn, or its wait would pass unmeasured while it is stopped.
-            if left <= 0 and self._family:
+            if is_over and self._family:
                 computing = self._family.computing()
             if not computing:
-                self._changed.wait(max(left, _ASLEEP_POLL_SECONDS))
+                self._changed.wait(_POLL_SECONDS)
         self._stop()
         if computing:
             self.most_threads = max(self.most_threads, sum(computing.values()))
             self._stops += 1
             self._stops_without_clock += not all(map(has_shared_clock, computing))
+        return deadline - time.perf_counter() if computing else 0
 
     def _go_on(self) -> None:
         for setting in self._settings:
@@ -189,11 +190,12 @@ def take_turns(
         queue = deque(zip(turns, outcomes, strict=True))
         while queue:
             turn, outcome = queue.popleft()
-            if not turn.is_ahead:
+            left = seconds * random.uniform(*_JITTER)
+            while left > 0 and not turn.is_ahead:
                 check()
                 bursts.sit_out(max(each.most_threads for each in turns), check)
                 with changed:
-                    turn.have_turn(seconds * random.uniform(*_JITTER))
+                    left = turn.have_turn(left, bursts)
             if turn.is_done:
                 outcome.result()
             else:
