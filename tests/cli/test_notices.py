@@ -15,7 +15,7 @@ def test_a_replayed_verdict_says_when_it_was_measured(toy, cli):
 
 def test_fresh_goes_on_with_its_own_stopped_run_until_that_ends(toy, cli):
     toy.history(100, 50)
-    toy.configure("[search]\nmax_launches = 16\n")
+    toy.configure("[search]\nmax_launches = 8\n")
     runs = [cli(*toy.ends, "--fresh", "--json")]
     while runs[-1].target.get("stopped"):
         runs.append(cli(*toy.ends, "--fresh", "--json"))

@@ -5,8 +5,10 @@ A guess only chooses the probes, so a wrong one costs builds and cannot change t
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from heapq import nlargest
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -14,19 +16,17 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import Broken
 from perfbisect.git.history import patches_along
 from perfbisect.git.trees import Patches
-from perfbisect.lab.observations import Observations
 from perfbisect.lab.runner import Runner
 from perfbisect.profiles.choice import profiler_for
-from perfbisect.profiles.moved import function_name, sources, where_it_moved
-from perfbisect.profiles.profiler import NoProfiler
+from perfbisect.profiles.moved import function_name, sources
+from perfbisect.profiles.profiler import NoProfiler, Recording, only_waits, without_parameters
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Kernel
-from perfbisect.search.outcome import Shift
 from perfbisect.workloads.workload import RESOURCE_METRICS
 
 # The commits that change the function that moved share this score, and so do those that change its file, and
 # that file's folder.
 _SCORES = (1.0, 0.2, 0.1)
+_MOST_NAMES = 6
 
 
 class _Place(NamedTuple):
@@ -34,7 +34,7 @@ class _Place(NamedTuple):
 
     name: str
     path: str
-    share: float  # Of the change, whichever way it moved.
+    weight: float
 
 
 class Guesser:
@@ -45,14 +45,12 @@ class Guesser:
         runner: Runner,
         commits: CommitRange,
         patches: Patches,
-        seen: Observations,
         remember: Callable[[str, Callable[[], str]], str],
     ) -> None:
         self._runner = runner
         self._repository = commits.repository
         self._ends = commits.good, commits.bad
         self._patches = patches
-        self._seen = seen
         self._remember = remember
 
     def scores(
@@ -67,39 +65,43 @@ class Guesser:
             circles = _commits_near(place, {commit: changes[commit] for commit in scores}, patches)
             for score, commits in zip(_SCORES, circles, strict=True):
                 for commit in commits:
-                    scores[commit] += place.share * score / len(commits)
+                    scores[commit] += place.weight * score / len(commits)
         return list(scores.values())
 
     def _profile(self, metric: str) -> str:
-        """Return the places where the time moved, as JSON. There are none if no profile shows that."""
+        """Return the places where the time moved, as JSON. There are none if there is no profile."""
         try:
-            kernels = self._moved_kernels(metric)
+            moves = _moves(*(self._record(end, metric) for end in self._ends))
         except (Broken, NoProfiler):
-            kernels = []
+            moves = {}
         places = set()
         for end in self._ends:
             build = self._runner.builder.find(self._patches.tree(end))
             inputs = set(build.inputs) if isinstance(build, Build) else set()
-            found = sources(self._repository, end, [kernel.name for kernel in kernels], inputs)
-            for kernel in kernels:
-                if kernel.name in found:
-                    places.add(_Place(function_name(kernel.name), found[kernel.name].path, abs(kernel.share)))
+            for name, source in sources(self._repository, end, list(moves), inputs).items():
+                places.add(_Place(function_name(name), source.path, moves[name]))
         return json.dumps(sorted(places))
 
-    def _moved_kernels(self, metric: str) -> list[Kernel]:
+    def _record(self, end: str, metric: str) -> Recording:
+        if metric in RESOURCE_METRICS:
+            raise NoProfiler("a profile shows only the time of the work")
         workload = self._runner.workload
         profiler = profiler_for(workload.target.backend)
-        before, after = (self._seen.cost(metric, self._seen.usual(end, metric)) for end in self._ends)
-        gap = after - before
-        if metric in RESOURCE_METRICS or not gap:
-            return []
-        change = self._seen.change(metric, Shift(before, gap, gap, gap))
-        good, bad = (
-            self._runner.profile(self._patches.tree(end), profiler, metric, workload.alone(end, metric))
-            for end in self._ends
-        )
-        moved = where_it_moved(([good], [bad]), change, sampled=profiler.samples)
-        return moved.kernels if moved else []
+        return self._runner.profile(self._patches.tree(end), profiler, metric, workload.alone(end, metric))
+
+
+def _moves(before: Recording, after: Recording) -> dict[str, float]:
+    """Return the names whose time changed most, each with that change times its part of the name's time.
+
+    One launch of each is noisy, so a function that appeared counts for more than a large one that wavered.
+    """
+    seconds: dict[str, list[float]] = defaultdict(lambda: [0, 0])
+    for side, recording in enumerate((before, after)):
+        for name, amount in recording.seconds.items():
+            if not only_waits(name):
+                seconds[without_parameters(name)][side] += amount / (recording.work or 1)
+    moves = {name: (now - was) ** 2 / max(was, now) for name, (was, now) in seconds.items() if was != now}
+    return {name: moves[name] for name in nlargest(_MOST_NAMES, moves, key=moves.__getitem__)}
 
 
 def _commits_near(

@@ -43,7 +43,7 @@ class JournalLab:
         ends: Sequence[Variant] = (),
     ) -> None:
         self.seen = Observations()
-        guesser = Guesser(runner, commits, patches, self.seen, self.remember)
+        guesser = Guesser(runner, commits, patches, self.remember)
         self.history = GitHistory(commits, runner, patches, self.variant, self._builds_are_cheap, guesser)
         self.recheck = recheck
         self._ends = tuple(ends)

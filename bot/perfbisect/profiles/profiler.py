@@ -31,6 +31,11 @@ class NoProfiler(PerfbisectError):
     """This machine cannot profile the build. The message is a clause that says what it lacks."""
 
 
+def only_waits(name: str) -> bool:
+    """Return whether a thread spins in this function, so that its time says nothing of its own code."""
+    return bool(_SPINNING.fullmatch(name))
+
+
 def without_parameters(name: str) -> str:
     """Return the name of a kernel or function without its template parameters."""
     return name.partition("<")[0]
@@ -57,7 +62,7 @@ class Trace:
         edges, edge_indices = np.unique(np.concatenate([start, end]), return_inverse=True)
         first_edge, last_edge = np.split(edge_indices, 2)
         unclaimed = np.diff(edges)
-        is_spinning = np.array([bool(_SPINNING.fullmatch(each)) for each in names], bool)[name]
+        is_spinning = np.array([only_waits(each) for each in names], bool)[name]
         seconds = np.zeros(len(start))
         for rows in (~is_spinning, is_spinning):
             weights = rows.astype(float)

@@ -203,11 +203,14 @@ class Assessment:
         return found
 
     def lone_builds(self) -> list[tuple[int, int, int]]:
-        """Return each position that seems to have a step on both sides, between its two neighbours."""
+        """Return each position that seems to have a step on both sides, between its two neighbours.
+
+        The steps may be in different metrics, since a change of the machine's state can fool just one.
+        """
         found = []
         for group in self._groups:
-            has_step = group.belief.chance > 1 / 2
-            for place in np.flatnonzero((has_step[:, :-1] & has_step[:, 1:]).any(axis=0)):
+            has_step = (group.belief.chance > 1 / 2).any(axis=0)
+            for place in np.flatnonzero(has_step[:-1] & has_step[1:]):
                 found.append((*group.spans[place], group.spans[place + 1][1]))
         return found
 

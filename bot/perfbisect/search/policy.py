@@ -200,7 +200,7 @@ def _vague_neighbours(assessment: Assessment, span: Bounds, metric: int) -> list
         commit = assessment.line[position]
         if not (evidence.fit.has(commit)[metric] and evidence.works(commit)):
             continue
-        rounds = evidence.records.count(commit, assessment.line[span[1]])
+        rounds = evidence.records.count(commit)
         is_imprecise = (
             errors[evidence.fit.columns[commit]] > needed + evidence.records.rounding_of(commit)[metric]
         )
