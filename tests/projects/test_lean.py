@@ -149,6 +149,39 @@ def test_only_the_instances_that_run_are_compiled_and_a_new_one_is_noticed(repo,
     assert ran.err.count("adding code") == 2 and "lacks" not in ran.out
 
 
+# Like cuBLAS, it follows addresses that a kernel has worked out. Like a router, it checks another's result.
+NEEDS_RESULTS = """#include <stdlib.h>
+#include "fattn.cuh"
+int ran;
+static __global__ void address(int ** addresses) {
+    *addresses = &ran;
+}
+template <int id>
+static __global__ void route(int * expert) {
+    *expert = ++compiled_kernel<id>;
+}
+extern "C" void compute(int) {
+    int * volatile addresses[] = {0};
+    address((int **) addresses);
+    ++*addresses[0];
+    int expert = 0;
+    route<7>(&expert);
+    if (!expert) abort();
+    mul_mat_q_case<GGML_TYPE_Q8_0>(1);
+}
+"""
+
+
+def test_a_launch_that_needs_a_kernels_results_leaves_no_end_to_be_completed_alone(repo, run, gpu):
+    gpu(launches=4)
+    files = kernels.files() | {f"{kernels.FOLDER}/ggml-cuda.cu": NEEDS_RESULTS}
+    good = repo.commit("Start", llama.files() | files)
+    ran = run("compare", good, repo.commit("Slow", llama.speed(1000, 70)))
+    assert ran.target["metrics"]
+    assert compiled() == {"7 801"}
+    assert "adding code" not in ran.err
+
+
 @pytest.mark.parametrize("words", [["--full-builds"], ["--metric", "peak_ram"]])
 def test_full_builds_on_request_and_for_memory(repo, run, gpu, words):
     gpu(launches=2)

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.keys import KEY_VERSION, ExternalInputs
@@ -243,7 +243,7 @@ class Runner:
                 self._complete(build, held, lacked)
             elif unsure:
                 with self.progress.spending("building"), self.lock.hold(measuring=False):
-                    unsure = [each for each in unsure if not _are_only_kernels(each._find_lacked(build))]
+                    unsure = [each for each in unsure if each._find_lacked(build).may_hide_more]
             else:
                 return
 
@@ -269,25 +269,27 @@ class Runner:
                 if not isinstance(build, Build):
                     continue
                 lacked = self._find_lacked(build)
-                if lacked:
+                if lacked.parts:
                     self.builder.discard(build)
-                if not _are_only_kernels(lacked):
+                if lacked.may_hide_more:
                     unsure.append(tree)
             if not unsure:
                 return
 
-    def _find_lacked(self, build: Build) -> set[str]:
+    def _find_lacked(self, build: Build) -> "_Lacked":
         """Return the parts that one unmeasured launch lacks, and note them as needed."""
         self.progress.say("finding the kernels that run")
         lacked: set[str] = set()
         # One repetition at the same sizes runs the same kernels.
         smaller = self.workload.smaller(build.commit, 1)
         workload = smaller.workload if smaller else self.workload
+        has_failed = True
         with suppress(Broken), self._ready_to_launch(build, lacked) as (ready, shell):
             workload.launch(ready, shell, self._time_limit)
+            has_failed = False
         self._needed.add(lacked)
         held = Parts.read(build.folder)
-        return lacked - held.compiled if held else lacked
+        return _Lacked(lacked - held.compiled if held else lacked, has_failed)
 
     def _build(self, commits: Mapping[str, str]) -> None:
         names = ", ".join(self.progress.name_of(tree, commit) for tree, commit in commits.items())
@@ -374,6 +376,13 @@ class _NeededParts:
         write_own(self._file, "\n".join(sorted(self.parts().compiled | more)).encode())
 
 
-def _are_only_kernels(lacked: Set[str]) -> bool:
-    """Return whether adding these will do. Unlike a file, a kernel can need no further part."""
-    return all(is_kernel(part) for part in lacked)
+class _Lacked(NamedTuple):
+    """The parts that one launch lacked."""
+
+    parts: Set[str]
+    launch_failed: bool
+
+    @property
+    def may_hide_more(self) -> bool:
+        """A file may need further parts. A kernel cannot, but a launch may end early without it."""
+        return any(self.launch_failed or not is_kernel(part) for part in self.parts)

@@ -192,6 +192,8 @@ def _instantiated_by(macro: str, macros: Mapping[str, str]) -> str | None:
 _KERNEL = re.compile(
     r"^( *)(?=[^\s/#])[^\n/]*\b__global__\b[^{;]*\{(?= *(?://.*)?$)(?s:(?P<body>.*?))^\1\}", re.MULTILINE
 )
+# Such a kernel may work out addresses for cuBLAS, which would then crash before any placeholder is heard of.
+_POINTER_TO_POINTERS = re.compile(r"\* ?\*")
 _LAUNCHER = re.compile(r"^template\s*<[^{};]*?>\s*(?:static\s+)?void\s+(\w+)\s*\(", re.MULTILINE)
 _FUNCTION_END = re.compile(r"(?<=\n\})")
 # An instance goes by its name and template arguments, so that it stays the same when its parameters change.
@@ -229,6 +231,8 @@ static __device__ __attribute__((noinline, unused)) void perfbisect_kernel(unsig
 
 def _with_body_if_wanted(kernel: re.Match[str]) -> str:
     body_start = kernel.start("body") - kernel.start()
+    if _POINTER_TO_POINTERS.search(kernel[0][:body_start]):
+        return kernel[0]
     return f"{kernel[0][:body_start]} PERFBISECT_IF_WANTED {{{kernel[0][body_start:]}}}"
 
 
