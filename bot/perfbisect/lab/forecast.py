@@ -59,14 +59,16 @@ def launches_left(stage: Stage, candidates: int, launched: int = 0) -> float:
     return max(in_this_stage * effort - launched, at_least) + later * effort
 
 
-def next_build_seconds(so_far: Sequence[float]) -> float:
+def next_build_seconds(so_far: Sequence[float], *, are_lean: bool) -> float:
     """Return how long the next build is likely to take, from the times of this run's builds."""
     if len(so_far) < 2:
         return sum(so_far)
     if len(so_far) > 2:
         return fmean(so_far[2:][-4:])
-    # A cache is likely to help the third build as much again as it helped the second.
     first, second = so_far
+    if are_lean:
+        return second * _LEAST_BUILD_SHARE  # The ends were built at once, so each has the time of both.
+    # A cache is likely to help the third build as much again as it helped the second.
     return second * min(max(second / first, _LEAST_BUILD_SHARE), 1)
 
 

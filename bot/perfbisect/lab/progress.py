@@ -40,7 +40,7 @@ class TargetProgress:
         self._launches_before_search = 0  # Those may be of another workload, so they forecast nothing.
         self._is_on_cheaper_workload = False
         self._build_count: int | None = None
-        self._build_seconds: list[float] = []
+        self._next_build_seconds = 0.0
         self._doing = ""
         self._is_building = False
         self._is_downloading = False
@@ -127,10 +127,11 @@ class TargetProgress:
         recent = self._journal.finished_builds(settings_key)[-_RECENT_BUILDS:]
         return median(build.seconds for build in recent) if recent else math.inf
 
-    def note_builds(self, settings_key: str) -> None:
+    def note_builds(self, settings_key: str, *, are_lean: bool) -> None:
         """Take in the builds that have just been made."""
         builds = self._journal.finished_builds(settings_key)
-        self._build_seconds = [build.seconds for build in builds if build.target_run_id == self.target_run_id]
+        seconds = [build.seconds for build in builds if build.target_run_id == self.target_run_id]
+        self._next_build_seconds = next_build_seconds(seconds, are_lean=are_lean)
         self._build_count = None
 
     def tally(self, kind: str, name: str, amount: float) -> None:
@@ -187,4 +188,4 @@ class TargetProgress:
         if self._is_building:
             builds = max(builds, 1)
         seconds_per_launch = fmean(timed[-_RECENT_LAUNCHES:])
-        return builds * next_build_seconds(self._build_seconds) + launches * seconds_per_launch
+        return builds * self._next_build_seconds + launches * seconds_per_launch

@@ -327,7 +327,7 @@ class Runner:
 
     def _compile(self, commits: Mapping[str, str], parts: Parts | None, *, anew: bool) -> None:
         self.builder.compile(commits, parts, self.progress.target_run_id, anew=anew)
-        self.progress.note_builds(self.builder.settings_key)
+        self.progress.note_builds(self.builder.settings_key, are_lean=self.builder.source.lean)
 
 
 def completing(launches: Callable[[], T]) -> T:
