@@ -10,9 +10,9 @@ probe that was launched alone, are compared as they read, with the spread of the
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ LEAST_MISFIT = 1e-4  # A launch that is off by less is no stall, even if all oth
 STATE_PRECISION = 1e-6
 LEVEL_PRECISION = 1e-12  # Keeps a build without a reading solvable.
 METRICS_AT_ONCE = 64  # Bounds the memory.
+FITS_KEPT = 16
 LEAST_STATE_SPREAD = 0.0125  # A few rounds in a row do not show how far the machine strays in minutes.
 WEIGHT_BEFORE_TURNS = 1 / 16  # Where turns are kept, a plain round is mostly several times as noisy.
 LEAST_ROUNDS_IN_TURNS = 2  # They give the noise alone, so fewer will not do.
@@ -243,7 +244,14 @@ def fit_all(records: Records, kind: RoundKind = "any") -> Fit:
 
 
 def fit_together(records: Records, variants: Sequence[Variant], kind: RoundKind = "any") -> Fit:
-    """Fit only the rounds that launched all of these."""
+    """Fit only the rounds that launched all of these. Most actions add none, so the latest fits are kept."""
+    programs = tuple(map(records.program, variants))
+    version = programs, records.count(*variants, kind=kind), len(records.metrics), records.is_taking_turns
+    return _fit_together(records, tuple(variants), kind, version)
+
+
+@lru_cache(maxsize=FITS_KEPT)
+def _fit_together(records: Records, variants: Sequence[Variant], kind: RoundKind, _version: Hashable) -> Fit:
     columns = {variant: column for column, variant in enumerate(variants)}
     before_turns = ~records.in_turns(variants, kind) & records.is_taking_turns
     return Fit(list(records.metrics), columns, records.table_of(variants, kind), before_turns)
