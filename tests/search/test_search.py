@@ -92,6 +92,20 @@ def test_a_stalled_probe_costs_no_build_where_builds_are_dear():
     assert builds[600] <= 9 < builds[1]
 
 
+@pytest.mark.parametrize(("lasting_part", "state"), [(0, -0.3), (0.1, 0)])
+def test_a_revert_that_only_seems_faster_keeps_no_fixed_commit_blamed(lasting_part, state):
+    class Quickening(SimulatedLab):
+        def read(self, variant, shortcut=None):
+            shift = state if any("without" in each for each in self.built) else 0
+            costs = super().read(variant, shortcut)
+            gain = lasting_part if variant == "c100 without c20" else 0
+            return {metric: cost + shift - gain for metric, cost in costs.items()}
+
+    case = case_with({20: 1.0, 60: -1.0, 70: 1.0})
+    case.history.fixed_at["c20"] = "c60"
+    assert named(run(lab_for(case, 0.003, kind=Quickening))) == ["c70"]
+
+
 def test_first_stops_at_one_commit_and_the_search_can_go_on():
     lab = lab_for(case_with({20: 0.3, 70: 0.1}))
     outcome = run(lab, first=True)

@@ -16,9 +16,6 @@ from perfbisect.projects.project import Merged, Project, Upstream
 from perfbisect.result import Finding, TargetResult
 from perfbisect.search.outcome import Goal
 
-# A commit that makes this much of the gap between the merged ends leaves too little to look for.
-_MOST_OF_THE_GAP = 0.8
-
 
 class _Trail(NamedTuple):
     """A finding, with the upstream commits that it brought in."""
@@ -76,22 +73,11 @@ def _search(
     log_name = f"upstream-{culprit.sha[:9]}"
     if number > 1:
         log_name += f"-{number}"
-    search = partial(search_line, run, runner, commits, topic=["upstream", culprit.sha], log_name=log_name)
-    found = search(goal=replace(goal, first=True))
-    if found.findings and not goal.first and not all(_explains(found, trail) for trail in trails):
-        found = search(goal=goal)
+    found = search_line(run, runner, commits, goal, ["upstream", culprit.sha], log_name)
     for trail in trails:
         _add_to_finding(trail, found, project.kind, len(line) - 1)
     found.findings = [trail.finding.upstream for trail in trails if trail.finding.upstream]
     return culprits_of(runner, commits, found, goal)
-
-
-def _explains(found: TargetResult, trail: _Trail) -> bool:
-    """Return whether one commit makes most of the trail's change, and no later one may have undone that."""
-    return any(
-        step.metric == trail.merged.metric and step.share >= _MOST_OF_THE_GAP and not step.unmeasured_rewrites
-        for step in found.findings
-    )
 
 
 def _add_to_finding(trail: _Trail, found: TargetResult, kind: str, commit_count: int) -> None:

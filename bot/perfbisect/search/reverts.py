@@ -13,6 +13,7 @@ from perfbisect.search.records import Bounds, Variant
 
 NOTHING = 0.25  # Of a step. A revert that recovers less recovers nothing.
 SURELY_UNDER = 0.6  # Of a step. It must also be sure that the revert recovers less than this.
+MOST_OF_A_STEP = 0.75  # A revert that shows this much of an obvious step at once needs no more rounds.
 LEAST_ROUNDS = 5  # In fewer, two stalls look like a step.
 MOST_ROUNDS = 120
 
@@ -66,18 +67,17 @@ def _measure(
         return Revert(withdrawn=range(len(records.metrics)))
     rounds = records.count(reverted, bad)
     more = Revert(_more_rounds([reverted, bad], rounds))
-    # No stall makes a build faster, so one launch can show that an obvious slowdown is gone.
+    # A cost in seconds is a smaller part of a bad end that has slowed further.
+    since = np.abs(evidence.change(culprit, bad).change)
+    expected = evidence.change(before, culprit).change * np.exp(-since)
     if evidence.goal.find == "slower" and evidence.is_obvious(before, culprit)[metric]:
-        if not records.count(reverted):
-            return Revert(LaunchAction([reverted]))
-        if not rounds and evidence.is_obvious(reverted, bad)[metric]:
+        if not rounds:
+            return Revert(LaunchAction([reverted, bad]))
+        if _least_gain(evidence, reverted, bad, metric) > MOST_OF_A_STEP * expected[metric]:
             return Revert()
     if rounds < LEAST_ROUNDS:
         return more
 
-    # A cost in seconds is a smaller part of a bad end that has slowed further.
-    since = np.abs(evidence.change(culprit, bad).change)
-    expected = evidence.change(before, culprit).change * np.exp(-since)
     rounding = records.rounding_of(reverted, bad)
     gain = evidence.change(reverted, bad)
     is_nothing = (gain.change < NOTHING * expected) & (gain.high(Z_SURE) + rounding < SURELY_UNDER * expected)
@@ -85,6 +85,15 @@ def _measure(
         return Revert(withdrawn=np.flatnonzero(is_nothing).tolist())
     is_something = gain.low(Z_SURE) + rounding > NOTHING * expected
     return Revert() if is_something[metric] or rounds >= MOST_ROUNDS else more
+
+
+def _least_gain(evidence: Evidence, reverted: Variant, bad: Variant, metric: int) -> float:
+    """Return what the revert's worst launch gains on the bad end's best, among them the one beside it.
+
+    So neither a stall nor a machine that has become faster can fake a gain.
+    """
+    records = evidence.records
+    return float(np.nanmin(records.table_of([bad])[metric]) - records.table_of([reverted])[metric].max())
 
 
 def _look_behind(
