@@ -184,9 +184,8 @@ def main() -> None:
                 until_shown, in_all = perfbisect_seconds(*case, rng)
                 times.append((expert_seconds(*case), *until_shown, in_all.seconds))
         expert, shown, building, whole = map(statistics.mean, zip(*times, strict=True))
-        print(
-            f"| {commits} | {expert:.0f} | {shown:.0f} | {building:.0f} | {expert / shown:.2f} | {whole:.0f} |"
-        )
+        ratio = expert / shown
+        print(f"| {commits} | {expert:.0f} | {shown:.0f} | {building:.0f} | {ratio:.2f} | {whole:.0f} |")
 
 
 if __name__ == "__main__":
