@@ -209,7 +209,7 @@ class Assessment:
         """
         found = []
         for group in self._groups:
-            has_step = (group.belief.chance > 1 / 2).any(axis=0)
+            has_step = group.belief.chance.max(axis=0) > 1 / 2
             for place in np.flatnonzero(has_step[:-1] & has_step[1:]):
                 found.append((*group.spans[place], group.spans[place + 1][1]))
         return found
