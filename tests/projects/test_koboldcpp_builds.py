@@ -51,7 +51,7 @@ def with_ccache(tool, monkeypatch):
 def compare(repo, cli, tmp_path, with_ccache):
     """Commits the files, and compares two targets there, so that each commit is built on its own."""
     # Two rounds give a figure. A round that starts over for a completed build uses up launches too.
-    (tmp_path / "config.toml").write_text("[search]\nmax_launches = 8\n[targets.a]\n[targets.b]\n")
+    (tmp_path / "config.toml").write_text("[search]\nmax_launches = 6\n[targets.a]\n[targets.b]\n")
     words = [
         "--target",
         "a",
