@@ -13,7 +13,7 @@ from perfbisect.search.records import Bounds, Variant
 
 NOTHING = 0.25  # Of a step. A revert that recovers less recovers nothing.
 SURELY_UNDER = 0.6  # Of a step. It must also be sure that the revert recovers less than this.
-MOST_OF_A_STEP = 0.75  # A revert that shows this much of an obvious step at once needs no more rounds.
+GAIN_AT_ONCE = 0.75  # A revert that shows this much of an obvious step at once needs no more rounds.
 LEAST_ROUNDS = 5  # In fewer, two stalls look like a step.
 MOST_ROUNDS = 120
 
@@ -73,7 +73,7 @@ def _measure(
     if evidence.goal.find == "slower" and evidence.is_obvious(before, culprit)[metric]:
         if not rounds:
             return Revert(LaunchAction([reverted, bad]))
-        if _least_gain(evidence, reverted, bad, metric) > MOST_OF_A_STEP * expected[metric]:
+        if _least_gain(evidence, reverted, bad, metric) > GAIN_AT_ONCE * expected[metric]:
             return Revert()
     if rounds < LEAST_ROUNDS:
         return more

@@ -15,6 +15,7 @@ import numpy as np
 
 from perfbisect.lab.lab import JournalLab
 from perfbisect.result import WentOn
+from perfbisect.search.assessment import WORTH_OF_FINDING
 from perfbisect.search.fit import Z_LIKELY, Z_REPORTED, Estimate
 from perfbisect.search.outcome import Goal, Shift
 from perfbisect.search.records import Purpose, Records, Variant
@@ -26,7 +27,6 @@ _MOST_PAIRS_OF_THE_ENDS = 3
 _PAIRS_TO_STAND_ALONE = 3  # So many know their own noise, which may be far less than that of tiny launches.
 _MOST_BORROWED_FREEDOM = 12  # However often it was launched, the cheaper workload is another one.
 _LEAST_NOISE = 0.25  # Of min_effect, for a pair.
-_WORTH_FINDING = 1 / 6  # Of the largest step, as in the search.
 
 
 class _Noise(NamedTuple):
@@ -153,7 +153,7 @@ class FullSize:
             leftovers[metric] = _Leftover(
                 size=gap.change - sum(sizes),
                 margin=math.hypot(*(each.margin(Z_REPORTED) for each in (gap, *parts))),
-                worth_finding=max(least, _WORTH_FINDING * max(sizes, default=0)),
+                worth_finding=max(least, WORTH_OF_FINDING * max(sizes, default=0)),
             )
         return leftovers
 
