@@ -1,10 +1,12 @@
 """The timed graphs of ggml's Vulkan log are the same whenever its lines arrive."""
 
 import random
+import sys
 
 import pytest
 
-from perfbisect.profiles.vulkan import read_log
+from perfbisect.profiles.vulkan import TimingLog, read_log
+from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Timed
 
 
@@ -68,3 +70,19 @@ def test_a_later_wave_of_short_prompts_is_not_the_timed_one():
     trace = read_log([(arrival, text.encode()) for arrival, text in enumerate(log)])
     calls = trace.by_name(trace.count, trace.within(Timed(1, 128, over_by=1.5), "pp64"))
     assert "TIMED" in calls and "ROPE" not in calls
+
+
+def test_other_output_that_comes_amid_a_graph_does_not_cut_it(tmp_path):
+    program = f"""
+import sys, time
+for line in {timed(1)!r}.splitlines():
+    for text, stream in (line, sys.stderr), ("[", sys.stdout):
+        print(text, file=stream, flush=True)
+        time.sleep(0.01)
+"""
+
+    def launch(shell):
+        return shell.run([sys.executable, "-c", program], tmp_path, timeout=60)
+
+    _, trace = TimingLog(Shell(), tmp_path).trace(None, launch, Shell())
+    assert list(trace.count) == [7, 9, 1]

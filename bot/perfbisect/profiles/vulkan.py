@@ -7,7 +7,7 @@ import math
 import re
 import time
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
@@ -68,10 +68,15 @@ class TimingLog(Profiler):
     name = ProfilerName.VULKAN_LOG
 
     def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
-        chunks: list[tuple[float, bytes]] = []
+        # The streams stay apart, or a line of one could land inside a graph of the other.
+        streams: dict[str, list[tuple[float, bytes]]] = defaultdict(list)
+
+        def note_chunk(stream: str, chunk: bytes) -> None:
+            streams[stream].append((time.monotonic(), chunk))
+
         logging = shell.with_variables(GGML_VK_PERF_LOGGER="1", GGML_VK_PERF_LOGGER_FREQUENCY="1")
-        reading = launch(replace(logging, on_chunk=lambda chunk: chunks.append((time.monotonic(), chunk))))
-        return reading, read_log(chunks)
+        reading = launch(replace(logging, on_chunk=note_chunk))
+        return reading, read_log([*streams["stdout"], *streams["stderr"]])
 
 
 def read_log(chunks: Sequence[tuple[float, bytes]]) -> GraphTrace:

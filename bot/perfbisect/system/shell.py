@@ -113,8 +113,8 @@ class Shell:
     on_lines: Callable[[str], None] | None = None
     # Commands do not get these variables.
     unset: Collection[str] = ()
-    # This gets what a command prints at once, on another thread.
-    on_chunk: Callable[[bytes], None] | None = None
+    # This gets what a command prints at once, on another thread, after the name of the stream.
+    on_chunk: Callable[[str, bytes], None] | None = None
     # A command that has done its work may go on for these seconds, before it is killed.
     linger: float = 0
     # Commands share the machine as this says, and are timed by its clock.
@@ -227,8 +227,8 @@ class Process:
         self.started = self.turn.clock()
         self._ended_at = self.started
         self._lines_sent_at = time.perf_counter()
-        self._stdout = _Output(shell.on_chunk)
-        self._stderr = _Output(shell.on_chunk)
+        self._stdout = _Output("stdout", shell.on_chunk)
+        self._stderr = _Output("stderr", shell.on_chunk)
         self._outputs = (self._stdout, self._stderr)
         try:
             self._child = native.start(
@@ -316,7 +316,8 @@ class _Output:
     to `> /dev/stdout`, which empties it. Nothing blocks on the pipe, which a child may hold open for ever.
     """
 
-    def __init__(self, on_chunk: Callable[[bytes], None] | None) -> None:
+    def __init__(self, name: str, on_chunk: Callable[[str, bytes], None] | None) -> None:
+        self._name = name
         self._read_end, self.write_end = native.pipe()
         self._on_chunk = on_chunk
         self._lock = threading.Lock()
@@ -378,7 +379,7 @@ class _Output:
                     break
                 self._content += chunk
                 if self._on_chunk:
-                    self._on_chunk(chunk)
+                    self._on_chunk(self._name, chunk)
             return self.size - size_before
 
 
