@@ -9,6 +9,7 @@ from pathlib import Path
 import cmake
 import pytest
 
+from perfbisect.system import other_work
 from perfbisect.workloads.server import Server
 from tests.support.ggufs import small_shapes  # noqa: F401
 from tests.support.repos import Repo
@@ -62,6 +63,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", os.devnull)  # or a developer's GPU would become the target
     monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setattr(other_work, "_LONGEST_BURST_SECONDS", 0)  # the other tests are not worth waiting for
     for name in list(os.environ):
         if name.startswith(("GITHUB_", "GH_")):
             monkeypatch.delenv(name)

@@ -13,7 +13,7 @@ import pytest
 
 from perfbisect.lab import turns
 from perfbisect.lab.turn_choice import TurnChoice
-from perfbisect.system import host, other_work
+from perfbisect.system import host
 from tests.support import llama_standin
 from tests.support.kobold_standin import kobold_files, script
 from tests.support.toy import lives, wait_for
@@ -107,7 +107,6 @@ class Project:
 def project(repo, tool, monkeypatch):
     tool("cc")
     monkeypatch.setattr(TurnChoice, "turns_pay", lambda _: True)
-    monkeypatch.setattr(other_work, "_LONGEST_BURST_SECONDS", 0)  # The other tests are no bursts.
     monkeypatch.setattr(turns, "_TURN_SECONDS", 0.015)
     return Project(repo)
 
@@ -214,7 +213,9 @@ def test_no_stopped_process_outlives_the_run(project, ending):
     # The launches of the second round take turns. They never end, and one child leaves the session.
     forever = 'setsid sh -c "while :; do :; done" & while :; do :; done'
     project.configure(
-        f"[ $(cat {project.log} | wc -l) -lt 2 ] || {{ {forever}; }}; out/bench", metric="wall_time = true"
+        f"[ $(cat {project.log} | wc -l) -lt 2 ] || {{ {forever}; }}; out/bench",
+        allowed="take_turns = true\ntimeout = '10m'",
+        metric="wall_time = true",
     )
     project.add("1.0")
     project.add("2.0")

@@ -36,6 +36,8 @@ _HEAP_OFFSETS = range(24, 4096 + 24, 16)  # malloc makes these into each multipl
 _TEST_PACE = 16
 _LEAST_RESPONSE = math.log(5)
 
+_CAUSE = "The machine was busy or unsteady"
+
 _libraries: dict[str, Library | None] = {}  # The keys are compilers.
 
 
@@ -107,13 +109,13 @@ class Turns:
             self._give_up(str(unfit))
             return None
         self._progress.notice(
-            "The machine was busy, so launches took turns, and their speeds leave out the time in between."
+            f"{_CAUSE}, so launches took turns. Their speeds leave out the time in between."
         )
         return launches
 
     def _give_up(self, reason: str) -> None:
         self._are_given_up = True
-        self._progress.notice(f"The machine was busy, but launches could not take turns: {reason}.")
+        self._progress.notice(f"{_CAUSE}, but launches could not take turns: {reason}.")
 
     def _is_suited(self, workload: Workload) -> bool:
         target = workload.target
@@ -172,7 +174,7 @@ def _launch_in_turns(planned: PlannedLaunch, adapt: AdaptShell, turn: SharedTurn
     workload = planned.runner.workload
     end_of_test = _timing(workload).end_of_test
 
-    def count_tests(output: bytes) -> None:
+    def count_tests(_stream: str, output: bytes) -> None:
         for _ in range(output.count(end_of_test) if end_of_test else 0):
             turn.finish_stage()
 

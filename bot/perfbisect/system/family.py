@@ -1,5 +1,6 @@
 """Stops and continues all the processes of a launch, and ends them if perfbisect dies. Linux only."""
 
+import math
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from perfbisect.system.processes import mark_of
 
 _STOPPING_SECONDS = 2  # A thread stops once it gets a core, unless the kernel is busy on its behalf.
 _POLL_SECONDS = 0.0002
+_STARTING_SECONDS = 2  # A process shows no environment while it loads a program, so one look is not enough.
 # Each line lists process groups. The input ends when perfbisect does, however that happens.
 _GUARD_SCRIPT = 'while read line; do groups=$line; done; [ -z "$groups" ] || kill -s KILL -- $groups'
 
@@ -52,7 +54,7 @@ class Family:
     def __init__(self, pid: int, mark: str, earlier_pids: Collection[int], guard: Guard) -> None:
         self._mark = mark
         self._guard = guard
-        self._seen = set(earlier_pids)
+        self._first_seen = dict.fromkeys(earlier_pids, -math.inf)
         self._members = {pid}
         self._sessions = {pid}
         self._stopped_groups: set[int] = set()
@@ -92,9 +94,11 @@ class Family:
         """Look among the processes that are new, and return whether any belongs here."""
         pids = set(psutil.pids())
         self._members &= pids
-        found = {pid for pid in pids - self._seen - self._members if self._belongs(pid)}
+        now = time.monotonic()
+        self._first_seen = {pid: self._first_seen.get(pid, now) for pid in pids}
+        new = {pid for pid in pids - self._members if now - self._first_seen[pid] < _STARTING_SECONDS}
+        found = set(filter(self._belongs, new))
         self._members |= found
-        self._seen = pids
         return bool(found)
 
     def _belongs(self, pid: int) -> bool:
