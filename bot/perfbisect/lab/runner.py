@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -226,30 +227,12 @@ class Runner:
     def rehearse(self, variations: Sequence["Runner"], commits: Mapping[str, str]) -> None:
         """Add the kernels of all variations at once, as each alone would take several builds."""
         if self.builder.source.lacks_kernels:
-            for tree, commit in commits.items():
-                self._rehearse_tree(variations, tree, commit)
-
-    def _rehearse_tree(self, unsure: Sequence["Runner"], tree: str, commit: str) -> None:
-        for _ in range(2 * _MOST_COMPLETIONS):
-            [build] = self.obtain({tree: commit})
-            if not isinstance(build, Build):
-                return
-            held = Parts.read(build.folder)
-            if not held:
-                return
-            lacked = self._needed.parts().compiled - held.compiled
-            if lacked:
-                self._completions.clear()
-                self._complete(build, held, lacked)
-            elif unsure:
-                with self.progress.spending("building"), self.lock.hold(measuring=False):
-                    unsure = [each for each in unsure if each._find_lacked(build).may_hide_more]
-            else:
-                return
+            with self.progress.spending("building"), self.lock.hold(measuring=False), self._noting_outputs():
+                self._build_to_learn(variations, commits)
 
     def _build_missing(self, commits: Mapping[str, str]) -> None:
         if self.builder.source.lacks_kernels and not self._needed.is_known:
-            self._build_to_learn(commits)
+            self._build_to_learn([self], commits)
         rest = {
             tree: commit
             for tree, commit in commits.items()
@@ -258,21 +241,28 @@ class Runner:
         if rest:
             self._build(rest)
 
-    def _build_to_learn(self, commits: Mapping[str, str]) -> None:
-        """Build and launch until the parts that the trees need are known. Drop incomplete builds."""
-        unsure = list(commits)
+    def _build_to_learn(self, variations: Sequence["Runner"], commits: Mapping[str, str]) -> None:
+        """Build the trees side by side and launch them, until the parts that they need are known.
+
+        A build that lacks some is dropped.
+        """
+        unsure = list(product(commits, variations))
         for _ in range(_MOST_COMPLETIONS):
             self._build(commits)
-            builds = {tree: self.builder.find(tree) for tree in unsure}
-            unsure = []
-            for tree, build in builds.items():
-                if not isinstance(build, Build):
+            incomplete = {}
+            still_unsure = []
+            for tree, variation in unsure:
+                build = self.builder.find(tree)
+                if not (isinstance(build, Build) and Parts.read(build.folder)):
                     continue
-                lacked = self._find_lacked(build)
+                lacked = variation._find_lacked(build)
                 if lacked.parts:
-                    self.builder.discard(build)
+                    incomplete[build.folder] = build
                 if lacked.may_hide_more:
-                    unsure.append(tree)
+                    still_unsure.append((tree, variation))
+            for build in incomplete.values():
+                self.builder.discard(build)
+            unsure = still_unsure
             if not unsure:
                 return
 
