@@ -8,7 +8,7 @@ import re
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,13 +63,16 @@ class _Function(NamedTuple):
     symbol: str
 
 
+# Reading them takes longer than a short launch. The keys are paths, with the time of their last change.
+_functions_by_file: dict[tuple[str, int], list[_Function]] = {}
+
+
 @dataclass(frozen=True)
 class Sampler(Profiler):
     """The CPU's profiler, which samples each thread's address and puts it down to a function."""
 
     name = ProfilerName.SAMPLING
     samples = True
-    _functions_by_file: dict[str, list[_Function]] = field(default_factory=dict)
 
     def prepare(self, build: Build) -> None:
         files = filter(Path.is_file, build.folder.rglob("*"))
@@ -97,15 +100,22 @@ class Sampler(Profiler):
 
     def _symbol_at(self, mapping: _Mapping, address: int) -> str:
         """Return the function at an address, or the file's name in brackets if it was stripped."""
-        if mapping.path not in self._functions_by_file:
-            self._functions_by_file[mapping.path] = self._read_functions(mapping)
-        functions = self._functions_by_file[mapping.path]
+        functions = self._functions_of(mapping)
         offset = address - mapping.base
         index = bisect_right(functions, offset, key=lambda function: function.start) - 1
         if index >= 0 and offset < functions[index].end:
             return functions[index].symbol
         without_version = re.sub(r"(?<=\.so)[.\d]+$", "", Path(mapping.path).name)
         return f"[{without_version.strip('[]')}]"
+
+    def _functions_of(self, mapping: _Mapping) -> list[_Function]:
+        try:
+            key = mapping.path, Path(mapping.path).stat().st_ctime_ns
+        except OSError:
+            return []
+        if key not in _functions_by_file:
+            _functions_by_file[key] = self._read_functions(mapping)
+        return _functions_by_file[key]
 
     def _read_functions(self, mapping: _Mapping) -> list[_Function]:
         """Return a file's functions in order. Of several aliases, the shortest comes last and so is used."""
