@@ -150,6 +150,12 @@ def test_a_budget_that_runs_out_loses_nothing(toy, night):
     assert night().blamed == [[toy.commits[2]]]
 
 
+def test_a_pass_that_stops_early_counts_its_work(toy, night):
+    toy.configure("[search]\nmax_launches = 8\n")
+    ran = night(100, 70)
+    assert (ran.status, ran.target["builds"], ran.target["launches"]) == (4, len(toy.noted("built")), 8)
+
+
 @pytest.mark.slow
 def test_each_target_and_workload_has_a_series(toy, cli):
     targets = '[targets.one]\nenv = { HIT = "1" }\n[targets.two]\nenv = { HIT = "0" }\n'

@@ -74,6 +74,14 @@ class ResultMaker:
         )
         return hide_within(result.with_farthest_good())
 
+    def count_work(self, runner: Runner, target: TargetResult) -> None:
+        """Write the builds, launches and seconds of the runner's target so far into `target`."""
+        target_run_id = runner.progress.target_run_id
+        target.builds = self.journal.build_count(target_run_id)
+        target.launches = self.journal.launch_count(target_run_id)
+        spent = self.journal.tallies(target_run_id, "seconds")
+        target.seconds = {activity: round(seconds, 1) for activity, seconds in spent.items()}
+
     def _with_facts(self, verdict: TargetResult, bad: str) -> TargetResult:
         """Return a copy that also says what was run, on what, and what that cost."""
         journal = self.journal
@@ -90,14 +98,11 @@ class ResultMaker:
         if target.before_target:
             target.before_machine = self._machine(target.before_target)
 
-        target.builds = journal.build_count(target_run_id)
-        target.launches = journal.launch_count(target_run_id)
+        self.count_work(runner, target)
         target.other_arguments = [
             OtherArguments(args=shlex.join(args), launches=launches, confirming=confirming)
             for args, launches, confirming in journal.launches_by_args(target_run_id, self.settings_keys)
         ]
-        spent = journal.tallies(target_run_id, "seconds")
-        target.seconds = {activity: round(seconds, 1) for activity, seconds in spent.items()}
 
         target.notices += journal.tallies(target_run_id, "notice")
         for kind, text in _DISTURBED.items():

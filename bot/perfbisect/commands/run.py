@@ -184,6 +184,10 @@ class Run:
             self._journal.finish_run(self._id, result.model_dump_json())
         return result
 
+    def count_work_at_end(self, runner: Runner, target: TargetResult) -> None:
+        """Have the work done written into `target` when the run ends, even if that is without a result."""
+        self._held.callback(self._results.count_work, runner, target)
+
     def as_bisect(self, commits: CommitRange, find: Direction, target: TargetResult) -> Result:
         """Return the result of one search of this run, as if it had been asked for alone."""
         request = replace(self.request, options=replace(self.request.options, find=find))

@@ -201,19 +201,21 @@ class Watch:
             has_tried = True
             record, remarks = self._next_pass(series, stored, "" if finished else base, accepted)
             self.passes.write(record)
+            unfinished = TargetResult(name=series.name, verdict="inconclusive")
             try:
-                made.append(self._finish(series, record, finished, remarks, listener))
+                made.append(self._finish(series, record, finished, remarks, listener, unfinished))
             except OutOfBudget as spent:
-                left = [Span(good=record.start, bad=self.tip)]
-                return TargetResult(
-                    name=series.name, verdict="inconclusive", stopped=spent.advice, remaining=left
-                )
+                unfinished.stopped = spent.advice
+                unfinished.remaining = [Span(good=record.start, bad=self.tip)]
+                return unfinished
             except PerfbisectError as error:
                 record.has_failed = True
                 self.passes.write(record)
                 if isinstance(error, BadInput):
                     self.had_bad_input = True
-                return TargetResult(name=series.name, verdict="error", error=str(error))
+                unfinished.verdict = "error"
+                unfinished.error = str(error)
+                return unfinished
 
     def _next_pass(
         self, series: _Series, stored: Sequence[Pass], base: str, accepted: str
@@ -262,7 +264,13 @@ class Watch:
         return start or Start(self.tip, self.tip)
 
     def _finish(
-        self, series: _Series, record: Pass, earlier: Sequence[Pass], remarks: list[str], listener: Listener
+        self,
+        series: _Series,
+        record: Pass,
+        earlier: Sequence[Pass],
+        remarks: list[str],
+        listener: Listener,
+        unfinished: TargetResult,
     ) -> Pass:
         """Make the pass, store it and return it."""
         seconds_left = self.budget.seconds_left
@@ -271,7 +279,9 @@ class Watch:
         # With `fresh`, a pass takes neither the launches nor the failed builds of one that has ended.
         options = replace(series.options, budget=budget, base=None, fresh=True)
         request = replace(self.request, good=record.start, bad=record.tip, options=options, resumes=None)
-        work = partial(make_pass, record, earlier, goal=self._goal(options), listener=listener)
+        work = partial(
+            make_pass, record, earlier, goal=self._goal(options), listener=listener, unfinished=unfinished
+        )
         record, more_remarks = anew_if_outdated(work, request)
         assert record.result
         assert record.commit

@@ -238,14 +238,23 @@ def _without_repeats(spans: Sequence[OpenSpan]) -> list[OpenSpan]:
 
 
 def make_pass(
-    begun: Pass, earlier: Sequence[Pass], request: Request, goal: Goal, listener: Listener
+    begun: Pass,
+    earlier: Sequence[Pass],
+    request: Request,
+    goal: Goal,
+    listener: Listener,
+    unfinished: TargetResult,
 ) -> tuple[Pass, list[str]]:
-    """Return the finished pass, with the result of its run, and what is worth telling besides its news."""
+    """Return the finished pass, with the result of its run, and what is worth telling besides its news.
+
+    `unfinished` is given the counts of its work, for the case that it stops early.
+    """
     record = begun.model_copy()
     with ExitStack() as held:
         run = Run("watch", request, listener, held)
         repository = run.commits.repository
         [runner] = run.start([goal.min_effect, goal.false_blame, record.name])
+        run.count_work_at_end(runner, unfinished)
         record.setup = runner.launch_key(run.patches)
         same_setup = _with_same_setup(earlier, record.setup)
         labs = PassLabs(run, runner)
