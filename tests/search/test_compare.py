@@ -4,9 +4,11 @@ import pytest
 from benchmarks import noise
 from benchmarks.simulation import SimulatedLab
 from perfbisect.errors import OutOfBudget
-from perfbisect.search.compare import carries, compare, until_precise
+from perfbisect.search.check import check
+from perfbisect.search.compare import carries, compare, until_fit_to_show, until_precise
 from perfbisect.search.confirm import confirm_change
 from perfbisect.search.outcome import EndFailed, Goal
+from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS
 from tests.support.simulated import case_with, lab_for, trials
 
 
@@ -29,6 +31,32 @@ def test_compare_stops_when_precise_or_at_its_limit():
     assert shifts_of(quiet)["m0"].change == pytest.approx(0.1)
     shifts_of(loud, most_rounds=20)
     assert (quiet.launches, loud.launches) == (12, 40)
+
+
+def shown(lab, launch_seconds):
+    lab.launch_seconds = launch_seconds
+    return compare(lab, "c0", "c1", Goal(), until_fit_to_show(20, ROUNDS_FOR_FAULTS)).shifts["m0"]
+
+
+@pytest.mark.parametrize(
+    ("size", "launch_seconds", "rounds"), [(0, 0.1, 24), (0, 2, 12), (0, 60, 6), (0.2, 0.1, 6), (0.2, 60, 4)]
+)
+def test_longer_launches_get_fewer_rounds(size, launch_seconds, rounds):
+    lab = lab_for(case_with({1: size}), 0.0)
+    assert shown(lab, launch_seconds).change == pytest.approx(size)
+    assert lab.launches == 2 * rounds
+
+
+@pytest.mark.parametrize("size", [0, 0.1])
+def test_the_intervals_of_few_long_launches_cover_the_truth(size):
+    shifts = [shown(stalling_lab(size, seed), 60) for seed in range(200)]
+    assert sum(shift.low <= size <= shift.high for shift in shifts) >= 185
+
+
+def test_a_check_of_long_launches_passes_after_six_rounds():
+    lab = lab_for(case_with({}), 0.002)
+    lab.launch_seconds = 60
+    assert (check(lab, "c0", "c1", Goal(), 0.04).verdict, lab.launches) == ("not_reproduced", 12)
 
 
 def test_compare_keeps_what_it_has_when_the_budget_ends():

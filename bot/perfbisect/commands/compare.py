@@ -18,7 +18,7 @@ from perfbisect.lab.runner import Runner
 from perfbisect.request import Request
 from perfbisect.result import Doubt, Releases, Result, TargetResult
 from perfbisect.search.compare import compare as compare_pair
-from perfbisect.search.compare import until_precise
+from perfbisect.search.compare import until_fit_to_show
 from perfbisect.search.outcome import Comparison, EndFailed, Goal
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS
 
@@ -117,9 +117,9 @@ class _TargetComparison(CellSweep):
         after = lab.variant(self.commits.bad, args=cell.args)
         lab.require(before, after)
         if cell.args:
-            rule = until_precise(_MOST_ROUNDS_IN_A_SWEEP, rounds_if_alike=0)
+            rule = until_fit_to_show(_MOST_ROUNDS_IN_A_SWEEP, rounds_if_alike=0)
         else:
-            rule = until_precise(_MOST_ROUNDS, rounds_if_alike=ROUNDS_FOR_FAULTS)
+            rule = until_fit_to_show(_MOST_ROUNDS, rounds_if_alike=ROUNDS_FOR_FAULTS)
         try:
             comparison = compare_pair(lab, before, after, self._goal, rule)
         except EndFailed as failure:

@@ -8,9 +8,9 @@ import numpy as np
 from perfbisect.errors import OutOfBudget
 from perfbisect.search import safeguards
 from perfbisect.search.compare import (
-    LEAST_ROUNDS,
     ROUNDS_FOR_AN_INTERVAL,
     StoppingRule,
+    has_least_rounds,
     launch_until,
     require,
 )
@@ -69,7 +69,7 @@ def check(
 
 def _wants_more(pair: Pair, harmless: float, least_rounds: int, most_rounds: int) -> bool:
     """Launch until a slowdown is suspected or ruled out. This names nobody, so it spends no false_blame."""
-    if pair.rounds < LEAST_ROUNDS:
+    if not has_least_rounds(pair):
         return True
     if not pair.compared.any():
         raise EndFailed(pair.after)

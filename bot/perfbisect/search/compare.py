@@ -21,10 +21,13 @@ from perfbisect.search.records import Lab, Mask, Records, Round, Variant, Vector
 from perfbisect.search.safeguards import WIDE_GAP, Pair
 
 LEAST_ROUNDS = 6  # Fewer cannot outweigh a stall, and may look precise by luck.
+LEAST_LONG_ROUNDS = 4
+PATIENT_SECONDS = 30  # Half the margin takes four times as long. After so much launching, less will do.
 ROUNDS_FOR_AN_INTERVAL = 2
 ROUNDS_TO_SHOW_A_GAP = 3  # Two may agree by luck.
 EFFECT_MARGIN = 0.5  # Of min_effect. It is narrow enough to tell no change from one that matters.
 RELATIVE_MARGIN = 0.15  # A large change need only be known to this part of itself.
+ROUGH_RELATIVE_MARGIN = 0.25
 
 TOO_FAST = math.log(3)  # A build this much faster than both ends probably skips its work.
 LOG_ODDS = 5.0  # At about 150 to 1, a build is taken to be like one of two others.
@@ -48,28 +51,46 @@ class StoppingRule:
     has_safeguards: bool = False
 
 
-def until_precise(
-    most_rounds: int, precision: float | None = None, rounds_if_alike: int | None = None
-) -> StoppingRule:
-    """Stop once every change is known to half of `precision`, which is min_effect unless it is given.
+def has_least_rounds(pair: Pair) -> bool:
+    return pair.rounds >= (LEAST_ROUNDS if pair.seconds < PATIENT_SECONDS else LEAST_LONG_ROUNDS)
 
-    With `rounds_if_alike`, doubts are followed up too, and sides that seem alike get at least so many rounds.
-    """
+
+def _is_known_to(pair: Pair, of_min_effect: float, of_the_change: float) -> bool:
+    """Return whether every change is known to the wider of two margins."""
+    margin = pair.estimate.margin(Z_REPORTED)  # It leaves out rounding, as more rounds add no digits.
+    enough = np.maximum(of_min_effect * pair.goal.min_effect, of_the_change * np.abs(pair.estimate.change))
+    return has_least_rounds(pair) and not (np.isfinite(margin) & (margin > enough)).any()
+
+
+def until_precise(most_rounds: int) -> StoppingRule:
+    """Stop once every change is known to half of min_effect."""
 
     def wants_more(pair: Pair) -> bool:
-        enough = pair.goal.min_effect if precision is None else precision
-        size = np.abs(pair.estimate.change)
-        margin = pair.estimate.margin(Z_REPORTED)  # It leaves out rounding, as more rounds add no digits.
-        is_vague = np.isfinite(margin) & (margin > np.maximum(EFFECT_MARGIN * enough, RELATIVE_MARGIN * size))
-        if pair.rounds < most_rounds and (pair.rounds < LEAST_ROUNDS or is_vague.any()):
+        return pair.rounds < most_rounds and not _is_known_to(pair, EFFECT_MARGIN, RELATIVE_MARGIN)
+
+    return StoppingRule(wants_more)
+
+
+def until_fit_to_show(most_rounds: int, rounds_if_alike: int) -> StoppingRule:
+    """Stop once it is precise, or has taken long and rules out as much as a check does.
+
+    Doubts are followed up too, and sides that seem alike get `rounds_if_alike`, so that rare faults show.
+    """
+    precise = until_precise(most_rounds)
+
+    def wants_more(pair: Pair) -> bool:
+        has_taken_long = pair.seconds >= PATIENT_SECONDS
+        will_do = has_taken_long and _is_known_to(pair, safeguards.CLOSELY, ROUGH_RELATIVE_MARGIN)
+        if precise.wants_more(pair) and not will_do:
             return True
-        if rounds_if_alike is None or not pair.compared.any():
+        if not pair.compared.any():
             return False
-        differ = (size >= pair.goal.min_effect) & (size > margin + pair.rounding)
+        size = np.abs(pair.estimate.change)
+        differ = (size >= pair.goal.min_effect) & (size > pair.estimate.margin(Z_REPORTED) + pair.rounding)
         least_rounds = 0 if differ.any() else rounds_if_alike
         return any(safeguards.needs_more_rounds(way, least_rounds) for way in (pair, pair.reversed()))
 
-    return StoppingRule(wants_more, has_safeguards=rounds_if_alike is not None)
+    return StoppingRule(wants_more, has_safeguards=True)
 
 
 def until_gap_shows(most_rounds: int, sought: Callable[[str], bool] | None = None) -> StoppingRule:

@@ -23,8 +23,9 @@ WIDE_GAP = math.log(1.1)  # Hardly anybody reports less.
 CLOSELY = 2
 
 ROUNDS_FOR_FAULTS = 24  # If one launch in seven is slow, this many show one 98 times in 100.
-FEWEST_ROUNDS_FOR_FAULTS = 12  # These show it 84 times in 100, and a fault of one launch in four 97 times.
-SECONDS_FOR_FAULTS = 15  # The rounds between these two numbers are launched only within this time.
+FEWEST_ROUNDS_FOR_FAULTS = 6  # These show it 60 times in 100, and a fault of one launch in four 82 times.
+# More than the fewest are launched only as far as they fit in these seconds.
+SECONDS_FOR_FAULT_ROUNDS = {12: 60, ROUNDS_FOR_FAULTS: 15}
 MOST_ROUNDS = 60  # This many tell such a fault from the machine's own.
 SURE = 0.01  # A chance that ends the launching. It is strict, as it is asked after every round.
 WORTH_FOLLOWING = 0.2  # Under this chance, faults at both sides get more rounds.
@@ -56,6 +57,12 @@ class Pair:
     @cached_property
     def rounds(self) -> int:
         return self.records.count(self.before, self.after)
+
+    @cached_property
+    def seconds(self) -> float:
+        """How long these rounds have taken."""
+        sides = {self.before, self.after}
+        return sum(each.seconds for each in self.records.rounds if sides <= each.costs.keys())
 
     @cached_property
     def fit(self) -> Fit:
@@ -129,9 +136,10 @@ def affordable_rounds(pair: Pair, wanted: int) -> int:
     """Return how many rounds to spend on rare faults: as many as are wanted, unless rounds take long."""
     seconds = [each.seconds for each in pair.records.rounds if len(each.costs) > 1]
     usual = float(np.median(seconds)) if seconds else 0
-    if usual * wanted <= SECONDS_FOR_FAULTS:
+    if not usual:
         return wanted
-    return min(wanted, max(FEWEST_ROUNDS_FOR_FAULTS, int(SECONDS_FOR_FAULTS / usual)))
+    fitting = [min(rounds, int(allowed / usual)) for rounds, allowed in SECONDS_FOR_FAULT_ROUNDS.items()]
+    return min(wanted, max(FEWEST_ROUNDS_FOR_FAULTS, *fitting))
 
 
 def huge_gap(pair: Pair) -> Doubt | None:
