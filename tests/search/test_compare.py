@@ -59,6 +59,13 @@ def test_a_check_of_long_launches_passes_after_six_rounds():
     assert (check(lab, "c0", "c1", Goal(), 0.04).verdict, lab.launches) == ("not_reproduced", 12)
 
 
+@pytest.mark.parametrize(("size", "is_near"), [(0.021, True), (0.3, False)])
+def test_a_check_that_runs_out_says_whether_min_effect_kept_it_going(size, is_near):
+    lab = lab_for(case_with({1: size}), 0.0001, max_launches=14)
+    outcome = check(lab, "c0", "c1", Goal(), 0.04)
+    assert outcome.stop.spent and ("search.min_effect" in outcome.stopped) is is_near
+
+
 def test_compare_keeps_what_it_has_when_the_budget_ends():
     assert "m0" in shifts_of(lab_for(case_with({}), max_launches=4))
     with pytest.raises(OutOfBudget):

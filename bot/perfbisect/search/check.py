@@ -24,6 +24,10 @@ from perfbisect.search.search import TOO_NOISY, search
 TOO_CLOSE = Stop(
     StopKind.TOO_CLOSE, "The slowdown is too near search.min_effect to confirm it or to rule it out."
 )
+_NEAR_MIN_EFFECT = (
+    "The slowdown so far is near search.min_effect, which may take hundreds of launches to decide. "
+    "If that much is acceptable, raise search.min_effect."
+)
 
 
 def check(
@@ -64,6 +68,9 @@ def check(
         if records.count(before, after) < ROUNDS_FOR_AN_INTERVAL:
             raise
         outcome = Outcome("inconclusive", stop=Stop.out_of_budget(spent))
+    if outcome.stop and outcome.stop.spent and _is_near_min_effect(pair()):
+        advice = f"{outcome.stop.advice} {_NEAR_MIN_EFFECT}"
+        outcome = replace(outcome, stop=replace(outcome.stop, advice=advice))
     return _with_figures(outcome, pair())
 
 
@@ -89,6 +96,11 @@ def _wants_more(pair: Pair, harmless: float, least_rounds: int, most_rounds: int
 def _is_suspect(pair: Pair) -> bool:
     found = pair.estimate
     return bool((pair.compared & (found.change >= pair.goal.min_effect) & (found.low(Z_LIKELY) > 0)).any())
+
+
+def _is_near_min_effect(pair: Pair) -> bool:
+    largest = pair.estimate.change[pair.compared].max(initial=0)
+    return has_least_rounds(pair) and bool(1 / 2 < largest / pair.goal.min_effect < 2)
 
 
 def _confirm(lab: Lab, pair: Pair) -> Outcome | None:
