@@ -294,3 +294,14 @@ adapter.o: adapter.c
     ran = run("compare", good, repo.commit("Document", {"README.md": ""}), "--project", "koboldcpp")
     assert ran.target["metrics"], ran.out
     assert compiled("koboldcpp_cublas.so") == {"1 201 64 norm"}
+
+
+@pytest.mark.parametrize("status", [0, 127])
+def test_a_run_says_when_ccache_is_missing(repo, run, tmp_path, monkeypatch, status):
+    ccache = tmp_path / "bin" / "ccache"
+    ccache.parent.mkdir()
+    ccache.write_text(f"#!/bin/sh\necho ccache version 4.9; exit {status}\n")
+    ccache.chmod(0o755)
+    monkeypatch.setenv("PATH", str(ccache.parent), prepend=":")
+    ends = repo.commit("Start", host_files()), repo.commit("This model", model("alpha", 0.7))
+    assert ("ccache was not found" in run(*ends, "--budget", "0.001s").err) is bool(status)

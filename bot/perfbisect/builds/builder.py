@@ -107,6 +107,11 @@ class Builder:
             return 1
         return min(1 + self._jobs // _CORES_OF_A_NEARBY_BUILD, _MOST_SIDE_BY_SIDE)
 
+    @property
+    def lacks_ccache(self) -> bool:
+        """Return whether ccache is missing, where the builds would use it."""
+        return not (self._has_ccache or self.source.is_arbitrary or self.source.is_published)
+
     def find(self, tree: str, *, retry_failure: bool = False) -> Build | Broken | None:
         """Return the tree's build, or why it does not build, or None if only compiling it can tell.
 

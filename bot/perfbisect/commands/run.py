@@ -98,6 +98,9 @@ class Run:
         for checked in benchmarks:
             self.adopt(self._first_runner(checked))
 
+        if any(runner.builder.lacks_ccache for runner in self._runners.values()):
+            self._say("ccache was not found, so each build compiles everything. With it, most take far less.")
+
         keys = {name: self._key(runner, terms) for name, runner in self._runners.items()}
         ids = self._target_run_ids(keys)
         self._id = _run_id(ids)
