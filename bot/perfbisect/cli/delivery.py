@@ -191,7 +191,7 @@ def print_plan(plan: Plan, options: Options) -> None:
             print("  Their time, and the disk for their models, come on top of these figures.")
     if plan.forecast.seconds is None:
         print("The time can be forecast once this machine has timed a launch of this workload and model.")
-        print("The run itself gives one from then on, and can be stopped and resumed.")
+        print("The run gives one once it has timed a full launch, and can be stopped and resumed.")
 
 
 def _figure(value: float | None) -> str:
