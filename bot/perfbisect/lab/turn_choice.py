@@ -21,9 +21,10 @@ _CLOCK_TICKS_SECONDS = 0.05  # The kernel's count of CPU time may be off by this
 # A jump is how far the gap between two variants moved from one of their rounds to the next.
 _JUMPS_KEPT = 12
 _JUMPS_TO_JUDGE = 3
+_SECONDS_TO_JUDGE = 30  # Long rounds are judged by fewer jumps, since trying turns costs less than waiting.
 _STEADY_JUMP = 0.015  # Turns have nothing to gain below this.
-_USUAL_JUMP = 0.05  # A quiet machine mostly stays below this.
-_WILD_JUMP = 0.1  # Above this, turns are tried even if no other work shows, as in many virtual machines.
+# A quiet machine mostly stays below this. A virtual one may not, though its neighbours' work never shows.
+_USUAL_JUMP = 0.05
 
 
 class TurnChoice:
@@ -50,7 +51,7 @@ class TurnChoice:
     def turns_pay(self) -> bool:
         plain = self._plain_jumps
         in_turns = self._jumps_in_turns
-        if len(plain) < _JUMPS_TO_JUDGE:
+        if not self._knows_plain_noise():
             # Turns that stay noisy are compared with a few plain rounds.
             are_in_doubt = len(in_turns) == _JUMPS_KEPT and median(in_turns) > _USUAL_JUMP
             return self._is_busy() and not are_in_doubt
@@ -58,7 +59,11 @@ class TurnChoice:
             return False
         if len(in_turns) >= _JUMPS_TO_JUDGE and fmean(in_turns) >= fmean(plain):
             return False
-        return self._is_busy() or median(plain) > _WILD_JUMP
+        return self._is_busy() or median(plain) > _USUAL_JUMP
+
+    def _knows_plain_noise(self) -> bool:
+        seconds = sum(conditions.seconds for conditions in self._conditions if not conditions.in_turns)
+        return len(self._plain_jumps) >= (_JUMPS_TO_JUDGE if seconds < _SECONDS_TO_JUDGE else 1)
 
     def _is_busy(self) -> bool:
         seconds = 0.0
