@@ -10,7 +10,7 @@ from perfbisect.search.check import check
 from perfbisect.search.outcome import Goal
 from perfbisect.search.records import Records, Round
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, Pair, needs_more_rounds
-from tests.support.simulated import case_with
+from tests.support.simulated import case_with, lab_for
 
 SEEDS = range(40)
 
@@ -29,6 +29,19 @@ def checked(kind, seed):
     case = case_with({}, seed, commits=1)
     lab = kind(case.history, noise.drifting(case.rng, np.array([0.01])), case.rng)
     return check(lab, "c0", "c1", Goal(), 0.04), lab.launches
+
+
+def test_an_early_run_of_bad_luck_does_not_make_a_harmless_check_long():
+    class Unlucky(SimulatedLab):
+        def read(self, variant, shortcut=None):
+            costs = super().read(variant, shortcut)
+            if variant == "c1" and self.launches <= 12:
+                return {metric: cost + 0.035 for metric, cost in costs.items()}
+            return costs
+
+    labs = [lab_for(case_with({}, seed, commits=1), 0.025, Unlucky) for seed in SEEDS]
+    assert {check(lab, "c0", "c1", Goal(), 0.04).verdict for lab in labs} == {"not_reproduced"}
+    assert np.mean([lab.launches for lab in labs]) < 62
 
 
 def test_stalls_on_both_sides_pass_at_little_more_than_the_least_rounds():

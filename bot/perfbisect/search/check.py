@@ -21,6 +21,10 @@ from perfbisect.search.records import Lab, NoHistory, Variant
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, WIDE_GAP, Pair
 from perfbisect.search.search import TOO_NOISY, search
 
+# A false start is dear, since a confirmation goes on until min_effect itself is ruled out. It would
+# launch until the slowdown is this sure anyway.
+Z_TO_CONFIRM = 3.0
+
 TOO_CLOSE = Stop(
     StopKind.TOO_CLOSE, "The slowdown is too near search.min_effect to confirm it or to rule it out."
 )
@@ -80,7 +84,7 @@ def _wants_more(pair: Pair, harmless: float, least_rounds: int, most_rounds: int
         return True
     if not pair.compared.any():
         raise EndFailed(pair.after)
-    if _is_suspect(pair) or pair.rounds >= most_rounds:
+    if _is_suspect(pair, Z_TO_CONFIRM) or pair.rounds >= most_rounds:
         return False
     if safeguards.needs_more_rounds(pair, least_rounds):
         return True
@@ -93,9 +97,9 @@ def _wants_more(pair: Pair, harmless: float, least_rounds: int, most_rounds: int
     return all(doubt.kind != "slow_launches" for doubt in safeguards.doubts(pair))
 
 
-def _is_suspect(pair: Pair) -> bool:
+def _is_suspect(pair: Pair, z: float = Z_LIKELY) -> bool:
     found = pair.estimate
-    return bool((pair.compared & (found.change >= pair.goal.min_effect) & (found.low(Z_LIKELY) > 0)).any())
+    return bool((pair.compared & (found.change >= pair.goal.min_effect) & (found.low(z) > 0)).any())
 
 
 def _is_near_min_effect(pair: Pair) -> bool:
