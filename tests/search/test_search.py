@@ -113,6 +113,19 @@ def test_first_stops_at_one_commit_and_the_search_can_go_on():
     assert named(run(lab)) == ["c20", "c70"]
 
 
+def test_a_dip_in_a_metric_whose_ends_are_alike_waits_for_the_culprit():
+    class GivesEveryMetric(SimulatedLab):
+        def read(self, variant, shortcut=None):
+            return super().read(variant)
+
+    case = case_with({20: 0.3}, metrics=2)
+    case.move(40, 0.2, metric=1)
+    case.move(70, -0.2, metric=1)
+    lab = lab_for(case, np.array([0.02, 0.002]), GivesEveryMetric)
+    assert named(run(lab, first=True)) == ["c20"]
+    assert len(lab.built) <= 9
+
+
 def test_a_lost_block_is_not_launched_to_its_end():
     lab = lab_for(case_with({}), 0.0)
     lab.build(["c0", "c1"])

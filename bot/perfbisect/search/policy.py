@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -124,7 +125,7 @@ def _launch_new_builds(findings: Findings) -> LaunchAction | None:
         if assessment.obvious_metrics or any(each.is_obvious for each in assessment.suspects):
             return LaunchAction([line[new[0]]])
         return LaunchAction(_with_neighbours(assessment, new[0]))
-    followed = max(around, key=_clarity)
+    followed = max(around, key=partial(_priority, assessment))
     low, high = followed.span
     inside = [line[position] for position in new if position < high]
     shortcut = _shortcut(assessment, [followed.span])
@@ -264,10 +265,10 @@ def _visit_rewrites(findings: Findings) -> BuildAction | None:
 
 
 def _follow_sure_steps(findings: Findings) -> Action | None:
-    """Halve the span with the clearest step. Once nothing inside it is left to try, confirm that step."""
+    """Halve the span whose step comes first. Once nothing inside it is left to try, confirm that step."""
     assessment = findings.assessment
-    sure = sorted((each for each in assessment.suspects if each.is_sure), key=_clarity, reverse=True)
-    for suspect in sure:
+    sure = [each for each in assessment.suspects if each.is_sure]
+    for suspect in sorted(sure, key=partial(_priority, assessment), reverse=True):
         doubted = _doubted_ends(assessment, suspect)
         if doubted:
             return LaunchAction(doubted, shortcut=_shortcut(assessment, [suspect.span]))
@@ -463,9 +464,13 @@ def _with_neighbours(assessment: Assessment, position: int) -> list[Variant]:
     return [assessment.line[each] for each in (before, position, after)]
 
 
-def _clarity(suspect: Suspect) -> float:
-    """Return a key by which the step that is cheapest to follow is the greatest."""
-    return abs(suspect.size) / suspect.error
+def _priority(assessment: Assessment, suspect: Suspect) -> tuple[bool, float]:
+    """Return a key by which the step to follow first is the greatest.
+
+    That is the cheapest to follow, but one in a metric whose ends are alike is at most a dip, so it waits.
+    """
+    gap = assessment.change(assessment.whole).change[suspect.metric]
+    return bool(gap >= assessment.evidence.goal.min_effect), abs(suspect.size) / suspect.error
 
 
 def _shortcut(assessment: Assessment, spans: Sequence[Bounds]) -> Shortcut | None:
