@@ -143,3 +143,17 @@ def test_ends_that_differ_only_in_code_that_was_left_out_but_runs(repo, cli, tmp
     ran = cli(good, bad, "--first", "--repo", repo.path, "--model", llama.model(tmp_path), "--json")
 
     assert {tuple(finding["commits"]) for finding in ran.target["findings"]} == {(bad,)}
+
+
+@pytest.mark.slow
+def test_two_probes_are_built_at_once_on_two_cores(repo, cli, tmp_path, with_ccache, monkeypatch):
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", "2")
+    log = tmp_path / "log"
+    slow_unit = f"adapter.o: wait\nwait:\n\techo begin >> {log}; sleep 6; echo end >> {log}\n"
+    good = repo.commit("Start", FILES | {"Makefile": MAKEFILE + slow_unit})
+    commits = [repo.commit("Tune", {"tuning.h": f"#define TUNING {cost}\n"}) for cost in (101, 200, 201, 202)]
+
+    ran = cli(good, "main", "--first", "--repo", repo.path, "--model", llama.model(tmp_path), "--json")
+
+    assert {tuple(path) for path in ran.blamed} == {(commits[1],)}
+    assert log.read_text().split()[:8] == ["begin", "begin", "end", "end"] * 2  # The ends, then two probes.

@@ -105,7 +105,10 @@ class Builder:
         """Return how many builds of nearby commits this machine makes in about the time of one."""
         if not self.source.lean:
             return 1
-        return min(1 + self._jobs // _CORES_OF_A_NEARBY_BUILD, _MOST_SIDE_BY_SIDE)
+        count = min(1 + self._jobs // _CORES_OF_A_NEARBY_BUILD, _MOST_SIDE_BY_SIDE)
+        if self.source.waits_for_one_unit and self._jobs > 1:
+            return max(count, 2)  # Not one for each core, since such a unit takes gigabytes.
+        return count
 
     @property
     def lacks_ccache(self) -> bool:

@@ -148,6 +148,11 @@ class BuildSource(ABC):
         """Return whether two builds are better made at once than in turn, even on a machine of few cores."""
         return False
 
+    @property
+    def waits_for_one_unit(self) -> bool:
+        """Return whether most of a nearby commit's build goes to one unit, and so to one core."""
+        return False
+
     def likely_parts(self, header: Header) -> set[str]:
         """Return the parts of a lean build that a model with this header will probably need."""
         return set()

@@ -131,7 +131,11 @@ class MakeBuild(BuildSource):
 
     @property
     def leaves_cores_idle(self) -> bool:
-        return True  # Most of a build's time goes to one unit.
+        return True
+
+    @property
+    def waits_for_one_unit(self) -> bool:
+        return True  # gpttype_adapter.cpp includes all of llama.cpp.
 
     def likely_parts(self, header: Header) -> set[str]:
         return likely_kernels(header) if self.lacks_kernels else set()
