@@ -146,7 +146,7 @@ class BuildSource(ABC):
     @property
     def leaves_cores_idle(self) -> bool:
         """Return whether two builds are better made at once than in turn, even on a machine of few cores."""
-        return False
+        return self.waits_for_one_unit
 
     @property
     def waits_for_one_unit(self) -> bool:

@@ -130,10 +130,6 @@ class MakeBuild(BuildSource):
     launch_variables = r"LLAMA_ARG_\w+"
 
     @property
-    def leaves_cores_idle(self) -> bool:
-        return True
-
-    @property
     def waits_for_one_unit(self) -> bool:
         return True  # gpttype_adapter.cpp includes all of llama.cpp.
 
