@@ -78,6 +78,16 @@ def test_a_revert_that_helps_and_a_tip_that_is_still_slow(toy, cli, kernel):
     assert found["revert"]["recovers"] == pytest.approx(1)
 
 
+def test_a_revert_never_undoes_more_than_all(toy, cli):
+    files = {"cost.sh": "cost=0\n", "calls.sh": "calls=10\n"}
+    toy.add("$((10000 / (10 + cost * calls)))", launch=". out/cost.sh; . out/calls.sh", files=files)
+    toy.repo.commit("Add a cost", {"cost.sh": "cost=1\n"})
+    bad = toy.repo.commit("Pay it more often", {"calls.sh": "calls=12\n"})
+    found = explanation(cli(toy.commits[0], bad, "--first", "--explain", "--json"))
+    assert found["revert"]["recovers"] > 1.01
+    assert "undoes all of" in found["revert"]["summary"]
+
+
 def test_wrong_output_a_conflicting_revert_and_a_fixed_tip(toy, cli, kernel):
     kernel(50, 2.5)
     bad = kernel(50, 2.6)

@@ -13,7 +13,7 @@ from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import LookBack, OlderCommit, TargetResult
-from perfbisect.search.compare import compare, until_gap_shows
+from perfbisect.search.compare import look_for_gap
 from perfbisect.search.outcome import Comparison, EndFailed, Goal
 
 _ROUNDS_TO_LOOK = 10
@@ -147,11 +147,8 @@ class GoodFinder:
         return older
 
     def _look(self, lab: JournalLab, commit: str, most_rounds: int, metric: str | None) -> Comparison:
-        rule = until_gap_shows(most_rounds, lambda name: metric in (None, name))
-        comparison = compare(lab, commit, self._commits.bad, self._goal, rule)
-        if comparison.spent:
-            raise comparison.spent
-        return comparison
+        ends = commit, self._commits.bad
+        return look_for_gap(lab, ends, self._goal, most_rounds, lambda name: metric in (None, name))
 
     def _bad_failed(self, lab: JournalLab) -> PerfbisectError:
         return end_failed(lab.seen, self._commits.bad, "BAD", self._run.folder / self._runner.progress.name)

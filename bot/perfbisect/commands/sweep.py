@@ -19,7 +19,7 @@ from perfbisect.events import Task
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Sweep, SweepCell, TargetResult
-from perfbisect.search.compare import compare, until_gap_shows
+from perfbisect.search.compare import look_for_gap
 from perfbisect.search.outcome import EndFailed, Goal
 from perfbisect.search.safeguards import WIDE_GAP
 from perfbisect.workloads.workload import Workload
@@ -257,12 +257,10 @@ class Sweeper(CellSweep):
         lab = self.run.lab(runner, self.commits, ["sweep", topic], required)
         tried = SweepCell(model=cell.model, setting=shlex.join(cell.args))
         try:
-            comparison = compare(lab, *self.ends, self._goal, until_gap_shows(most_rounds, is_sought))
+            comparison = look_for_gap(lab, self.ends, self._goal, most_rounds, is_sought)
         except EndFailed as failure:
             tried.skipped = f"{self.commits.label(failure.variant)} {lab.seen.why_unusable(failure.variant)}"
             return tried, None
-        if comparison.spent:
-            raise comparison.spent
         tried.metrics = lab.seen.changes(comparison.shifts)
         return tried, max((_Gap(size, name) for name, size in comparison.gaps.items()), default=None)
 

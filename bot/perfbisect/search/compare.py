@@ -93,7 +93,7 @@ def until_fit_to_show(most_rounds: int, rounds_if_alike: int) -> StoppingRule:
     return StoppingRule(wants_more, has_safeguards=True)
 
 
-def until_gap_shows(most_rounds: int, sought: Callable[[str], bool] | None = None) -> StoppingRule:
+def _until_gap_shows(most_rounds: int, sought: Callable[[str], bool] | None) -> StoppingRule:
     """Stop once the two are worth a search, or surely have no wide gap."""
 
     def wants_more(pair: Pair) -> bool:
@@ -125,6 +125,20 @@ def compare(lab: Lab, before: Variant, after: Variant, goal: Goal, rule: Stoppin
             raise
         spent = error
     return describe(Pair(records, before, after, goal, rule.seeks or goal.seeks), rule, spent)
+
+
+def look_for_gap(
+    lab: Lab,
+    ends: tuple[Variant, Variant],
+    goal: Goal,
+    most_rounds: int,
+    sought: Callable[[str], bool] | None = None,
+) -> Comparison:
+    """Compare until it is clear whether they are worth a search. Raises `EndFailed` and `OutOfBudget`."""
+    comparison = compare(lab, *ends, goal, _until_gap_shows(most_rounds, sought))
+    if comparison.spent:
+        raise comparison.spent
+    return comparison
 
 
 def launch_until(lab: Lab, before: Variant, after: Variant, goal: Goal, rule: StoppingRule) -> None:

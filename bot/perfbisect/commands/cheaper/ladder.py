@@ -19,7 +19,7 @@ from perfbisect.models.choice import TWIN, ModelChoice, choose_model
 from perfbisect.models.header import header_of
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import CheaperTry
-from perfbisect.search.compare import compare, until_gap_shows
+from perfbisect.search.compare import look_for_gap
 from perfbisect.search.outcome import EndFailed, Goal
 from perfbisect.workloads.workload import Smaller, Workload
 
@@ -134,12 +134,10 @@ class Ladder:
         tried = CheaperTry(workload=terms.runner.workload.describe(commits.bad))
         lab = terms.lab
         try:
-            comparison = compare(lab, *ends, terms.goal, until_gap_shows(_ROUNDS_TO_LOOK))
+            comparison = look_for_gap(lab, ends, terms.goal, _ROUNDS_TO_LOOK)
         except EndFailed as failure:
             tried.skipped = f"{commits.label(failure.variant)} {lab.seen.why_unusable(failure.variant)}"
             return tried, False
-        if comparison.spent:
-            raise comparison.spent
         tried.metrics = lab.seen.changes(comparison.shifts)
         return tried, bool(comparison.gaps)
 

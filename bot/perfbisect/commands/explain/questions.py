@@ -315,11 +315,18 @@ def _revert(run: Run, culprit: Culprit) -> Check:
     recovers = -shift.change / cost_of(culprit.lead)
     return Check(
         status="yes" if recovers > _MOST_OF_A_STEP else "no",
-        summary=f"Reverting it on BAD undoes {recovers:.0%} of the change in {metric}.",
+        summary=f"Reverting it on BAD undoes {_part_in_words(recovers)} of the change in {metric}.",
         commit=bad,
         measured=culprit.lead_change(lab, bad, without_culprit, shift),
         recovers=recovers,
     )
+
+
+def _part_in_words(share: float) -> str:
+    """Noise and later commits can put a measured share beyond none or all."""
+    if share <= 0:
+        return "none"
+    return "all" if share >= 1 else f"{share:.0%}"
 
 
 def _branch_tip(run: Run, culprit: Culprit) -> Check:
