@@ -63,6 +63,17 @@ def test_a_targets_compiler_flags_reach_the_build(repo, run, tmp_path):
     assert measured["pp128"] == pytest.approx([2000, 1000], rel=0.2)
 
 
+def test_functions_start_on_a_cache_line(repo, run):
+    files = kobold_files("(long) &cost % 64 ? 1000 : 100")
+    padding = '__asm__(".text\\n.balign 64\\n.skip 32");\n'
+    old = repo.commit("Start", kobold_files(100))
+    new = repo.commit("Shift the code", {"adapter.c": padding + files["adapter.c"]})
+
+    measured = speeds(run("compare", old, new))
+
+    assert measured["pp128"] == pytest.approx([2000, 2000], rel=0.2)
+
+
 def test_hip_kernels_are_compiled_by_rocms_clang_in_both_eras(repo, run, tmp_path, monkeypatch):
     rocm = tmp_path / "rocm"
     (rocm / "llvm/bin").mkdir(parents=True)

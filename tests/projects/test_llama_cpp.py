@@ -188,3 +188,18 @@ def test_the_search_drops_a_test_that_did_not_move_and_the_finding_still_has_it(
         ("'-p 0 -r 2", "tg32")
     }
     assert {row["args"] for row in rows if row["purpose"] == "reproduce"} == {""}
+
+
+@pytest.mark.parametrize("options", [[], ["--full-builds"]])
+def test_code_that_an_edit_only_shifts_is_no_slower(repo, run, options):
+    def with_padding(size):
+        [(path, code)] = llama.speed(1000, "100 - (size_t) &speed % 64").items()
+        return {path: f'__asm__(".text\\n.balign 64\\n.skip {size}");\n{code}'}
+
+    base = repo.commit("Start", llama.files() | with_padding(64))
+    change = repo.commit("Add code that never runs", with_padding(96))
+
+    ran = run("check", change, "--base", base, *options)
+
+    assert ran.status == 0
+    assert {each["change"] for each in ran.target["metrics"]} == {0}

@@ -22,7 +22,7 @@ from perfbisect.journal.journal import Journal
 from perfbisect.machine.targets import Target
 from perfbisect.system import host, native
 
-KEY_VERSION = 2
+KEY_VERSION = 3
 
 _COMMON_FLAGS = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "CUDAFLAGS", "HIPFLAGS", "LDFLAGS", "SOURCE_DATE_EPOCH")
 # Compilers and CMake take these variables as options.

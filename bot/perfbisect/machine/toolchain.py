@@ -11,6 +11,9 @@ from perfbisect.options import Backend
 from perfbisect.system import host
 from perfbisect.system.shell import Shell
 
+# Without this, any edit shifts the functions after it within their cache lines, which can cost 5%.
+STEADY_LAYOUT = "-falign-functions=64"
+
 
 @dataclass(frozen=True)
 class Tool:

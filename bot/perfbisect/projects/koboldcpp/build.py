@@ -16,7 +16,7 @@ from typing import NamedTuple
 from perfbisect.builds.source import BuildContext, BuildInfo, BuildSource
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.targets import Target
-from perfbisect.machine.toolchain import OR_RELEASES, TOOLS, compilers, required_versions
+from perfbisect.machine.toolchain import OR_RELEASES, STEADY_LAYOUT, TOOLS, compilers, required_versions
 from perfbisect.models.header import Header
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.makefile import LIST_INPUTS, MakePlan
@@ -95,8 +95,9 @@ class _Make:
     def run(self, linker_flags: str = "") -> None:
         """Make the library, or raise `Broken`."""
         flags = dict(self.flags)
-        for name, more in (("CFLAGS", LIST_INPUTS), ("CXXFLAGS", LIST_INPUTS), ("LDFLAGS", linker_flags)):
-            flags[name] = f"{flags.get(name, '')} {more}"
+        for name in ("CFLAGS", "CXXFLAGS"):
+            flags[name] = f"{STEADY_LAYOUT} {flags.get(name, '')} {LIST_INPUTS}"
+        flags["LDFLAGS"] = f"{flags.get('LDFLAGS', '')} {linker_flags}"
         # make starts its goals in order, and all the rest takes less time than this one.
         first = [made for path, made in self.plan.objects.items() if path == _LONGEST_UNIT]
         done = self._run([f"-j{self.context.jobs}", *first], flags)

@@ -12,7 +12,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
-from perfbisect.machine.toolchain import OR_RELEASES, compilers, required_versions
+from perfbisect.machine.toolchain import OR_RELEASES, STEADY_LAYOUT, compilers, required_versions
 from perfbisect.models.header import Header
 from perfbisect.options import BuildOptions
 from perfbisect.projects.lean import LINKER_FLAGS, LeanBuild, wants_lean_builds
@@ -197,6 +197,9 @@ def cmake_options(declared: set[str], target: Target, *, ccache: bool, tool: str
         wanted |= {"GGML_METAL_EMBED_LIBRARY": "ON", "LLAMA_METAL_EMBED_LIBRARY": "ON"}
     options |= {name: value for name, value in wanted.items() if name in declared}
     options |= _backend_option(declared, target)
+    if not host.IS_WINDOWS:
+        # CMake adds these to CFLAGS and CXXFLAGS, and a tree's own flags come after them.
+        options |= dict.fromkeys(("CMAKE_C_FLAGS_INIT", "CMAKE_CXX_FLAGS_INIT"), STEADY_LAYOUT)
     if ccache:
         for language in ("C", "CXX", "CUDA", "HIP"):
             options[f"CMAKE_{language}_COMPILER_LAUNCHER"] = "ccache"
