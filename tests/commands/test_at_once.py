@@ -72,6 +72,13 @@ def test_progress_fits_80_columns(toy):
     assert any(" s to go" in line for line in progress)
 
 
+def test_no_time_is_promised_while_the_ends_seem_alike(toy, cli, monkeypatch):
+    monkeypatch.setattr("perfbisect.cli.progress._SECONDS_BETWEEN_LINES", 0)
+    toy.history(100, 100, 100)
+    measuring = [line for line in cli(*toy.ends).err.splitlines() if "measuring" in line]
+    assert any("to go" in line for line in measuring) and "to go" not in measuring[-1]
+
+
 def test_the_compilers_own_count_is_shown(toy, cli, monkeypatch):
     monkeypatch.setattr("perfbisect.cli.progress._SECONDS_BETWEEN_LINES", 0)
     toy.add(100, build="echo '[3/7] Building'")

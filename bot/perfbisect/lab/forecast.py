@@ -18,6 +18,7 @@ _LAUNCHES_TO_REPRODUCE = 4
 _LAUNCHES_PER_PROBE = 1
 _LAUNCHES_TO_CONFIRM = 10
 _LAUNCHES_AFTERWARDS = 2
+_LAUNCHES_TO_SHOW_A_GAP = 12  # Ends that take more may well have none.
 _NOISE_COST = 3.4  # Each launch becomes so many more when a pair's noise is as large as the step.
 _USUAL_NOISE = 0.25
 _MOST_NOISE = 3
@@ -34,6 +35,11 @@ def work_of(workload: Workload, commit: str) -> Work:
         parts.append(shape)
     command = digest(*parts)
     return Work(command, workload.tokens(commit), workload.model.size if workload.model else 0)
+
+
+def may_have_no_step(stage: Stage, launched: int) -> bool:
+    """Return whether the ends are slow to differ. Showing that they are alike takes as long as it takes."""
+    return stage.purpose == "reproduce" and not stage.for_more and launched > _LAUNCHES_TO_SHOW_A_GAP
 
 
 def launches_left(stage: Stage, candidates: int, launched: int = 0) -> float:

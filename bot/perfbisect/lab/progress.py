@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from perfbisect.events import Listener, Notice, Progress, Speed, Task
 from perfbisect.journal.journal import Journal
-from perfbisect.lab.forecast import launches_left, next_build_seconds, probes_needed
+from perfbisect.lab.forecast import launches_left, may_have_no_step, next_build_seconds, probes_needed
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.search.records import Stage
 
@@ -182,8 +182,11 @@ class TargetProgress:
         timed = self.launch_seconds[self._launches_before_search :]
         if self._task is not Task.SEARCH or self._is_on_cheaper_workload or not stage or not timed:
             return None
+        launched = len(self.launch_seconds) - self._launches_before_stage
+        if may_have_no_step(stage, launched):
+            return None
         candidates = 1 if stage.for_more or stage.purpose == "confirm" else self._count_candidates()
-        launches = launches_left(stage, candidates, len(self.launch_seconds) - self._launches_before_stage)
+        launches = launches_left(stage, candidates, launched)
         builds = probes_needed(candidates)
         if self._is_building:
             builds = max(builds, 1)
