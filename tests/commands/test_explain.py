@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.messages import gives, one_gives
@@ -76,6 +78,15 @@ def test_a_revert_that_helps_and_a_tip_that_is_still_slow(toy, cli, kernel):
     found = explanation(cli(toy.commits[0], bad, "--explain", "--json"))
     assert [found[check]["status"] for check in ("same_output", "revert", "tip")] == ["yes"] * 3
     assert found["revert"]["recovers"] == pytest.approx(1)
+
+
+def test_progress_counts_no_launch_twice(toy, cli, monkeypatch):
+    monkeypatch.setattr("perfbisect.cli.progress._SECONDS_BETWEEN_LINES", 0)
+    large_commit(toy, {("part04.sh", 1): "cost=2"}, "$((100 / ${cost:-1} / ${more:-1}))")
+    bad = toy.repo.commit("Slow down again", {"part99.sh": "more=2\n"})
+    ran = cli(toy.commits[0], bad, "--explain")
+    counts = [int(count) for count in re.findall(r"builds, (\d+) launches", ran.err)]
+    assert 0 < max(counts) <= len(toy.noted("launched"))
 
 
 def test_a_revert_never_undoes_more_than_all(toy, cli):

@@ -213,9 +213,10 @@ class JournalLab:
             costs[launch.variant] = self.seen.add(launch)
         self._launcher.note_round(stored, costs)
         purpose = cast(Purpose, stored.purpose)
-        seconds = sum(launch.seconds for launch in stored.launches)
+        seconds = [launch.seconds for launch in stored.launches]
+        self._runner.progress.count_round(self._experiment.id, len(self._records.rounds), seconds)
         self._records.add_round(
-            Round(costs, purpose, trial, stored.is_short, stored.conditions.in_turns, seconds)
+            Round(costs, purpose, trial, stored.is_short, stored.conditions.in_turns, sum(seconds))
         )
 
     def _note_totals(self, variants: Sequence[Variant]) -> None:

@@ -27,8 +27,9 @@ class TargetProgress:
         self.name = name
         self.target_run_id = ""  # The journal files this work under it, once the run has started.
         self.new_launches = 0  # Those that were stored before this command do not count.
-        self.launch_seconds: list[float] = []
         self.speeds: Sequence[Speed] = ()
+        self._launch_seconds: list[float] = []
+        self._counted_rounds: set[tuple[str, int]] = set()
         self._commits = commits
         self._journal = journal
         self._listener = listener
@@ -72,16 +73,22 @@ class TargetProgress:
         finally:
             self._is_on_cheaper_workload = earlier
 
+    def count_round(self, experiment: str, number: int, launch_seconds: Sequence[float]) -> None:
+        """Count a round's launches once, however often its experiment is opened."""
+        if (experiment, number) not in self._counted_rounds:
+            self._counted_rounds.add((experiment, number))
+            self._launch_seconds += launch_seconds
+
     def time_launches_anew(self) -> None:
         """Note that a search begins, whose time is forecast only from its own launches."""
         if self._task is Task.SEARCH:
-            self._launches_before_search = len(self.launch_seconds)
+            self._launches_before_search = len(self._launch_seconds)
 
     def enter(self, stage: Stage, count_candidates: Callable[[], int]) -> None:
         """Note the search's stage. `count_candidates` counts the different builds in its span."""
         last = self._stage
         if not last or (last.purpose, last.for_more) != (stage.purpose, stage.for_more):
-            self._launches_before_stage = len(self.launch_seconds)
+            self._launches_before_stage = len(self._launch_seconds)
         self._stage = stage
         self._count_candidates = count_candidates
 
@@ -162,7 +169,7 @@ class TargetProgress:
             high=commits.label(stage.high),
             commits_left=stage.commits_left,
             builds=self._build_count,
-            launches=len(self.launch_seconds),
+            launches=len(self._launch_seconds),
             seconds_left=self._seconds_left(),
             compiler=compiler_count,
             speeds=self.speeds,
@@ -179,10 +186,10 @@ class TargetProgress:
 
     def _seconds_left(self) -> float | None:
         stage = self._stage
-        timed = self.launch_seconds[self._launches_before_search :]
+        timed = self._launch_seconds[self._launches_before_search :]
         if self._task is not Task.SEARCH or self._is_on_cheaper_workload or not stage or not timed:
             return None
-        launched = len(self.launch_seconds) - self._launches_before_stage
+        launched = len(self._launch_seconds) - self._launches_before_stage
         if may_have_no_step(stage, launched):
             return None
         candidates = 1 if stage.for_more or stage.purpose == "confirm" else self._count_candidates()

@@ -95,7 +95,6 @@ class Launcher:
         self._has_rounds = True
         self._turns.note_round(stored, costs)
         for launch in stored.launches:
-            self._progress.launch_seconds.append(launch.seconds)
             if not launch.failure:
                 self._slowest = max(self._slowest, launch.seconds)
 
