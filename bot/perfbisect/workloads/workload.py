@@ -62,16 +62,21 @@ class Value:
     timed: Timed | None = field(default=None, compare=False)
     # A custom workload printed this unit with the number, before the amount was converted.
     printed_unit: str = ""
+    # The program counted it. No clock is in it, so it may well be the same in every launch.
+    is_count: bool = False
+    # Builds that do equally well may differ by this amount in every launch, as when their replies differ.
+    leeway: float = 0
 
     def stored(self) -> Sequence[object]:
         """Return the fields that the journal keeps."""
         fields = (self.amount, self.unit, self.better, self.last_digit)
-        return (*fields, self.printed_unit) if self.printed_unit else fields
+        seldom_set = (self.printed_unit, self.is_count, self.leeway)
+        return (*fields, *seldom_set) if any(seldom_set) else fields
 
     @classmethod
     def from_stored(cls, fields: Sequence[Any]) -> Self:
         """Return the value that `stored` gave these fields for."""
-        names = ("amount", "unit", "better", "last_digit", "printed_unit")
+        names = ("amount", "unit", "better", "last_digit", "printed_unit", "is_count", "leeway")
         return cls(**dict(zip(names, fields, strict=False)))
 
 
