@@ -12,7 +12,7 @@ from perfbisect.projects.names import CMAKE_HELP, KIND_ALIASES, WORKLOAD_HELP, K
 from perfbisect.quantities import parse_duration
 
 Backend = Literal["cpu", "cuda", "hip", "vulkan", "metal", "sycl"]
-WorkloadKind = Literal["bench", "server", "embeddings", "ops"]
+WorkloadKind = Literal["bench", "server", "chat", "embeddings", "ops"]
 Direction = Literal["slower", "faster"]
 OPPOSITE: dict[Direction, Direction] = {"slower": "faster", "faster": "slower"}
 _ALIASES = {"rocm": "hip", "embedding": "embeddings", **KIND_ALIASES}
@@ -140,6 +140,9 @@ class WorkloadOptions:
         _WHAT_COMMENTS_CHOOSE, "default: sized for the target", "N", _parse_tokens
     )
     prompt_file: Path | None = _option(_WHAT_IS_MEASURED, "send a server this text", "FILE", _parse_path)
+    replay: Path | None = _option(
+        _WHAT_IS_MEASURED, "send a server these requests: JSON Lines or curl commands", "FILE", _parse_path
+    )
     concurrency: int | None = _option(
         _WHAT_COMMENTS_CHOOSE, "send a server N requests at once", "N", _parse_concurrency
     )

@@ -51,6 +51,10 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _DOUBTFUL_NAME = re.compile(r"(^|[-_.])(key|token|auth|pass|pat|bearer|cookie|sig|signature)$", re.IGNORECASE)
+_FIELD_OF_A_KEY = re.compile(
+    r"key|token|jwt|.*(auth|bearer|cookies?|headers|(authorization|bearer|refresh|session).?token)",
+    re.IGNORECASE,
+)
 
 # These are the tokens whose issuers give them a known form.
 _ISSUED = re.compile(
@@ -180,6 +184,11 @@ def shown_command(words: Iterable[str]) -> str:
 def without_credentials(text: str) -> str:
     """Return a text with the user and the password left out of each URL."""
     return _USERINFO.sub("", text)
+
+
+def names_a_key(name: str) -> bool:
+    """Tell whether a field of a request is named like a key, or like the headers that hold one."""
+    return bool(_SECRET_NAME.search(name) or _FIELD_OF_A_KEY.fullmatch(name))
 
 
 def _is_secret(name: str, value: str) -> bool:
