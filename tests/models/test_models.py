@@ -174,7 +174,7 @@ def test_a_file_that_is_no_model_says_what_it_is(tmp_path, content, message):
     ("source", "message"),
     [
         ("smal", r"no model 'smal'.*\(small\)"),
-        ("generated:sparse", "dense, moe, hybrid"),
+        ("generated:sparse", "hybrid, moe, qwen2"),
         ("generated:moe-q9", "q4_k_m"),
         ("twin:", "twin:model.gguf"),
         ("twins:m.gguf", "twin:m.gguf"),

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import pytest
 
-from perfbisect.models.generated import QUANTS, SHAPES, WORDS
+from perfbisect.models.generated import WORDS
 from perfbisect.models.header import Header, HeaderValue, Tensor
 from perfbisect.models.tensor_types import TYPE_NUMBERS, TYPES
 from perfbisect.models.weights import RandomWeights
@@ -169,15 +169,6 @@ def test_a_full_disk_is_noticed_first_and_a_cut_that_fits_is_named(model, monkey
     ran = model("generated:moe-bf16")
     assert ran.status == 3 and "556 MB" in ran.err and "--layers 2" in ran.err
     assert not list(Path().glob("*gguf*"))
-
-
-def test_each_shape_has_rows_that_any_type_can_fill():
-    rows = set()
-    for pair in SHAPES.values():
-        for shape in pair:
-            rows |= {shape.width, shape.feed_forward}
-    names = {name for quant in QUANTS.values() for name in quant[1:] if name}
-    assert all(row % TYPES[TYPE_NUMBERS[name]].weights == 0 for row in rows for name in names)
 
 
 @pytest.mark.parametrize("spec", ["dense-q4_k_m", "moe-mxfp4", "hybrid-iq4_xs"])

@@ -1,10 +1,12 @@
 """Small models, written by gguf's own writer."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 
-from perfbisect.models import generated
+from perfbisect.models.families import families
 
 DENSE = ("attn_q", "ffn_up")
 
@@ -40,11 +42,14 @@ def tensors(path):
 
 @pytest.fixture
 def small_shapes(monkeypatch):
-    """Shrink the generated shapes to a size that is quick to write."""
-    small = {
-        "dense": generated.Shape(512, 2, 256),
-        "moe": generated.Shape(512, 2, 256, 4, 2),
-        "hybrid": generated.Shape(512, 4, 256, attention_every=2),
-    }
-    for name, shape in small.items():
-        monkeypatch.setitem(generated.SHAPES, name, (shape, shape))
+    """Shrink the generated families to a size that is quick to write."""
+    for name, family in families().items():
+        small = {"width": 512, "layers": 2, "feed_forward": 256}
+        if name == "hybrid":
+            small |= {"layers": 4, "attention_every": 2}
+        elif name == "moe":
+            small |= {"experts": 4, "experts_used": 2}
+        elif family.has_chat_template:
+            small |= {"width": 256, "layers": 4, "experts": 16, "expert_width": 256}
+        shrunk = replace(family, gpu=family.cpu, sizes={**family.sizes, **small}, vocabulary=32000)
+        monkeypatch.setitem(families(), name, shrunk)

@@ -119,7 +119,8 @@ def _total(targets: Sequence[TargetPlan]) -> Forecast:
 def _plan_target(request: Request, commits: CommitRange, checked: Checked, journal: Journal) -> TargetPlan:
     benchmark, model = checked
     if model:
-        benchmark = replace(benchmark, model=ModelFile(Path(), model.name, "", model.weights, model.size))
+        unread = ModelFile(Path(), model.name, "", model.weights, model.size, model.architecture)
+        benchmark = replace(benchmark, model=unread)
     source = commits.project.build_source(benchmark, request.options)
     line = commits.line
     if isinstance(source, PublishedBuild):

@@ -15,9 +15,9 @@ from perfbisect.models.file_names import part_names, stem
 from perfbisect.models.generated import (
     GENERATED,
     default_header,
+    family_and_quant,
     generated_header,
     is_default_model,
-    shape_and_quant,
 )
 from perfbisect.models.header import WEIGHTS_KEY, Header, header_of
 from perfbisect.models.placement import Placement
@@ -37,12 +37,8 @@ _WEIGHTS_SHARE = 0.85  # A model that takes more of the memory leaves too little
 _SPARE_DISK = 200 * 1000**2  # Builds and the journal need this much.
 
 _HUB_PAGE = re.compile(r"https?://[^/]+/(?P<repo>[^/]+/[^/]+)/(?:blob|resolve)/main/(?P<file>[^?]+)")
-# Each prefix has the pattern of what is left when the user forgets it.
-_PREFIXES = {
-    "hf": r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?",
-    "generated": r"(dense|moe|hybrid)(-\w+)?",
-    "twin": "",
-}
+_HUB_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
+_PREFIXES = ("hf", "generated", "twin")
 
 
 @dataclass(frozen=True)
@@ -71,6 +67,11 @@ class ModelChoice:
     download: int = 0  # This many bytes are to be downloaded, or have been for a twin's header.
     asked_as: str | None = None  # This is the --model that led to it.
     notices: list[str] = field(default_factory=list)
+
+    @property
+    def architecture(self) -> str:
+        """Return the name that its header gives its architecture, or "" if that is not known."""
+        return self.header.architecture if self.header else ""
 
     @property
     def is_users_file(self) -> bool:
@@ -154,8 +155,8 @@ def canonical_source(source: str) -> str:
     source = with_lowercase_prefix(source)
     if not source.startswith(GENERATED) or source.lower() == _DEFAULT:
         return source
-    shape, quant = shape_and_quant(source.removeprefix(GENERATED))
-    return f"{GENERATED}{shape}-{quant}"
+    family, quant = family_and_quant(source.removeprefix(GENERATED))
+    return f"{GENERATED}{family.name}-{quant}"
 
 
 def with_lowercase_prefix(source: str) -> str:
@@ -268,13 +269,13 @@ def _default_model(layers: int | None, memory: TargetMemory) -> ModelChoice:
 
 
 def _generated_model(location: str, layers: int | None, memory: TargetMemory) -> ModelChoice:
-    shape, quant = shape_and_quant(location.removeprefix(GENERATED))
-    header = generated_header(shape, quant, for_gpu=memory.is_gpu)
+    family, quant = family_and_quant(location.removeprefix(GENERATED))
+    header = generated_header(family, quant, for_gpu=memory.is_gpu)
     most_bytes = memory.gpus * _GENERATED_SHARE
     if memory.gpus and not layers and header.written_size > most_bytes:
         fewest = twins.possible_layer_counts(header)[0]
         layers = twins.most_layers_within(header, most_bytes) or fewest
-    return _random_model("generated", f"{shape}-{quant}", header, layers)
+    return _random_model("generated", f"{family.name}-{quant}", header, layers)
 
 
 def _twin(location: str, named: Mapping[str, str], layers: int | None) -> ModelChoice:
@@ -342,7 +343,7 @@ def _no_such_model(location: str, named: Mapping[str, str]) -> BadInput:
     names = f"a name under [models] ({', '.join(named)})" if named else "a name under [models]"
     return BadInput(
         f"{problem} Give a .gguf file, {names}, "
-        "hf:OWNER/REPO:QUANT, twin:MODEL or generated:SHAPE-QUANT, or leave --model out for the default."
+        "hf:OWNER/REPO:QUANT, twin:MODEL or generated:FAMILY, or leave --model out for the default."
     )
 
 
@@ -355,7 +356,10 @@ def _guess_at(location: str, named: Mapping[str, str]) -> str | None:
     close_prefixes = get_close_matches(prefix, _PREFIXES)
     if colon and close_prefixes:
         return f"{close_prefixes[0]}:{rest}"
-    for forgotten, pattern in _PREFIXES.items():
-        if re.fullmatch(pattern, location):
-            return f"{forgotten}:{location}"
-    return None
+    if _HUB_REPOSITORY.fullmatch(location):
+        return HUB + location
+    try:
+        family_and_quant(location)
+    except BadInput:
+        return None
+    return GENERATED + location

@@ -29,6 +29,7 @@ _VERSION = 3
 _UINT32 = 4
 _INT32 = 5
 _FLOAT32 = 6
+_BOOL = 7
 _STRING = 8
 _ARRAY = 9
 _FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -52,9 +53,11 @@ class HeaderValue(NamedTuple):
 
     @classmethod
     def of(cls, value: str | float | Sequence[str] | Sequence[float]) -> Self:
-        """Encode a text, a number, or a list of either that is not empty."""
+        """Encode a text, a number, a truth value, or a list of texts or numbers that is not empty."""
         if isinstance(value, str):
             return cls(_STRING, _encode_text(value))
+        if isinstance(value, bool):
+            return cls(_BOOL, bytes([value]))
         if not isinstance(value, Sequence):
             kind = _UINT32 if isinstance(value, int) else _FLOAT32
             return cls(kind, struct.pack(f"<{_FORMATS[kind]}", value))

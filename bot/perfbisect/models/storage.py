@@ -34,6 +34,7 @@ class ModelFile:
     sha256: str  # If the model is split, this is the hash of its parts' hashes.
     weights: WeightsKind
     size: int
+    architecture: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,14 @@ def resolve_model(choice: ModelChoice, listener: Listener) -> ModelFile:
             f"Cannot prepare the model in {home()}: {error.strerror or error}. "
             "Free some space, or set PERFBISECT_HOME to another folder."
         ) from error
-    header_of(parts, with_weights=True)  # This refuses a file that is not whole.
+    header = header_of(parts, with_weights=True)  # This refuses a file that is not whole.
     return ModelFile(
         path=parts[0],
         name=parts[0].name,
         sha256=hashes[0] if len(parts) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest(),
         weights=choice.weights,
         size=sum(part.stat().st_size for part in parts),
+        architecture=header.architecture,
     )
 
 

@@ -31,6 +31,7 @@ _INFERRED_FROM_LAYERS = {
 _PERIODS = {
     "gpt-oss": 2,
     "modern-bert": 3,
+    "gemma3": 6,
     "gemma-embedding": 6,
     "plamo3": 8,
     **dict.fromkeys(("afmoe", "cohere2", "cohere2moe", "exaone-moe", "laguna", "llama4", "mellum"), 4),
@@ -62,7 +63,8 @@ def without_notes(header: Header) -> Header:
 def obstacle_to_cutting(header: Header) -> str | None:
     """Return why a model cannot be cut to fewer layers, or None if it can."""
     inferred = _INFERRED_FROM_LAYERS.get(header.architecture)
-    if inferred:
+    # A generated model has fewer layers than any variant that is told by their number.
+    if inferred and header.text(WEIGHTS_KEY) != "generated":
         return f"{MODEL_LIBRARY} infers {inferred} from its number of layers"
     if any(header.count(key) for key in _ENTANGLING_KEYS):
         return "its layers share caches or embeddings that depend on their number"

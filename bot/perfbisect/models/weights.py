@@ -9,9 +9,10 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from perfbisect.models.generated import NORMAL_TOKEN, SPECIAL_TOKEN_COUNT, is_default_model
+from perfbisect.models.generated import is_default_model
 from perfbisect.models.header import Header, Tensor
 from perfbisect.models.tensor_types import TYPES, Bits
+from perfbisect.models.vocabulary import DRAWS_WORDS_KEY, NORMAL_TOKEN, SPECIAL_TOKEN_COUNT
 
 Bytes = NDArray[np.uint8]
 
@@ -27,7 +28,10 @@ _INTO_RESIDUAL = re.compile(r"attn_output|ffn_down|ssm_out|out_proj|time_mix_out
 _RESIDUAL_GAIN = 0.1
 # A server fails on a stray byte and stops at a control token, so their logits stay too small to be drawn.
 _PLAIN_TOKEN = re.compile("(Ġ|▁)?[ -~]+".encode())
+_WORD_TOKEN = re.compile("▁[a-z]+".encode())
 _MUTED_GAIN = 0.05
+# With logits this far apart, a muted token is not drawn even by a sampler that cuts none off.
+_WORD_LOGIT_SPREAD = 4
 _MOST_TOKENS = 1 << 21
 
 # With these gains, what the default model computes depends enough on its layers for an output check.
@@ -54,6 +58,9 @@ class RandomWeights:
         names = {tensor.name for tensor in header.tensors}
         self._output = "output.weight" if "output.weight" in names else "token_embd.weight"
         self._last_norm = "output_norm.weight" if "output_norm.weight" in names else "token_embd_norm.weight"
+        draws_words = DRAWS_WORDS_KEY in header.metadata
+        self._drawn_token = _WORD_TOKEN if draws_words else _PLAIN_TOKEN
+        self._logit_spread = _WORD_LOGIT_SPREAD if draws_words else 1
 
     def of(self, tensor: Tensor) -> Iterator[Bytes]:
         """Yield the bytes of a tensor in chunks."""
@@ -73,7 +80,7 @@ class RandomWeights:
     def _constant(self, tensor: Tensor) -> float | None:
         if tensor.name == self._last_norm and self._output == "token_embd.weight":
             # Against its own embedding, a token would have a huge logit, and be drawn again for ever.
-            return -1 / math.sqrt(tensor.shape[0])
+            return -self._logit_spread / math.sqrt(tensor.shape[0])
         for pattern, constant in _CONSTANTS.items():
             if re.search(pattern, tensor.name):
                 return constant
@@ -89,6 +96,8 @@ class RandomWeights:
 
     def _gain(self, tensor: Tensor) -> float:
         """Return by how much multiplying with this tensor should scale the activations."""
+        if tensor.name == self._output:
+            return self._logit_spread
         return _RESIDUAL_GAIN if _INTO_RESIDUAL.search(tensor.name) else 1
 
     def _random_blocks(self, tensor: Tensor) -> Iterator[tuple[range, Bytes]]:
@@ -126,7 +135,7 @@ class RandomWeights:
         types = listed_types.numbers() if listed_types else repeat(NORMAL_TOKEN)
         is_muted = []
         for text, token_type in zip(tokens.texts(), types, strict=False):
-            is_muted.append(token_type != NORMAL_TOKEN or not _PLAIN_TOKEN.fullmatch(text))
+            is_muted.append(token_type != NORMAL_TOKEN or not self._drawn_token.fullmatch(text))
         is_muted.append(True)  # This stands for the rows that only pad the tensor.
         return np.array(is_muted, bool)
 

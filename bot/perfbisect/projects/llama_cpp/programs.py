@@ -13,7 +13,7 @@ from typing import Literal, Self
 from perfbisect.errors import Broken
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
-from perfbisect.models.header import Header
+from perfbisect.models.header import WEIGHTS_KEY, Header
 from perfbisect.models.tensor_types import TYPES
 from perfbisect.options import Backend
 from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS
@@ -385,9 +385,22 @@ def _lacked_by_library(source: _Source, header: Header) -> str | None:
             return f"the pre-tokenizer {splitter!r}"
     if any(_MERGED_EXPERTS in tensor.name for tensor in header.tensors) and source.lacks(_MERGED_EXPERTS):
         return "experts that are stored in one tensor"
+    if tensor := _lacked_tensor(source, header):
+        return f"the tensor {tensor}"
     experts = header.count("expert_count")
     most = source.find(r"define LLAMA_MAX_EXPERTS +(\d+)") if experts else None
     return f"more than {most[1]} experts" if most and experts > int(most[1]) else None
+
+
+def _lacked_tensor(source: _Source, header: Header) -> str | None:
+    """Return a tensor of a generated model's layers that the table of names lacks.
+
+    Another model may have tensors that are never loaded.
+    """
+    if header.text(WEIGHTS_KEY) != "generated" or source.lacks('"blk.%d.attn_norm"'):
+        return None
+    names = {tensor.name.split(".")[2] for tensor in header.tensors if tensor.name.startswith("blk.")}
+    return next((name for name in sorted(names) if source.lacks(f'"blk.%d.{name}"')), None)
 
 
 def _lacked_type(source: _Source, header: Header) -> str | None:
