@@ -19,6 +19,8 @@ from perfbisect.search.outcome import Goal, Outcome, Shift
 from perfbisect.search.records import Variant
 from perfbisect.search.search import search
 
+_FLOAT_ERROR = 1e-9  # The interval of an exact counter has no width.
+
 Machine = Callable[[Generator, int], noise.Noise]
 
 
@@ -28,6 +30,10 @@ def machine_with(sigma: float) -> Machine:
 
 def any_machine(rng: Generator, metrics: int) -> noise.Noise:
     return noise.drifting(rng, rng.uniform(0.01, 0.05, metrics))
+
+
+def busy_machine(rng: Generator, metrics: int) -> noise.Noise:
+    return noise.drifting(rng, rng.uniform(0.05, 0.1, metrics))
 
 
 def step_of(percent: float) -> Shape:
@@ -40,11 +46,12 @@ class Row:
     shape: Shape
     machine: Machine = any_machine
     commits: int = shapes.COMMITS
+    metrics: int = 1
 
     def prepare(self, seed: int) -> tuple[Case, SimulatedLab, Goal]:
         """Odd seeds mirror the history and look for a speed-up."""
         rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
-        metrics = 2 if self.shape is shapes.a_step_in_each_metric else 1
+        metrics = 2 if self.shape is shapes.a_step_in_each_metric else self.metrics
         case = Case(rng, sign=-1 if seed % 2 else 1, commits=self.commits, metrics=metrics)
         self.shape(case)
         lab = SimulatedLab(case.history, self.machine(rng, metrics), rng)
@@ -75,6 +82,12 @@ ROWS = [
     Row("5% step, 2% noise", step_of(5), machine_with(0.02)),
     Row("5% step, 5% noise", step_of(5), machine_with(0.05)),
     Row("no change, 3% noise", shapes.no_change, machine_with(0.03)),
+    *(
+        Row(shape.__name__.replace("_", " "), shape, busy_machine, commits=18, metrics=shapes.CHAT_METRICS)
+        for shape in (shapes.exact_counter, shapes.counter_that_wobbles, shapes.counter_and_another_step)
+    ),
+    Row("counter that only wobbles", shapes.counter_that_only_wobbles, commits=18, metrics=2),
+    Row("counter that seems exact", shapes.counter_that_seems_exact, commits=18),
 ]
 
 
@@ -99,7 +112,8 @@ def judge(case: Case, lab: SimulatedLab, outcome: Outcome) -> Score:
     line = case.history.line
 
     def covers(shift: Shift, metric: str, before: Variant, after: Variant) -> bool:
-        return bool(shift.low <= (costs[after] - costs[before])[int(metric[1:])] <= shift.high)
+        truth = (costs[after] - costs[before])[int(metric[1:])]
+        return bool(shift.low - _FLOAT_ERROR <= truth <= shift.high + _FLOAT_ERROR)
 
     steps = outcome.steps
     found = {(step.metric, step.commits) for step in steps}

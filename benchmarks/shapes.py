@@ -275,6 +275,56 @@ def layout_luck(most: float, *, step: bool) -> Shape:
     return shape
 
 
+# A conversation gives two counters of tokens and four times. The first counter explains the first time.
+CHAT_METRICS = 6
+_LEEWAY = 8
+
+
+def _count_tokens(case: Case, place: int | None, *, wobbles: bool) -> None:
+    """The first counter goes from 2 to 66 at `place`. Any build may add up to the leeway to each counter."""
+    history = case.history
+    history.counters = dict.fromkeys((0, 1), _LEEWAY)
+    for position, node in enumerate(history.line):
+        tokens = np.array([2, 2]) + wobbles * case.rng.integers(_LEEWAY + 1, size=2)
+        if place and (position >= place) == (case.sign > 0):
+            tokens[0] += 64
+        history.costs[node][:2] = np.log(tokens)
+    if place:
+        case.answer.add(("m0", (history.line[place],)))
+        case.step(place, math.log(2.2), metric=2)
+
+
+def exact_counter(case: Case) -> None:
+    _count_tokens(case, *case.places(1), wobbles=False)
+
+
+def counter_that_wobbles(case: Case) -> None:
+    _count_tokens(case, *case.places(1), wobbles=True)
+
+
+def counter_that_only_wobbles(case: Case) -> None:
+    _count_tokens(case, None, wobbles=True)
+    case.verdict = "not_reproduced"
+
+
+def counter_and_another_step(case: Case) -> None:
+    """Another commit makes another time 50% worse."""
+    counted, timed = case.places(2)
+    _count_tokens(case, counted, wobbles=False)
+    case.step(timed, math.log(1.5), metric=3)
+
+
+def counter_that_seems_exact(case: Case) -> None:
+    """On the slower side of a commit, 60% of the launches count 33 times as much. That fools a test most."""
+    [place] = case.places(1)
+    line = case.history.line
+    case.history.counters = {0: 0}
+    case.history.flukes = dict.fromkeys(line[place:] if case.sign > 0 else line[:place], 0.6)
+    case.guilty.add(line[place])
+    case.optional.add(("m0", (line[place],)))
+    case.also_right = ("inconclusive", "not_reproduced", "gradual")
+
+
 SHAPES: list[Shape] = [
     no_change,
     one_step,

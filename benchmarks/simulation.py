@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from benchmarks.noise import Noise
 from perfbisect.errors import OutOfBudget
+from perfbisect.search.counts import Leeway
 from perfbisect.search.records import (
     Costs,
     NoHistory,
@@ -26,6 +27,7 @@ from perfbisect.search.records import (
 
 # The noise of one repetition against that of the median of three, were all noise of that kind.
 ROUGHNESS = 1.5
+FLUKE = math.log(33)
 
 
 @dataclass
@@ -40,6 +42,9 @@ class SimulatedHistory(NoHistory):
     # Where a commit's effect ends although its lines stay. Builds are cheap in a history that has any.
     fixed_at: dict[Variant, Variant] = field(default_factory=dict)
     digits: int | None = None  # How many significant ones are printed.
+    counters: dict[int, float] = field(default_factory=dict)  # The metrics without noise, with their leeways.
+    # The chance that a launch of a commit adds FLUKE to its counters, as when a cache is lost only at times.
+    flukes: dict[Variant, float] = field(default_factory=dict)
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
         return self.merged.get(merge, [])
@@ -115,6 +120,11 @@ class SimulatedLab:
                 continue
             same = [other for other in records.programs if self.history.is_same_program(other, variant)]
             records.add_build(variant, next(filter(records.works, same), None))
+            records.counters = {f"m{column}" for column in self.history.counters}
+            records.leeway[variant] = {
+                f"m{column}": Leeway(amount, math.exp(self.history.costs[variant][column]))
+                for column, amount in self.history.counters.items()
+            }
             if self.history.digits:
                 records.rounding[variant] = self._rounding(variant, self.history.digits)
 
@@ -132,7 +142,8 @@ class SimulatedLab:
         self.rng.shuffle(order)
         costs = {variant: self.read(variant, shortcut) for variant in order}
         seconds = self.launch_seconds * len(order)
-        self._records.add_round(Round(costs, purpose, trial, is_short=shortcut is not None, seconds=seconds))
+        is_short = bool(shortcut and shortcut.metrics)
+        self._records.add_round(Round(costs, purpose, trial, is_short=is_short, seconds=seconds))
 
     def begin_trial(self, trial: Trial) -> Trial:
         order = self.rng.permutation(len(trial.block))
@@ -147,12 +158,15 @@ class SimulatedLab:
         """Return the costs of one launch."""
         roughness = ROUGHNESS if shortcut and shortcut.roughly else 1
         costs = (self.history.costs[variant] + roughness * next(self.noise)).tolist()
+        is_fluke = variant in self.history.flukes and self.rng.random() < self.history.flukes[variant]
+        for column in self.history.counters:
+            costs[column] = float(self.history.costs[variant][column]) + is_fluke * FLUKE
         if variant in self.history.crashing:
             return {}
         if self.history.digits:
             costs = [math.log(float(f"{math.exp(cost):.{self.history.digits}g}")) for cost in costs]
         named = {f"m{column}": cost for column, cost in enumerate(costs) if math.isfinite(cost)}
-        wanted = shortcut.metrics if shortcut else named
+        wanted = shortcut.metrics if shortcut and shortcut.metrics else named
         return {metric: named[metric] for metric in wanted if metric in named}
 
     def _rounding(self, variant: Variant, digits: int) -> Costs:

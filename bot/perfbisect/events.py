@@ -55,6 +55,7 @@ class Speed:
     unit: str
     before: float
     after: float
+    is_count: bool = False
 
 
 @dataclass(frozen=True)

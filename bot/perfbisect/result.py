@@ -60,11 +60,23 @@ class Change(ResultModel):
     before_target: str | None = None
     setting: str | None = None  # These are the workload arguments of one cell of a sweep.
     model: str | None = None  # Only a check sets it.
+    is_count: bool | None = None  # The program counted it, so it is no speed.
+    is_exact: bool | None = None  # It read the same in every launch of a build, so `interval` has no width.
+    leeway: float | None = None  # Builds that do equally well may differ by this much, in `unit`.
+
+    @property
+    def relative_leeway(self) -> float:
+        """The leeway on the scale of `change`."""
+        return self.leeway / self.before if self.leeway and self.before > 0 else 0
+
+    def is_large(self, min_effect: float) -> bool:
+        """Return whether it exceeds its leeway by at least this much."""
+        return abs(self.change) >= min_effect + self.relative_leeway
 
     def is_clear(self, min_effect: float) -> bool:
-        """Return whether it is at least this large, and its interval rules out no change."""
+        """Return whether it is large, and its interval rules out a change that means nothing."""
         low, high = self.interval
-        return abs(self.change) >= min_effect and not low <= 0 <= high
+        return self.is_large(min_effect) and (low > self.relative_leeway or high < -self.relative_leeway)
 
 
 def magnitude(change: Change) -> float:

@@ -8,7 +8,7 @@ from perfbisect.search.records import Records, Round
 from tests.support.simulated import case_with, lab_for, run
 
 
-def fitted(*rounds):
+def recorded(*rounds):
     """Each round gives each variant a list of costs, in which None marks a gap."""
     records = Records()
     for each in rounds:
@@ -17,7 +17,11 @@ def fitted(*rounds):
             for variant, own in each.items()
         }
         records.add_round(Round(costs, "search"))
-    return fit_all(records)
+    return records
+
+
+def fitted(*rounds):
+    return fit_all(recorded(*rounds))
 
 
 def test_a_stall_does_not_count():
@@ -32,7 +36,8 @@ def test_launches_that_are_often_slow_leave_the_usual_level(every):
 
 
 def test_equal_readings_give_a_change_of_exactly_zero():
-    shift = fitted(*[{"a": [4.6], "b": [4.6]}] * 3).shifts("a", "b", np.zeros(1))["m"]
+    records = recorded(*[{"a": [4.6], "b": [4.6]}] * 3)
+    shift = fit_all(records).shifts("a", "b", records)["m"]
     assert (shift.before, shift.change) == (4.6, 0)
 
 

@@ -41,7 +41,7 @@ def largest_possible(
         shift = found.ends.get(metric)
         if shift and found.verdict == "not_reproduced":
             # Where the ends are called alike, the bound must not lie inside their own interval.
-            cost = max(cost, sign * shift.low, sign * shift.high)
+            cost = max(cost, sign * shift.low - shift.leeway, sign * shift.high - shift.leeway)
         bounds[metric] = seen.relative_change(metric, sign * cost)
     return bounds
 
@@ -67,7 +67,7 @@ def notices(
         *_summary_rows(seen),
         *_few_digits(seen, ends, min_effect),
         *_moved_settings(seen, ends, names),
-        *drift_notice(drift, min_effect),
+        *drift_notice({name: size for name, size in drift.items() if name not in seen.counters}, min_effect),
     ]
 
 

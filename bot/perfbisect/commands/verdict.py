@@ -22,6 +22,7 @@ from perfbisect.lab.rounds import log_tail
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange, could_matter
 from perfbisect.result import (
+    Change,
     Dip,
     Dismissed,
     Finding,
@@ -186,6 +187,7 @@ class LineSearch:
         for number, steps in enumerate(by_commit(outcome.steps), 1):
             log = self._write_bisect_log(outcome, steps[0], number)
             findings += self._findings(steps, log)
+        _share_counts(findings, self._seen.changes(outcome.ends))
         return findings
 
     def _findings(self, steps: Sequence[Step], log: str) -> list[Finding]:
@@ -245,7 +247,10 @@ class LineSearch:
             name = f"{commits.label(shas[0])} to {commits.label(shas[-1])}"
             subject = "one of these"
         largest = largest_first(findings)[:_MOST_SPEEDS_ANNOUNCED]
-        speeds = [Speed(change.metric, change.unit, change.before, change.after) for change in largest]
+        speeds = [
+            Speed(change.metric, change.unit, change.before, change.after, bool(change.is_count))
+            for change in largest
+        ]
         return Found(self._name, name, subject, speeds, goes_on=not self._goal.first)
 
     def _write_bisect_log(self, outcome: Outcome, step: Step, number: int) -> str:
@@ -317,7 +322,8 @@ class LineSearch:
             return probe
         for metric, level in self._levels_of(outcome, commit).items():
             probe.values[metric] = seen.value(metric, level.cost)
-            if math.isfinite(level.margin):
+            is_exact = metric in outcome.ends and outcome.ends[metric].is_exact
+            if math.isfinite(level.margin) and not is_exact:
                 probe.intervals[metric] = seen.interval(metric, level.cost, level.margin)
         program = self.lab.records().program(commit)
         if probe.values and program != commit and program.isalnum():
@@ -331,6 +337,15 @@ class LineSearch:
         if commit in self._seen.failures:
             return self._seen.failures[commit].reason
         return _TOO_FAST if commit in outcome.too_fast else None
+
+
+def _share_counts(findings: Sequence[Finding], gaps: Sequence[Change]) -> None:
+    """Make a counter's shares those of amounts. On a log scale, a harmless 2 to 8 would outweigh 20 to 66."""
+    for gap in gaps:
+        own = [finding for finding in findings if finding.metric == gap.metric and gap.is_count]
+        amounts = [abs(finding.after - finding.before) for finding in own]
+        for finding, amount in zip(own, amounts, strict=True):
+            finding.share = amount / max(sum(amounts), abs(gap.after - gap.before))
 
 
 def _on_scale(outcome: Outcome, offsets: Costs) -> Outcome:

@@ -6,7 +6,7 @@ A guess only chooses the probes, so a wrong one costs builds and cannot change t
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from heapq import nlargest
 from pathlib import PurePosixPath
@@ -46,12 +46,14 @@ class Guesser:
         commits: CommitRange,
         patches: Patches,
         remember: Callable[[str, Callable[[], str]], str],
+        counters: Container[str],
     ) -> None:
         self._runner = runner
         self._repository = commits.repository
         self._ends = commits.good, commits.bad
         self._patches = patches
         self._remember = remember
+        self._counters = counters
 
     def scores(
         self, line: Sequence[str], changes: Mapping[str, Mapping[str, str]], metric: str
@@ -83,7 +85,7 @@ class Guesser:
         return json.dumps(sorted(places))
 
     def _record(self, end: str, metric: str) -> Recording:
-        if metric in RESOURCE_METRICS:
+        if metric in RESOURCE_METRICS or metric in self._counters:
             raise NoProfiler("a profile shows only the time of the work")
         workload = self._runner.workload
         profiler = profiler_for(workload.target.backend)

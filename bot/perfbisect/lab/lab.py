@@ -18,7 +18,7 @@ from perfbisect.lab.rounds import Launcher, Subject, shuffled
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.search.outcome import EndFailed
-from perfbisect.search.records import Purpose, Records, Round, Shortcut, Stage, Trial, Variant
+from perfbisect.search.records import Costs, Purpose, Records, Round, Shortcut, Stage, Trial, Variant
 from perfbisect.workloads.row_notes import RowNotes
 
 _CHEAP_BUILD_SECONDS = 30
@@ -43,7 +43,7 @@ class JournalLab:
         ends: Sequence[Variant] = (),
     ) -> None:
         self.seen = Observations()
-        guesser = Guesser(runner, commits, patches, self.remember)
+        guesser = Guesser(runner, commits, patches, self.remember, self.seen.counters)
         self.history = GitHistory(commits, runner, patches, self.variant, self._builds_are_cheap, guesser)
         self.recheck = recheck
         self._ends = tuple(ends)
@@ -54,6 +54,7 @@ class JournalLab:
         self._journal = journal
         self._launcher = Launcher(runner)
         self._records = Records()
+        self._records.counters = self.seen.counters
         self._is_loaded = False
         self._named: dict[Variant, Subject] = {}
         self._assets: dict[Variant, str] = {}
@@ -89,7 +90,10 @@ class JournalLab:
         self.records()
         shorter = self._shorter_args(shortcut)
         subjects = {variant: self._subject(variant).with_more_args(shorter) for variant in variants}
-        launches, conditions = self._launcher.run_round(subjects)
+        is_timed = self._runner.workload.options.metric not in self.seen.counters
+        if shortcut and not shortcut.is_timed:
+            is_timed = False
+        launches, conditions = self._launcher.run_round(subjects, is_timed=is_timed)
         self._require_metric(launches)
 
         trial_id = self._trial_ids[trial] if trial else None
@@ -211,7 +215,7 @@ class JournalLab:
             if not self._records.was_tried(launch.variant):
                 self._note_variant(BuiltVariant(launch.variant))
             costs[launch.variant] = self.seen.add(launch)
-        self._launcher.note_round(stored, costs)
+        self._launcher.note_round(stored, {variant: self._timed(own) for variant, own in costs.items()})
         purpose = cast(Purpose, stored.purpose)
         seconds = [launch.seconds for launch in stored.launches]
         self._runner.progress.count_round(self._experiment.id, len(self._records.rounds), seconds)
@@ -219,12 +223,18 @@ class JournalLab:
             Round(costs, purpose, trial, stored.is_short, stored.conditions.in_turns, sum(seconds))
         )
 
+    def _timed(self, costs: Costs) -> Costs:
+        """Return the costs that tell how noisy the machine is."""
+        return {metric: cost for metric, cost in costs.items() if metric not in self.seen.counters}
+
     def _note_totals(self, variants: Sequence[Variant]) -> None:
         """Update what depends on all the launches of these variants so far."""
         for variant in variants:
             self._records.rounding[variant] = self.seen.rounding(variant)
             self._records.failed_launches[variant] = len(self.seen.failed_launches[variant])
             self._records.zero_rows[variant] = self.seen.rows_always_zero(variant)
+        # One variant's leeway also holds against those that were launched before it, and gave none.
+        self._records.leeway = {variant: self.seen.leeway(variant) for variant in self.seen.costs}
         if len(self._ends) > 1 and set(variants).issuperset(self._ends):
             self._runner.progress.speeds = self.seen.speeds(self._ends[0], self._ends[-1])
 

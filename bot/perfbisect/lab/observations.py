@@ -12,6 +12,7 @@ from perfbisect.errors import BadInput, Broken, FailureKind
 from perfbisect.events import Speed
 from perfbisect.journal.journal import Launch
 from perfbisect.result import Change
+from perfbisect.search.counts import Leeway
 from perfbisect.search.outcome import Shift
 from perfbisect.search.records import Costs, Variant
 from perfbisect.workloads.row_notes import RowNotes
@@ -19,6 +20,7 @@ from perfbisect.workloads.units import in_unit_of
 from perfbisect.workloads.workload import Value
 
 _SPEEDS_SHOWN = 2  # So many fit a line of progress.
+_COUNT_DIGITS = 10  # The way through a logarithm is not to make 66 tokens 65.99999999999.
 _LARGEST_COST = 50  # An interval of two launches can be wider than a float.
 
 
@@ -69,6 +71,10 @@ class Observations:
         self.costs: dict[Variant, dict[str, array[float]]] = {}
         # The rows that were left out as spreads or summaries of others.
         self.summaries: set[str] = set()
+        # The metrics that the program counts.
+        self.counters: set[str] = set()
+        # The largest leeway that each variant's launches gave, in the metrics where any variant has one.
+        self._leeways: dict[str, dict[Variant, float]] = {}
         self._zero_rows: dict[Variant, set[str]] = defaultdict(set)
         self._latest: dict[str, Value] = {}  # It gives each metric's unit and direction.
         self._first_with_unit: dict[str, Value] = {}
@@ -103,6 +109,11 @@ class Observations:
             value = self._in_first_unit(metric, Value.from_stored(fields))
             self._latest[metric] = value
             self._digits.setdefault(metric, {}).setdefault(value.printed_unit, _Digits()).note(value)
+            if value.is_count:
+                self.counters.add(metric)
+            if value.leeway:
+                leeways = self._leeways.setdefault(metric, {})
+                leeways[variant] = max(value.leeway, leeways.get(variant, 0))
             costs[metric] = cost_of(value)
             earlier.setdefault(metric, array("d")).append(costs[metric])
         return costs
@@ -123,9 +134,18 @@ class Observations:
             for metric, costs in self.costs.get(variant, {}).items()
         }
 
+    def leeway(self, variant: Variant) -> dict[str, Leeway]:
+        """Return its leeway in each metric in which any variant has one."""
+        return {
+            metric: Leeway(amounts.get(variant, 0), self.usual(variant, metric))
+            for metric, amounts in self._leeways.items()
+            if metric in self.costs[variant]
+        }
+
     def value(self, metric: str, cost: float) -> float:
         """Return the reading that has this cost. Of a change in cost, it is the ratio of the readings."""
-        return math.exp(-cost if self._latest[metric].better == "higher" else cost)
+        value = math.exp(-cost if self._latest[metric].better == "higher" else cost)
+        return float(f"{value:.{_COUNT_DIGITS}g}") if metric in self.counters else value
 
     def cost(self, metric: str, value: float) -> float:
         """Return the cost that this reading has."""
@@ -148,14 +168,20 @@ class Observations:
     def change(self, metric: str, shift: Shift) -> Change:
         """Return a shift in the metric's own unit."""
         low, high = sorted(self.relative_change(metric, cost) for cost in (shift.low, shift.high))
+        before = self.value(metric, shift.before)
+        after = self.value(metric, shift.before + shift.change)
+        leeway = min(before, after) * math.expm1(shift.leeway)
         return Change(
             metric=metric,
             unit=self._latest[metric].unit,
             better=self._latest[metric].better,
-            before=self.value(metric, shift.before),
-            after=self.value(metric, shift.before + shift.change),
+            before=before,
+            after=after,
             change=self.value(metric, shift.change) - 1,
             interval=(low, high),
+            is_count=metric in self.counters or None,
+            is_exact=shift.is_exact or None,
+            leeway=float(f"{leeway:.6g}") or None,
         )
 
     def changes(self, shifts: Mapping[str, Shift]) -> list[Change]:
@@ -167,7 +193,13 @@ class Observations:
         second = self.costs.get(after, {})
         gaps = {metric: abs(first[metric][-1] - second[metric][-1]) for metric in first if metric in second}
         return [
-            Speed(metric, self._latest[metric].unit, self.usual(before, metric), self.usual(after, metric))
+            Speed(
+                metric,
+                self._latest[metric].unit,
+                self.usual(before, metric),
+                self.usual(after, metric),
+                is_count=metric in self.counters,
+            )
             for metric in sorted(nlargest(_SPEEDS_SHOWN, gaps, key=gaps.__getitem__))
         ]
 
@@ -184,6 +216,8 @@ class Observations:
 
     def _rounding_of(self, metric: str, amount: float) -> float:
         """Return half of this amount's last printed place, as a part of the amount."""
+        if metric in self.counters:
+            return 0
         # A harness chooses its unit by size, so the amount was printed like the one nearest to it.
         units = self._digits[metric].values()
         nearest = min(units, key=lambda digits: abs(math.log(digits.latest_amount / amount)))

@@ -98,12 +98,17 @@ class Launcher:
             if not launch.failure:
                 self._slowest = max(self._slowest, launch.seconds)
 
-    def run_round(self, subjects: Mapping[Variant, Subject]) -> tuple[list[Launch], Conditions]:
-        """Launch each subject once. The round is repeated if something else was using the machine."""
+    def run_round(
+        self, subjects: Mapping[Variant, Subject], *, is_timed: bool = True
+    ) -> tuple[list[Launch], Conditions]:
+        """Launch each subject once. The round is repeated if something else was using the machine.
+
+        One that is launched only for a counter is never repeated, and takes no turns.
+        """
         repeats = 0
         while True:
-            launches, conditions, disturbance = completing(lambda: self._try_round(subjects))
-            if not disturbance:
+            launches, conditions, disturbance = completing(lambda: self._try_round(subjects, is_timed))
+            if not (disturbance and is_timed):
                 return launches, conditions
             if repeats == _REPEATS_WHEN_DISTURBED:
                 self._constant_disturbances.add(disturbance)
@@ -113,7 +118,9 @@ class Launcher:
             self._progress.tally("repeated", disturbance, 1)
             repeats += 1
 
-    def _try_round(self, subjects: Mapping[Variant, Subject]) -> tuple[list[Launch], Conditions, str | None]:
+    def _try_round(
+        self, subjects: Mapping[Variant, Subject], is_timed: bool
+    ) -> tuple[list[Launch], Conditions, str | None]:
         """Return the launches, their conditions, and what disturbed them if anything did."""
         limit = self._config.search.max_launches
         if self._progress.new_launches + len(subjects) > limit:
@@ -124,13 +131,17 @@ class Launcher:
             adapt = self._turns.heap_offset([subject.runner for subject in subjects.values()])
             with noting_disturbance(self._target) as disturbance:
                 meter = WorkMeter()
-                launches, in_turns = self._launch_all(subjects, builds, adapt)
+                launches, in_turns = self._launch_all(subjects, builds, adapt, is_timed)
                 conditions = Conditions(in_turns, *meter.read())
             self._check_machine(launches)
         return launches, conditions, disturbance.reason
 
     def _launch_all(
-        self, subjects: Mapping[Variant, Subject], builds: Mapping[Variant, Build | Broken], adapt: AdaptShell
+        self,
+        subjects: Mapping[Variant, Subject],
+        builds: Mapping[Variant, Build | Broken],
+        adapt: AdaptShell,
+        is_timed: bool,
     ) -> tuple[list[Launch], bool]:
         """Return the launches, and whether they took turns. After a failure in turns, they do not."""
         planned = []
@@ -141,8 +152,9 @@ class Launcher:
                 run = partial(self._launch, variant, subject, build)
                 planned.append(PlannedLaunch(subject.runner, build, subject.args, self._timeout(), run))
         failures: dict[Variant, list[str]] = {variant: [] for variant in subjects}
+        may_take_turns = is_timed and len(planned) == len(subjects)
         try:
-            launches = self._turns.launch(planned, adapt) if len(planned) == len(subjects) else None
+            launches = self._turns.launch(planned, adapt) if may_take_turns else None
             if launches:
                 return launches, True
         except FailedInTurns as error:

@@ -9,6 +9,7 @@ from perfbisect.quantities import plural
 from perfbisect.report.document import TextLine, literal, series, strong
 from perfbisect.report.phrases import (
     CommitNames,
+    bounds_of_speeds,
     clear_changes,
     contrary_changes,
     describe_changes,
@@ -252,7 +253,7 @@ def _gradual_answer(result: Result, target: TargetResult) -> TextLine:
     if gaps:
         answer += [" in ", describe_changes(gaps, result)]
     answer.append(f", but no step is seen to reach {result.min_effect * 100:g}%, so no commit is named.")
-    answer.append(_still_possible(target.largest_possible, "step"))
+    answer.append(_still_possible(bounds_of_speeds(target), "step"))
     return answer
 
 
@@ -291,7 +292,7 @@ def _not_reproduced_answer(result: Result, target: TargetResult) -> TextLine:
     if target.slow_launches and answer_tells_of_slow_launches(result, target):
         return [lead, " a usual launch of ", claim, " ", slow_launches_sentence(target.slow_launches, result)]
     settled = {change.metric for change in other_way}
-    bounds = {metric: bound for metric, bound in target.largest_possible.items() if metric not in settled}
+    bounds = {metric: bound for metric, bound in bounds_of_speeds(target).items() if metric not in settled}
     return [lead, " ", claim, _doubt_sentence(result, target), _still_possible(bounds, "change")]
 
 

@@ -19,11 +19,14 @@ from perfbisect.report.document import (
 from perfbisect.report.findings import explanations, learned_about, profile_blocks
 from perfbisect.report.phrases import (
     CommitNames,
+    bounds_of_speeds,
     clear_changes,
     describe_changes,
     figure,
+    interval_of,
     is_worse,
     metric_and_percent,
+    size_of,
     split_error,
     unconfirmed_gaps,
     unit_of,
@@ -99,9 +102,9 @@ def _passing_answer(result: Result, pair: TextLine) -> TextLine:
         return [strong("No slowdown:"), " ", pair, ", builds the same program, so nothing was measured."]
     bounds: list[tuple[str, float]] = []
     for target in result.targets:
-        bounds += target.largest_possible.items()
+        bounds += bounds_of_speeds(target).items()
 
-    judged = dict.fromkeys(metric for metric, _ in bounds)
+    judged = dict.fromkeys(metric for target in result.targets for metric in target.largest_possible)
     answer: list[TextLine]
     if judged and any(change.metric not in judged for change in changes):  # --metric has chosen among them.
         answer = [strong("No slowdown in"), " ", series(map(literal, judged), most=3), ": ", pair, "."]
@@ -188,7 +191,7 @@ def _speedup_table(title: TextLine, changes: Sequence[Change]) -> Grid:
     else:
         columns["before"] = [figure(change.before) + unit_of(change) for change in changes]
         columns["after"] = [figure(change.after) + unit_of(change) for change in changes]
-    columns["Speedup"] = [f"{_speedup(change, change.change):.2f}" for change in changes]
+    columns["Speedup"] = [_speedup_text(change) for change in changes]
     columns["95% interval"] = [_speedup_interval(change) for change in changes]
 
     rows = list(zip(*columns.values(), strict=True))
@@ -209,7 +212,13 @@ def _speedup(change: Change, relative: float) -> float:
     return ratio if change.better == "higher" else 1 / ratio
 
 
+def _speedup_text(change: Change) -> str:
+    return size_of(change) if change.is_count else f"{_speedup(change, change.change):.2f}"
+
+
 def _speedup_interval(change: Change) -> str:
+    if change.is_count:
+        return interval_of(change)
     low, high = sorted(_speedup(change, end) for end in change.interval)
     return f"{low:.2f} to {high:.2f}"
 

@@ -40,9 +40,9 @@ from perfbisect.report.phrases import (
     CommitNames,
     changes_table,
     figure,
-    marked_percent,
-    metric_and_percent,
+    marked_size,
     percent,
+    relative_size,
     split_error,
 )
 from perfbisect.report.plots import bar_table, plots_of
@@ -165,7 +165,7 @@ def _overview_row(result: Result, target: TargetResult, metrics: Sequence[str]) 
     # A sweep has a change of each metric in each cell, of which the largest is shown.
     largest: dict[str, TextLine] = {}
     for change in largest_first(target.metrics):
-        largest.setdefault(change.metric, marked_percent(change, result))
+        largest.setdefault(change.metric, marked_size(change, result))
     outcome = series(found, most=3) if found else VERDICT_WORDS[target.verdict]
     return [literal(target.name), outcome, *(largest.get(metric, "") for metric in metrics)]
 
@@ -246,7 +246,7 @@ def _ends_title(result: Result, target: TargetResult) -> str:
 def _dips(target: TargetResult, names: CommitNames) -> Bullets:
     lines: list[TextLine] = []
     for dip in target.dips:
-        change = metric_and_percent(dip.metric, dip.change)
+        change: TextLine = [literal(dip.metric), f" {relative_size(dip.metric, dip.change, target)}"]
         first_seen = names.name(dip.first_seen)
         lines.append([change, ", first seen at ", first_seen, " and gone by ", names.name(dip.gone_by), "."])
     return Bullets("Changes on the way that did not last:", capped(lines, 5), Rank.EVIDENCE)
@@ -326,9 +326,10 @@ def _caveats(result: Result, target: TargetResult) -> Iterator[TextLine]:
     names = CommitNames(result)
     yield from _layout_luck(target, names)
     for withdrawn in _dismissed_commits(target, "revert"):
+        size = relative_size(withdrawn.metric, withdrawn.change, target)
         yield [
             [names.name(withdrawn.commit), " changed ", literal(withdrawn.metric)],
-            f" by {percent(withdrawn.change)}, but is withdrawn: reverting it on BAD recovers nothing.",
+            f" by {size}, but is withdrawn: reverting it on BAD recovers nothing.",
         ]
     yield from _pooled_commits(target, names)
 

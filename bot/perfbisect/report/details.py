@@ -28,7 +28,7 @@ from perfbisect.report.phrases import (
     figure,
     list_percentages,
     literal_or_as_given,
-    marked_percent,
+    marked_size,
 )
 from perfbisect.report.plots import by_position, changes_worth_showing
 from perfbisect.result import (
@@ -259,7 +259,7 @@ def _older_commit_row(older: OlderCommit, result: Result) -> list[TextLine]:
 
 
 def _marked_changes(changes: Sequence[Change], result: Result, most: int) -> TextLine:
-    items: list[TextLine] = [[literal(each.metric), " ", marked_percent(each, result)] for each in changes]
+    items: list[TextLine] = [[literal(each.metric), " ", marked_size(each, result)] for each in changes]
     return series(items, most=most)
 
 

@@ -79,7 +79,7 @@ class Point:
     name: str
     value: float | None  # This is None if the commit was skipped.
     interval: tuple[float, float] | None = None
-    step: float | None = None  # This is the size of the confirmed step that ends here.
+    step: str | None = None  # This is the size of the confirmed step that ends here.
     note: str = ""  # The tooltip gives this after the name.
     setup: str = ""  # Points of different setups cannot be compared, and are not joined.
 

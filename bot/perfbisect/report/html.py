@@ -23,7 +23,7 @@ from perfbisect.report.document import (
     one_line,
     printable_lines,
 )
-from perfbisect.report.phrases import CommitNames, figure, percent
+from perfbisect.report.phrases import CommitNames, figure, size_of
 from perfbisect.report.plots import axis_ticks, height_on_axis
 from perfbisect.report.watch_report import NEWS_TITLES, changes_in_news, trouble_blocks, what_happened
 from perfbisect.result import News, Result
@@ -56,7 +56,6 @@ def _template(name: str) -> Template:
         "fragments": fragments,
         "kind": lambda block: type(block).__name__,
         "one_line": one_line,
-        "percent": percent,
         "printable_lines": printable_lines,
     }
     return environment.get_template(name)
@@ -273,7 +272,7 @@ def _news_markers(news: News, metric: str, position: int, all_news: Sequence[New
     findings = news.result.targets[0].findings
     name = CommitNames(news.result).brief(findings[0].commits[-1]) if findings else "slide"
     number = next(number for number, other in enumerate(all_news, 1) if other is news)
-    tooltip = f"{NEWS_TITLES[news.kind]}: {name}, {percent(changes[0].change)}"
+    tooltip = f"{NEWS_TITLES[news.kind]}: {name}, {size_of(changes[0])}"
     return [Marker(position, news.kind, tooltip, name[:12], f"#step-{number}")]
 
 

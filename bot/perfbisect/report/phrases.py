@@ -160,7 +160,7 @@ def speeds_text(speeds: Iterable[Speed], *, with_change: bool = False) -> str:
     texts = []
     for speed in speeds:
         text = f"{one_line(speed.metric, 40)} {_before_and_after(speed)}"
-        if with_change:
+        if with_change and not speed.is_count:
             text += f" ({percent(speed.after / speed.before - 1)})"
         texts.append(text)
     return ", ".join(texts)
@@ -196,9 +196,36 @@ def losses_or_all(changes: Sequence[Change]) -> Sequence[Change]:
     return [change for change in changes if is_worse(change)] or changes
 
 
-def marked_percent(change: Change, result: Result) -> TextLine:
-    """Return a change in percent, in bold if it has moved."""
-    text = percent(change.change)
+def size_of(change: Change) -> str:
+    """Return a change in percent, or that of a counter as an amount, such as "+64 tokens"."""
+    return _in_its_terms(change.change, change)
+
+
+def _in_its_terms(relative: float, change: Change) -> str:
+    if not change.is_count:
+        return percent(relative)
+    amount = round(relative * change.before, 2)
+    unit = " points" if change.unit == "%" else unit_of(change)
+    return f"{'-' if amount < 0 else '+'}{figure(abs(amount))}{unit}"
+
+
+def relative_size(metric: str, change: float, target: TargetResult) -> str:
+    """Return a change whose two figures are not known: in percent, or that of a counter as a factor."""
+    if any(each.metric == metric and each.is_count for each in target.metrics):
+        return f"a factor of {figure(1 + change)}"
+    return percent(change)
+
+
+def interval_of(change: Change) -> str:
+    """Return the 95% interval of a change, in the terms of `size_of`."""
+    if change.is_exact:
+        return "exact"
+    return " to ".join(_in_its_terms(bound, change) for bound in change.interval)
+
+
+def marked_size(change: Change, result: Result) -> TextLine:
+    """Return the size of a change, in bold if it has moved."""
+    text = size_of(change)
     return strong(text) if has_moved(change, result) else text
 
 
@@ -217,7 +244,10 @@ def describe_changes(changes: Sequence[Change], result: Result) -> TextLine:
         figures = _before_and_after(change)
         if _shows_milliseconds(change, result):
             figures += f", or {figure(1000 / change.before)} → {figure(1000 / change.after)} ms/T"
-        described.append([literal(change.metric), f" {figures} (", strong(percent(change.change)), ")"])
+        if change.is_count:
+            described.append([literal(change.metric), " ", strong(figures)])
+        else:
+            described.append([literal(change.metric), f" {figures} (", strong(percent(change.change)), ")"])
     return series(described)
 
 
@@ -227,7 +257,7 @@ def list_percentages(changes: Sequence[Change], result: Result) -> TextLine:
         changes = largest_first(changes)
     items = []
     for change in changes:
-        item = metric_and_percent(change.metric, change.change)
+        item: TextLine = [literal(change.metric), f" {size_of(change)}"]
         if not has_moved(change, result):
             item = [item, f" ({_outcome(change, result)})"]
         items.append(item)
@@ -237,10 +267,16 @@ def list_percentages(changes: Sequence[Change], result: Result) -> TextLine:
 def unconfirmed_gaps(changes: Sequence[Change], result: Result) -> TextLine:
     """Return a sentence on the gaps of a run that reached no answer, or nothing if it saw none."""
     # A few rounds may leave even a large gap unclear, so only its size counts.
-    gaps = [change for change in changes if abs(change.change) >= result.min_effect]
+    gaps = [change for change in changes if change.is_large(result.min_effect)]
     if not gaps:
         return ""
     return [" So far, unconfirmed: ", describe_changes(losses_or_all(gaps), result), "."]
+
+
+def bounds_of_speeds(target: TargetResult) -> dict[str, float]:
+    """Return the largest change still possible in each metric but the counters, whose rows say it better."""
+    counters = {change.metric for change in target.metrics if change.is_count}
+    return {metric: bound for metric, bound in target.largest_possible.items() if metric not in counters}
 
 
 def literal_or_as_given(choice: str | None) -> TextLine:
@@ -299,20 +335,25 @@ def shared_parts(names: Iterable[str], separator: str) -> list[str]:
 def _outcome(change: Change, result: Result) -> str:
     if has_moved(change, result):
         return "worse" if is_worse(change) else "better"
+    if change.is_exact and change.before == change.after:
+        return "the same"
+    if change.leeway and not change.is_large(result.min_effect):
+        return "harmless"
     low, high = change.interval
+    low -= change.relative_leeway
+    high += change.relative_leeway
     if low <= 0 <= high:
         return "no clear change"
     return f"under {100 * result.min_effect:g}%"
 
 
 def _change_row(change: Change, result: Result) -> list[TextLine]:
-    low, high = change.interval
     return [
         literal(change.metric),
         _amount(change.before, change, result),
         _amount(change.after, change, result),
-        marked_percent(change, result),
-        f"{percent(low)} to {percent(high)}",
+        marked_size(change, result),
+        interval_of(change),
         _outcome(change, result),
     ]
 
@@ -325,9 +366,9 @@ def _group_row(group: Sequence[Change], result: Result) -> list[TextLine]:
     if has_moved(largest, result):
         name += [", such as ", literal(largest.metric)]
     lowest, *_, highest = sorted(group, key=lambda change: change.change)
-    spread = marked_percent(highest, result)
-    if percent(lowest.change) != percent(highest.change):
-        spread = [marked_percent(lowest, result), " to ", spread]
+    spread = marked_size(highest, result)
+    if size_of(lowest) != size_of(highest):
+        spread = [marked_size(lowest, result), " to ", spread]
     outcomes = {_outcome(change, result) for change in group}
     return [name, "", "", spread, "", " or ".join(sorted(outcomes))]
 

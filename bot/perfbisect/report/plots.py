@@ -14,6 +14,7 @@ from perfbisect.report.phrases import (
     figure,
     group_alike,
     percent,
+    size_of,
     sought_changes,
 )
 from perfbisect.result import Change, Finding, Probe, Result, TargetResult
@@ -48,7 +49,7 @@ def plots_of(result: Result, target: TargetResult) -> list[Plot]:
         return [replace(plot, metric=f"{plot.metric} (cheaper)") for plot in plots_of(result, cheaper)]
     plots: list[Plot] = []
     for change in changes_worth_showing(result, target):
-        points = _points(change.metric, target, CommitNames(result))
+        points = _points(change, target, CommitNames(result))
         if len(measured_points(points)) > 1:
             metric = one_line(change.metric, MAX_NAME)
             plots.append(Plot(metric, one_line(change.unit, 30), points, is_first=not plots))
@@ -60,7 +61,8 @@ def measured_points(points: Iterable[Point]) -> list[tuple[Point, float]]:
     return [(point, point.value) for point in points if point.value is not None]
 
 
-def _points(metric: str, target: TargetResult, names: CommitNames) -> list[Point]:
+def _points(change: Change, target: TargetResult, names: CommitNames) -> list[Point]:
+    metric = change.metric
     step_ends = {_step_end(finding) for finding in target.findings if finding.metric == metric}
     points = []
     previous = None
@@ -70,7 +72,7 @@ def _points(metric: str, target: TargetResult, names: CommitNames) -> list[Point
             continue
         step = None
         if value and previous and probe.commit in step_ends:
-            step = value / previous - 1
+            step = size_of(change.model_copy(update={"before": previous, "change": value / previous - 1}))
         name = one_line(names.brief(probe.commit), 24)
         points.append(Point(probe.position, name, value, probe.intervals.get(metric), step))
         if value:

@@ -16,9 +16,10 @@ from perfbisect.search.belief import Belief, believe
 from perfbisect.search.confirm import CLEAR, is_won
 from perfbisect.search.decisions import Evidence, Scope
 from perfbisect.search.fit import Z_LIKELY, Z_SURE, Estimate
-from perfbisect.search.luck import Luck, weigh_luck
+from perfbisect.search.luck import Luck, weigh_luck, without_luck
 from perfbisect.search.records import Bounds, Mask, Rewrite, Variant, Vector
 from perfbisect.search.reverts import Revert, try_revert
+from perfbisect.search.safeguards import WIDE_GAP
 
 SURE = 0.98  # At this chance of a step, a span is worth builds.
 DROPPED = 0.002  # Under this chance of a step that is worth finding, a span gets no more launches.
@@ -46,6 +47,7 @@ class Suspect:
     is_sure: bool
     is_clear: bool  # It is so far beyond the noise that it costs few launches.
     is_obvious: bool  # It is that far beyond the machine's changes of state too.
+    is_exact: bool  # Its metric is a counter that repeats exactly.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class _Group:
     levels: Vector
     covariance: Vector
     rounding: Vector  # By build.
+    leeway: Vector  # By span.
     odds: Vector
     belief: Belief
 
@@ -65,9 +68,14 @@ class _Group:
         return self.rounding[:, 1:] + self.rounding[:, :-1]
 
     @property
+    def harmless(self) -> Vector:
+        """How large a change in each span can be without meaning anything."""
+        return self.span_rounding + self.leeway
+
+    @property
     def excess(self) -> Vector:
-        """The size of each span's step, up or down, less what rounding alone could make of it."""
-        return np.abs(self.belief.size) - self.span_rounding
+        """The size of each span's step, up or down, less what is harmless."""
+        return np.abs(self.belief.size) - self.harmless
 
 
 class Assessment:
@@ -169,6 +177,11 @@ class Assessment:
         return {metric for metrics in self.confirmed.values() for metric in metrics}
 
     @cached_property
+    def has_exact_step(self) -> bool:
+        """Whether a step is confirmed in a counter that repeats exactly."""
+        return any(self.evidence.fit.is_exact[metric] for metric in self.risen_metrics)
+
+    @cached_property
     def obvious_metrics(self) -> list[int]:
         """The metrics in which there are confirmed steps, and all of them are obvious."""
         faint: set[int] = set()
@@ -190,12 +203,20 @@ class Assessment:
         wanted = self.risen_metrics | {suspect.metric for suspect in self._candidates}
         found: dict[int, Luck] = {}
         for group in self._groups:
-            rows = [row for row, metric in enumerate(group.metrics) if metric in wanted]
+            rows = []
+            for row, metric in enumerate(group.metrics):
+                if self.evidence.fit.is_exact[metric]:
+                    found[metric] = without_luck(group.spans, group.belief.chance[row])
+                elif metric in wanted:
+                    rows.append(row)
             if not rows:
                 continue
             metrics = [group.metrics[row] for row in rows]
             # Rounding is off by any amount within its bound, alike in every launch, so it acts as luck does.
-            rounding_variance = group.rounding[rows, :, None] ** 2 / 3 * np.eye(len(group.spans) + 1)
+            # So does a leeway, of which each side of a span has half.
+            leeway = np.pad(group.leeway, ((0, 0), (1, 1)), mode="edge")
+            bounds = group.rounding + np.minimum(leeway[:, 1:], leeway[:, :-1]) / 2
+            rounding_variance = bounds[rows, :, None] ** 2 / 3 * np.eye(len(group.spans) + 1)
             covariance = group.covariance[rows] + rounding_variance
             outer = [self.scope.outer_luck.get(metric) for metric in metrics]
             weighed = weigh_luck(group.spans, group.levels[rows], covariance, group.odds[rows], outer)
@@ -209,7 +230,8 @@ class Assessment:
         """
         found = []
         for group in self._groups:
-            has_step = group.belief.chance.max(axis=0) > 1 / 2
+            can_stall = ~self.evidence.fit.is_exact[group.metrics]
+            has_step = group.belief.chance[can_stall].max(axis=0, initial=0) > 1 / 2
             for place in np.flatnonzero(has_step[:-1] & has_step[1:]):
                 found.append((*group.spans[place], group.spans[place + 1][1]))
         return found
@@ -218,7 +240,7 @@ class Assessment:
         """Return for each metric the largest step that an unconfirmed span could still hide."""
         largest = np.full(len(self.evidence.sought), math.nan)
         for group in self._groups:
-            most = group.belief.size + Z_LIKELY * group.belief.error + group.span_rounding
+            most = group.belief.size + Z_LIKELY * group.belief.error + group.span_rounding - group.leeway
             for row, metric in enumerate(group.metrics):
                 is_other = [metric not in self.confirmed.get(span, ()) for span in group.spans]
                 if any(is_other):
@@ -235,9 +257,8 @@ class Assessment:
             is_clear = self._is_clear(group)
             is_obvious = group.excess > self.evidence.least_obvious[group.metrics, None]
             least_chance = np.full((len(group.metrics), 1), self._least_chance)
-            least_chance[np.isin(group.metrics, self.obvious_metrics)] = max(
-                self._least_chance, DROPPED_BESIDE_OBVIOUS
-            )
+            is_beside_obvious = np.isin(group.metrics, self.obvious_metrics) | self.has_exact_step
+            least_chance[is_beside_obvious] = max(self._least_chance, DROPPED_BESIDE_OBVIOUS)
             # A clear rise is cheap to follow, so it stays open even if it is small beside a finding.
             is_cheap = is_clear & (belief.size > 0) & (group.excess >= self.scope.least_worth)
             is_open = np.where(is_cheap, belief.chance, self._chance_worth_finding(group)) >= least_chance
@@ -252,6 +273,7 @@ class Assessment:
                     is_sure=bool(is_sure[cell]),
                     is_clear=bool(is_clear[cell]),
                     is_obvious=bool(is_obvious[cell]),
+                    is_exact=bool(self.evidence.fit.is_exact[group.metrics[row]]),
                 )
                 if not self._is_settled(suspect):
                     found.append(suspect)
@@ -262,7 +284,7 @@ class Assessment:
         belief = group.belief
         is_step = np.maximum(belief.chance_beyond(0), belief.chance_beyond(0, sign=-1)) >= SURE
         # The belief takes other spans to be flat, so on a slide it overrates a span's own change.
-        own_excess = np.abs(np.diff(group.levels)) - group.span_rounding
+        own_excess = np.abs(np.diff(group.levels)) - group.harmless
         least = np.minimum(group.excess, own_excess) - Z_NEARLY * belief.error
         return np.asarray(is_step & (least >= NEARLY * self.evidence.goal.min_effect))
 
@@ -274,8 +296,8 @@ class Assessment:
     def _chance_worth_finding(self, group: _Group) -> Vector:
         """Return for each span the chance of a rise or a fall that is large enough to be worth launches."""
         least_rise, least_falls = self._worth_finding
-        rise = group.belief.chance_beyond(least_rise + group.span_rounding)
-        fall = group.belief.chance_beyond(least_falls[group.metrics, None] + group.span_rounding, sign=-1)
+        rise = group.belief.chance_beyond(least_rise + group.harmless)
+        fall = group.belief.chance_beyond(least_falls[group.metrics, None] + group.harmless, sign=-1)
         return np.maximum(rise, fall)
 
     def _is_settled(self, suspect: Suspect) -> bool:
@@ -302,7 +324,7 @@ class Assessment:
             return DROPPED
         pairs = {self.commits(span) for span in self.confirmed}
         launches = 0
-        to_find = LEAST_LAUNCHES_TO_FIND
+        to_find = 1 if self.has_exact_step else LEAST_LAUNCHES_TO_FIND
         for each in self.evidence.records.rounds:
             launches += len(each.costs)
             if each.trial and (each.trial.before, each.trial.after) in pairs:
@@ -321,10 +343,14 @@ class Assessment:
         worth = max(self.evidence.goal.min_effect, self.scope.least_worth)
         smallest_rise = np.full(len(self.evidence.sought), math.inf)
         gap = self.change(self.whole).change
+        is_count = self.evidence.records.is_count()
         for span, metrics in self.confirmed.items():
             sizes = self.change(span).change[metrics]
             # The step may be a dip, so it counts for no more than the gap that it is to explain.
-            worth = max(worth, WORTH_OF_FINDING * float(np.minimum(sizes, gap[metrics]).max()))
+            parts = WORTH_OF_FINDING * np.minimum(sizes, gap[metrics])
+            # A count may grow a thousandfold and cost little time, so it excuses no wide gap elsewhere.
+            parts = np.where(is_count[metrics], np.minimum(parts, WIDE_GAP), parts)
+            worth = max(worth, float(parts.max()))
             smallest_rise[metrics] = np.minimum(smallest_rise[metrics], sizes)
         return worth, np.maximum(SMALL_GAIN * smallest_rise, worth)
 
@@ -355,7 +381,9 @@ class Assessment:
         covariance += 1e-4 * np.eye(len(columns)) * evidence.noise[metrics, None, None] ** 2
         rounding = np.array([evidence.records.rounding_of(build)[metrics] for build in builds]).T
         odds = np.tile([self._odds(span) for span in spans], (len(metrics), 1))
-        return _Group(metrics, spans, levels, covariance, rounding, odds, believe(levels, covariance, odds))
+        leeway = np.array([evidence.records.leeway_of(*pair)[metrics] for pair in pairwise(builds)]).T
+        belief = believe(levels, covariance, odds)
+        return _Group(metrics, spans, levels, covariance, rounding, leeway, odds, belief)
 
     def _odds(self, span: Bounds) -> float:
         """Return the odds, before any launch, that the span holds a step in one metric."""

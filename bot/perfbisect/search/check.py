@@ -80,6 +80,8 @@ def check(
 
 def _wants_more(pair: Pair, harmless: float, least_rounds: int, most_rounds: int) -> bool:
     """Launch until a slowdown is suspected or ruled out. This names nobody, so it spends no false_blame."""
+    if pair.has_exact_gap:
+        return False
     if not has_least_rounds(pair):
         return True
     if not pair.compared.any():

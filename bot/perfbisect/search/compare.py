@@ -15,6 +15,7 @@ import numpy as np
 from perfbisect.errors import OutOfBudget
 from perfbisect.search import safeguards
 from perfbisect.search.confirm import batch
+from perfbisect.search.counts import beyond_counts
 from perfbisect.search.fit import Z_LIKELY, Z_REPORTED, Z_SURE, Estimate, Fit, fit_together
 from perfbisect.search.outcome import Comparison, EndFailed, Goal
 from perfbisect.search.records import Lab, Mask, Records, Round, Variant, Vector
@@ -59,7 +60,7 @@ def _is_known_to(pair: Pair, of_min_effect: float, of_the_change: float) -> bool
     """Return whether every change is known to the wider of two margins."""
     margin = pair.estimate.margin(Z_REPORTED)  # It leaves out rounding, as more rounds add no digits.
     enough = np.maximum(of_min_effect * pair.goal.min_effect, of_the_change * np.abs(pair.estimate.change))
-    return has_least_rounds(pair) and not (np.isfinite(margin) & (margin > enough)).any()
+    return has_least_rounds(pair) and not (np.isfinite(margin) & (margin > enough + pair.leeway / 2)).any()
 
 
 def until_precise(most_rounds: int) -> StoppingRule:
@@ -100,7 +101,9 @@ def _until_gap_shows(most_rounds: int, sought: Callable[[str], bool] | None) -> 
         found = pair.estimate
         is_large = pair.sought & (found.change > pair.goal.min_effect)
         is_shown = is_large & (found.low(Z_LIKELY) > found.change / 2)
-        if pair.rounds >= most_rounds or (pair.rounds >= ROUNDS_TO_SHOW_A_GAP and is_shown.any()):
+        if pair.rounds >= most_rounds or pair.has_exact_gap:
+            return False
+        if pair.rounds >= ROUNDS_TO_SHOW_A_GAP and is_shown.any():
             return False
         could_be_wide = found.high(Z_LIKELY) > WIDE_GAP
         # A wide gap the other way is followed too, so that the report can say that it is there.
@@ -181,10 +184,10 @@ def require(records: Records, *ends: Variant) -> None:
             raise EndFailed(end)
 
 
-def too_fast(fit: Fit, ends: Sequence[Variant], metrics: Mask) -> Mask:
+def too_fast(fit: Fit, ends: Sequence[Variant], metrics: Mask, is_count: Mask) -> Mask:
     """Return the columns of the fit that are far faster than both ends, in more than one launch."""
     faster_end = fit.levels[:, [fit.columns[end] for end in ends]].min(axis=1, keepdims=True)
-    is_too_fast = (fit.levels < faster_end - TOO_FAST) & (fit.support > 1)
+    is_too_fast = (beyond_counts(fit.levels - faster_end, is_count) < -TOO_FAST) & (fit.support > 1)
     return np.asarray(is_too_fast[metrics].any(axis=0))
 
 
@@ -219,7 +222,7 @@ def carries(
             wanted = np.array([name == metric for name in fit.metrics], bool)
             if not (wanted & fit.has(*trio)).any():
                 return None
-            if too_fast(fit, (without, with_all), wanted)[fit.columns[candidate]]:
+            if too_fast(fit, (without, with_all), wanted, records.is_count())[fit.columns[candidate]]:
                 return None
             must_decide = rounds >= MOST_ROUNDS_TO_CARRY
             answer = is_past_the_middle(fit, trio, int(wanted.argmax()), goal, must_decide=must_decide)

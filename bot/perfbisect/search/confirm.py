@@ -53,6 +53,8 @@ def propose_trial(
 ) -> Trial:
     """Return the terms for testing a suspect. A clear step starts with a block, which the lab shuffles."""
     noise = float(steady_noise(fit, goal.min_effect)[metric])
+    if fit.is_exact[metric]:
+        return Trial(*pair, fit.metrics[metric], noise, alpha, is_exact=True)
     excess = fit.change(*pair, goal.sign).change[metric] - _least(records, goal, pair, metric)
     # A block is not launched in pairs, so the machine's own wandering counts as noise.
     is_clear = excess > CLEAR * math.sqrt(2) * max(noise, fit.wander(metric))
@@ -78,9 +80,25 @@ def e_value(records: Records, trial: Trial, goal: Goal) -> float:
         return 1
     rounds = _costs_of(records, trial, goal)
     excesses = [costs[trial.after] - costs[trial.before] for costs in rounds if len(costs) > 1]
+    if trial.is_exact:
+        return _repeats_factor(excesses)
     scores = np.nan_to_num(np.tanh(np.array(excesses) / trial.scale))
     from_pairs = (1 + np.outer(WEIGHTS, scores)).prod(axis=1).mean()
     return float(from_pairs) * _block_factor(trial, rounds)
+
+
+def _repeats_factor(excesses: Sequence[float]) -> float:
+    """Return the evidence of fresh pairs in which an exact counter showed its step again.
+
+    Without a step, the counter only seems exact, and both sides read high with one chance p. Then n pairs
+    all show the step with a chance of (p (1 - p))^n. An end like them must also have repeated its reading,
+    which had a chance of p^2 or (1 - p)^2. The evidence is one over the most that this product can be.
+    """
+    if any(excess <= 0 for excess in excesses):
+        return 0
+    pairs = sum(excess > 0 for excess in excesses)  # A failed launch shows nothing.
+    worst = (pairs + 2) / (2 * pairs + 2)
+    return 1 / (worst ** (pairs + 2) * (1 - worst) ** pairs)
 
 
 def _costs_of(records: Records, trial: Trial, goal: Goal) -> list[Costs]:
@@ -117,7 +135,7 @@ def _block_factor(trial: Trial, rounds: Sequence[Costs]) -> float:
 
 def _least(records: Records, goal: Goal, pair: tuple[Variant, Variant], metric: int) -> float:
     """Return what a step has to exceed."""
-    return goal.min_effect + float(records.rounding_of(*pair)[metric])
+    return goal.min_effect + float(records.rounding_of(*pair)[metric] + records.leeway_of(*pair)[metric])
 
 
 def run_trial(lab: Lab, trial: Trial, goal: Goal, rounds: int, shortcut: Shortcut | None = None) -> None:
@@ -128,7 +146,7 @@ def run_trial(lab: Lab, trial: Trial, goal: Goal, rounds: int, shortcut: Shortcu
         if records.works(*pair) and _lie_apart(trial, _costs_of(records, trial, goal)):
             lab.launch([variant], "confirm", trial, shortcut)
     for _ in range(rounds):
-        if records.works(*pair) and not is_won(records, trial, goal):
+        if records.works(*pair) and trial in records.valid_trials() and not is_won(records, trial, goal):
             lab.launch(pair, "confirm", trial, shortcut)
 
 
@@ -148,11 +166,11 @@ def confirm_change(
         if metric not in fit.metrics or not fit.has(*pair)[fit.metrics.index(metric)]:
             return None
         column = fit.metrics.index(metric)
-        trial = find_trial(records.trials, pair, [metric])
+        trial = find_trial(records.valid_trials(), pair, [metric])
         if not trial:
             trial = lab.begin_trial(propose_trial(records, fit, goal, pair, column, goal.false_blame))
         if is_won(records, trial, goal):
-            return fit.shifts(*pair, records.rounding_of(*pair))
+            return fit.shifts(*pair, records)
         most = fit.change(*pair, goal.sign).high(Z_SURE)[column]
         if most < _least(records, goal, pair, column) or records.count(*pair) >= MOST_ROUNDS_ALONE:
             return None

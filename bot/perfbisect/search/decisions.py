@@ -74,10 +74,11 @@ class Evidence:
     @cached_property
     def trials(self) -> list[Trial]:
         """The trials that count."""
+        trials = self.records.valid_trials()
         if not self.short_launches_mislead:
-            return self.records.trials
+            return trials
         rounds_of = self.records.rounds_of
-        return [trial for trial in self.records.trials if not any(each.is_short for each in rounds_of(trial))]
+        return [trial for trial in trials if not any(each.is_short for each in rounds_of(trial))]
 
     @cached_property
     def sought(self) -> Mask:
@@ -95,7 +96,7 @@ class Evidence:
     def least_obvious(self) -> Vector:
         """The size from which a step shows in launches that are made alone, whatever the machine's state."""
         if self.records.is_taking_turns:
-            return np.full_like(self.noise, math.inf)
+            return np.where(self.fit.is_exact, self.goal.min_effect, math.inf)
         of_a_difference = math.sqrt(2) * np.hypot(self.noise, self.fit.state_spread)
         return np.asarray(self.goal.min_effect + CLEAR * of_a_difference)
 
@@ -106,15 +107,15 @@ class Evidence:
 
     @cached_property
     def too_fast(self) -> list[Variant]:
-        is_too_fast = too_fast(self.fit, self.ends, self.sought)
+        is_too_fast = too_fast(self.fit, self.ends, self.sought, self.records.is_count())
         return [variant for variant, column in self.fit.columns.items() if is_too_fast[column]]
 
     def works(self, *variants: Variant) -> bool:
         return self.records.works(*variants) and not any(each in self.too_fast for each in variants)
 
     def change(self, before: Variant, after: Variant) -> Estimate:
-        """Return the change, signed so that the one sought is a rise."""
-        return self.fit.change(before, after, self.goal.sign)
+        """Return the change beyond the leeway, signed so that the one sought is a rise."""
+        return self.fit.change(before, after, self.goal.sign).beyond(self.records.leeway_of(before, after))
 
     def first_untried(self, variants: Iterable[Variant]) -> BuildAction | None:
         """Return the build of the first of these that has not been tried, if there is one."""

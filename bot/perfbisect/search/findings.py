@@ -11,7 +11,7 @@ import numpy as np
 from perfbisect.search.assessment import Assessment, Suspect
 from perfbisect.search.decisions import Scope
 from perfbisect.search.fit import Z_SURE
-from perfbisect.search.lasting import Jump, chosen_rewrites, undone, unmeasured_rewrites
+from perfbisect.search.lasting import LEFTOVER_ERRORS, Jump, chosen_rewrites, undone, unmeasured_rewrites
 from perfbisect.search.outcome import DismissedStep, Step, UndoneStep
 from perfbisect.search.records import Bounds, Variant, Vector
 from perfbisect.search.reverts import Revert
@@ -144,7 +144,7 @@ class Findings:
     def _steps_at(self, span: Bounds) -> list[Step]:
         assessment = self.assessment
         before, after = assessment.commits(span)
-        shifts = self._evidence.fit.shifts(before, after, assessment.rounding(span))
+        shifts = self._evidence.fit.shifts(before, after, self._evidence.records)
         shares = assessment.change(span).change / self._gaps
         names = self._evidence.fit.metrics
         return [
@@ -215,7 +215,9 @@ class Findings:
     def _jump(self, span: Bounds, metric: int) -> Jump:
         estimate = self.assessment.change(span)
         luck = math.sqrt(2) * self.assessment.luck[metric].spread
-        error = math.hypot(estimate.error[metric], luck, self.assessment.rounding(span)[metric] / 2)
+        rounding = self.assessment.rounding(span)[metric] / 2
+        leeway = self._evidence.records.leeway_of(*self.assessment.commits(span))[metric] / LEFTOVER_ERRORS
+        error = math.hypot(estimate.error[metric], luck, rounding, leeway)
         return Jump(span, abs(float(estimate.change[metric])), error)
 
     def _tie(self, metric: int, rise: Jump, fall: Jump) -> str | None:

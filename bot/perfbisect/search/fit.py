@@ -69,6 +69,26 @@ class Estimate:
     def high(self, z: float) -> Vector:
         return self.change + self.margin(z)
 
+    def beyond(self, leeway: Vector) -> "Estimate":
+        """Return the part of the change, and of each of its bounds, that exceeds the leeway either way."""
+        return _BeyondLeeway(_excess(self.change, leeway), self.error, self.freedom, self, leeway)
+
+
+@dataclass(frozen=True)
+class _BeyondLeeway(Estimate):
+    whole: Estimate
+    leeway: Vector
+
+    def low(self, z: float) -> Vector:
+        return _excess(self.whole.low(z), self.leeway)
+
+    def high(self, z: float) -> Vector:
+        return _excess(self.whole.high(z), self.leeway)
+
+
+def _excess(change: Vector, leeway: Vector) -> Vector:
+    return np.asarray(change - np.clip(change, -leeway, leeway))
+
 
 class _Solution(NamedTuple):
     """The first axis of each array is the metric."""
@@ -91,10 +111,12 @@ class Fit:
         columns: Mapping[Variant, int],
         table: Vector,
         before_turns: Mask | None = None,
+        is_exact: Mask | None = None,
     ) -> None:
         """`table` holds costs by metric, round and column. Variants that are one program share a column.
 
-        `before_turns` marks the plain rounds of an experiment that now takes turns.
+        `before_turns` marks the plain rounds of an experiment that now takes turns. A metric that `is_exact`
+        has no noise and does not follow the machine's state, so all its builds count as linked.
         """
         if before_turns is None or (~before_turns).sum() < LEAST_ROUNDS_IN_TURNS:
             before_turns = np.zeros(table.shape[1], bool)
@@ -106,10 +128,11 @@ class Fit:
         solution = _Solution(*map(np.concatenate, zip(*parts, strict=True)))
         self.levels = solution.levels
         self._covariance = solution.covariance
-        self._linked = solution.linked
+        self.is_exact = np.zeros(len(metrics), bool) if is_exact is None else is_exact
+        self._linked = solution.linked | self.is_exact[:, None, None]
         self.support = solution.support
-        self.noise = solution.noise
-        self.freedom = solution.freedom
+        self.noise = np.where(self.is_exact, 0, solution.noise)
+        self.freedom = np.where(self.is_exact, np.maximum(solution.freedom, 1), solution.freedom)
         self._states = solution.states
 
     def has(self, *variants: Variant) -> Mask:
@@ -132,7 +155,7 @@ class Fit:
         mean = self._best_states.sum(axis=1, where=is_known, keepdims=True) / rounds
         squares = np.square(self._best_states - mean).sum(axis=1, where=is_known)
         spread: Vector = np.sqrt(squares / np.maximum(rounds[:, 0] - 1, 1))
-        return np.maximum(spread, LEAST_STATE_SPREAD)
+        return np.where(self.is_exact, 0, np.maximum(spread, LEAST_STATE_SPREAD))
 
     def covariance(self, columns: Sequence[int], noise: Vector) -> Vector:
         """Return the covariance of these columns' levels in each metric, if a launch has this noise."""
@@ -159,16 +182,26 @@ class Fit:
         own = np.einsum("mii->mi", covariance)
         return np.asarray(np.abs(own - 2 * with_mean + of_mean))
 
-    def shifts(self, before: Variant, after: Variant, rounding: Vector) -> dict[str, Shift]:
+    def shifts(self, before: Variant, after: Variant, records: Records) -> dict[str, Shift]:
         """Return the figures to report, for every metric that has an interval."""
         if before not in self.columns or after not in self.columns:
             return {}
         start = self._scaled_levels[:, self.columns[before]]
         change = self._scaled_levels[:, self.columns[after]] - start
-        margin = self.change(before, after).margin(Z_REPORTED) + rounding
-        rows = np.array([start, change, change - margin, change + margin]).T.tolist()
-        named = zip(self.metrics, rows, strict=True)
-        return {metric: Shift(*row) for metric, row in named if math.isfinite(row[-1])}
+        margin = self.change(before, after).margin(Z_REPORTED) + records.rounding_of(before, after)
+        leeway = records.leeway_of(before, after)
+        return {
+            metric: Shift(
+                before=float(start[row]),
+                change=float(change[row]),
+                low=float(change[row] - margin[row]),
+                high=float(change[row] + margin[row]),
+                leeway=float(leeway[row]),
+                is_exact=bool(self.is_exact[row]),
+            )
+            for row, metric in enumerate(self.metrics)
+            if math.isfinite(change[row] + margin[row])
+        }
 
     def levels_of(self, variants: Sequence[Variant]) -> dict[Variant, dict[str, Level]]:
         """Return the levels to report, which are on the same scale as `shifts`."""
@@ -240,13 +273,14 @@ def fit_all(records: Records, kind: RoundKind = "any") -> Fit:
         if program in records.columns:
             columns[variant] = records.columns[program]
     before_turns = ~records.in_turns(kind=kind) & records.is_taking_turns
-    return Fit(list(records.metrics), columns, records.table(kind), before_turns)
+    return Fit(list(records.metrics), columns, records.table(kind), before_turns, records.is_exact())
 
 
 def fit_together(records: Records, variants: Sequence[Variant], kind: RoundKind = "any") -> Fit:
     """Fit only the rounds that launched all of these. Most actions add none, so the latest fits are kept."""
     programs = tuple(map(records.program, variants))
-    version = programs, records.count(*variants, kind=kind), len(records.metrics), records.is_taking_turns
+    rounds = records.count(*variants, kind=kind)
+    version = programs, rounds, tuple(records.is_exact()), records.is_taking_turns
     return _fit_together(records, tuple(variants), kind, version)
 
 
@@ -254,7 +288,8 @@ def fit_together(records: Records, variants: Sequence[Variant], kind: RoundKind 
 def _fit_together(records: Records, variants: Sequence[Variant], kind: RoundKind, _version: Hashable) -> Fit:
     columns = {variant: column for column, variant in enumerate(variants)}
     before_turns = ~records.in_turns(variants, kind) & records.is_taking_turns
-    return Fit(list(records.metrics), columns, records.table_of(variants, kind), before_turns)
+    table = records.table_of(variants, kind)
+    return Fit(list(records.metrics), columns, table, before_turns, records.is_exact())
 
 
 def _solve(table: Vector, before_turns: Mask) -> _Solution:

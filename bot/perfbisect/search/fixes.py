@@ -80,4 +80,4 @@ def _gaps(lab: Lab, before: Variant, after: Variant, precision: float) -> Costs:
         comparison = compare(lab, before, after, Goal(min_effect=precision), until_precise(_MOST_ROUNDS))
     except EndFailed:
         return {}
-    return {metric: shift.change for metric, shift in comparison.shifts.items()}
+    return {metric: shift.beyond_leeway for metric, shift in comparison.shifts.items()}

@@ -51,6 +51,8 @@ def rule_out_fix(
 ) -> LaunchAction | None:
     """Return the next launches of commits that may have fixed the step, until they surely have not."""
     evidence = assessment.evidence
+    if evidence.fit.is_exact[metric]:
+        return None  # Their first launches have shown all there is.
     most_of_it = MOST_OF_A_STEP * assessment.change(step).change[metric]
     for position in positions:
         if position <= step[1] or position not in assessment.measured:

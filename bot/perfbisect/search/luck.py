@@ -68,6 +68,12 @@ class Luck:
         return not self.has_enough_builds or chance >= (STANDS if self.builds_vary else 0.5)
 
 
+def without_luck(spans: Sequence[Bounds], chances: Vector) -> Luck:
+    """Return the luck of an exact counter, which the layout of the code cannot move."""
+    step_chances = dict(zip(spans, chances.tolist(), strict=True))
+    return Luck((SPREADS == 0).astype(float), step_chances, chance_of_any_step=1, has_enough_builds=False)
+
+
 def weigh_luck(
     spans: Sequence[Bounds],
     levels: Vector,

@@ -190,7 +190,7 @@ def _suspected_slide(shifts: Mapping[str, Shift], goal: Goal) -> str | None:
     """Return the metric that has clearly moved most in the direction sought, if it has moved far enough."""
     gaps = {}
     for metric, shift in shifts.items():
-        gap = goal.sign * shift.change
+        gap = goal.sign * shift.beyond_leeway
         if (
             goal.seeks(metric)
             and not shift.low < 0 < shift.high
@@ -202,7 +202,7 @@ def _suspected_slide(shifts: Mapping[str, Shift], goal: Goal) -> str | None:
 
 def _seems_faster(shifts: Mapping[str, Shift], goal: Goal) -> bool:
     return any(
-        goal.seeks(metric) and shift.change < -goal.min_effect and shift.high < 0
+        goal.seeks(metric) and shift.beyond_leeway < -goal.min_effect and shift.high < 0
         for metric, shift in shifts.items()
     )
 

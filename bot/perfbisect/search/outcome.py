@@ -1,5 +1,6 @@
 """What a search or a comparison is asked, and what it answers. Sizes are costs, as in `records`."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -41,6 +42,13 @@ class Shift:
     change: float
     low: float
     high: float
+    leeway: float = 0  # A change up to this size means nothing.
+    is_exact: bool = False  # It is that of a counter which repeats exactly.
+
+    @property
+    def beyond_leeway(self) -> float:
+        """The part of the change that means something."""
+        return math.copysign(max(abs(self.change) - self.leeway, 0), self.change)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from perfbisect.search.findings import Findings
 from perfbisect.search.fit import Z_SURE
 from perfbisect.search.lasting import chosen_rewrites, rule_out_fix, visit_rewrites
 from perfbisect.search.luck import LEAST_BUILDS
-from perfbisect.search.records import Bounds, Purpose, Shortcut, Stage, Variant
+from perfbisect.search.records import UNTIMED, Bounds, Purpose, Shortcut, Stage, Variant
 
 ROUNDS_OF_THE_ENDS = 4  # In fewer, a stall or two looks like a step, unless that is obvious.
 FEW_METRICS = 8  # Among more, two rounds agree by chance in some metric.
@@ -103,7 +103,8 @@ def _launch_the_ends(findings: Findings) -> LaunchAction | None:
     ends = assessment.commits(assessment.whole)
     if assessment.rounds(assessment.whole) >= ROUNDS_OF_THE_ENDS or len(assessment.tried) > len(ends):
         return None
-    if len(assessment.metrics) <= FEW_METRICS and assessment.evidence.is_obvious(*ends).any():
+    is_trusted = assessment.evidence.fit.is_exact | (len(assessment.metrics) <= FEW_METRICS)
+    if (is_trusted & assessment.evidence.is_obvious(*ends)).any():
         return None
     return LaunchAction(ends, purpose="reproduce")
 
@@ -245,6 +246,8 @@ def _enter_merges(findings: Findings) -> Action | None:
 def _relaunch_lone_builds(findings: Findings) -> LaunchAction | None:
     """A build that is unlike both its neighbours has probably stalled, so no build is spent on that yet."""
     assessment = findings.assessment
+    if _has_exact_rise(assessment, [each.span for each in assessment.suspects]):
+        return None  # A stall cannot mislead the search for that.
     for trio in assessment.lone_builds():
         if _lacks_support(assessment, trio[1]):
             spans = list(pairwise(trio))
@@ -350,7 +353,7 @@ def _confirm(assessment: Assessment, suspect: Suspect) -> ConfirmAction | None:
     records = evidence.records
     pair = assessment.commits(suspect.span)
     rising = [each.metric for each in assessment.suspects if each.span == suspect.span and each.size > 0]
-    names = [records.metrics[metric] for metric in rising]
+    names = [records.metrics[metric] for metric in ([suspect.metric] if suspect.is_exact else rising)]
     trial = find_trial(evidence.trials, pair, names)
     rounds = assessment.rounds(suspect.span)
     if not trial:
@@ -365,7 +368,9 @@ def _confirm(assessment: Assessment, suspect: Suspect) -> ConfirmAction | None:
         ):
             return None
     shortcut = _shortcut(assessment, [suspect.span])
-    if shortcut and trial.metric not in shortcut.metrics:
+    if trial.is_exact:
+        shortcut = UNTIMED
+    elif shortcut and trial.metric not in shortcut.metrics:
         shortcut = None
     return ConfirmAction(
         trial, 1 + batch(rounds), _stage(assessment, "confirm", suspect.span, rising), shortcut
@@ -464,17 +469,27 @@ def _with_neighbours(assessment: Assessment, position: int) -> list[Variant]:
     return [assessment.line[each] for each in (before, position, after)]
 
 
-def _priority(assessment: Assessment, suspect: Suspect) -> tuple[bool, float]:
+def _priority(assessment: Assessment, suspect: Suspect) -> tuple[bool, bool, float]:
     """Return a key by which the step to follow first is the greatest.
 
     That is the cheapest to follow, but one in a metric whose ends are alike is at most a dip, so it waits.
     """
     gap = assessment.change(assessment.whole).change[suspect.metric]
-    return bool(gap >= assessment.evidence.goal.min_effect), abs(suspect.size) / suspect.error
+    differs = bool(gap >= assessment.evidence.goal.min_effect)
+    return differs, suspect.is_exact, abs(suspect.size) / suspect.error
+
+
+def _has_exact_rise(assessment: Assessment, spans: Sequence[Bounds]) -> bool:
+    return any(
+        each.is_exact and each.is_sure and each.size > 0 and each.span in spans
+        for each in assessment.suspects
+    )
 
 
 def _shortcut(assessment: Assessment, spans: Sequence[Bounds]) -> Shortcut | None:
     """Return what launches need give to follow the step in these spans, or None if they have to be whole."""
+    if _has_exact_rise(assessment, spans):
+        return UNTIMED  # The launches stay whole, since one that does less would count something else.
     chances: dict[int, float] = defaultdict(float)
     is_clear = False
     for suspect in assessment.suspects:

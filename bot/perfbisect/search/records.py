@@ -9,10 +9,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from perfbisect.search.counts import Leeway, leeway_as_cost
 
 Variant = str
 Bounds = tuple[int, int]  # A span of a line of commits, by the positions of its ends.
@@ -24,6 +27,7 @@ RoundKind = Literal["any", "short", "whole"]
 
 FAILURES_TO_GIVE_UP = 3  # In a row, for a variant that has run. One may be an accident.
 LATEST_TIMED = 4  # Rounds. Earlier ones may have been longer, before launches were shortened.
+BUILDS_THAT_REPEAT = 2  # A counter is exact once so many have repeated it, and none has failed to.
 SPARE_ROWS = 32  # The table is copied whenever it has to grow.
 
 
@@ -38,6 +42,7 @@ class Trial:
     alpha: float
     block: tuple[Variant, ...] = ()  # The random order of its first launches, if each is a round by itself.
     is_abandoned: bool = False  # A migration could not tell its rounds. Its alpha stays spent.
+    is_exact: bool = False  # Its metric is an exact counter, which only has to go on repeating.
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,10 @@ class Shortcut:
 
     metrics: tuple[str, ...]  # The launches need give only these.
     roughly: bool  # The step is so clear that fewer repetitions will do.
+    is_timed: bool = True  # If only a counter is needed, it does not matter what else the machine does.
+
+
+UNTIMED = Shortcut((), roughly=False, is_timed=False)
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,9 @@ class Records:
         self.metrics: list[str] = []
         # How far each cost of a variant may be off through its last printed digit.
         self.rounding: dict[Variant, Costs] = {}
+        # The metrics that the program counts, and each variant's leeway in the metrics that have any.
+        self.counters: Set[str] = set()
+        self.leeway: dict[Variant, Mapping[str, Leeway]] = {}
         # How often each variant has failed, also where another attempt then worked.
         self.failed_launches: Counter[Variant] = Counter()
         # The rows where lower is better that have only ever read zero, and so have no cost.
@@ -211,6 +223,35 @@ class Records:
             if own:
                 total += [own.get(metric, 0) for metric in self.metrics]
         return total
+
+    def leeway_of(self, before: Variant, after: Variant) -> Vector:
+        """Return for each metric the change between these two that means nothing."""
+        first, second = (
+            self.leeway.get(self.program(each)) or self.leeway.get(each, {}) for each in (before, after)
+        )
+        found = np.zeros(len(self.metrics))
+        for metric in first.keys() & second.keys() & self._layers.keys():
+            found[self._layers[metric]] = leeway_as_cost(first[metric], second[metric])
+        return found
+
+    def is_count(self) -> Mask:
+        """Return the metrics that the program counts."""
+        return np.array([metric in self.counters for metric in self.metrics], bool)
+
+    def is_exact(self) -> Mask:
+        """Return the counters that have so far read the same in every launch of a build."""
+        found = self.is_count()
+        for layer in np.flatnonzero(found):
+            costs = self._table[layer]
+            varies = np.fmax.reduce(costs) > np.fmin.reduce(costs)
+            is_repeated = np.isfinite(costs).sum(axis=0) > 1
+            found[layer] = is_repeated.sum() >= BUILDS_THAT_REPEAT and not varies.any()
+        return found
+
+    def valid_trials(self) -> list[Trial]:
+        """Return the trials, less those that relied on a counter which has since failed to repeat."""
+        exact = set(compress(self.metrics, self.is_exact()))
+        return [trial for trial in self.trials if trial.metric in exact or not trial.is_exact]
 
     def _shared_rows(self, variants: Sequence[Variant], kind: RoundKind) -> set[int]:
         if variants:

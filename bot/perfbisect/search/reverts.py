@@ -9,7 +9,7 @@ from perfbisect.search.compare import is_past_the_middle
 from perfbisect.search.confirm import batch
 from perfbisect.search.decisions import Action, BuildAction, Evidence, LaunchAction
 from perfbisect.search.fit import Z_SURE
-from perfbisect.search.records import Bounds, Variant
+from perfbisect.search.records import UNTIMED, Bounds, Variant
 
 NOTHING = 0.25  # Of a step. A revert that recovers less recovers nothing.
 SURELY_UNDER = 0.6  # Of a step. It must also be sure that the revert recovers less than this.
@@ -70,7 +70,12 @@ def _measure(
     # A cost in seconds is a smaller part of a bad end that has slowed further.
     since = np.abs(evidence.change(culprit, bad).change)
     expected = evidence.change(before, culprit).change * np.exp(-since)
-    if evidence.goal.find == "slower" and evidence.is_obvious(before, culprit)[metric]:
+    if evidence.fit.is_exact[metric]:
+        if not records.count(reverted):
+            return Revert(LaunchAction([reverted], shortcut=UNTIMED))
+        if evidence.change(reverted, bad).change[metric] > NOTHING * expected[metric]:
+            return Revert()
+    elif evidence.goal.find == "slower" and evidence.is_obvious(before, culprit)[metric]:
         if not rounds:
             return Revert(LaunchAction([reverted, bad]))
         if _least_gain(evidence, reverted, bad, metric) > GAIN_AT_ONCE * expected[metric]:
@@ -78,7 +83,7 @@ def _measure(
     if rounds < LEAST_ROUNDS:
         return more
 
-    rounding = records.rounding_of(reverted, bad)
+    rounding = records.rounding_of(reverted, bad) + records.leeway_of(reverted, bad)
     gain = evidence.change(reverted, bad)
     is_nothing = (gain.change < NOTHING * expected) & (gain.high(Z_SURE) + rounding < SURELY_UNDER * expected)
     if is_nothing[metric]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from perfbisect.search.counts import beyond_counts
 from perfbisect.search.fit import NORMAL_MAD, Estimate, Fit, fit_together
 from perfbisect.search.outcome import Doubt, Goal, Shift, SlowLaunches
 from perfbisect.search.records import Mask, Records, Variant, Vector
@@ -70,8 +71,17 @@ class Pair:
 
     @cached_property
     def estimate(self) -> Estimate:
-        """The change, signed so that the one sought is a rise."""
-        return self.fit.change(self.before, self.after, self.goal.sign)
+        """The change beyond the leeway, signed so that the one sought is a rise."""
+        return self.fit.change(self.before, self.after, self.goal.sign).beyond(self.leeway)
+
+    @cached_property
+    def leeway(self) -> Vector:
+        return self.records.leeway_of(self.before, self.after)
+
+    @cached_property
+    def has_exact_gap(self) -> bool:
+        """Whether a counter that repeats exactly shows the change that is sought."""
+        return bool((self.sought & self.fit.is_exact & (self.estimate.change > self.goal.min_effect)).any())
 
     @cached_property
     def rounding(self) -> Vector:
@@ -92,7 +102,7 @@ class Pair:
         return self.records.table_of((self.before, self.after)).T
 
     def shifts(self) -> dict[str, Shift]:
-        return self.fit.shifts(self.before, self.after, self.rounding)
+        return self.fit.shifts(self.before, self.after, self.records)
 
     def names(self, metrics: Mask) -> tuple[str, ...]:
         return tuple(compress(self.records.metrics, metrics))
@@ -145,7 +155,8 @@ def affordable_rounds(pair: Pair, wanted: int) -> int:
 def huge_gap(pair: Pair) -> Doubt | None:
     if pair.goal.allow_huge_gap:
         return None
-    apart = pair.sought & (pair.fit.freedom > 0) & (np.abs(pair.estimate.change) > HUGE_GAP)
+    unexplained = beyond_counts(pair.estimate.change, pair.records.is_count())
+    apart = pair.sought & (pair.fit.freedom > 0) & (np.abs(unexplained) > HUGE_GAP)
     return Doubt("huge_gap", pair.names(apart)) if apart.any() else None
 
 
@@ -252,7 +263,8 @@ def _count_slow(pair: Pair, least: float) -> _SlowCounts | None:
     # Launches that take turns meet the same machine, so what slowed both is not counted.
     excess[:, in_turns] -= np.fmax(excess[:, in_turns].min(axis=0), 0)
     noise = _median(np.abs(np.concatenate(excess)), axis=0) / NORMAL_MAD
-    is_slow = excess > np.maximum(least, SLOW_DEVIATIONS * noise) + pair.rounding[pair.compared]
+    harmless = (pair.rounding + pair.leeway)[pair.compared]
+    is_slow = excess > np.maximum(least, SLOW_DEVIATIONS * noise) + harmless
     first, second = is_slow.any(axis=2).sum(axis=1).tolist()
     metric = int(is_slow[1].sum(axis=0).argmax())
     size = float(np.median(excess[1, is_slow[1, :, metric], metric])) if second else 0.0

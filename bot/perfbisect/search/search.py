@@ -216,7 +216,7 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
     spreads = {evidence.fit.metrics[metric]: luck.spread for metric, luck in assessment.luck.items()}
     return Outcome(
         verdict,
-        ends=evidence.fit.shifts(*evidence.ends, ends.rounding),
+        ends=evidence.fit.shifts(*evidence.ends, evidence.records),
         steps=steps,
         dips=findings.dips(),
         dismissed=findings.dismissed(),

@@ -2,8 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import compress
+
+import numpy as np
 
 from perfbisect.errors import BadInput
+from perfbisect.search.counts import beyond_counts
 from perfbisect.search.outcome import Goal
 from perfbisect.search.records import Costs, Lab, Variant
 from perfbisect.search.safeguards import HUGE_GAP
@@ -86,9 +90,18 @@ class Survey:
             return True
         if self._goal.allow_huge_gap:
             return False
-        first = self.costs(before)
-        second = self.costs(after)
-        return any(abs(second[row] - first[row]) > HUGE_GAP for row in first.keys() & second.keys())
+        records = self._lab.records()
+        # A counter that is not sought may still explain a time that is.
+        first = {**self._first_launch(before), **self.costs(before)}
+        second = {**self._first_launch(after), **self.costs(after)}
+        rows = sorted(first.keys() & second.keys())
+        changes = np.array([second[row] - first[row] for row in rows])
+        is_count = np.array([row in records.counters for row in rows], bool)
+        is_huge = np.abs(beyond_counts(changes, is_count)) > HUGE_GAP
+        return any(map(self._goal.seeks, compress(rows, is_huge)))
+
+    def _first_launch(self, commit: Variant) -> Costs:
+        return next(iter(self._lab.records().launches_of(commit)), {})
 
 
 def _first_position(line: Sequence[Variant], holds: Callable[[Variant], bool]) -> int | None:

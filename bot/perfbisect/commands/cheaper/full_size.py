@@ -44,13 +44,22 @@ class _Measured:
     changes: Sequence[float]  # Each pair gives one, signed so that the change sought is a rise.
     borrowed: _Noise
     least_variance: float
+    leeway: float
+    is_exact: bool
+
+    @property
+    def whole_change(self) -> float:
+        return fmean(self.changes)
 
     @property
     def change(self) -> float:
-        return fmean(self.changes)
+        """The part of the change that is beyond the leeway."""
+        return math.copysign(max(abs(self.whole_change) - self.leeway, 0), self.whole_change)
 
     def margin(self, z: float) -> float:
         """Return Student's margin. It is infinite while nothing is known of the noise."""
+        if self.is_exact:
+            return 0
         own = _Noise(variance(self.changes) if len(self.changes) > 1 else 0, len(self.changes) - 1)
         noises = [_pooled([own, self.borrowed])]
         if len(self.changes) >= _PAIRS_TO_STAND_ALONE:
@@ -83,10 +92,17 @@ class FullSize:
         """Return the figures to report, for every metric that has an interval."""
         shifts = {}
         for metric, measured in self._measured(pair).items():
-            change = self._goal.sign * measured.change
+            change = self._goal.sign * measured.whole_change
             margin = measured.margin(Z_REPORTED)
             if math.isfinite(margin):
-                shifts[metric] = Shift(measured.start, change, change - margin, change + margin)
+                shifts[metric] = Shift(
+                    measured.start,
+                    change,
+                    change - margin,
+                    change + margin,
+                    measured.leeway,
+                    measured.is_exact,
+                )
         return shifts
 
     def metrics_that_step(self, pair: Pair, expected: Mapping[str, float]) -> list[str] | None:
@@ -175,12 +191,17 @@ class FullSize:
             return {}
         least_variance = (_LEAST_NOISE * self._goal.min_effect) ** 2
         found = {}
-        for metric, rounds in zip(self._records.metrics, self._records.table_of(pair), strict=True):
+        leeways = self._records.leeway_of(*pair).tolist()
+        is_exact = self._records.is_exact().tolist()
+        for row, rounds in enumerate(self._records.table_of(pair)):
+            metric = self._records.metrics[row]
             befores, afters = rounds[np.isfinite(rounds).all(axis=1)].T
             if len(befores):
                 changes = (self._goal.sign * (afters - befores)).tolist()
                 borrowed = self._cheaper_noise(self._name_of(metric))
-                found[metric] = _Measured(float(befores.mean()), changes, borrowed, least_variance)
+                found[metric] = _Measured(
+                    float(befores.mean()), changes, borrowed, least_variance, leeways[row], is_exact[row]
+                )
         return found
 
     def _cheaper_noise(self, metric: str) -> _Noise:

@@ -34,6 +34,8 @@ class Side:
 
 def profile_culprit(run: Run, culprit: Culprit) -> None:
     """Profile the findings that moved most. Each of the others gets the profile of the largest."""
+    if _is_other_work(culprit.findings):
+        return
     sides = (Side(culprit.runner, culprit.parent), Side(culprit.runner, culprit.sha))
     most = _MOST_METRICS_OF_A_MODEL if culprit.commits.project.needs_model else 1
     profiles = {}
@@ -53,10 +55,15 @@ def profile_culprit(run: Run, culprit: Culprit) -> None:
 def profile_widest(run: Run, sides: Sequence[Side], changes: Sequence[Change]) -> Explanation | None:
     """Return the profile of a comparison's largest clear change, or None if it has none."""
     clear = [change for change in changes if change.is_clear(run.request.config.search.min_effect)]
-    if not clear:
+    if not clear or _is_other_work(clear):
         return None
     widest = largest_first(clear)[0]
     return _profile(run, run.commits, sides, widest, shlex.split(widest.setting or ""))
+
+
+def _is_other_work(changes: Sequence[Change]) -> bool:
+    """Return whether a counter moved. That says why the times did, and a profile would blame kernels."""
+    return any(change.is_count for change in changes)
 
 
 def _profile(
