@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from perfbisect.errors import BadInput
-from perfbisect.options import Backend, WorkloadKind, plain_choice
+from perfbisect.options import Backend, WorkloadKind, parse_path, plain_choice
 from perfbisect.projects.names import Kind
 from perfbisect.quantities import parse_duration, parse_size
 from perfbisect.system import native
@@ -72,6 +72,12 @@ def _check_inside_folder(file: str) -> str:
     return file
 
 
+def _expand_home(file: str) -> str:
+    if not file.strip() or "\0" in file:
+        raise ValueError("give the path of a file")
+    return str(parse_path(file))
+
+
 Seconds = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 Bytes = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 Words = Annotated[list[str], BeforeValidator(_split_words)]
@@ -81,6 +87,7 @@ Regex = Annotated[str, AfterValidator(_check_regex)]
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 RepositoryName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][\w.-]*/[\w.-]+$")]
 FlagName = Annotated[str, StringConstraints(pattern=r"^--?[A-Za-z0-9][\w.-]*$")]
+FilePath = Annotated[str, AfterValidator(_expand_home)]
 NumberStyle = Literal["1234.5", "1,234.5", "1.234,5"]
 _ANY_SPELLING = BeforeValidator(_spell_plainly)
 
@@ -241,6 +248,7 @@ class Config(Table):
     cache: CacheTable = Field(default_factory=CacheTable)
     models: dict[Name, str] = Field(default_factory=dict)
     requests: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
+    replays: dict[Name, FilePath] = Field(default_factory=dict)
     targets: dict[Name, TargetTable] = Field(default_factory=dict)
     github: GithubTable = Field(default_factory=GithubTable)
     watch: WatchTable = Field(default_factory=WatchTable)
@@ -350,7 +358,11 @@ def _with_absolute_paths(config: Config, folder: Path) -> Config:
         if workload.model and workload.model not in models:
             workloads[name] = workload.model_copy(update={"model": _absolute_model(workload.model, folder)})
     watch = config.watch.model_copy(update={"workloads": workloads})
-    return config.model_copy(update={"project": project, "models": models, "watch": watch})
+    # A replay file need not be on this machine, which may only be the bot's gate.
+    replays = {name: str((folder / file).absolute()) for name, file in config.replays.items()}
+    return config.model_copy(
+        update={"project": project, "models": models, "replays": replays, "watch": watch}
+    )
 
 
 def _absolute(place: str, folder: Path) -> str:

@@ -85,13 +85,18 @@ def _parse_devices(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def _parse_path(text: str) -> Path:
-    return Path(text).expanduser()
+def parse_path(text: str) -> Path:
+    """Return a path with any leading ~ filled in, or raise `ValueError`."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{text!r} starts with the home of a user who does not exist") from None
 
 
 _parse_tokens = _number_between(int, 0, 10_000_000)
 _parse_layers = _number_between(int, 1, 1024)
 _parse_concurrency = _number_between(int, 1, 256)
+_parse_port = _number_between(int, 0, 65535)
 _parse_chance = _number_between(float, 1e-9, 0.5)
 
 
@@ -105,9 +110,7 @@ class TargetOptions:
         "PATH_OR_URL",
     )
     project: Kind | None = _option(_WHAT_IS_MEASURED | {"init"}, "default: detected", _choices(Kind))
-    config: Path | None = _option(
-        _WHICH_MACHINE, "default: ./config.toml, else your own", "FILE", _parse_path
-    )
+    config: Path | None = _option(_WHICH_MACHINE, "default: ./config.toml, else your own", "FILE", parse_path)
     target: tuple[str, ...] = _option(
         _WHICH_MACHINE | {"comment"}, "a target of the config", "NAME", repeated=True
     )
@@ -139,9 +142,12 @@ class WorkloadOptions:
     gen_tokens: int | None = _option(
         _WHAT_COMMENTS_CHOOSE, "default: sized for the target", "N", _parse_tokens
     )
-    prompt_file: Path | None = _option(_WHAT_IS_MEASURED, "send a server this text", "FILE", _parse_path)
+    prompt_file: Path | None = _option(_WHAT_IS_MEASURED, "send a server this text", "FILE", parse_path)
     replay: Path | None = _option(
-        _WHAT_IS_MEASURED, "send a server these requests: JSON Lines or curl commands", "FILE", _parse_path
+        _WHAT_COMMENTS_CHOOSE,
+        "send a server these requests: JSON Lines, curl commands, or a name under [replays]",
+        "FILE",
+        parse_path,
     )
     concurrency: int | None = _option(
         _WHAT_COMMENTS_CHOOSE, "send a server N requests at once", "N", _parse_concurrency
@@ -168,7 +174,7 @@ class BuildOptions:
     """The options that change how a commit is compiled."""
 
     patch: tuple[Path, ...] = _option(
-        _WHAT_IS_MEASURED, "apply wherever it applies", "FILE", _parse_path, repeated=True
+        _WHAT_IS_MEASURED, "apply wherever it applies", "FILE", parse_path, repeated=True
     )
     cmake: tuple[str, ...] = _option(_WHAT_IS_MEASURED, CMAKE_HELP, "NAME=VALUE", repeated=True)
     full_builds: bool = _option(_WHAT_IS_MEASURED, "compile everything, not only the code that runs")
@@ -211,13 +217,19 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
     )
     issues: str | None = _option({"watch"}, "open an issue there for each confirmed slowdown", "OWNER/REPO")
     out: Path | None = _option(
-        _WHERE_RESULTS_GO | {"model"}, "the folder for reports and logs, or model's file", "PATH", _parse_path
+        _WHERE_RESULTS_GO | {"model", "record"},
+        "the folder for reports and logs, or the file of model or record",
+        "PATH",
+        parse_path,
+    )
+    port: int | None = _option(
+        {"record"}, "listen there; default: 8484, or else a free one", "N", _parse_port
     )
     header: bool = _option({"model"}, "write only the header: no weights, and no path")
     json: bool = _option(
         _WHERE_RESULTS_GO | {"doctor", "runs"}, "print the result, and nothing else, on stdout"
     )
-    against: Path | None = _option({"doctor"}, "compare with that run's machine", "RESULT_JSON", _parse_path)
+    against: Path | None = _option({"doctor"}, "compare with that run's machine", "RESULT_JSON", parse_path)
     all: bool = _option({"clean"}, "also delete clones, models, journals and reports")
     models: bool = _option({"clean"}, "delete only the models that perfbisect fetched or generated")
     run: str | None = _option({"clean"}, "delete only this run: its launches and reports", "RUN")

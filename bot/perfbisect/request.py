@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 
 from perfbisect.config import Config
@@ -16,7 +17,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Request:
-    """Two versions to measure, with the config and the options. Options that conflict raise `BadInput`."""
+    """Two versions to measure, with the config and the options. Options that conflict raise `BadInput`.
+
+    A name under [replays] becomes the path of its file here.
+    """
 
     good: str
     bad: str
@@ -41,6 +45,8 @@ class Request:
     def __post_init__(self) -> None:
         note_secrets([self.words, self.options.args, self.options.repo, self.options.cmake, os.environ])
         note_secrets(self.config.model_dump())
+        if self.options.replay and (file := self.config.replays.get(str(self.options.replay))):
+            object.__setattr__(self, "options", replace(self.options, replay=Path(file)))
         if self.options.prompt_tokens == 0 and self.options.gen_tokens == 0:
             raise BadInput("With --prompt-tokens 0 and --gen-tokens 0 there is nothing to measure.")
         if self.options.asset is not None and not (self.options.releases and self.options.asset.strip()):

@@ -48,6 +48,7 @@ commands:
   resume [RUN]    go on with a run; default: the latest, which is also `last`
   report RUN      render or post a run again
   model MODEL     write a model with random weights, or only its header
+  record URL      write down a client's requests to that server, for --replay
   clean           free disk; with --run or --model, of that one alone
   github          the steps that the bot's workflow calls"""
 _EXIT_CODES = """exit codes: 0 a commit was confirmed, 1 no single commit is to blame, 2 bad input,
@@ -215,6 +216,12 @@ def _model(invocation: Invocation) -> int:
     return write_model_file(invocation.operand, invocation.options, _read_config(invocation.options.config))
 
 
+def _record(invocation: Invocation) -> int:
+    from perfbisect.cli.record import record
+
+    return record(invocation.operand, invocation.options.out, invocation.options.port)
+
+
 def _clean(invocation: Invocation) -> int:
     from perfbisect.cli.clean import clean
 
@@ -261,6 +268,12 @@ _COMMANDS = {
         _model,
         "MODEL",
         "MODEL is twin:MODEL or generated:SHAPE-QUANT; with --header, any that --model takes.",
+    ),
+    "record": _Command(
+        _record,
+        "URL",
+        "Pass a client's requests on to the server at URL, and write them to the file of --out.",
+        "exit codes: 0 ended by Ctrl-C or SIGTERM, 2 bad input, 3 the file could not be written",
     ),
     "clean": _Command(_clean),
 }
@@ -438,6 +451,8 @@ def _unknown_option_message(word: str, command: str) -> str:
         advice = f"Did you mean {nearest[0]}?"
     elif command == "model":
         advice = "Write perfbisect model MODEL --out FILE."
+    elif command == "record":
+        advice = "Write perfbisect record URL --out FILE."
     else:
         advice = "A version cannot start with '-', and workload arguments go after `--`."
     return f"There is no option {word}. {advice}"
@@ -457,6 +472,8 @@ def _check_form(invocation: Invocation, parser: _Parser) -> None:
         return
     if command == "check":
         parser.error("check takes one version; name the other with --base")
+    if command == "record":
+        parser.error("record takes one URL; name the file with --out")
     if invocation.options.releases:
         parser.error(
             "there are too many versions. --releases takes no value: project.releases names a folder"

@@ -30,9 +30,9 @@ USAGE = """\
 /perfbisect cancel
 /perfbisect help
 
-Options: --metric NAME, --find slower|faster, --workload bench|server|embeddings|ops, --prompt-tokens N,
---gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh, --explain, --sweep,
---first, --full-launches
+Options: --metric NAME, --find slower|faster, --workload bench|server|chat|embeddings|ops, --replay NAME,
+--prompt-tokens N, --gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh,
+--explain, --sweep, --first, --full-launches
 Models: NAME, twin:NAME, or generated:SHAPE-QUANT, such as generated:moe-q4_k_m"""
 
 _MAX_COMMENT = 20_000

@@ -180,7 +180,12 @@ def _cancel(run: WorkflowRun, answers: list[Answer]) -> str:
 
 def _help_text(config: Config) -> str:
     lines = ["perfbisect finds the commit that changed the speed between two versions.", "", fence(USAGE), ""]
-    choices = {"Targets": served_targets(config), "Models": config.models, "Requests": config.requests}
+    choices = {
+        "Targets": served_targets(config),
+        "Models": config.models,
+        "Requests": config.requests,
+        "Replay files": config.replays,
+    }
     for title, names in choices.items():
         if names:
             lines.append(f"- {title}: {', '.join(map(code, names))}")

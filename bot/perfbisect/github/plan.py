@@ -3,9 +3,11 @@
 import base64
 import json
 import math
+import os
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field
@@ -28,6 +30,7 @@ from perfbisect.github.trust import (
     unmerged_commits,
 )
 from perfbisect.github_client import GitHubClient
+from perfbisect.inputs.replay_file import read_replay
 from perfbisect.machine.targets import Target
 from perfbisect.models.choice import TWIN, canonical_source
 from perfbisect.models.generated import GENERATED
@@ -209,7 +212,10 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
 
 
 def check_plan(plan: JobPlan, config: Config) -> None:
-    """Check again, on the runner, every commit that the plan might build."""
+    """Check again, on the runner, every commit that the plan might build, and any file that it sends."""
+    name = plan.options.get("--replay")
+    if name is not None and name not in config.replays:  # It would pass for a path.
+        raise BadInput(f"The runner's config has no {name!r} under [replays]. Comment again.")
     with closing(open_history(config, plan.repository, plan.pull_head)) as history:
         check_ends_allowed(history, config, (plan.good, plan.bad), plan.pull_head)
         if plan.verb != "run":
@@ -233,6 +239,8 @@ def _choose_options(command: Command, config: Config) -> dict[str, str]:
         options["--model"] = _choose_model(options["--model"], config)
     if "--request" in options:
         options["--request"] = choose("request", options["--request"], config.requests)
+    if "--replay" in options:
+        options["--replay"] = choose("replay file", options["--replay"], config.replays)
     return options
 
 
@@ -287,6 +295,10 @@ def _check_length(commits: CommitRange, config: Config, *, is_limited: bool) -> 
 
 def _check_workloads(request: Request, commits: CommitRange, targets: list[str]) -> None:
     """Refuse here what a runner would refuse only after its wait in the queue."""
+    if replay := request.options.replay:
+        if not os.path.lexists(replay) and not replay.is_relative_to(Path.cwd()):
+            return  # The file is outside the checkout, so only the runners can have it.
+        read_replay(replay)
     request, _ = with_pasted_command(request, commits)
     known_ends = commits
     if request.looks_back:

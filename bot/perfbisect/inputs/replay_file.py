@@ -22,19 +22,22 @@ from perfbisect.inputs.replay_request import (
 from perfbisect.inputs.shell_words import BadCommand, read_pipeline
 from perfbisect.system.files import TooLarge, read_input, read_limited
 
-__all__ = ["MAX_BYTES", "MAX_REQUESTS", "RecordedRequest", "as_line", "read_replay"]
+__all__ = ["LIMITS", "MAX_BYTES", "MAX_REQUESTS", "RecordedRequest", "as_line", "read_replay"]
 
 MAX_BYTES = 64 * 2**20
 MAX_REQUESTS = 1000
-# These bound the time that a file of anything else takes.
-_MOST_OTHER_ENTRIES = 20 * MAX_REQUESTS
 _SIZE = f"{MAX_BYTES // 2**20} MiB"
+LIMITS = f"up to {MAX_REQUESTS} requests and {_SIZE}"
+# This bounds the time that a file of anything else takes.
+_MOST_OTHER_ENTRIES = 20 * MAX_REQUESTS
 
 _BETWEEN_ENTRIES = re.compile(r"[\s,;\ufeff\u200b\x1a\x1e]*+")
-_FENCE = re.compile(r"(```|~~~)[^\n]*")
+_FENCE = re.compile(r"(```+|~~~+)[ \w+=.\"-]*+(?=\n|\Z)")
 _ANY_FENCE = re.compile(r"\n[ \t]*+(```|~~~)")
 _COMMENT = re.compile(r"(#(?! *curl\b)|//|::|@?rem |@echo |---)[^\n]*", re.IGNORECASE)
-_PROMPT = r"(?:[$%>❯] +|& +|PS [^>\n]{0,200}> *|[A-Za-z]:\\[^>\n]{0,200}> *|[^\s{\[]{1,200}[$#] +)?"
+_PROMPT = (
+    r"(?:[$%>❯] +|& +|PS [^>\n]{0,200}> *|[A-Za-z]:\\[^>\n]{0,200}> *|(?:\([\w.-]+\) )?[^\s{]{1,200}[$#] +)?"
+)
 _FOLDER = r"(?:time +|sudo +|[\w/\\:.]{0,200}[/\\])?"
 _CURL = re.compile(rf"{_PROMPT}{_FOLDER}(?=curl(\.exe)?\s)", re.IGNORECASE)
 # A script has these around its curl commands.
@@ -143,7 +146,7 @@ class _Reader:
         elif self._skip(_CURL):
             self._read_command()
         elif self._is_in_prose:
-            self._skip(_LINE)
+            self._skip_prose()
         elif self._skip(_OTHER_COMMAND):
             self._read_command()
         elif self._next_is("data:") or self._next_is("event:") or self._next_is("HTTP/"):
@@ -152,6 +155,13 @@ class _Reader:
             raise BadRequest(
                 'This is neither a JSON object, such as {"messages": [...]}, nor a curl command.'
             )
+
+    def _skip_prose(self) -> None:
+        start = self._position
+        self._skip(_LINE)
+        line = self._text[start : self._position]
+        if "curl " in line and re.search(" (-d|--data|--json)", line):  # Its request would be lost unnoticed.
+            raise BadRequest("This curl command is inside other text. Start its line with curl.")
 
     def _read_json(self) -> None:
         entry, end = decode_json(self._text, self._position)
@@ -178,7 +188,7 @@ class _Reader:
 
     def _add(self, route: str | None, body: object) -> None:
         if len(self._requests) == MAX_REQUESTS:
-            raise BadRequest(f"A replay file may hold up to {MAX_REQUESTS} requests. Take out the rest.")
+            raise BadRequest(f"A replay file may hold {LIMITS}. Take out the rest.")
         self._requests.append(checked_request(self._line, route, body))
 
     def _read_beside(self, name: str) -> str:

@@ -34,7 +34,8 @@ _ROUTE_BY_ENDING = {
     "/chat/completions": "/v1/chat/completions",
     "/v1/completion": "/v1/completions",
     **{route: route for route in ROUTES},
-    "/completions": "/completion",
+    "/completions": "/v1/completions",  # This is all that KoboldCpp has, and llama-server does the same work.
+    "/api/extra/embeddings": "/v1/embeddings",
     "/embeddings": "/embedding",
     "/responses": "/v1/responses",
     "/messages": "/v1/messages",
@@ -42,7 +43,6 @@ _ROUTE_BY_ENDING = {
     "/reranking": "/v1/rerank",
     "/api/latest/generate": "/api/v1/generate",
 }
-# Only a known path is named in a message, since any other may hold a key.
 _KNOWN_IDLE_PATH = re.compile(
     r"(/v1)?/(models|health|props|metrics|tokenize|detokenize|apply-template|slots)(?=(/\d+)?$)"
 )
@@ -58,8 +58,7 @@ _OPTIONAL_FIELDS: dict[str, tuple[type, ...]] = {
 }
 _TYPE_NAMES = {str: "a text", list: "a list", dict: "an object", int: "a number", bool: "true or false"}
 
-_OF_A_RESPONSE = {"choices", "usage", "timings", "results", "error", "response", "tokens_predicted"}
-_OF_A_RESPONSE |= {"embedding", "object", "stop_reason"}
+_OF_A_RESPONSE = {"choices", "usage", "timings", "results", "error", "response", "embedding", "object"}
 _OF_KOBOLD = {"max_length", "max_context_length", "rep_pen", "genkey", "memory", "stop_sequence"}
 _OF_RESPONSES = {"instructions", "max_output_tokens", "reasoning", "stream", "temperature", "text", "tools"}
 _OF_ANTHROPIC = {"stop_sequences", "anthropic_version", "system"}
@@ -67,7 +66,8 @@ _OF_ANTHROPIC = {"stop_sequences", "anthropic_version", "system"}
 # What these fields hold is for the model, so an "api_key" in them is a word, such as a tool's parameter.
 _FOR_THE_MODEL = {"messages", "input", "prompt", "logit_bias", "chat_template_kwargs"}
 _FOR_THE_MODEL |= {"parameters", "input_schema", "schema", "json_schema"}
-_MEDIA_FIELDS = ("image_url", "audio_url", "video_url", "file_url", "input_audio", "input_video", "source")
+_NAME_OF_A_URL = re.compile(r"(url|base|server|endpoint|proxy)$", re.IGNORECASE)
+_MEDIA_FIELDS = ("image_url", "audio_url", "video_url", "file_url", "input_audio", "input_video")
 _MEDIA_LISTS = ("images", "audio", "multimodal_data", "image_data")
 # llama-server downloads whatever starts with "http".
 _ADDRESS = re.compile(r"\s*(http|file:|[a-z][a-z0-9+.-]{0,20}://)", re.IGNORECASE)
@@ -102,13 +102,20 @@ def _path_of(url: str) -> str:
     return "/" + re.split(r"[?#]", url, maxsplit=1)[0].strip().strip("/")
 
 
+def shown_route(url: str) -> str | None:
+    """Return a name for the path of a URL, if it is a known one. Any other may hold a key."""
+    idle_path = _KNOWN_IDLE_PATH.search(_path_of(url))
+    return idle_path[0] if idle_path else route_of(url)
+
+
 def measurable_route(url: str) -> str:
     """Return the route of a URL, or raise `BadRequest`."""
     if route := route_of(url):
         return route
-    known = _KNOWN_IDLE_PATH.search(_path_of(url))
-    subject = f"A request to {known[0]}" if known else "A request to this URL"
-    raise BadRequest(f"{subject} cannot be measured. Take it out. The routes are {', '.join(ROUTES)}.")
+    name = shown_route(url) or "this URL"
+    raise BadRequest(
+        f"A request to {name} cannot be measured. Take it out. The routes are {', '.join(ROUTES)}."
+    )
 
 
 def inferred_route(body: Mapping[str, Any]) -> str | None:
@@ -156,7 +163,7 @@ def checked_request(line: int, route: str | None, body: object) -> RecordedReque
     if not isinstance(body, dict):
         raise BadRequest('A request must be a JSON object, such as {"messages": [...]}.')
     _check_values(body, depth=1)
-    if body.keys() & _OF_A_RESPONSE:
+    if _is_response(body):
         raise BadRequest("This is a server's response. Keep only the requests.")
     route = route or inferred_route(body)
     if route is None and "role" in body:
@@ -170,6 +177,13 @@ def checked_request(line: int, route: str | None, body: object) -> RecordedReque
             "Put it into the request, as a data: URI."
         )
     return RecordedRequest(line, route, _without_keys(body))
+
+
+def _is_response(body: Mapping[str, Any]) -> bool:
+    if "tokens_predicted" in body:  # llama-server's own response repeats the prompt.
+        return True
+    # Some clients ask for "usage" in a request.
+    return bool(body.keys() & _OF_A_RESPONSE) and inferred_route(body) in (None, "/embedding")
 
 
 def _check_values(value: object, depth: int) -> None:
@@ -198,6 +212,8 @@ def _check_types(route: str, body: Mapping[str, Any]) -> None:
         for number, message in enumerate(body["messages"], start=1):
             if not isinstance(message, dict) or not isinstance(message.get("role"), str):
                 raise BadRequest(f"Message {number} must be an object with a role.")
+            if "content" not in message and message["role"] != "assistant":  # That one may only call tools.
+                raise BadRequest(f"Message {number} has no content.")
             content = message.get("content")
             is_list_of_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
             if not (content is None or isinstance(content, str) or is_list_of_parts):
@@ -208,6 +224,8 @@ def _media_in(body: Mapping[str, Any]) -> Iterator[str]:
     """Yield the data or the address of each image, sound and video."""
     for holder in _holders_of_media(body):
         found = [holder.get(name) for name in _MEDIA_FIELDS]
+        if isinstance(holder.get("source"), dict):
+            found.append(holder["source"])
         for name in _MEDIA_LISTS:
             if isinstance(holder.get(name), list):
                 found += holder[name]
@@ -235,9 +253,18 @@ def _without_keys(value: Any) -> Any:
         return value
     kept = {}
     for name, item in value.items():
-        if not names_a_key(name):
-            kept[name] = item if name in _FOR_THE_MODEL else _without_keys(item)
+        if name in _FOR_THE_MODEL:
+            kept[name] = item
+        elif not _may_hold_a_key(name, item):
+            kept[name] = _without_keys(item)
     return kept
+
+
+def _may_hold_a_key(name: str, value: object) -> bool:
+    # A client may send its own settings along, such as the URL that it was given.
+    if _NAME_OF_A_URL.search(name) and isinstance(value, str):
+        return "@" in value or "?" in value
+    return names_a_key(name)
 
 
 def decode_json(text: str, start: int = 0) -> tuple[object, int]:
@@ -260,6 +287,8 @@ def _json_problem(error: json.JSONDecodeError, start: int) -> str:
         problem = "A text is cut off, or has a line break that must be written as \\n"
     elif rest.startswith(tuple("'‘’“”")):
         problem = 'JSON takes only straight double quotes, as in "text"'
+    elif rest.startswith(("}", "]")) and error.doc[start : error.pos].rstrip().endswith(","):
+        problem = "JSON allows no comma after the last item"
     else:
         problem = error.msg.removesuffix(" at")
     lines_down = error.doc.count("\n", start, error.pos)

@@ -149,7 +149,7 @@ _MOST_PIECES = 200_000
 def _shell_of(first_line: str) -> _Shell:
     """Return the shell that a command is written for, by its first line."""
     line = first_line.rstrip()
-    if line.endswith("^") or re.match(r'[\w.]+ +\^"', line):
+    if line.endswith("^") or re.match(r'[\w.]+ +\^"', line) or ' "{""' in line:
         return _CMD
     if line.endswith(("`", " @'", ' @"')):
         return _POWERSHELL

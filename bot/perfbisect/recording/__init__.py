@@ -1,0 +1,1 @@
+"""The proxy of `perfbisect record`, and the file that it writes."""
