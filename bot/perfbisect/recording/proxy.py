@@ -11,6 +11,7 @@ from email.message import Message
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ssl import SSLCertVerificationError
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
@@ -126,11 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
                     exchange.settle("The client hung up.", is_rejected=False)
                     self.close_connection = True
                 else:
-                    # The text of the other errors may quote the request's target or a header.
-                    cause = (
-                        (error.strerror or error) if isinstance(error, OSError) else "it is not valid HTTP"
-                    )
-                    problem = f"No answer from {destination}: {cause}. Is the server running there?"
+                    problem = f"No answer from {destination}: {_cause_and_fix(error)}"
                     self._refuse(exchange, HTTPStatus.BAD_GATEWAY, problem)
                 return
             is_rejected = response.status >= HTTPStatus.MULTIPLE_CHOICES
@@ -192,6 +189,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(content)
+
+
+def _cause_and_fix(error: Exception) -> str:
+    if isinstance(error, SSLCertVerificationError):
+        return f"{error.verify_message}. To trust its certificate, name that file in SSL_CERT_FILE."
+    if isinstance(error, OSError):
+        return f"{error.strerror or error}. Is the server running there?"
+    return "the request or the response is not valid HTTP."  # The error's own text may quote a key.
 
 
 def _end_to_end(headers: Message, replaced: set[str]) -> list[tuple[str, str]]:
