@@ -79,7 +79,7 @@ def test_a_comment_may_pass_each_koboldcpp_setting_that_is_no_free_text():
                 KOBOLDCPP_FLAGS.check_comment([spelling, *values], {})
             except BadInput:
                 refused.add(row.setting)
-    assert refused == {"overridekv"}
+    assert refused == {"overridekv", "draftmodel", "mmproj"}
 
 
 def test_flags_get_their_plain_spelling():

@@ -15,7 +15,7 @@ from perfbisect.errors import BadInput, Broken, FailureKind
 from perfbisect.projects.llama_cpp.server import LlamaServer
 from perfbisect.system.shell import Shell
 from perfbisect.workloads import server
-from perfbisect.workloads.server_speed import fitted_prompt
+from perfbisect.workloads.prompt_text import fitted_prompt
 from tests.support import server_standin
 from tests.support.serving import workload_for
 

@@ -73,10 +73,11 @@ class CommandWorkload(Workload):
     def check(self, commits: Sequence[str]) -> list[str]:
         options = self.options
         sizes = (options.prompt_tokens, options.gen_tokens, options.prompt_file, options.concurrency)
-        if options.workload or any(sizes) or self.request_fields:
+        if options.workload or any(sizes) or options.replay or self.request_fields:
             raise BadInput(
-                "--workload, --prompt-tokens, --gen-tokens, --prompt-file, --concurrency and --request are "
-                "for llama.cpp and KoboldCpp. Pass a custom workload its own arguments after `--`."
+                "--workload, --prompt-tokens, --gen-tokens, --prompt-file, --concurrency, --replay and "
+                "--request are for llama.cpp and KoboldCpp. Pass a custom workload its own arguments after "
+                "`--`."
             )
         names = [metric.name for metric in self.config.workload.metrics]
         if options.metric and not options.metric.startswith(tuple(names)):

@@ -89,6 +89,11 @@ def model_argument(path: Path, folder: Path) -> str:
     return os.path.relpath(link, folder) if link.exists() else str(path)
 
 
+def without_folder(word: str) -> str:
+    """Return a path's last part, since its folders often hold a person's name. Other words stay whole."""
+    return Path(word).name if word.startswith("~/") or Path(word).is_absolute() else word
+
+
 def _link_to(model: Path) -> Path:
     """Link each part of a model under a plain name. The link is missing where the user may make none."""
     folder = own_folder_like(home() / "work" / "links" / digest(str(model)), _LINK_NAMES)

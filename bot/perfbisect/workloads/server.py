@@ -1,16 +1,19 @@
 """Run a server on loopback for the length of one launch: start it, await it, ask it and always stop it."""
 
+import bisect
 import contextlib
 import http.client
 import json
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tenacity
 
@@ -18,6 +21,8 @@ from perfbisect.errors import Broken
 from perfbisect.machine.targets import Target
 from perfbisect.system.processes import listening_on, with_descendants
 from perfbisect.system.shell import MAX_OUTPUT, Process, Shell
+from perfbisect.workloads.privacy import Privacy
+from perfbisect.workloads.responses import Piece, Response
 from perfbisect.workloads.workload import MemoryWatch, Value, Workload, wanted_resources
 
 Fields = Mapping[str, object] | None
@@ -26,27 +31,13 @@ HOST = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 0.5  # A crashing server gets this long to end, so that the reason can say how.
 _HANG_UP_SECONDS = 1
-# One server answers 503 while it is busy, and another 404 until it has freed its slot.
+_LOG_LAG_SECONDS = 2
 _WHILE_BUSY = tenacity.Retrying(
-    retry=tenacity.retry_if_result(lambda answer: answer.status in (404, 503)),
+    retry=tenacity.retry_if_result(lambda response: response.is_busy),
     wait=tenacity.wait_fixed(_POLL_SECONDS),
     stop=tenacity.stop_after_attempt(20),
     retry_error_callback=lambda state: state.outcome and state.outcome.result(),
 )
-
-
-class Elapsed(NamedTuple):
-    """The time from sending the first of some requests to the last byte of the last answer."""
-
-    seconds: float
-    over_by: float  # This is its end by `time.monotonic`, which the profilers go by.
-
-
-class _Reply(NamedTuple):
-    status: int
-    body: bytes
-    sent: float
-    received: float
 
 
 @contextlib.contextmanager
@@ -55,13 +46,22 @@ def serving(
 ) -> Iterator["Server"]:
     """Yield a server once its model is loaded. Any `Broken` raised in the block gains the server's log."""
     port = free_port()
-    with shell.start([*command, "--host", HOST, "--port", str(port)], folder, timeout=timeout) as process:
+    stdout: list[Piece] = []
+
+    def note_chunk(stream: str, chunk: bytes) -> None:
+        if stream == "stdout":
+            stdout.append(Piece(shell.turn.clock(), chunk))
+        if shell.on_chunk:
+            shell.on_chunk(stream, chunk)
+
+    watched = replace(shell, on_chunk=note_chunk)
+    with watched.start([*command, "--host", HOST, "--port", str(port)], folder, timeout=timeout) as process:
+        server = Server(process, port, workload.target, wanted_resources(workload), stdout)
         try:
-            server = Server(process, port, workload.target, wanted_resources(workload))
             server.await_ready(ready_path)
             yield server
         except Broken as error:
-            raise Broken(error.reason, process.log(), error.kind) from error
+            raise Broken(error.reason, server.log(), error.kind) from error
 
 
 def free_port() -> int:
@@ -73,8 +73,12 @@ def free_port() -> int:
 class Server:
     """A running server. Its time limit and its memory are watched whenever an answer is awaited."""
 
-    def __init__(self, process: Process, port: int, target: Target, resources: Collection[str]) -> None:
+    def __init__(
+        self, process: Process, port: int, target: Target, resources: Collection[str], stdout: Sequence[Piece]
+    ) -> None:
         self.process = process
+        self._stdout = stdout
+        self._privacy: Privacy | None = None
         self._clock = process.turn.clock
         self._port = port
         self._resources = resources
@@ -96,22 +100,47 @@ class Server:
 
     def ask(self, path: str, fields: Fields = None) -> dict[str, Any]:
         """POST `fields`, or GET if there are none. Raise `Broken` unless the answer is a JSON object."""
-        [answer], _ = self.ask_together(path, [fields])
-        return answer
+        [response] = self.ask_together([(path, fields)])
+        return response.events[-1].fields
 
-    def ask_together(self, path: str, requests: Sequence[Fields]) -> tuple[list[dict[str, Any]], Elapsed]:
-        """Send several requests at once. Return their answers, and how long they took together."""
+    def ask_together(self, requests: Sequence[tuple[str, Fields]]) -> list[Response]:
+        """Send several requests at once, each to its path. Raise `Broken` unless all succeed."""
         self.process.turn.meet()
-        sends = [partial(_WHILE_BUSY.copy(), self._send, path, fields) for fields in requests]
+        sends = [partial(_WHILE_BUSY.copy(), self._send, path, fields) for path, fields in requests]
         try:
-            replies = self._awaited(sends)
+            responses = self._awaited(sends)
         except (OSError, http.client.HTTPException) as error:
             self._watch(_LAST_WORDS_SECONDS)
-            raise Broken(f"the server dropped the request for {path}") from error
-        sent = min(reply.sent for reply in replies)
-        received = max(reply.received for reply in replies)
-        elapsed = Elapsed(received - sent, time.monotonic() - (self._clock() - received))
-        return [_answer(path, reply) for reply in replies], elapsed
+            raise Broken(f"the server dropped the request for {requests[0][0]}") from error
+        for response in responses:
+            self._check(response)
+        return responses
+
+    def monotonic(self, moment: float) -> float:
+        """Return a recent moment of the launch's clock by `time.monotonic`, which the profilers go by."""
+        return time.monotonic() - (self._clock() - moment)
+
+    def stdout_since(self, moment: float) -> list[Piece]:
+        """Return what the server has printed on stdout after a moment, each piece with its time."""
+        self.process.output_sizes()  # This takes in what still waits in the pipe.
+        return list(self._stdout[bisect.bisect_left(self._stdout, moment, key=lambda piece: piece.at) :])
+
+    def await_printed(self, pattern: re.Pattern[str], since: Sequence[int]) -> str:
+        """Return its output after those sizes, once that has the pattern. A log may lag behind an answer."""
+        deadline = self._clock() + _LOG_LAG_SECONDS
+        while not pattern.search(self.process.printed(since)) and self._clock() < deadline:
+            self._watch(_POLL_SECONDS / 10)
+        return self.process.printed(since)
+
+    def keep_private(self, text: str) -> None:
+        """Keep all that the server says from now on out of logs and messages, as it may quote this text."""
+        self._privacy = Privacy(text, self.process.log(), self.process.output_sizes())
+
+    def log(self) -> str:
+        """Return the command and what may be shown of its output."""
+        if self._privacy:
+            return self._privacy.log(self.process.printed(self._privacy.output_sizes))
+        return self.process.log()
 
     def printed(self) -> str:
         """Return all of the server's output so far."""
@@ -127,11 +156,21 @@ class Server:
 
     def _is_ready(self, path: str) -> bool:
         try:
-            [reply] = self._awaited([partial(self._send, path, None)])
+            [response] = self._awaited([partial(self._send, path, None)])
         except (OSError, http.client.HTTPException):
             return False
         # A server too old for the route listens only once its model is loaded.
-        return reply.status in (200, 404) and b"loading model" not in reply.body
+        return response.status in (200, 404) and "loading model" not in response.text
+
+    def _check(self, response: Response) -> None:
+        """Raise `Broken` if the server has refused a request, or has failed in the middle of its answer."""
+        error = response.error
+        if error is not None:
+            said = self._privacy.error(error) if self._privacy else " ".join(error[:200].split())
+            verdict = "an error" if response.status == 200 else response.status
+            raise Broken(f"the server answered {verdict} to {response.path}: {said}")
+        if not response.events:
+            raise Broken(f"the server's answer to {response.path} is not a JSON object")
 
     def _watch(self, seconds: float) -> None:
         """Wait that long and note the server's memory. Raise `Broken` if it has ended."""
@@ -140,7 +179,7 @@ class Server:
             raise Broken("the server stopped by itself")
         self._memory(self.process.pid)
 
-    def _send(self, path: str, fields: Fields) -> _Reply:
+    def _send(self, path: str, fields: Fields) -> Response:
         """Send one request with http.client, which follows no proxy and no redirect."""
         method = "GET"
         body = None
@@ -154,29 +193,29 @@ class Server:
                 sent = self._clock()
                 connection.request(method, path, body, headers)
                 response = connection.getresponse()
-                content, received = _read_body(response, self._clock)
+                pieces = _read_body(response, self._clock)
                 _await_hang_up(same_socket)
-        return _Reply(response.status, content, sent, received)
+        return Response(path, response.status, sent, pieces)
 
-    def _awaited(self, sends: Sequence[Callable[[], _Reply]]) -> list[_Reply]:
+    def _awaited(self, sends: Sequence[Callable[[], Response]]) -> list[Response]:
         """Send in the background and wait on this thread, where the limits are enforced."""
-        replies = [_in_background(send) for send in sends]
-        while futures.wait(replies, _POLL_SECONDS).not_done:
+        responses = [_in_background(send) for send in sends]
+        while futures.wait(responses, _POLL_SECONDS).not_done:
             self._watch(0)
-        return [reply.result() for reply in replies]
+        return [response.result() for response in responses]
 
 
-def _read_body(response: http.client.HTTPResponse, clock: Callable[[], float]) -> tuple[bytes, float]:
-    """Return the body and when its last byte came, which may be well before the connection closes."""
-    content = bytearray()
-    received = clock()
-    while len(content) < MAX_OUTPUT:
+def _read_body(response: http.client.HTTPResponse, clock: Callable[[], float]) -> list[Piece]:
+    """Return the body as it came. Its last byte may come well before the connection closes."""
+    pieces = [Piece(clock(), b"")]
+    size = 0
+    while size < MAX_OUTPUT:
         chunk = response.read1()
         if not chunk:
             break
-        received = clock()
-        content += chunk
-    return bytes(content), received
+        pieces.append(Piece(clock(), chunk))
+        size += len(chunk)
+    return pieces
 
 
 def _await_hang_up(connection: socket.socket) -> None:
@@ -186,23 +225,9 @@ def _await_hang_up(connection: socket.socket) -> None:
         connection.recv(1)
 
 
-def _answer(path: str, reply: _Reply) -> dict[str, Any]:
-    if reply.status != 200:
-        said = " ".join(reply.body[:200].decode(errors="replace").split())
-        raise Broken(f"the server answered {reply.status} to {path}: {said}")
-    try:
-        # A random model's text is not always UTF-8.
-        answer = json.loads(reply.body.decode(errors="replace"))
-    except ValueError:
-        answer = None
-    if not isinstance(answer, dict):
-        raise Broken(f"the server's answer to {path} is not a JSON object")
-    return answer
-
-
-def _in_background(send: Callable[[], _Reply]) -> futures.Future[_Reply]:
+def _in_background(send: Callable[[], Response]) -> futures.Future[Response]:
     """Send on a daemon thread. An executor's would keep perfbisect from exiting while a request hangs."""
-    answer: futures.Future[_Reply] = futures.Future()
+    answer: futures.Future[Response] = futures.Future()
 
     def run() -> None:
         try:

@@ -193,6 +193,8 @@ class Workload(ABC):
             parts.append({"concurrency": asked.concurrency})
         if asked.prompt_file:
             parts.append({"prompt": self.prompt_text})
+        if self.replayed:
+            parts.append({"replay": self.replayed})
         if self.revision:
             parts.append({"revision": self.revision})
         return parts
@@ -212,6 +214,16 @@ class Workload(ABC):
         if not text.strip():
             raise BadInput(f"The prompt file {path.name} is empty.")
         return text
+
+    @property
+    def replayed(self) -> str:
+        """Return a digest of the requests of --replay, which is empty if that option was not given."""
+        return ""
+
+    @property
+    def default_models(self) -> Sequence[str]:
+        """Return the models that suit it better than the usual default, the best first."""
+        return ()
 
     @property
     def request_fields(self) -> Mapping[str, object]:
@@ -299,6 +311,11 @@ class Workload(ABC):
     def variations(self, commits: Sequence[str]) -> list[Variation]:
         """Return the cells of a bisect's --sweep, the likeliest first. They keep the user's own settings."""
         return []
+
+
+def converses(options: WorkloadOptions) -> bool:
+    """Return whether the options ask for a conversation: perfbisect's own, or the user's."""
+    return options.workload == "chat" or options.replay is not None
 
 
 def notices_by_commit(changes: Mapping[str, Sequence[str]]) -> list[str]:

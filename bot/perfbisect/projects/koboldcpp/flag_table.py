@@ -53,6 +53,7 @@ class SettingFlag(KoboldFlag):
     only_on: tuple[str, ...] = ()  # the backends on which it means something; empty for all
     bench_flag: str = ""  # the flag of llama-bench that takes the same value
     affects_bench: bool = True  # llama-bench sizes its context to the test, and never reuses or shifts it
+    for_conversations: bool = False  # it is passed on only with --workload chat or --replay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,7 @@ class ValuedFlag(SettingFlag):
     unset: tuple[str, ...] = ()  # the values that leave the choice to KoboldCpp
     bare: str = ""  # what the flag means without a value
     takes_several: bool = False
+    names_file: bool = False  # it is passed on only if that is here, since KoboldCpp would download a URL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,9 +268,46 @@ KOBOLDCPP_FLAGS = _KoboldTable(
         SwitchFlag("--smartcontext", NO_VALUE, setting="smartcontext", affects_bench=False),
         SwitchFlag("--usemtp", NO_VALUE, about=FlagTopic.SPECULATION, setting="usemtp"),
         SwitchFlag("--autofit --fit -fit", NO_VALUE, setting="autofit", only_on=_GPU_BACKENDS),
+        SwitchFlag("--jinja", NO_VALUE, setting="jinja", for_conversations=True),
+        SwitchFlag(
+            "--jinja_tools --jinja-tools --jinjatools",
+            NO_VALUE,
+            setting="jinja_tools",
+            for_conversations=True,
+        ),
+        ValuedFlag(
+            "--smartcache",
+            f"|{SMALL_NUMBER}",
+            about=FlagTopic.PROMPT_CACHE,
+            setting="smartcache",
+            for_conversations=True,
+            unset=("0",),
+            bare="1",
+        ),
+        ValuedFlag(
+            "--draftmodel --model-draft -md",
+            about=FlagTopic.SPECULATION,
+            setting="draftmodel",
+            is_essential=True,
+            cannot_show="speculative decoding",
+            for_conversations=True,
+            values=_TEXT,
+            example="draft.gguf",
+            names_file=True,
+        ),
+        ValuedFlag(
+            "--draftamount --draft-max --draft-n", SMALL_NUMBER, setting="draftamount", for_conversations=True
+        ),
+        ValuedFlag(
+            "--mmproj",
+            setting="mmproj",
+            cannot_show="reading images",
+            for_conversations=True,
+            values=_TEXT,
+            example="mmproj.gguf",
+            names_file=True,
+        ),
         # The rest is never passed on. Each gets a notice, even in a range that is older than the flag.
-        KoboldFlag("--draftmodel", is_essential=True, cannot_show="speculative decoding", shapes_speed=True),
-        KoboldFlag("--mmproj", cannot_show="reading images", shapes_speed=True),
         KoboldFlag("--sdmodel", cannot_show="making images"),
         KoboldFlag("--useclblast", cannot_show="CLBlast", shapes_speed=True),
         KoboldFlag("--noavx2", cannot_show="the build for old processors", shapes_speed=True),

@@ -21,6 +21,7 @@ from perfbisect.projects.pasted import (
     with_environment,
     with_model,
 )
+from perfbisect.workloads.workload import converses
 
 _BENCHMARK_TOKENS = 100  # --benchmark generates this many, after a prompt that fills the rest of the context
 # It prints `Threads=8` in the benchmark's line, `threads=8` in argparse's Namespace, `'threads': 8` in JSON.
@@ -64,7 +65,7 @@ def pasted_options(
     given = read_settings(options.args)
     options = with_model(options, models or given.models, notices)
     options = with_environment(options, command, notices)
-    if "--benchmark" in given.dropped_flags and options.prompt_tokens is None:
+    if "--benchmark" in given.dropped_flags and options.prompt_tokens is None and not converses(options):
         context = given.settings.get("contextsize") or _default_context(repository, bad)
         options = _with_benchmark_sizes(options, context)
         notices.append("As with --benchmark, the prompt fills the context but for the generated tokens.")
@@ -169,7 +170,7 @@ def _in_oldest_spelling(flag: Flag) -> Flag:
 
 
 def _takes_a_path(flag: Flag) -> bool:
-    return flag.name.endswith(("model", "mmproj", "lora"))
+    return KOBOLDCPP_FLAGS.name_of(flag.name).endswith(("model", "mmproj", "lora"))
 
 
 def _without_missing_files(flags: list[Flag], notices: list[str]) -> list[Flag]:

@@ -131,6 +131,8 @@ class ScriptVersion:
         if KOBOLDCPP_FLAGS.is_switch(name):
             return self._spell_switch(name, value)
         if flag := self._first_known(KOBOLDCPP_FLAGS.setting(name).spellings):
+            if name == "smartcache" and not self.options[flag[0]].nargs:
+                return flag  # At first it had no number of slots.
             if name == "quantkv":
                 value = QUANTKV_NUMBERS.get(value, value)
             return (*flag, *_value_words(name, value)) if self.options[flag[0]].takes(value) else None

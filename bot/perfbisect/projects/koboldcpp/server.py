@@ -4,8 +4,7 @@ import contextlib
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -20,11 +19,13 @@ from perfbisect.projects.ggml_runtime import (
     emulated_gpu,
     logged_settings,
     model_path_for,
+    without_folder,
 )
 from perfbisect.projects.koboldcpp.build import library_name
 from perfbisect.projects.koboldcpp.flag_table import KOBOLDCPP_FLAGS
 from perfbisect.projects.koboldcpp.releases import NAMING, PROGRAM
 from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, join_flags, script_at, usual_spelling
+from perfbisect.projects.koboldcpp.server_api import FIXED_FIELDS, GENERATE_ROUTE, KoboldApi, check_takes
 from perfbisect.projects.koboldcpp.startup import quickest_script
 from perfbisect.projects.koboldcpp.user_settings import (
     UserSettings,
@@ -36,22 +37,16 @@ from perfbisect.projects.koboldcpp.user_settings import (
 )
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.server import Elapsed, Server, serving
-from perfbisect.workloads.server_speed import (
-    Completion,
-    Counts,
-    ServerWorkload,
-    check_request,
-    check_sizes,
-    integer_in,
-    measure_speed,
-    words_text,
-)
+from perfbisect.workloads.prompt_text import words_text
+from perfbisect.workloads.replay import Replay
+from perfbisect.workloads.server import Server, serving
+from perfbisect.workloads.server_workload import ServerWorkload
 from perfbisect.workloads.workload import (
     Alternative,
     Reading,
     Settings,
     Variation,
+    converses,
     notices_by_commit,
     wanted_resources,
 )
@@ -65,13 +60,6 @@ _LIBRARIES_FOR_OLD_PROCESSORS = {
 }
 
 _VERSION_ROUTE = "/api/extra/version"
-_GENERATE_ROUTE = "/api/v1/generate"
-# These are two names for "never stop at end-of-text".
-_FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
-_RESERVED_FIELDS = ("prompt", "memory", "quiet", "max_length", "max_context_length", *_FIXED_FIELDS)
-_PROMPT_PROGRESS = re.compile(r"^Processing Prompt.*\(\d+ / (\d+) tokens\)", re.MULTILINE)
-_BATCHED_REQUEST = re.compile(r"BatchRequest:\d+, Prompt:(\d+), Generated:(\d+)/.*Stop:(-?\d+)")
-_PROMPT_FAILED = "KoboldCpp failed to process the prompt"
 
 _TOP_PICKS = re.compile(r"^Generating \(1 / 1 tokens\) \[(.*)", re.MULTILINE)
 _PERCENT = re.compile(r" (\d+\.\d+)%\)")
@@ -91,19 +79,24 @@ class KoboldServer(ServerWorkload):
     source_folders = (SCRIPT, "gpttype_adapter.cpp", "expose.cpp")
 
     @property
+    def reserved_fields(self) -> Collection[str]:
+        return ("prompt", "memory", "quiet", "max_length", "max_context_length", *FIXED_FIELDS)
+
+    @property
     def room(self) -> int:
         return int(self._given.settings.get("contextsize", 0)) // self._concurrency
 
     @property
     def speculates(self) -> bool:
-        return self._given.settings.get("usemtp") == "on"
+        return self._given.settings.get("usemtp") == "on" or "draftmodel" in self._given.settings
 
     def check(self, commits: Sequence[str]) -> list[str]:
-        if self.options.workload not in (None, "server"):
-            raise BadInput("KoboldCpp is measured through its server. Leave out --workload.")
+        if self.options.workload not in (None, "server", "chat"):
+            raise BadInput("KoboldCpp is measured through its server. Leave out --workload, or choose chat.")
         wanted_resources(self)
-        check_request(self.request_fields, _RESERVED_FIELDS)
-        notices = check_sizes(self)
+        notices = self.check_requests()
+        if isinstance(self.requests, Replay) and "mmproj" not in self._given.settings:
+            self.requests.refuse_media()
         changes = {}
         versions = {}
         declared: set[str] = set()
@@ -133,16 +126,18 @@ class KoboldServer(ServerWorkload):
         if "exps" in given.get("overridetensors", ""):
             on_experts.append("--overridetensors")
         notices = model.notices_on_experts(on_experts)
-        if self.speculates and model.lacks_mtp_layers:
+        if given.get("usemtp") == "on" and model.lacks_mtp_layers:
             notices.append(f"{model.name} has no MTP layers, so this run cannot show what --usemtp does.")
         return self, notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        sizes, args = self.sizes_and_flags(args)
+        requests, args = self.requests_and_flags(args)
+        script = self._script_text(build.tree)
+        check_takes(script, requests.examples)
         ran_with = self.in_effect(build.tree, args)
         with self._serving(build, shell, timeout, self._settings(build.tree, args)) as server:
             context = int(ran_with.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
-            values = measure_speed(_KoboldApi(server, context, self.request_fields), sizes)
+            values = requests.measure(KoboldApi(server, script, context, self.request_fields))
             printed = server.printed()
             if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", printed):
                 ran_with["threads"] = threads[1]
@@ -153,8 +148,12 @@ class KoboldServer(ServerWorkload):
     def describe(self, commit: str) -> str:
         flags = script_at(self.repository, commit).command_line(self._settings(commit), self.target)
         program = [PROGRAM] if self.options.releases else ["python3", SCRIPT]
-        command = shlex.join([*program, "--model", self.model_name, *flags])
-        return f"{command}  # POST {_GENERATE_ROUTE}: {self.sizes.describe(self.request_fields)}"
+        command = shlex.join([*program, "--model", self.model_name, *map(without_folder, flags)])
+        route = self.requests.routes or GENERATE_ROUTE
+        return f"{command}  # POST {route}: {self.requests.describe(self.request_fields)}"
+
+    def shown_args(self) -> tuple[str, ...]:
+        return tuple(map(without_folder, super().shown_args()))
 
     def expanded_args(self) -> tuple[str, ...]:
         return tuple(join_flags(usual_spelling(name, value) for name, value in self._given.settings.items()))
@@ -198,7 +197,10 @@ class KoboldServer(ServerWorkload):
 
     @cached_property
     def _given(self) -> UserSettings:
-        return read_settings(self.options.args)
+        return read_settings(self.options.args, converses=converses(self.options))
+
+    def _script_text(self, tree: str) -> str:
+        return self.repository.read(tree, SCRIPT) or ""
 
     @property
     def _concurrency(self) -> int:
@@ -213,6 +215,7 @@ class KoboldServer(ServerWorkload):
             if most and self._concurrency > most and "parallelrequests" not in self.users_settings():
                 raise BadInput(f"At {name}, KoboldCpp batches at most {most} requests. Lower --concurrency.")
             version.command_line(self._settings(commit), self.target)
+            check_takes(self._script_text(commit), self.requests.examples)
         except Broken as error:
             raise BadInput(f"At {name}, {error.reason}. Leave that out.") from error
         return version
@@ -267,19 +270,19 @@ class KoboldServer(ServerWorkload):
     def _additions(self, version: ScriptVersion, given: Settings) -> dict[str, _Addition]:
         """Return the settings to add where the default will not do. Any other default may be the cause."""
         added = {}
-        sizes = self.sizes
+        requests = self.requests
         layers = given.get("gpulayers")
         leaves_layers_open = self.target.backend != "cpu" and layers in (None, "-1")
         if leaves_layers_open and not version.offloads(layers, self.target):
             added["gpulayers"] = _Addition(str(ALL_LAYERS), "or the model might stay on the CPU")
-        needed = max(sizes.context, int(sizes.generated / _GENERATED_SHARE)) * sizes.concurrency
+        needed = max(requests.context, int(requests.generated / _GENERATED_SHARE)) * requests.concurrency
         default_context = int(version.default("contextsize") or _SMALLEST_DEFAULT_CONTEXT)
         if "contextsize" not in given and needed > default_context:
             power_of_two = 1 << (needed - 1).bit_length()  # old versions take no other size
-            added["contextsize"] = _Addition(str(power_of_two), f"as the default cannot hold {sizes}")
-        if sizes.concurrency > 1 and "parallelrequests" not in given:
+            added["contextsize"] = _Addition(str(power_of_two), f"as the default cannot hold {requests}")
+        if requests.concurrency > 1 and "parallelrequests" not in given:
             added["parallelrequests"] = _Addition(
-                str(sizes.concurrency), "so that requests are served together"
+                str(requests.concurrency), "so that requests are served together"
             )
         return added
 
@@ -325,7 +328,7 @@ class KoboldServer(ServerWorkload):
         """Check the version that a published program states, the nearest that it comes to naming a commit."""
         tag = release_tags(self.repository, NAMING).get(build.commit, "")
         expected = [tag.removeprefix("v")]
-        script = self.repository.read(build.tree, SCRIPT) or ""
+        script = self._script_text(build.tree)
         if in_script := re.search(r"^KcppVersion *= *[\"']([^\"'\n]+)", script, re.MULTILINE):
             expected.append(in_script[1])
         # Up to v1.56, its greeting may still be in its buffer.
@@ -358,64 +361,9 @@ class TokenProbabilities(KoboldServer):
         with self._serving(build, shell, timeout, settings, "--debugmode") as server:
             for serial in range(_CHECK_PROMPTS):
                 prompt = words_text(_CHECK_WORDS, serial)
-                server.ask(_GENERATE_ROUTE, {**_PLAIN_SAMPLING, **_FIXED_FIELDS, "prompt": prompt})
+                server.ask(GENERATE_ROUTE, {**_PLAIN_SAMPLING, **FIXED_FIELDS, "prompt": prompt})
             picks = [_PERCENT.findall(shown) for shown in _TOP_PICKS.findall(server.printed())]
             if len(picks) != _CHECK_PROMPTS or not all(picks):
                 raise Broken("KoboldCpp did not print its tokens' probabilities")
         likeliest = " ".join(max(percentages, key=float) for percentages in picks)
         return Reading(output=f"top-token probabilities (%): {likeliest}")
-
-
-@dataclass(frozen=True)
-class _KoboldApi:
-    """Sends the measured requests to a running KoboldCpp."""
-
-    server: Server
-    context: int
-    request: Mapping[str, object]  # the fields that the user adds to each
-
-    def count(self, text: str) -> int:
-        # Some versions answer 0 when the count passes their limit.
-        return integer_in(self.server.ask("/api/extra/tokencount", {"prompt": text}), "value") or sys.maxsize
-
-    def generate(self, prompt: str, tokens: int) -> Completion:
-        printed, elapsed = self._send([prompt], tokens)
-        if batched := _batched_counts(printed):
-            return Completion(batched[-1], elapsed)
-        # How much of the prompt it reused shows only in its output.
-        processed = _PROMPT_PROGRESS.findall(printed)
-        # A failed generation still answers 200, and leaves the figures of the one before.
-        if not processed or "Failed to predict" in printed:
-            raise Broken(_PROMPT_FAILED)
-        generated = integer_in(self.server.ask("/api/extra/perf"), "last_token_count")
-        return Completion(Counts(int(processed[-1]), generated), elapsed)
-
-    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Counts], Elapsed]:
-        printed, elapsed = self._send(prompts, max(tokens, 1))
-        # Only continuous batching logs the counts of requests that overlap.
-        batched = _batched_counts(printed)
-        if len(batched) != len(prompts):
-            raise Broken(f"KoboldCpp batched {len(batched)} of {len(prompts)} requests")
-        return batched, elapsed
-
-    def _fields(self, prompt: str, tokens: int) -> dict[str, object]:
-        sizes = {"max_length": tokens, "max_context_length": self.context}
-        return {"sampler_seed": 1, **self.request, **_FIXED_FIELDS, **sizes, "prompt": prompt}
-
-    def _send(self, prompts: Sequence[str], tokens: int) -> tuple[str, Elapsed]:
-        """Return what it printed about these requests, and their time."""
-        requests = [self._fields(prompt, tokens) for prompt in prompts]
-        earlier = self.server.process.output_sizes()
-        answers, elapsed = self.server.ask_together(_GENERATE_ROUTE, requests)
-        if not all(answer.get("results") for answer in answers):
-            raise Broken(_PROMPT_FAILED)
-        return self.server.process.printed(since=earlier), elapsed
-
-
-def _batched_counts(printed: str) -> list[Counts]:
-    counts = []
-    for processed, generated, stop_reason in _BATCHED_REQUEST.findall(printed):
-        if int(stop_reason) < 0:
-            raise Broken(_PROMPT_FAILED)
-        counts.append(Counts(int(processed), int(generated)))
-    return counts

@@ -15,7 +15,7 @@ from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, script_a
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Merged
-from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload
+from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload, converses
 
 _CACHE_TYPES = {number: name for name, number in QUANTKV_NUMBERS.items()}
 
@@ -29,9 +29,10 @@ def merged_llama_cpp(
     """
     assert isinstance(server, KoboldServer)
     repository = server.repository
-    sizes = server.sizes
-    # llama-bench has no counterpart of concurrent requests, or of a prompt of unknown size.
-    if sizes.concurrency > 1 or sizes.takes_whole_text:
+    sizes = server.requests
+    # llama-bench has no counterpart of concurrent requests, of a prompt of unknown size, or of a later turn.
+    is_like_a_plain_prompt = not converses(server.options) or metric.startswith("tg")
+    if sizes.concurrency > 1 or sizes.is_upper_bound or not is_like_a_plain_prompt:
         return None
     ends = _merged_ends(repository, parent, commits[-1])
     if not ends or not all(LLAMA_CPP.is_own(repository, commit) for commit in ends):

@@ -17,11 +17,13 @@ from perfbisect.projects.koboldcpp.flag_table import (
     CUDA_FLAG,
     KOBOLDCPP_FLAGS,
     BackendFlag,
+    SettingFlag,
     SwitchFlag,
     ValuedFlag,
 )
 from perfbisect.projects.koboldcpp.script import usual_spelling
 from perfbisect.projects.names import SECRET_FLAGS, SETTINGS_FILES
+from perfbisect.projects.pasted import file_here
 from perfbisect.quantities import first_few
 from perfbisect.system.files import read_input
 from perfbisect.system.secrets import note_secrets
@@ -39,6 +41,7 @@ _WHY_LEFT_OUT = "perfbisect runs its own server, and passes on only what shapes 
 class UserSettings:
     """What the user's arguments ask for."""
 
+    converses: bool = False  # they are for --workload chat or --replay
     settings: dict[str, str] = field(default_factory=dict)  # a switch is "on" or "off"
     backend_flags: dict[str, BackendFlag] = field(default_factory=dict)  # by the user's spelling
     device: str | None = None  # the number after the backend's flag
@@ -49,9 +52,9 @@ class UserSettings:
     dropped_words: bool = False
 
 
-def read_settings(args: Sequence[str]) -> UserSettings:
+def read_settings(args: Sequence[str], *, converses: bool = False) -> UserSettings:
     """Read the user's arguments. Flags override files, and later ones override earlier ones."""
-    given = UserSettings()
+    given = UserSettings(converses)
     flags = [_take_files(given, flag) for flag in split_flags(args)]
     for name, values, _ in flags:
         if name not in ("", "--config") and not _take_flag(given, name, values):
@@ -66,7 +69,9 @@ def read_settings(args: Sequence[str]) -> UserSettings:
 
 def _take_files(given: UserSettings, flag: Flag) -> Flag:
     """Read the settings files that follow a flag, and return the flag without them and without models."""
-    own_values = 1 if flag.attached or flag.name in _TAKE_ANY_WORD else 0
+    row = KOBOLDCPP_FLAGS.find(flag.name)
+    names_file = isinstance(row, ValuedFlag) and row.names_file
+    own_values = 1 if flag.attached or flag.name in _TAKE_ANY_WORD or names_file else 0
     values = flag.values[:own_values]
     if flag.name == "--config":
         if not values:
@@ -85,7 +90,14 @@ def _take_files(given: UserSettings, flag: Flag) -> Flag:
 def _take_flag(given: UserSettings, flag: str, values: Sequence[str]) -> bool:
     """Record a flag that names a setting or a backend. Return False for any other."""
     row = KOBOLDCPP_FLAGS.find(flag)
-    if isinstance(row, BackendFlag):
+    if isinstance(row, SettingFlag) and row.for_conversations and not given.converses:
+        return False
+    if isinstance(row, ValuedFlag) and row.names_file:
+        file = file_here(" ".join(values))
+        if not file:
+            return False
+        given.settings[row.setting] = str(file)
+    elif isinstance(row, BackendFlag):
         given.backend_flags[flag] = row
         for word in values:
             _take_backend_word(given, flag, word)
@@ -213,10 +225,12 @@ def dropped_notices(given: UserSettings) -> list[str]:
     notices = []
     dropped = {*given.dropped_flags, *(f"--{key}" for key in given.dropped_keys)}
     for row in KOBOLDCPP_FLAGS.rows:
-        if row.cannot_show and row.name in dropped:
-            notices.append(
-                f"{row.name} is not passed on, so this run cannot show a change in {row.cannot_show}."
-            )
+        if not (row.cannot_show and dropped.intersection(row.spellings)):
+            continue
+        notice = f"{row.name} is not passed on, so this run cannot show a change in {row.cannot_show}."
+        if isinstance(row, SettingFlag):
+            notice += " It needs its file on this machine, and --workload chat or --replay."
+        notices.append(notice)
     if given.dropped_flags:
         notices.append(f"Left out {', '.join(dict.fromkeys(given.dropped_flags))}: {_WHY_LEFT_OUT}.")
     # The list may be cut, so the well-known keys come first.

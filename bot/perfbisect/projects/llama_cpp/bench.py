@@ -282,6 +282,7 @@ class LlamaBench(Workload):
             "--request": self.request_fields,
             "--prompt-file": self.options.prompt_file,
             "--concurrency": self.options.concurrency,
+            "--replay": self.options.replay,
         }
         for option, value in for_the_server.items():
             if value:

@@ -4,7 +4,7 @@ llama-bench spells these flags as the server does, so the server's table serves 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from perfbisect.flags import Flag, FlagTopic, split_flags
 from perfbisect.machine.targets import Target
@@ -13,12 +13,8 @@ from perfbisect.projects.ggml_runtime import backend_of
 from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, Role
 
 _DEVICE = re.compile(r"\b(CUDA|ROCm|Vulkan|SYCL|MTL)(\d+)\b")
-_NOT_IN_A_PLAIN_REQUEST = {
-    FlagTopic.CHAT: "chat templates",
-    FlagTopic.PROMPT_CACHE: "reused prompts",
-    FlagTopic.IMAGES: "images",
-    FlagTopic.RERANKING: "reranking",
-}
+_ONLY_IN_A_CHAT = {FlagTopic.CHAT: "chat templates", FlagTopic.PROMPT_CACHE: "reused prompts"}
+_ONLY_IN_A_REPLAY = {FlagTopic.IMAGES: "images", FlagTopic.RERANKING: "reranking"}
 _FAR_SIDE = (
     "With --rpc, only this side is built for each commit. The far side's rpc-server is not rebuilt, so this "
     "run cannot show a change in what it computes, and a commit with another RPC protocol cannot use it."
@@ -63,15 +59,27 @@ def model_blind_spots(model: ModelChoice, args: Sequence[str]) -> list[str]:
     return model.notices_on_experts(on_experts)
 
 
-def request_blind_spots(names: Sequence[str]) -> list[str]:
+def request_blind_spots(names: Sequence[str], *, is_chat: bool) -> list[str]:
     """Return a notice of those of the server's flags that do not act on the requests that are measured."""
+    notices = []
+    if not is_chat and (unused := _unused_topics(names, _ONLY_IN_A_CHAT)):
+        notices.append(
+            f"Each request is a new, plain text, so this run cannot show a change in {unused}. "
+            "--workload chat can."
+        )
+    if unused := _unused_topics(names, _ONLY_IN_A_REPLAY):
+        notices.append(
+            f"The requests only ask for text, so this run cannot show a change in {unused}. --replay can."
+        )
+    return notices
+
+
+def _unused_topics(names: Sequence[str], topics: Mapping[FlagTopic, str]) -> str:
     unused = []
-    for subject, description in _NOT_IN_A_PLAIN_REQUEST.items():
+    for subject, description in topics.items():
         if flags := [name for name in dict.fromkeys(names) if SERVER_FLAGS.is_about(name, subject)]:
             unused.append(f"{description} ({', '.join(flags)})")
-    if not unused:
-        return []
-    return [f"Each request is a new, plain text, so this run cannot show a change in {' or '.join(unused)}."]
+    return " or ".join(unused)
 
 
 def _by_passed_name(args: Sequence[str]) -> list[Flag]:

@@ -263,8 +263,9 @@ class Role(Enum):
     SWITCH = auto()  # llama-bench gives it a value, and the server did not always
     COUNT = auto()  # its value is a whole number
     DROPPED = auto()  # it would move, lock, silence, limit or open up the server, or load another model
+    SHAPES_A_CHAT = auto()  # although it is dropped, a conversation needs it
     ONLY_PRINTS = auto()  # with it, the server does not start
-    NO_EFFECT = auto()  # it does not act on the measured requests, so a server may lack it
+    NO_EFFECT = auto()  # plain prompts do not depend on it, so a server may lack it
     FOR_DIALOGUE = auto()  # it comes with llama-cli's commands, and would end a request early
     NAMES_FILE = auto()  # the server does not start without that file
     NAMES_DRAFT = auto()  # it names a draft model
@@ -486,9 +487,10 @@ SERVER_FLAGS = _ServerTable(
         ServerFlag("-lv --verbosity --log-verbosity", roles=(Role.MANAGED, Role.DROPPED)),
         ServerFlag(
             family=r"--(host|port|reuse-port|path|api-.*|ssl-.*|model-url|models-.*|no-models-.*|docker-repo"
-            r"|hf-.*|log-.*|tools|agent|.*mcp.*|media-path|slot-save-path|chat-template-kwargs)|-(mu|dr)",
+            r"|hf-.*|log-.*|tools|agent|.*mcp.*|media-path|slot-save-path)|-(mu|dr)",
             roles=_DROPPED,
         ),
+        ServerFlag("--chat-template-kwargs", roles=(Role.DROPPED, Role.SHAPES_A_CHAT)),
         # What the commands of llama-cli bring along.
         ServerFlag("-p --prompt", takes_words=True),
         ServerFlag("-f --file"),

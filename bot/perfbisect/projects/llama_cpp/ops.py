@@ -453,6 +453,7 @@ def ops_options(command: PastedCommand, options: Options) -> tuple[Options, list
         "--gen-tokens": options.gen_tokens,
         "--prompt-file": options.prompt_file,
         "--concurrency": options.concurrency,
+        "--replay": options.replay,
         "--request": options.request,
         "--sweep": options.sweep,
     }

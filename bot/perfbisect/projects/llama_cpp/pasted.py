@@ -26,6 +26,7 @@ from perfbisect.projects.pasted import (
     with_model,
 )
 from perfbisect.system.files import read_input_text
+from perfbisect.workloads.workload import converses
 
 # This is the workload that measures each program.
 WORKLOADS = {
@@ -47,6 +48,7 @@ _BENCH_PROMPT = 512
 _BENCH_GENERATED = 128
 _MOST_GENERATED = 512  # above this, -n stands for no limit
 _CHARACTERS_A_TOKEN = 4
+_SERVED = ("server", "chat", "embeddings")
 _LONG_PROMPT = 128  # tokens
 
 _LARGEST_PRESET_FILE = 1 << 20
@@ -133,9 +135,9 @@ def pasted_options(
 
 def is_served(options: WorkloadOptions) -> bool:
     """Return whether the options choose the server, by its name or by asking for what only it can do."""
-    if options.workload in ("server", "embeddings") or options.metric == "load_time":
+    if options.workload in _SERVED or options.metric == "load_time":
         return True
-    return not options.workload and bool(options.concurrency or options.prompt_file)
+    return not options.workload and bool(options.concurrency or options.prompt_file or options.replay)
 
 
 def take_models(flags: list[Flag], *, is_bench: bool) -> tuple[list[Flag], list[str]]:
@@ -165,12 +167,13 @@ def _with_workload(options: Options, program: str, repository: Repository, bad: 
             "with only its flags for the model and the GPUs after `--`."
         )
     meant = WORKLOADS[program]
-    if options.workload not in (None, meant) and {meant, options.workload} != {"server", "embeddings"}:
+    are_both_served = {meant, options.workload} <= set(_SERVED)
+    if options.workload not in (None, meant) and not are_both_served:
         raise BadInput(f"The command is of {program}, so leave out --workload {options.workload}.")
     if meant == "bench":
         if is_served(options):
             raise BadInput(
-                "llama-bench has no load time, prompt file or concurrency. Give a server's command."
+                "llama-bench has no load time, prompt file, concurrency or replay. Give a server's command."
             )
         return options
     return replace(options, workload=options.workload or meant)
@@ -229,11 +232,15 @@ class _CommandReader:
         self._read_presets(source)
         if program not in ("", "llama-server"):
             self._read_other_program(program, source)
+        if not converses(self.options):
+            self._read_embedding()
+        self._find_files()
+
+    def _read_embedding(self) -> None:
         embeds = self._drop(lambda name: SERVER_FLAGS.is_about(name, FlagTopic.EMBEDDINGS))
         if embeds and self.options.workload != "embeddings":
             self.options = replace(self.options, workload="embeddings")
             self.notices.append("With --embedding, the server is asked for embeddings and not for text.")
-        self._find_files()
 
     def take(self, spelling: str) -> list[str]:
         """Remove a flag in all its spellings, and return the value of each that had one."""

@@ -1,28 +1,30 @@
-"""--workload server and --workload embeddings: llama-server, measured over the HTTP routes of its era."""
+"""The workloads of llama-server: plain prompts, embeddings, a chat, or the user's own requests."""
 
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import Flag, FlagTopic, split_flags, words_of
 from perfbisect.models.choice import ModelChoice
-from perfbisect.projects.ggml_runtime import check_offload, logged_settings, program_command
+from perfbisect.projects.ggml_runtime import check_offload, logged_settings, program_command, without_folder
 from perfbisect.projects.llama_cpp.blind_spots import (
     model_blind_spots,
     request_blind_spots,
     target_blind_spots,
 )
 from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, Role
-from perfbisect.projects.llama_cpp.programs import (
-    SERVER_FOLDERS,
-    ServerSource,
-    row_split_is_a_choice,
-    server_at,
+from perfbisect.projects.llama_cpp.programs import SERVER_FOLDERS, row_split_is_a_choice, server_at
+from perfbisect.projects.llama_cpp.server_api import (
+    COMPLETION,
+    FIXED_FIELDS,
+    LlamaApi,
+    check_takes,
+    routes_at,
 )
 from perfbisect.projects.llama_cpp.server_flags import (
     ServerCommand,
@@ -30,25 +32,17 @@ from perfbisect.projects.llama_cpp.server_flags import (
     ServerFlags,
     parse_flags,
     server_command,
-    without_folder,
 )
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.server import Elapsed, Server, serving
-from perfbisect.workloads.server_speed import (
-    Completion,
-    Counts,
-    ServerWorkload,
-    check_request,
-    check_sizes,
-    integer_in,
-    measure_speed,
-    measure_throughput,
-)
+from perfbisect.workloads.replay import Replay
+from perfbisect.workloads.server import serving
+from perfbisect.workloads.server_workload import ServerWorkload
 from perfbisect.workloads.workload import (
     Alternative,
     Reading,
     Settings,
     Variation,
+    converses,
     notices_by_commit,
     wanted_resources,
 )
@@ -59,8 +53,6 @@ _LOGGED_COMMIT = re.compile(r'(?:commit"?[:=]"|build(?::| =)? \d+ \(|build_info:
 _DROPPED_VARIABLES = re.compile(
     r"LLAMA_(API_KEY|ARG_(API_.*|SSL_.*|MODEL(_URL|S_.*)?|DOCKER_REPO|HF_(REPO|FILE)|N_PREDICT)|(ARG_)?LOG_.*)"
 )
-_FIXED_FIELDS = {"ignore_eos": True, "stream": False}
-_RESERVED_FIELDS = ("prompt", "n_predict", "cache_prompt", "input", "content", *_FIXED_FIELDS)
 
 
 class LlamaServer(ServerWorkload):
@@ -76,6 +68,10 @@ class LlamaServer(ServerWorkload):
         )
 
     @property
+    def reserved_fields(self) -> Collection[str]:
+        return ("prompt", "n_predict", "cache_prompt", "input", "content", *FIXED_FIELDS)
+
+    @property
     def room(self) -> int:
         flags = self._flags
         limits = [flags.count("-c") // flags.context_shares(self.options.concurrency or 1)]
@@ -85,12 +81,15 @@ class LlamaServer(ServerWorkload):
 
     def check(self, commits: Sequence[str]) -> list[str]:
         wanted_resources(self)
-        check_request(self.request_fields, _RESERVED_FIELDS)
         flags = self._flags
-        notices = check_sizes(self)
+        notices = self.check_requests()
+        requests = self.requests
+        if isinstance(requests, Replay) and "-mm" not in map(SERVER_FLAGS.name_of, dict(flags.given)):
+            requests.refuse_media()
         changes = {}
         for commit in commits:
             try:
+                check_takes(routes_at(self.repository, commit), requests.examples)
                 changes[commit] = self._command(commit).changes
             except Broken as error:
                 raise BadInput(f"At {commit[:9]}, {error}.") from error
@@ -102,9 +101,10 @@ class LlamaServer(ServerWorkload):
             notices.append(f"Of each repeated {repeated}, the last counts, as in llama.cpp.")
         notices += notices_by_commit(changes)
         notices += target_blind_spots(self.target, self.options.args)
-        notices += request_blind_spots([name for name, _ in flags.given])
+        if not self.options.replay:
+            notices += request_blind_spots([name for name, _ in flags.given], is_chat=converses(self.options))
         slots = flags.count("-np")
-        if slots > 1 and not self.options.concurrency:
+        if slots > 1 and not (self.options.concurrency or converses(self.options)):
             notices.append(
                 f"Requests go one at a time, so all slots but one are idle. Add --concurrency {slots}."
             )
@@ -113,7 +113,7 @@ class LlamaServer(ServerWorkload):
     def suited_to(self, model: ModelChoice) -> tuple[Self, list[str]]:
         options = self.options
         flags = self._flags
-        sizes = self.sizes
+        requests = self.requests
         given = split_flags(options.args)
         notices = model_blind_spots(model, options.args)
         if _drafts_with_own_layers(flags) and model.lacks_mtp_layers:
@@ -122,7 +122,7 @@ class LlamaServer(ServerWorkload):
                 f"{model.name} has no MTP layers, so this run cannot show speculative decoding, and "
                 "--spec-type and its other flags are left out. Give the real model with --model."
             )
-        if sizes.embeds and model.lacks_pooling:
+        if requests.embeds and model.lacks_pooling:
             notice = (
                 f"{model.name} is no embedding model, so this run cannot show a change that only those have. "
                 "Give one with --model."
@@ -132,24 +132,26 @@ class LlamaServer(ServerWorkload):
                 notice += " Servers that have it get `--pooling mean`."
             notices.append(notice)
         trained = model.trained_context
-        if 0 < trained < sizes.context and not sizes.takes_whole_text:
-            if sizes.embeds:
-                options = replace(options, prompt_tokens=sizes.within(trained).prompt)
+        if 0 < trained < requests.context and not requests.is_upper_bound:
+            if requests.embeds:
+                options = replace(options, prompt_tokens=self.requests_within(trained).prompt)
                 notices.append(
                     f"The text is cut to {options.prompt_tokens} tokens, the most that the model takes."
                 )
             else:
                 if "-c" not in flags:
-                    given.append(Flag("-c", [str(sizes.roomy_context * sizes.concurrency)]))
+                    given.append(Flag("-c", [str(requests.roomy_context * requests.concurrency)]))
                 notices.append(
                     f"{model.name} was trained on a context of {trained} tokens. Servers are given a longer "
-                    f"one, but newer ones refuse {sizes}. If so, lower --prompt-tokens."
+                    f"one, but newer ones refuse {requests}. If so, lower --prompt-tokens."
                 )
         return replace(self, options=replace(options, args=words_of(given))), notices
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        sizes, args = self.sizes_and_flags(args)
+        requests, args = self.requests_and_flags(args)
         source = server_at(self.repository, build.tree)
+        routes = routes_at(self.repository, build.tree)
+        check_takes(routes, requests.examples)
         asked = self._command(build.tree, args)
         command = [*program_command(self, build, source.program), *asked.words]
         if source.hides_loading:
@@ -157,11 +159,8 @@ class LlamaServer(ServerWorkload):
         unwanted = [name for name in {**os.environ, **shell.env} if _DROPPED_VARIABLES.fullmatch(name)]
         shell = replace(shell.loading_from(build.folder), unset=unwanted)
         with serving(command, build.folder, shell, timeout, self, "/health") as server:
-            api = _LlamaApi(server, source, {**asked.request, **self.request_fields})
-            if sizes.embeds:
-                values = measure_throughput(api.count, api.embed, sizes)
-            else:
-                values = measure_speed(api, sizes)
+            api = LlamaApi(server, source, routes, {**asked.request, **self.request_fields})
+            values = requests.measure(api)
             values |= server.resources()
             log = server.printed()
             logged = _LOGGED_COMMIT.search(log)
@@ -173,10 +172,12 @@ class LlamaServer(ServerWorkload):
     def describe(self, commit: str) -> str:
         source = server_at(self.repository, commit)
         asked = self._command(commit)
-        sizes = self.sizes
+        requests = self.requests
         command = shlex.join([source.program, "-m", self.model_name, *map(without_folder, asked.words)])
-        route = source.embeddings_route if sizes.embeds else "/completion"
-        return f"{command}  # POST {route}: {sizes.describe({**asked.request, **self.request_fields})}"
+        route = source.embeddings_route if requests.embeds else COMPLETION
+        if self.options.replay or routes_at(self.repository, commit).holds_chats:
+            route = requests.routes or route
+        return f"{command}  # POST {route}: {requests.describe({**asked.request, **self.request_fields})}"
 
     def shown_args(self) -> tuple[str, ...]:
         words: list[str] = []
@@ -220,17 +221,18 @@ class LlamaServer(ServerWorkload):
 
     @property
     def _flags(self) -> ServerFlags:
-        return parse_flags(self.options.args)
+        return parse_flags(self.options.args, converses=converses(self.options))
 
     def _all_have(self, flag: str, commits: Sequence[str]) -> bool:
         return all(ServerDialect(self.repository, commit).spelling(flag) for commit in commits)
 
     def _command(self, tree: str, args: Sequence[str] = ()) -> ServerCommand:
-        sizes = self.sizes
+        requests = self.requests
         words = [*self.options.args, *args]
-        if sizes.embeds:
+        if requests.embeds and "--embedding" not in self._flags:
             words.insert(0, "--embedding")
-        return server_command(self.repository, tree, self.target, parse_flags(words), sizes)
+        flags = parse_flags(words, converses=converses(self.options))
+        return server_command(self.repository, tree, self.target, flags, requests)
 
     def _settings(self, tree: str, args: Sequence[str], log: str) -> dict[str, str]:
         """Return the settings that a launch ran with."""
@@ -251,53 +253,3 @@ def _drafts_with_own_layers(flags: ServerFlags) -> bool:
 
 def _is_for_speculation(flag: Flag) -> bool:
     return SERVER_FLAGS.is_about(SERVER_FLAGS.passed_name(flag.name), FlagTopic.SPECULATION)
-
-
-@dataclass(frozen=True)
-class _LlamaApi:
-    """Sends the measured requests to a running llama-server."""
-
-    server: Server
-    source: ServerSource
-    request: Mapping[str, object]  # the fields that the user adds to each
-
-    def count(self, text: str) -> int:
-        # The route leaves out the token that opens a prompt.
-        return len(self.server.ask("/tokenize", {"content": text}).get("tokens") or ()) + 1
-
-    def generate(self, prompt: str, tokens: int) -> Completion:
-        request = self._fields(prompt, tokens, reuse=True)
-        [answer], elapsed = self.server.ask_together("/completion", [request])
-        return Completion(self._counts(answer), elapsed)
-
-    def wave(self, prompts: Sequence[str], tokens: int) -> tuple[Sequence[Counts], Elapsed]:
-        requests = [self._fields(prompt, max(tokens, 1), reuse=False) for prompt in prompts]
-        answers, elapsed = self.server.ask_together("/completion", requests)
-        return [self._counts(answer) for answer in answers], elapsed
-
-    def embed(self, texts: Sequence[str], _tokens: int) -> tuple[Sequence[Counts], Elapsed]:
-        route = self.source.embeddings_route
-        text_field = "content" if route == "/embedding" else "input"
-        requests = [{**self.request, text_field: text} for text in texts]
-        answers, elapsed = self.server.ask_together(route, requests)
-        for answer in answers:
-            result = answer["data"][0] if answer.get("data") else answer
-            # Without its flag, an old server answers with zeros.
-            if not any(result.get("embedding") or ()):
-                raise Broken("the server's answer holds no embedding")
-        return [Counts(self.count(text), 0) for text in texts], elapsed
-
-    def _fields(self, prompt: str, tokens: int, *, reuse: bool) -> dict[str, object]:
-        work = {"prompt": prompt, "n_predict": tokens, "cache_prompt": reuse}
-        return {"seed": 1, **self.request, **_FIXED_FIELDS, **work}
-
-    def _counts(self, answer: Mapping[str, Any]) -> Counts:
-        timings = answer.get("timings") or {}
-        # Before b1413, `predicted_n` is the library's count, which a prompt of one token adds to.
-        if "tokens_predicted" in answer:
-            generated = integer_in(answer, "tokens_predicted")
-        else:
-            generated = integer_in(timings, "predicted_n")
-        if self.source.counts_decode_steps:
-            generated += 1
-        return Counts(integer_in(timings, "prompt_n"), generated)

@@ -7,17 +7,16 @@ takes them. They stay in their order, which the server heeds.
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import split_flags
 from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
-from perfbisect.projects.ggml_runtime import ALL_LAYERS
+from perfbisect.projects.ggml_runtime import ALL_LAYERS, without_folder
 from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, SWITCH_STATES, Role
 from perfbisect.projects.llama_cpp.programs import ServerOption, check_row_split, server_at
-from perfbisect.workloads.server_speed import Sizes
+from perfbisect.workloads.request_list import RequestList
 
 _Words = tuple[str, ...]
 
@@ -52,7 +51,7 @@ class ServerFlags:
         return min(slots, concurrency) if "-kvu" in self else slots
 
 
-def parse_flags(args: Sequence[str]) -> ServerFlags:
+def parse_flags(args: Sequence[str], *, converses: bool = False) -> ServerFlags:
     """Clean the user's arguments. Raise `BadInput` for those that no tree could follow."""
     flags = ServerFlags()
     for written, values, _ in split_flags(args):
@@ -64,7 +63,8 @@ def parse_flags(args: Sequence[str]) -> ServerFlags:
         name = SERVER_FLAGS.passed_name(written)
         if SERVER_FLAGS.has_role(name, Role.ONLY_PRINTS):
             raise BadInput(f"With {written} the server does not start. Leave that out.")
-        if SERVER_FLAGS.has_role(name, Role.DROPPED):
+        is_needed = converses and SERVER_FLAGS.has_role(name, Role.SHAPES_A_CHAT)
+        if SERVER_FLAGS.has_role(name, Role.DROPPED) and not is_needed:
             flags.dropped.append(written)
             continue
         if name == "--no-mmap":
@@ -245,13 +245,13 @@ class _Addition(NamedTuple):
 
 
 def server_command(
-    repository: Repository, tree: str, target: Target, flags: ServerFlags, sizes: Sizes
+    repository: Repository, tree: str, target: Target, flags: ServerFlags, requests: RequestList
 ) -> ServerCommand:
     """Return the command for a tree. Raise `Broken` for a flag that it cannot follow."""
     if flags.value("-sm") == "row":
         check_row_split(repository, tree, target.backend)
     dialect = ServerDialect(repository, tree)
-    added = _needed_flags(dialect, target, flags, sizes)
+    added = _needed_flags(dialect, target, flags, requests)
     command = ServerCommand(_least_layers(flags, target, added))
     added_flags = [(name, addition.values) for name, addition in added.items()]
     for name, values in added_flags + flags.given:
@@ -277,11 +277,6 @@ def server_command(
         elif not is_switch and spelled != (name, *values):
             command.changes.append(f"`{typed}` is passed as `{_shown(spelled)}`")
     return command
-
-
-def without_folder(word: str) -> str:
-    """Return a path's last part, since its folders often hold a person's name. Other words stay whole."""
-    return Path(word).name if word.startswith("~/") or Path(word).is_absolute() else word
 
 
 def _shown(words: _Words) -> str:
@@ -316,7 +311,7 @@ def _least_layers(flags: ServerFlags, target: Target, added: Collection[str]) ->
 
 
 def _needed_flags(
-    dialect: ServerDialect, target: Target, flags: ServerFlags, sizes: Sizes
+    dialect: ServerDialect, target: Target, flags: ServerFlags, requests: RequestList
 ) -> dict[str, _Addition]:
     """Return the flags to add where the tree's default will not do. Any other default may be the cause."""
     source = dialect.source
@@ -324,21 +319,26 @@ def _needed_flags(
     added = {}
     if on_gpu and not source.offloads_by_default and _asked(flags, target, "-ngl") in ("", *_AUTOMATIC):
         added["-ngl"] = _Addition((str(ALL_LAYERS),), "or the model would stay on the CPU")
-    if sizes.concurrency > source.default_slots and _asked(flags, target, "-np") in ("", "-1"):
-        added["-np"] = _Addition((str(sizes.concurrency),), "for a slot for each request")
-    if sizes.concurrency > 1 and not (source.batches_by_default or "-cb" in flags or "-nocb" in flags):
+    if requests.concurrency > source.default_slots and _asked(flags, target, "-np") in ("", "-1"):
+        added["-np"] = _Addition((str(requests.concurrency),), "for a slot for each request")
+    if requests.concurrency > 1 and not (source.batches_by_default or "-cb" in flags or "-nocb" in flags):
         added["-cb"] = _Addition((), "so that requests are served together")
     if not _asked(flags, target, "-c"):
-        shares = flags.context_shares(sizes.concurrency)
-        needed = sizes.context * shares
+        shares = flags.context_shares(requests.concurrency)
+        needed = requests.context * shares
         fits_to_memory = on_gpu and dialect.spelling("-fitc") and flags.value("-fit") != "off"
         if 0 < source.default_context < needed:
-            roomy = str(sizes.roomy_context * shares)
-            added["-c"] = _Addition((roomy,), f"as the default context cannot hold {sizes}")
+            roomy = str(requests.roomy_context * shares)
+            added["-c"] = _Addition((roomy,), f"as the default context cannot hold {requests}")
         elif fits_to_memory and needed > _LEAST_FITTED_CONTEXT and "-fitc" not in flags:
-            added["-fitc"] = _Addition((str(needed),), f"so that fitting leaves room for {sizes}")
-    if sizes.embeds and sizes.context > _USUAL_BATCH:
+            added["-fitc"] = _Addition((str(needed),), f"so that fitting leaves room for {requests}")
+    has_tools = any(request.body.get("tools") for request in requests.examples)
+    if has_tools and "--jinja" not in flags and "--no-jinja" not in flags and dialect.spelling("--jinja"):
+        added["--jinja"] = _Addition((), "since tools need it")
+    if requests.embeds and requests.context > _USUAL_BATCH:
         for name in ("-b", "-ub"):
             if name not in flags and dialect.spelling(name):
-                added[name] = _Addition((str(sizes.roomy_context),), "since a text is embedded in one batch")
+                added[name] = _Addition(
+                    (str(requests.roomy_context),), "since a text is embedded in one batch"
+                )
     return added

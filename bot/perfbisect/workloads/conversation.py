@@ -1,0 +1,215 @@
+"""Send the turns of a conversation in order, and make metrics of how long each kept its user waiting."""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from perfbisect.errors import Broken
+from perfbisect.workloads.chat_turns import ChatTurn, ChatTurnKind
+from perfbisect.workloads.prompts import check_generated, warm_up_requests
+from perfbisect.workloads.request_list import Answer, RequestList, ServerApi, ServerRequest, send_in_order
+from perfbisect.workloads.workload import Timed, Value
+
+DRAFTS_METRIC = "drafts_accepted"
+
+# Tokenizers never join digits to anything else, and keep them single or in threes.
+_REPLY_PIECES = (tuple("0123456789"), ("123", "456", "789", "135", "246", "357", "468", "579", "680", "791"))
+_SHAPE_A_REPLY = ("grammar", "json_schema", "response_format", "logit_bias", "text", "output_config")
+# A server may go back this far in each request for reasons of its own, which costs next to nothing.
+_HARMLESS_TOKENS = 4
+# Drafts are accepted and rejected in runs, so about so many make one independent trial.
+_DRAFTS_IN_A_RUN = 4
+_STANDARD_ERRORS = 3  # That is two of the difference between two builds.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation(RequestList):
+    warm_up: int
+    # The replies are made of digits, which come back to the server as the tokens that it generated.
+    steers: bool
+    speculates: bool = False
+
+    @abstractmethod
+    def turns(self, api: ServerApi) -> Sequence[ChatTurn]:
+        """Return the turns to send to this server."""
+
+    @property
+    @abstractmethod
+    def kinds(self) -> Sequence[ChatTurnKind]:
+        """Return the kind of each turn."""
+
+    @property
+    @abstractmethod
+    def speed_metric(self) -> str:
+        """Return the name of the speed of generation."""
+
+    @property
+    @abstractmethod
+    def private_text(self) -> str:
+        """Return all of the requests' text that is the user's."""
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        kinds = [kind for kind in ChatTurnKind if kind in self.kinds]
+        names = [f"ttft_{kind}" for kind in kinds]
+        if self.generated > 1:
+            names.append(self.speed_metric)
+        names += [f"reread_{kind}" for kind in kinds if kind != ChatTurnKind.FIRST]
+        if self.speculates:
+            names.append(DRAFTS_METRIC)
+        return names
+
+    def measure(self, api: ServerApi) -> dict[str, Value]:
+        allowed_tokens: Sequence[int] = ()
+        if self.generated:
+            send_in_order(api, warm_up_requests(api.count, self.warm_up))
+            if self.steers:
+                allowed_tokens = _tokens_of_digits(api)
+        if self.private_text:
+            api.keep_private(self.private_text)
+        turns = self.turns(api)
+        answers: list[Answer] = []
+        for turn in turns:
+            request = turn.with_replies([answer.reply for answer in answers])
+            if not _shapes_its_reply(request.body):
+                request = replace(request, allowed_tokens=allowed_tokens)
+            answers.append(_answer_to(api, request))
+        return _metrics(api, turns, answers, self.speed_metric)
+
+
+def _tokens_of_digits(api: ServerApi) -> list[int]:
+    """Return tokens that come back as themselves in any order, or none if the tokenizer has no such."""
+    for pieces in _REPLY_PIECES:
+        every_pair = list(itertools.chain.from_iterable(itertools.product(pieces, repeat=2)))
+        ids = api.tokenize("\n" + "".join(every_pair))[-len(every_pair) :]
+        pieces_with_ids = set(zip(every_pair, ids, strict=False))
+        if len(ids) == len(every_pair) and len(pieces_with_ids) == len(set(ids)) == len(pieces):
+            return sorted(set(ids))
+    return []
+
+
+def _shapes_its_reply(body: Mapping[str, Any]) -> bool:
+    must_call_a_tool = body.get("tool_choice") not in (None, "auto", "none")
+    return must_call_a_tool or any(body.get(name) for name in _SHAPE_A_REPLY)
+
+
+def _answer_to(api: ServerApi, request: ServerRequest) -> Answer:
+    try:
+        [answer] = api.send([request])
+    except Broken as error:
+        if request.line is None:
+            raise
+        raise Broken(f"failed on the request of line {request.line}: {error}", kind=error.kind) from error
+    if request.line is None:
+        check_generated(answer, request.tokens)
+    return answer
+
+
+# The metrics
+
+
+class _Wait(NamedTuple):
+    """How one request began."""
+
+    timed: Timed  # This lasts until its first token.
+    reread: int | None  # It read so many tokens of an earlier prompt and reply, which it might have kept.
+    # So many of those may be due to the words of the reply before, which another build need not choose.
+    by_chance: int
+    seconds_by_chance: float
+
+
+def _metrics(
+    api: ServerApi, turns: Sequence[ChatTurn], answers: Sequence[Answer], speed_metric: str
+) -> dict[str, Value]:
+    waits: dict[ChatTurnKind, list[_Wait]] = {}
+    for turn, answer in zip(turns, answers, strict=True):
+        waits.setdefault(turn.kind, []).append(_wait_for(api, turn, answer, answers))
+    values = {f"ttft_{kind}": _time_to_first_token(own) for kind, own in waits.items()}
+
+    drafts = _accepted_drafts(answers)
+    speed = _generation_speed(answers)
+    if speed and drafts:
+        # Other words would give another share of drafts, and the speed would follow it.
+        speed = replace(speed, leeway=speed.amount * drafts.leeway / max(drafts.amount, drafts.leeway) / 2)
+    if speed:
+        values[speed_metric] = speed
+    for kind, own in waits.items():
+        if all(wait.reread is not None for wait in own):
+            values[f"reread_{kind}"] = _tokens_read_again(own)
+    if drafts:
+        values[DRAFTS_METRIC] = drafts
+    return values
+
+
+def _wait_for(api: ServerApi, turn: ChatTurn, answer: Answer, answers: Sequence[Answer]) -> _Wait:
+    first_token = answer.progress[0].at if answer.progress else answer.received
+    seconds = first_token - answer.sent
+    timed = Timed(seconds, 1, "request", over_by=answer.over_by - (answer.received - first_token))
+    earlier = None if turn.follows is None else answers[turn.follows]
+    if not earlier or answer.prompt_length is None or earlier.prompt_length is None:
+        return _Wait(timed, None, 0, answer.aside_seconds)
+
+    reply_tokens = earlier.generated if turn.follows in turn.reply_places.values() else 0
+    growth = max(answer.prompt_length - earlier.prompt_length - reply_tokens, 0)
+    reread = max(answer.read - growth, 0)
+    by_chance = 0
+    if reply_tokens and not _comes_back_whole(api, earlier):
+        by_chance = min(reply_tokens, reread)
+    return _Wait(timed, reread, by_chance, answer.aside_seconds + seconds * by_chance / max(answer.read, 1))
+
+
+def _comes_back_whole(api: ServerApi, answer: Answer) -> bool:
+    """Tell whether a reply's text makes the tokens that were generated. Templates may trim its ends."""
+    text = answer.reply.text
+    if text != text.strip():
+        return False
+    tokens = api.count(f"\n{text}") - api.count("\n")
+    # The token that ends a reply has no text.
+    return 0 <= answer.generated - tokens <= 1
+
+
+def _time_to_first_token(waits: Sequence[_Wait]) -> Value:
+    seconds = fmean(wait.timed.seconds for wait in waits)
+    leeway = fmean(wait.seconds_by_chance for wait in waits)
+    longest = max((wait.timed for wait in waits), key=lambda timed: timed.seconds)
+    return Value(1000 * seconds, "ms", "lower", timed=longest, leeway=1000 * leeway)
+
+
+def _tokens_read_again(waits: Sequence[_Wait]) -> Value:
+    # Changes are ratios, which need more than 0. A server reads one token even of a prompt that it knows.
+    tokens = sum(max(wait.reread or 0, 1) for wait in waits)
+    leeway = sum(_HARMLESS_TOKENS + wait.by_chance for wait in waits)
+    return Value(tokens, "tokens", "lower", is_count=True, leeway=leeway)
+
+
+def _generation_speed(answers: Sequence[Answer]) -> Value | None:
+    """Return the tokens after each reply's first over their time, or None if no reply has two."""
+    stretches = []
+    for answer in answers:
+        if len(answer.progress) < 2:
+            continue
+        first = answer.progress[0]
+        last = answer.progress[-1]
+        if last.at > first.at and last.tokens > first.tokens:
+            over_by = answer.over_by - (answer.received - last.at)
+            stretches.append(Timed(last.at - first.at, last.tokens - first.tokens, over_by=over_by))
+    if not stretches:
+        return None
+    speed = sum(each.work for each in stretches) / sum(each.seconds for each in stretches)
+    return Value(speed, "t/s", "higher", timed=max(reversed(stretches), key=lambda each: each.work))
+
+
+def _accepted_drafts(answers: Sequence[Answer]) -> Value | None:
+    proposed = sum(answer.drafts.proposed for answer in answers)
+    if not proposed:
+        return None
+    accepted = sum(answer.drafts.accepted for answer in answers)
+    # None at all counts as half a token, since changes are ratios.
+    share = max(accepted, 0.5) / proposed
+    trials = max(proposed / _DRAFTS_IN_A_RUN, 1)
+    error = math.sqrt(max(share * (1 - share), 1 / trials) / trials)
+    return Value(100 * share, "%", "higher", is_count=True, leeway=100 * _STANDARD_ERRORS * error)
