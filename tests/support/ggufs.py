@@ -50,6 +50,6 @@ def small_shapes(monkeypatch):
         elif name == "moe":
             small |= {"experts": 4, "experts_used": 2}
         elif family.has_chat_template:
-            small |= {"width": 256, "layers": 4, "experts": 16, "expert_width": 256}
+            small |= {"width": 256, "layers": 6, "experts": 16, "expert_width": 256}
         shrunk = replace(family, gpu=family.cpu, sizes={**family.sizes, **small}, vocabulary=32000)
         monkeypatch.setitem(families(), name, shrunk)

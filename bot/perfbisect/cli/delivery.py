@@ -216,4 +216,5 @@ def _model_text(model: ModelPlan) -> str:
         size = f"{format_size(model.size)}; {format_size(model.download)} to download"
     if model.write:
         size += ", still to be written"
-    return f"Model: {model.name}, {weights}, {size}."
+    architecture = printable(model.architecture or "not known yet")
+    return f"Model: {model.name}, {weights}, {size}. Its architecture is {architecture}."

@@ -92,7 +92,7 @@ class _TargetCheck(CellSweep):
         try:
             groups = [[AS_GIVEN]]
             if self.run.request.options.sweep:
-                groups = cell_groups(self.given_runner.workload, self.ends)
+                groups = cell_groups(self.given_runner.workload, self.commits)
             self._goal = replace(self._goal, false_blame=self._goal.false_blame / sum(map(len, groups)))
             self.go_through(groups)
         except OutOfBudget as spent:

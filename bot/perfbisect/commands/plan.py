@@ -46,6 +46,7 @@ class ModelPlan(BaseModel):
     """The amounts are bytes. `size` is 0 if the hub did not answer."""
 
     name: str
+    architecture: str | None  # It is None if the hub did not answer.
     generated: bool
     twin: bool
     size: int
@@ -131,7 +132,7 @@ def _plan_target(request: Request, commits: CommitRange, checked: Checked, journ
 
     sweep_cells = 0
     if request.options.sweep:
-        _as_given, *groups = cell_groups(benchmark, [commits.good, commits.bad])
+        _as_given, *groups = cell_groups(benchmark, commits)
         sweep_cells = sum(map(len, groups))
     return TargetPlan(
         **dict(forecast),
@@ -233,6 +234,7 @@ def _earlier_run(journal: Journal, key: str, benchmark: Workload, line: Sequence
 def _plan_model(model: ModelChoice) -> ModelPlan:
     return ModelPlan(
         name=model.name,
+        architecture=model.architecture or None,
         generated=model.weights in ("generated", "default"),
         twin=model.weights == "twin",
         size=model.size,

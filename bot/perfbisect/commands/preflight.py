@@ -9,9 +9,11 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from perfbisect.commands.unseen import notices_of_unseen, unseen_commits
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import Target, resolve_targets
 from perfbisect.models.choice import ModelChoice, TargetMemory, check_memory, choose_model
+from perfbisect.models.generated import plainer_model
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.projects.kinds import named_backend, read_command
 from perfbisect.projects.names import built_in_titles
@@ -77,7 +79,24 @@ def with_pasted_command(request: Request, commits: CommitRange) -> tuple[Request
         return request, commits
     pasted = read_command(request.options.args)
     options, notices = read_pasted(pasted, request.options, commits.repository, commits.bad)
-    return replace(request, options=options), replace(commits, notices=commits.notices + notices)
+    has_stand_in = options.model != request.options.model
+    request = replace(request, options=options)
+    commits = replace(commits, notices=commits.notices + notices)
+    return _with_loadable_stand_in(request, commits) if has_stand_in else (request, commits)
+
+
+def _with_loadable_stand_in(request: Request, commits: CommitRange) -> tuple[Request, CommitRange]:
+    """Fall back on a plainer model where an end cannot load the family that a model's name has chosen."""
+    plainer = plainer_model(request.options.model or "")
+    if not plainer:
+        return request, commits
+    choice = choose_model(request.options.model, {}, None, TargetMemory(False, 0))
+    for end in [commits.bad] if request.looks_back else [commits.good, commits.bad]:
+        if problem := _why_model_is_unknown(end, choice, request, commits):
+            notice = f"{problem} So {plainer} stands in instead, which has another architecture."
+            options = replace(request.options, model=plainer)
+            return replace(request, options=options), replace(commits, notices=[*commits.notices, notice])
+    return request, commits
 
 
 def look_back_distances(farthest: int) -> list[int]:
@@ -149,6 +168,9 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Che
             model = checked_model(benchmark, request, commits)
             benchmark, unsuited = benchmark.suited_to(model)
             of_model = [*unsuited, *model.notices]
+            if not request.looks_back:  # Otherwise the range is not known yet.
+                unseen = unseen_commits(commits, model.architecture, target.backend)
+                of_model += notices_of_unseen(unseen, model.architecture)
         notices += [*check_ends(benchmark, request, commits), *_other_backend(target, request), *of_model]
         checked.append(Checked(benchmark, model))
     return checked, list(dict.fromkeys(notices))

@@ -14,9 +14,11 @@ from typing import NamedTuple
 from perfbisect.commands.preflight import checked_model
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import speeds_in
+from perfbisect.commands.unseen import models_for, unseen_commits
 from perfbisect.errors import BadInput, MachineFailure, OutOfBudget
 from perfbisect.events import Task
 from perfbisect.lab.runner import Runner
+from perfbisect.models.choice import canonical_source
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Sweep, SweepCell, TargetResult
 from perfbisect.search.compare import look_for_gap
@@ -50,20 +52,24 @@ class Cell(NamedTuple):
 AS_GIVEN = Cell(None)
 
 
-def cell_groups(workload: Workload, ends: Sequence[str]) -> list[list[Cell]]:
+def cell_groups(workload: Workload, commits: CommitRange) -> list[list[Cell]]:
     """Return the cells of a bisect or a check, in the order in which they are tried.
 
     The cells of one group are compared with each other. A model that the user has named stays.
     """
-    variations = workload.variations(ends)
+    variations = workload.variations([commits.good, commits.bad])
     settings = [each.args for each in variations]
     if workload.options.model:
         groups = [[AS_GIVEN], [Cell(None, args) for args in settings]]
     else:
         weight_settings = [each.args for each in variations if each.concerns_weights]
+        architecture = workload.model.architecture if workload.model else ""
+        unseen = unseen_commits(commits, architecture, workload.target.backend)
+        changed = [canonical_source(model) for model in models_for(unseen)]
         groups = [
             [AS_GIVEN],
-            [Cell(model) for model in (*_SHAPES, *_QUANTS)],
+            [Cell(model) for model in changed],
+            [Cell(model) for model in (*_SHAPES, *_QUANTS) if model not in changed],
             [Cell(_SHAPES[0], args) for args in settings],
             [Cell(model, args) for model in _SHAPES[1:] for args in settings],
             [Cell(model, args) for model in _QUANTS for args in weight_settings],
@@ -165,7 +171,7 @@ class Sweeper(CellSweep):
     def __init__(self, run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> None:
         super().__init__(run, runner, commits)
         self._goal = goal
-        self._groups = cell_groups(runner.workload, self.ends)
+        self._groups = cell_groups(runner.workload, commits)
         self._tried: dict[Cell, SweepCell] = {}
         self._unconfirmed: dict[Cell, tuple[_Gap, Runner]] = {}
         self._seconds_at_start = run.budget.seconds_left

@@ -11,8 +11,9 @@ from perfbisect.inputs.report_reading import OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import Field, ReportText
 from perfbisect.inputs.report_workload import ReportedCommand
 from perfbisect.models.choice import TargetMemory, choose_model
+from perfbisect.models.families import Family, families, series_named_in
 from perfbisect.models.file_names import has_experts, quantisations_in
-from perfbisect.models.generated import GENERATED, generated_like, lookalike
+from perfbisect.models.generated import GENERATED, generated_like, lookalike, plainer_model
 from perfbisect.models.header import Header
 
 _MODEL_FILE = re.compile(r"(?<![\w.+-])[\w.+-]{1,150}\.(?:gguf|ggmlv\d\.\w+\.bin)\b", re.I)
@@ -26,6 +27,9 @@ _SIZE = re.compile(r"(?<![a-z\d.])e?(\d{1,4})(?:\.\d+)?b\b", re.I)
 _NOT_THE_MODEL = re.compile(r"mmproj|draft|vocab|lora", re.I)
 _OF_A_CACHE = re.compile(r"(?:\bkv|cache|-ct[kv]d?|type[-_][kv])\b[^\n,.;]{0,25}|\b\w+ (?:kv|cache)\b", re.I)
 _EXPERTS_IN_A_LOG = re.compile(r"\b(?:n_expert|expert_count)\b[ \w]{0,30}= *[1-9]")
+_ARCHITECTURE_IN_A_LOG = re.compile(
+    r"(?:\bgeneral\.architecture(?: +str)?|: arch) *= *(?!clip\b)([\w.-]{1,40})"
+)
 _EXPERTS_IN_ARGUMENTS = re.compile(r"moe|exps")
 _HYBRID = re.compile(
     r"\b(mamba|jamba|rwkv|qwen[ _-]?3\.[5-9]|qwen3[ _-]?(?:coder[ _-])?next|qwen35|nemotron-h|lfm2"
@@ -63,7 +67,7 @@ def read_model(
     all_names = [name for source in sources for name in source]
     names = _surest_names(sources)
     kinds = set(map(lookalike, names))
-    others = [name for name in all_names if lookalike(name) not in (*kinds, None)]
+    others = [name for name in all_names if quantisations_in(name) and lookalike(name) not in (*kinds, None)]
     affected = _surely_affected(report, names, tables, reading) if len(kinds) > 1 else None
     if affected:
         others = [name for name in names if lookalike(name) != lookalike(affected)] + others
@@ -98,18 +102,26 @@ def read_model(
 def check_stand_in(
     ends: Sequence[str], lacked_by: Callable[[str, Header], str | None], reading: ReportReading
 ) -> None:
-    """Doubt a generated model that an end cannot load. Another kind would be another experiment."""
+    """Replace a family that an end cannot load with a plainer model, or else doubt the generated model."""
     stand_in = reading.options.get("--model", "")
     if not stand_in.startswith(GENERATED):
         return
-    header = choose_model(stand_in, {}, None, TargetMemory(False, 0)).header
-    if not header:
+
+    def lack_for(model: str) -> str | None:
+        header = choose_model(model, {}, None, TargetMemory(False, 0)).header
+        assert header
+        return next(filter(None, (lacked_by(end, header) for end in ends)), None)
+
+    lacked = lack_for(stand_in)
+    if not lacked:
         return
-    for end in ends:
-        if lacked := lacked_by(end, header):
-            reason = f"{stand_in} is most like the report's model, but an end does not know {lacked}."
-            reading.doubt_option("--model", "MODEL", f"{reason} Give one of that time with --model.")
-            return
+    reason = f"{stand_in} is most like the report's model, but an end does not know {lacked}."
+    plainer = plainer_model(stand_in)
+    if plainer and not lack_for(plainer):
+        reading.options["--model"] = plainer
+        reading.notices.append(f"{reason} So {plainer} stands in instead, which has another architecture.")
+    else:
+        reading.doubt_option("--model", "MODEL", f"{reason} Give one of that time with --model.")
 
 
 def _names_by_source(
@@ -172,7 +184,8 @@ def _stand_in(report: ReportText, arguments: str, names: list[str], all_names: l
     """Return the generated model that is most like the named ones, or None for the default one."""
     if re.search(any_of(report.vocabulary.speculating_arguments), arguments):
         raise _NoStandIn("Speculative decoding needs a trained model, and a generated one cannot show it.")
-    shape = _shape(report, arguments, names, all_names)
+    family = _family(report, arguments, names, all_names)
+    shape = family.name if family else _shape(report, arguments, names, all_names)
 
     quantisations = set()
     for name in names:
@@ -195,6 +208,31 @@ def _stand_in(report: ReportText, arguments: str, names: list[str], all_names: l
 
 def _quantisations_of_weights(text: str) -> set[str]:
     return set(quantisations_in(_OF_A_CACHE.sub("", text)))
+
+
+def _family(report: ReportText, arguments: str, names: list[str], all_names: list[str]) -> Family | None:
+    """Return the family that the log, all the names or else the title tells. Raise as `_shape` does."""
+    # A size alone, as in "Gemma 3 27B", was cut from the words before it.
+    telling = [name for name in names if not _SIZE.fullmatch(name)] or [report.title]
+    series = _logged_series(report) if len(names) < 2 else []
+    if len(series) == 1:
+        return series[0]
+    if not series:
+        series, *others = map(series_named_in, telling)
+        if not series or any(other != series for other in others):
+            return None
+    if all(family.has_experts for family in series):
+        return series[0]
+    with_experts = all(map(has_experts, telling))
+    if len(series) > 1 and not with_experts:
+        with_experts = _shape(report, arguments, names, all_names) == "moe"
+    return next((family for family in series if family.has_experts == with_experts), None)
+
+
+def _logged_series(report: ReportText) -> list[Family]:
+    """Return the families of the architecture that the logs show, if they show only one."""
+    logged = set(_ARCHITECTURE_IN_A_LOG.findall(report.whole))
+    return [family for family in families().values() if family.names and logged == {family.architecture}]
 
 
 def _shape(report: ReportText, arguments: str, names: list[str], all_names: list[str]) -> str:

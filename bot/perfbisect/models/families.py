@@ -41,6 +41,7 @@ class Family:
     layer: Mapping[str, Formula]  # This has the names of a layer's parts, each with whether a layer has it.
     keys: Mapping[str, Formula] = field(default_factory=dict)
     keys_by_layer: Mapping[str, Formula] = field(default_factory=dict)
+    tensors: Mapping[str, list[Any]] = field(default_factory=dict)  # These belong to no layer.
     quant: str = "q4_k_m"  # Its models are usually published in this.
     names: str = ""  # This matches the names of its models, in lower case and with hyphens between words.
     has_chat_template: bool = True
@@ -81,13 +82,25 @@ def family_called(name: str) -> Family | None:
     return next(iter(by_name or by_architecture), None)
 
 
+def series_named_in(text: str) -> list[Family]:
+    """Return the families of the first series of models that a text names.
+
+    A series may have one family with experts and one without.
+    """
+    words = re.sub("[ _]", "-", text.lower())
+    starts = {}
+    for name, family in families().items():
+        if family.names and (found := re.search(family.names, words)):
+            starts[name] = found.start()
+    return [families()[name] for name, start in starts.items() if start == min(starts.values())]
+
+
 def family_of_model(name: str) -> Family | None:
     """Return the family of a model with this name, or None if the name does not tell."""
-    words = re.sub("[ _]", "-", name.lower())
-    named = [family for family in families().values() if family.names and re.search(family.names, words)]
-    # A series may have one family with experts and one without.
-    alike = [family for family in named if family.has_experts == has_experts(name)]
-    return next(iter(alike or named), None)
+    series = series_named_in(name)
+    if has_experts(name):
+        return next((family for family in series if family.has_experts), None)
+    return min(series, key=lambda family: family.has_experts, default=None)
 
 
 def value_of(formula: Formula, sizes: Mapping[str, Any]) -> Any:

@@ -1,6 +1,8 @@
 """Make the headers of `generated:FAMILY-QUANT` and of the default model."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from perfbisect.errors import BadInput
 from perfbisect.models.families import Family, families, family_called, family_of_model, parts, value_of
@@ -31,25 +33,38 @@ def family_and_quant(text: str) -> tuple[Family, str]:
                 )
             return family, quant
     raise BadInput(
-        f"There is no generated family {text!r}.{_guess_at(text)} Write generated:FAMILY or "
+        f"There is no generated shape or family {text!r}.{_guess_at(text)} Write generated:FAMILY or "
         f"generated:FAMILY-QUANT, such as generated:moe-q4_k_m, with one of: {', '.join(families())}. "
         "For another architecture, write twin: before one of its models."
     )
 
 
 def _guess_at(text: str) -> str:
-    family = family_of_model(text)
-    return f" Did you mean {lookalike(text) or GENERATED + family.name}?" if family else ""
+    return f" Did you mean {lookalike(text)}?" if family_of_model(text) else ""
 
 
 def lookalike(name: str) -> str | None:
-    """Return the --model that is most like a model of this name, or None if its quantisation is not told."""
+    """Return the --model that is most like a model of this name.
+
+    It is None if the name tells neither a family nor a quantisation.
+    """
+    family = family_of_model(name)
     shape = "moe" if has_experts(name) else "dense"
     for quant in reversed(quantisations_in(name)):
-        stand_in = generated_like(shape, quant)
+        stand_in = generated_like(family.name if family else shape, quant)
         if stand_in:
             return stand_in
-    return None
+    return generated_like(family.name, family.quant) if family else None
+
+
+def plainer_model(model: str) -> str | None:
+    """Return the --model of the oldest architecture that is like a family's, or None for any other model."""
+    if not model.startswith(GENERATED):
+        return None
+    family, quant = family_and_quant(model.removeprefix(GENERATED))
+    if not family.names:
+        return None
+    return generated_like("moe" if family.has_experts else "dense", quant)
 
 
 def generated_like(family: str, quant: str) -> str | None:
@@ -87,19 +102,16 @@ def _header(title: str, family: Family, quant: Quant, for_gpu: bool) -> Header:
         metadata[f"{family.architecture}.{key}"] = value
     metadata.update(tokenizer_keys(family.vocabulary, with_chat_template=family.has_chat_template))
 
-    sizes = family.sizes_of(0, for_gpu=for_gpu)
-    width = sizes["width"]
-
-    def outer_tensor(name: str, role: str, *shape: int) -> Tensor:
-        return Tensor(name, shape, quant.type_of(role, 0, width))
-
     embedding_role = "matrix" if family.has_output_matrix else "output"
-    tensors = [outer_tensor("token_embd.weight", embedding_role, width, family.vocabulary)]
+    first = {"token_embd.weight": [embedding_role, "width", family.vocabulary], **family.tensors}
+    last: dict[str, list[Any]] = {"output_norm.weight": ["float", "width"]}
+    if family.has_output_matrix:
+        last["output.weight"] = ["output", "width", family.vocabulary]
+    sizes = family.sizes_of(0, for_gpu=for_gpu)
+    tensors = _tensors(first, sizes, quant)
     for layer in range(sizes["layers"]):
         tensors += _layer_tensors(family, quant, layer, for_gpu)
-    tensors.append(outer_tensor("output_norm.weight", "float", width))
-    if family.has_output_matrix:
-        tensors.append(outer_tensor("output.weight", "output", width, family.vocabulary))
+    tensors += _tensors(last, sizes, quant)
     return Header(metadata, tensors, family.architecture).laid_out()
 
 
@@ -120,9 +132,14 @@ def _layer_tensors(family: Family, quant: Quant, layer: int, for_gpu: bool) -> l
     sizes = family.sizes_of(layer, for_gpu=for_gpu)
     tensors = []
     for part, is_present in family.layer.items():
-        if not value_of(is_present, sizes):
-            continue
-        for name, (role, *formulas) in parts()[part].tensors.items():
-            shape = tuple(value_of(formula, sizes) for formula in formulas)
-            tensors.append(Tensor(f"blk.{layer}.{name}", shape, quant.type_of(role, layer, shape[0])))
+        if value_of(is_present, sizes):
+            tensors += _tensors(parts()[part].tensors, sizes, quant)
+    return [replace(tensor, name=f"blk.{layer}.{tensor.name}") for tensor in tensors]
+
+
+def _tensors(described: Mapping[str, list[Any]], sizes: Mapping[str, Any], quant: Quant) -> list[Tensor]:
+    tensors = []
+    for name, (role, *formulas) in described.items():
+        shape = tuple(value_of(formula, sizes) for formula in formulas)
+        tensors.append(Tensor(name, shape, quant.type_of(role, sizes["layer"], shape[0])))
     return tensors

@@ -176,10 +176,11 @@ def could_matter(repository: Repository, commits: Sequence[str], backend: Backen
     This goes by their files' names alone. Where in doubt, a commit could.
     """
     changes = changes_along(repository, commits)
-    return [commit for commit, paths in changes.items() if any(_matters(path, backend) for path in paths)]
+    return [commit for commit, paths in changes.items() if any(path_matters(path, backend) for path in paths)]
 
 
-def _matters(path: str, backend: Backend) -> bool:
+def path_matters(path: str, backend: Backend) -> bool:
+    """Tell whether a change of this file could change a launch on this backend."""
     if _NEVER_MATTERS.fullmatch(path):
         return False
     found = _BACKEND_FILE.search(path)

@@ -17,6 +17,7 @@ from perfbisect.inputs.pasted_command import PastedCommand, file_name
 from perfbisect.machine.facts import holds_a_secret
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
+from perfbisect.models.families import family_of_model
 from perfbisect.models.generated import lookalike
 from perfbisect.options import Options
 
@@ -57,8 +58,7 @@ def with_model(options: Options, named: Sequence[str], notices: list[str]) -> Op
     if len(set(named)) > 1:
         notices.append("The command's other models are left out: a run has one.")
     if not usable:
-        notices.append(_missing_model_notice(_model_name(named[0])))
-        return options
+        return _with_stand_in(options, _model_name(named[0]), notices)
     chosen = next(iter(usable))
     notices.append(f"The model is the command's own, {_model_name(chosen)}.")
     return replace(options, model=usable[chosen])
@@ -81,14 +81,18 @@ def _locate(model: str, notices: list[str]) -> str | None:
     return model
 
 
-def _missing_model_notice(name: str) -> str:
+def _with_stand_in(options: Options, name: str, notices: list[str]) -> Options:
+    """Use the family that a missing model's name tells, or else the default model, and add a notice."""
+    missing = f"The command's model, {name}, is not on this machine"
     advice = "Add `--model FILE`, or `--model twin:hf:OWNER/REPO:QUANT` for its shape"
-    if alike := lookalike(name):
+    alike = lookalike(name)
+    if family_of_model(name):
+        notices.append(f"{missing}, so {alike} stands in, a small one of its family. {advice}.")
+        return replace(options, model=alike)
+    if alike:
         advice += f", or `--model {alike}` for one of its kind"
-    return (
-        f"The command's model, {name}, is not on this machine, so a generated one stands in, and may not "
-        f"show the change. {advice}."
-    )
+    notices.append(f"{missing}, so a generated one stands in, and may not show the change. {advice}.")
+    return options
 
 
 def with_environment(options: Options, command: PastedCommand, notices: list[str]) -> Options:

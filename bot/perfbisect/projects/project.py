@@ -27,6 +27,19 @@ class Merged:
 
 
 @dataclass(frozen=True)
+class ArchitectureChange:
+    """A commit that changes only the code of some architectures of models."""
+
+    commit: str
+    subject: str
+    architectures: tuple[str, ...]
+
+
+# This takes GOOD, BAD, and what tells whether a path counts.
+FindArchitectureChanges = Callable[[Repository, str, str, Callable[[str], bool]], list[ArchitectureChange]]
+
+
+@dataclass(frozen=True)
 class Upstream:
     """The project that another one merges from."""
 
@@ -47,6 +60,7 @@ class Project:
     needs_model: bool = True
     # This returns what a model needs and a commit surely does not know, or None.
     lacked_by: Callable[[Repository, str, Header], str | None] | None = None
+    architecture_changes: FindArchitectureChanges | None = None
     upstream: Upstream | None = None
     naming: Naming = field(default_factory=Naming)
     programs: Programs | None = None

@@ -5,6 +5,7 @@ from perfbisect.projects.koboldcpp.pasted import PROGRAMS, pasted_options
 from perfbisect.projects.koboldcpp.releases import NAMING, KoboldReleases
 from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
 from perfbisect.projects.koboldcpp.upstream import merged_llama_cpp
+from perfbisect.projects.llama_cpp.architectures import architecture_changes
 from perfbisect.projects.llama_cpp.programs import lacked_by
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Project, Upstream
@@ -17,6 +18,7 @@ KOBOLDCPP = Project(
     published=KoboldReleases,
     tolerance=0.1,
     lacked_by=lacked_by,
+    architecture_changes=architecture_changes,
     naming=NAMING,
     programs=PROGRAMS,
     read_pasted=pasted_options,

@@ -1,6 +1,7 @@
 """llama.cpp as a project to bisect."""
 
 from perfbisect.options import BuildOptions, WorkloadOptions
+from perfbisect.projects.llama_cpp.architectures import architecture_changes
 from perfbisect.projects.llama_cpp.bench import LlamaBench, Perplexity
 from perfbisect.projects.llama_cpp.build import CMakeBuild, cmake_build_for
 from perfbisect.projects.llama_cpp.ops import BackendOps, OpsCheck
@@ -42,6 +43,7 @@ LLAMA_CPP = Project(
     compiled=_compiled,
     published=LlamaReleases,
     lacked_by=lacked_by,
+    architecture_changes=architecture_changes,
     naming=NAMING,
     programs=PROGRAMS,
     read_pasted=pasted_options,
