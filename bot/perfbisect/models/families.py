@@ -49,7 +49,7 @@ class Family:
 
     @property
     def has_experts(self) -> bool:
-        return "experts" in self.layer
+        return "experts" in self.cpu
 
     def sizes_of(self, layer: int, *, for_gpu: bool) -> dict[str, Any]:
         """Return all that a formula may use in this layer."""
