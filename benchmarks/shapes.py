@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks.simulation import SimulatedHistory
+from benchmarks.simulation import FLUKE, SimulatedHistory
 from perfbisect.search.outcome import Verdict
 from perfbisect.search.records import Rewrite, Variant
 
@@ -315,14 +315,12 @@ def counter_and_another_step(case: Case) -> None:
 
 
 def counter_that_seems_exact(case: Case) -> None:
-    """On the slower side of a commit, 60% of the launches count 33 times as much. That fools a test most."""
+    """Only 60% of the launches on its slower side show the step. That fools the short trial most."""
     [place] = case.places(1)
     line = case.history.line
     case.history.counters = {0: 0}
-    case.history.flukes = dict.fromkeys(line[place:] if case.sign > 0 else line[:place], 0.6)
-    case.guilty.add(line[place])
-    case.optional.add(("m0", (line[place],)))
-    case.also_right = ("inconclusive", "not_reproduced", "gradual")
+    case.history.flukes = dict.fromkeys(line[place:] if case.sign > 0 else line[:place], 0.4)
+    case.step(place, FLUKE)
 
 
 SHAPES: list[Shape] = [

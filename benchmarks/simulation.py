@@ -43,7 +43,7 @@ class SimulatedHistory(NoHistory):
     fixed_at: dict[Variant, Variant] = field(default_factory=dict)
     digits: int | None = None  # How many significant ones are printed.
     counters: dict[int, float] = field(default_factory=dict)  # The metrics without noise, with their leeways.
-    # The chance that a launch of a commit adds FLUKE to its counters, as when a cache is lost only at times.
+    # The chance that a launch of a commit counts FLUKE less than usual, as when a cache is kept at times.
     flukes: dict[Variant, float] = field(default_factory=dict)
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
@@ -160,7 +160,7 @@ class SimulatedLab:
         costs = (self.history.costs[variant] + roughness * next(self.noise)).tolist()
         is_fluke = variant in self.history.flukes and self.rng.random() < self.history.flukes[variant]
         for column in self.history.counters:
-            costs[column] = float(self.history.costs[variant][column]) + is_fluke * FLUKE
+            costs[column] = float(self.history.costs[variant][column]) - is_fluke * FLUKE
         if variant in self.history.crashing:
             return {}
         if self.history.digits:

@@ -78,6 +78,25 @@ class Withdrawn:
 
 
 @dataclass(frozen=True)
+class Suggestion:
+    """A sentence in three parts. In our own words, backticks mark code. `quoted` may be any text."""
+
+    start: str
+    quoted: str = ""
+    end: str = ""
+
+
+@dataclass(frozen=True)
+class SmallGap:
+    """So far the ends differ by little in the way that is sought. The search goes on."""
+
+    target: str
+    find: str
+    speeds: Sequence[Speed]
+    suggestions: Sequence[Suggestion]
+
+
+@dataclass(frozen=True)
 class Progress:
     """Where the work on one target stands."""
 
@@ -96,5 +115,5 @@ class Progress:
     is_downloading: bool = False
 
 
-Event = Started | Notice | Writing | Progress | Found | Withdrawn
+Event = Started | Notice | Writing | Progress | Found | Withdrawn | SmallGap
 Listener = Callable[[Event], None]

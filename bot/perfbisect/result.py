@@ -2,12 +2,16 @@
 
 import math
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
+from itertools import pairwise
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from perfbisect.events import Speed
+from perfbisect.options import SYNTAX
 from perfbisect.projects.names import OPS
 
 FORMAT = 1
@@ -65,9 +69,18 @@ class Change(ResultModel):
     leeway: float | None = None  # Builds that do equally well may differ by this much, in `unit`.
 
     @property
+    def is_worse(self) -> bool:
+        """Whether it goes in the direction that is worse for its metric."""
+        return (self.change < 0) == (self.better == "higher")
+
+    @property
     def relative_leeway(self) -> float:
         """The leeway on the scale of `change`."""
         return self.leeway / self.before if self.leeway and self.before > 0 else 0
+
+    def speed(self) -> Speed:
+        """Return its two figures, as a run in progress tells them."""
+        return Speed(self.metric, self.unit, self.before, self.after, bool(self.is_count))
 
     def is_large(self, min_effect: float) -> bool:
         """Return whether it exceeds its leeway by at least this much."""
@@ -245,6 +258,16 @@ class Span(ResultModel):
     bad: str
 
 
+class Suspect(Change):
+    """A step that is not confirmed. It would lie after `good`, up to `bad`."""
+
+    good: str
+    bad: str
+    commit_count: int
+    commits: list[str]  # A few of them, oldest first. Those that could matter are preferred.
+    on_cheaper_workload: bool | None = None  # Its figures are not those of the user's own.
+
+
 class OpenSpan(Span):
     """The commits after `good`, up to `bad`, which a watch has not been able to judge."""
 
@@ -404,6 +427,7 @@ class TargetResult(ResultModel):
     verdict: Verdict
     findings: list[Finding] = Field(default_factory=list)
     remaining: list[Span] = Field(default_factory=list)
+    suspects: list[Suspect] | None = None  # The likeliest comes first.
     open_spans: list[OpenSpan] | None = None  # Only a watch sets it.
     builds: int = 0
     launches: int = 0
@@ -485,6 +509,32 @@ class Result(ResultModel):
         if self.project == "custom":
             return False
         return not any(target.workload.startswith(OPS) for target in self.targets)
+
+    def brief(self, sha: str) -> str:
+        """Return the build number or tag of a commit, or else its short hash."""
+        commit = self.commits.get(sha)
+        return commit.label if commit and commit.label else sha[:9]
+
+    def command_options(self) -> tuple[list[tuple[str, str]], list[str]]:
+        """Return the options of `command`, each with its value, and the workload's arguments.
+
+        A switch has an empty value. A result from elsewhere may hold any text, which then gives nothing.
+        """
+        try:
+            words = shlex.split(self.command)
+        except ValueError:
+            return [], []
+        end = words.index("--") if "--" in words else len(words)
+        options = []
+        for word, following in pairwise([*words[:end], ""]):
+            flag, equals, attached = word.partition("=")
+            if flag not in SYNTAX:
+                continue
+            if not SYNTAX[flag].value:
+                options.append((flag, ""))
+            else:
+                options.append((flag, attached if equals else following))
+        return options, words[end + 1 :]
 
     def with_farthest_good(self) -> "Result":
         """Return the result with the oldest commit that any target looked back to as its GOOD."""

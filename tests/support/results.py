@@ -15,6 +15,7 @@ from perfbisect.result import (
     Remedy,
     Result,
     Span,
+    Suspect,
     TargetResult,
 )
 
@@ -152,6 +153,17 @@ def inconclusive():
     return result(target("inconclusive", remaining=[Span(good=sha(20), bad=sha(30))], stopped=stopped))
 
 
+def with_suspects():
+    counter = change("reread", 2, 66, unit="tokens", better="lower", noise=0, is_count=True, is_exact=True)
+    sample = inconclusive()
+    sample.targets[0].metrics.append(counter)
+    sample.targets[0].suspects = [
+        Suspect(**dict(counter), good=PARENT, bad=CULPRIT, commit_count=1, commits=[CULPRIT]),
+        Suspect(**dict(change()), good=sha(20), bad=sha(26), commit_count=6, commits=[sha(21), sha(24)]),
+    ]
+    return sample
+
+
 def failed():
     error = "b1000 does not build: cmake exited with status 1.\nnvcc fatal: unsupported architecture"
     return result(target("error", error=error, metrics=[], probes=[]))
@@ -205,6 +217,7 @@ SAMPLES = [
     gradual,
     not_reproduced,
     inconclusive,
+    with_suspects,
     failed,
     several_targets,
     compared,

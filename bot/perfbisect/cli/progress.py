@@ -10,8 +10,10 @@ from rich.live import Live
 from rich.text import Text
 
 from perfbisect.cli.console import WIDTH
-from perfbisect.events import Event, Found, Listener, Notice, Progress, Started, Withdrawn, Writing
+from perfbisect.events import Event, Found, Listener, Notice, Progress, SmallGap, Started, Withdrawn, Writing
 from perfbisect.quantities import format_clock, format_forecast, format_size, plural
+from perfbisect.report.advice import small_gap_line, suggestion_line
+from perfbisect.report.document import TextLine, fragments
 from perfbisect.report.phrases import speeds_text
 from perfbisect.report.terminal import CODE, wrap
 
@@ -64,6 +66,8 @@ class _Display:
             case Withdrawn():
                 self._confirmed.discard((event.target, event.name))
                 self._print_headline("Withdrawn", event.target, f"{event.name} does not explain BAD")
+            case SmallGap():
+                self._show_small_gap(event)
             case Progress() | Writing():
                 self._status = event
                 if not self._console.is_terminal:
@@ -78,6 +82,20 @@ class _Display:
             self._print(_fitted(_INDENT + speeds_text([speed], with_change=True)))
         if found.goes_on:
             self._print(f"{_INDENT}Checking that it lasts, and looking for more. Ctrl-C reports it now.")
+
+    def _show_small_gap(self, gap: SmallGap) -> None:
+        label = f"Small gap on {gap.target}" if self._has_several_targets else "Small gap"
+        self._print_wrapped(f"{self._clock()}  {label}: ", small_gap_line(gap), _INDENT)
+        for suggestion in gap.suggestions:
+            self._print_wrapped(f"{_INDENT}- ", suggestion_line(suggestion), f"{_INDENT}  ")
+
+    def _print_wrapped(self, start: str, line: TextLine, indent: str) -> None:
+        text = Text(_without_control_codes(start))
+        for part in fragments(line):
+            is_command = part.code and part.text.startswith(("perfbisect ", "--"))
+            text.append(part.text, CODE if is_command else "")
+        for row in wrap(text, min(self._console.width, WIDTH), indent):
+            self._console.print(row.plain, markup=False, emoji=False)
 
     def _print_headline(self, label: str, target: str, text: str) -> None:
         if self._has_several_targets:

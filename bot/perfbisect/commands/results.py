@@ -189,6 +189,8 @@ def _commits_of_target(target: TargetResult) -> Iterator[str]:
         yield from (older.commit for older in target.look_back.tried)
     for span in target.remaining:
         yield from (span.good, span.bad)
+    for suspect in target.suspects or ():
+        yield from (suspect.good, suspect.bad, *suspect.commits)
     for finding in target.findings:
         yield from _commits_of_finding(finding)
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from perfbisect.commands.caveats import describe_doubts, largest_possible, listed, notices, slow_launches
-from perfbisect.commands.run import Run
+from perfbisect.commands.run import SEARCH, Run
+from perfbisect.commands.small_gap import tell_small_gap
 from perfbisect.errors import EndBroken, PerfbisectError
-from perfbisect.events import Found, Speed, Withdrawn
+from perfbisect.events import Found, Withdrawn
 from perfbisect.git.bisect_log import Word, write_bisect_log
 from perfbisect.git.history import first_landing
 from perfbisect.git.naming import describe
@@ -29,6 +30,7 @@ from perfbisect.result import (
     Probe,
     ReleaseStep,
     Span,
+    Suspect,
     TargetResult,
     holders_of_shared,
     largest_first,
@@ -42,6 +44,7 @@ from perfbisect.search.outcome import (
     Shift,
     Step,
     StopKind,
+    SuspectedStep,
     by_commit,
 )
 from perfbisect.search.records import Costs, Variant
@@ -55,6 +58,8 @@ _END_NAMES = "GOOD", "BAD"
 _TOO_FAST = "over 3 times as fast as both ends, so it cannot be doing the work"
 _SAME_BUILD = "Both ends build the same files, so they were not measured against each other."
 _MOST_REWRITES = 5
+_MOST_SUSPECTS = 10
+_MOST_COMMITS_OF_A_SUSPECT = 5
 _MOST_SPEEDS_ANNOUNCED = 3
 _DRIFT_INTERVALS = 3  # A speed that has moved by more than so many widths of its interval is not just noisy.
 
@@ -71,14 +76,20 @@ class LineSearch:
         topic: object,
         log_name: str,
         lab: JournalLab | None = None,
+        asked_runner: Runner | None = None,
     ) -> None:
-        """`lab` is the experiment's, if it has been opened already."""
+        """`lab` is the experiment's, if it has been opened already.
+
+        `asked_runner` has the user's own workload, if `runner` has a cheaper one.
+        """
         self.lab = lab or run.lab(runner, commits, topic, ends=(commits.good, commits.bad))
         self._run = run
         self._runner = runner
+        self._asked_runner = asked_runner or runner
         self._commits = commits
         self._goal = goal
         self._log_name = log_name
+        self._is_main_search = topic == SEARCH  # Any other follows up a gap that has been seen.
         self._seen = self.lab.seen
         self._name = runner.progress.name
         self._folder = run.folder / self._name
@@ -103,7 +114,18 @@ class LineSearch:
     def outcome(self, on_finding: Callable[[Outcome], None], goal: Goal | None = None) -> Outcome:
         """Search without announcing anything. Raises `EndFailed` and `HugeGap`."""
         self._runner.progress.time_launches_anew()
-        return search(self.lab, self.lab.history, self._commits.line, goal or self._goal, on_finding)
+        return search(
+            self.lab,
+            self.lab.history,
+            self._commits.line,
+            goal or self._goal,
+            on_finding,
+            on_small_gap=self._tell_small_gap,
+        )
+
+    def _tell_small_gap(self, shifts: Mapping[str, Shift]) -> None:
+        if self._is_main_search:
+            tell_small_gap(self._run, self._asked_runner, self._commits, self._seen.changes(shifts))
 
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:
@@ -148,12 +170,13 @@ class LineSearch:
         # The user has asked for no more, so nothing is left undone.
         is_first = outcome.stop is not None and outcome.stop.kind is StopKind.FIRST
         if is_first:
-            outcome = replace(outcome, stop=None, remaining=())
+            outcome = replace(outcome, stop=None, remaining=(), suspects=())
         return TargetResult(
             name=self._name,
             verdict=verdict_of(findings) or outcome.verdict,
             findings=findings,
             remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
+            suspects=[self._suspect(step) for step in outcome.suspects[:_MOST_SUSPECTS]] or None,
             metrics=seen.changes(outcome.ends),
             largest_possible=largest_possible(seen, outcome, self._goal.find),
             stopped=outcome.stopped or None,
@@ -247,10 +270,7 @@ class LineSearch:
             name = f"{commits.label(shas[0])} to {commits.label(shas[-1])}"
             subject = "one of these"
         largest = largest_first(findings)[:_MOST_SPEEDS_ANNOUNCED]
-        speeds = [
-            Speed(change.metric, change.unit, change.before, change.after, bool(change.is_count))
-            for change in largest
-        ]
+        speeds = [change.speed() for change in largest]
         return Found(self._name, name, subject, speeds, goes_on=not self._goal.first)
 
     def _write_bisect_log(self, outcome: Outcome, step: Step, number: int) -> str:
@@ -276,6 +296,19 @@ class LineSearch:
         return marks
 
     # Changes that are not findings, and the commits that were tried
+
+    def _suspect(self, step: SuspectedStep) -> Suspect:
+        line = [step.before, *step.commits]
+        if self._is_published:
+            line = self._commits.between(line[0], line[-1]).line
+        commits = could_matter(self._commits.repository, line, self._runner.workload.target.backend)
+        return Suspect(
+            **dict(self._seen.change(step.metric, step.shift)),
+            good=line[0],
+            bad=line[-1],
+            commit_count=len(line) - 1,
+            commits=(commits or line[1:])[:_MOST_COMMITS_OF_A_SUSPECT],
+        )
 
     def _dismissed(self, outcome: Outcome) -> list[Dismissed]:
         return [
@@ -369,7 +402,12 @@ def _on_scale(outcome: Outcome, offsets: Costs) -> Outcome:
         if size > _DRIFT_INTERVALS * (shift.high - shift.low):
             drift[metric] = max(size, drift.get(metric, 0))
     steps = [replace(step, shifts=moved(step.shifts)) for step in outcome.steps]
-    return replace(outcome, ends=moved(outcome.ends), steps=steps, levels=levels, drift=drift)
+    suspects = [
+        replace(step, shift=moved({step.metric: step.shift})[step.metric]) for step in outcome.suspects
+    ]
+    return replace(
+        outcome, ends=moved(outcome.ends), steps=steps, suspects=suspects, levels=levels, drift=drift
+    )
 
 
 def verdict_of(findings: Sequence[Finding]) -> Literal["culprit", "range"] | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, median
 
-from perfbisect.events import Listener, Notice, Progress, Speed, Task
+from perfbisect.events import Listener, Notice, Progress, SmallGap, Speed, Task
 from perfbisect.journal.journal import Journal
 from perfbisect.lab.forecast import launches_left, may_have_no_step, next_build_seconds, probes_needed
 from perfbisect.projects.commit_range import CommitRange
@@ -40,6 +40,7 @@ class TargetProgress:
         self._launches_before_stage = 0
         self._launches_before_search = 0  # Those may be of another workload, so they forecast nothing.
         self._is_on_cheaper_workload = False
+        self._has_told_small_gap = False
         self._build_count: int | None = None
         self._next_build_seconds = 0.0
         self._doing = ""
@@ -121,6 +122,12 @@ class TargetProgress:
         if text not in self._journal.tallies(self.target_run_id, "notice"):
             self.tally("notice", text, 1)
             self._listener(Notice(text))
+
+    def tell_small_gap(self, gap: SmallGap) -> None:
+        """Tell the listener once, although a target may have several searches."""
+        if not self._has_told_small_gap:
+            self._has_told_small_gap = True
+            self._listener(gap)
 
     def name_of(self, tree: str, commit: str) -> str:
         """Return what the user is to call a tree that is built at this commit."""

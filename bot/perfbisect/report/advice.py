@@ -3,10 +3,10 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
-from perfbisect.options import OPPOSITE, SYNTAX
-from perfbisect.projects.names import facts_of
+from perfbisect.commands.other_experiments import bare_bisect, other_experiments
+from perfbisect.events import SmallGap, Suggestion
+from perfbisect.options import SYNTAX
 from perfbisect.report.answer import StepFindings, group_into_steps, upstream_steps
 from perfbisect.report.details import options_of_cell
 from perfbisect.report.document import Fragment, Listing, Rank, TextLine, literal, one_line
@@ -14,11 +14,10 @@ from perfbisect.report.findings import explanations
 from perfbisect.report.phrases import (
     CommitNames,
     clear_changes,
-    contrary_changes,
-    is_worse,
     list_percentages,
     losses_or_all,
     sought_changes,
+    speeds_text,
 )
 from perfbisect.result import DoubtKind, Obstacle, Result, TargetResult, largest_first, magnitude
 
@@ -27,6 +26,9 @@ _MAX_OTHER_GAPS = 2
 _MAX_SOURCE_COMMANDS = 5
 _LONGEST_COMMAND = 2000
 
+_ON_ANOTHER_MACHINE = (
+    "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."
+)
 _MORE_DIGITS = "Have the benchmark print more digits, or give it more work if it prints a time."
 _AROUND_OBSTACLE: dict[Obstacle, str] = {
     "digits": _MORE_DIGITS,
@@ -181,34 +183,31 @@ def _other_gaps_of_the_sweep(result: Result, target: TargetResult) -> Iterator[T
 
 
 def _after_no_change(result: Result, target: TargetResult) -> Iterator[TextLine]:
-    if contrary_changes(target.metrics, result):
-        opposite = Fragment(one_line(_opposite_search(result), _LONGEST_COMMAND), code=True)
-        yield ["The ends differ the other way. ", opposite, " looks for that commit."]
-    if any(other.findings for other in result.targets):
-        return  # The change was reproduced on another target.
-
-    if result.project == "custom" and not target.metrics:
+    is_found_elsewhere = any(other.findings for other in result.targets)
+    if result.project == "custom" and not target.metrics and not is_found_elsewhere:
         yield "If the ends should differ, add what the workload reads to `keep` under `[project]`."
-    if target.model and target.model.generated:
-        yield (
-            "Give the model that showed the change with `--model`, and its flags after `--`. "
-            "`--model twin:MODEL` needs only its header."
-        )
-    if target.model and target.model.twin:
-        yield "Try the real model, with all its layers: a twin hides a change that depends on the weights."
-    if result.runs_a_model and not target.sweep:
-        command = f"{_bare_bisect(result)} --sweep"
-        if result.find == "faster":
-            command += " --find faster"
-        yield [
-            literal(command),
-            ", with the same options, looks for the gap under other settings, "
-            "and without `--model` under other models too.",
-        ]
-    project = facts_of(result.project)
-    if project.server_program and project.benchmark_program and project.benchmark_program in target.workload:
-        yield "If it showed in the server, add `--workload server`."
-    yield "If another machine showed it, `perfbisect doctor --against result.json` there lists what differs."
+    yield from map(suggestion_line, other_experiments(result, target))
+    if not is_found_elsewhere:
+        yield _ON_ANOTHER_MACHINE
+
+
+def suggestion_line(suggestion: Suggestion) -> TextLine:
+    """Return a suggestion with its quoted part as code."""
+    if not suggestion.quoted:
+        return suggestion.start
+    quoted = Fragment(one_line(suggestion.quoted, _LONGEST_COMMAND), code=True)
+    return [suggestion.start, quoted, suggestion.end]
+
+
+def small_gap_line(gap: SmallGap) -> TextLine:
+    """Return what a run says ahead of its suggestions when its ends differ by little."""
+    speeds = literal(speeds_text(gap.speeds, with_change=True))
+    return [
+        f"So far BAD is little {gap.find} than GOOD, if at all: ",
+        speeds,
+        ". The search goes on, but a small gap takes many launches. ",
+        "If you expected a larger one, this may be the wrong experiment.",
+    ]
 
 
 def _after_comparison(result: Result, target: TargetResult) -> Iterator[TextLine]:
@@ -216,47 +215,12 @@ def _after_comparison(result: Result, target: TargetResult) -> Iterator[TextLine
     if not differing or result.commit_count <= 1:  # One commit leaves nothing to search.
         return
     largest = largest_first(losses_or_all(differing))[0]
-    command = _bare_bisect(result)
-    if not is_worse(largest):
+    command = bare_bisect(result)
+    if not largest.is_worse:
         command += " --find faster"
     if largest.setting:
         command += f" -- {largest.setting}"
     yield [literal(command), ", with the same options, finds the commit."]
-
-
-def _bare_bisect(result: Result) -> str:
-    names = CommitNames(result)
-    return shlex.join(["perfbisect", names.brief(result.good), names.brief(result.bad)])
-
-
-def _opposite_search(result: Result) -> str:
-    """Return the run's own command, turned to the opposite direction."""
-    command = result.command or _bare_bisect(result)
-    own, separator, workload_args = command.partition(" -- ")
-    own = own.replace(" --find faster", "")
-    return f"{own} --find {OPPOSITE[result.find]}{separator}{workload_args}"
-
-
-def command_options(result: Result) -> tuple[list[tuple[str, str]], list[str]]:
-    """Return the options of the run's command, each with its value, and the workload's arguments.
-
-    A switch has an empty value. A result from elsewhere may hold any text, which then gives nothing.
-    """
-    try:
-        words = shlex.split(result.command)
-    except ValueError:
-        return [], []
-    end = words.index("--") if "--" in words else len(words)
-    options = []
-    for word, following in pairwise([*words[:end], ""]):
-        flag, equals, attached = word.partition("=")
-        if flag not in SYNTAX:
-            continue
-        if not SYNTAX[flag].value:
-            options.append((flag, ""))
-        else:
-            options.append((flag, attached if equals else following))
-    return options, words[end + 1 :]
 
 
 def commands_for_other_machines(result: Result) -> Iterator[Listing]:
@@ -282,7 +246,7 @@ def _command_for_the_reporter(result: Result) -> Listing:
         words.append(names.brief(result.good))
     words += [names.brief(result.bad), "--releases", "--project", result.project]
 
-    options, workload_args = command_options(result)
+    options, workload_args = result.command_options()
     for flag, value in options:
         if flag in _PORTABLE_OPTIONS:
             words.append(flag)

@@ -13,7 +13,6 @@ from perfbisect.report.phrases import (
     clear_changes,
     contrary_changes,
     describe_changes,
-    is_worse,
     literal_or_as_given,
     losses_or_all,
     metric_and_percent,
@@ -364,7 +363,7 @@ def _where_a_sweep_differs(
     gaps = losses_or_all(differing)
     largest = largest_first(gaps)[0]
     with_gap = sorted({change.setting or "" for change in gaps})
-    direction = "worse" if is_worse(largest) else "better"
+    direction = "worse" if largest.is_worse else "better"
     line: list[TextLine] = [f" is {direction} in {len(with_gap)} of {len(settings)} settings"]
 
     in_every_cell = shared_parts((setting or "" for setting in settings), _BETWEEN_FLAGS)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from perfbisect.quantities import plural
-from perfbisect.report.advice import advice_on_doubts, command_options
+from perfbisect.report.advice import advice_on_doubts
 from perfbisect.report.document import (
     Block,
     Grid,
@@ -24,7 +24,6 @@ from perfbisect.report.phrases import (
     describe_changes,
     figure,
     interval_of,
-    is_worse,
     metric_and_percent,
     size_of,
     split_error,
@@ -118,7 +117,7 @@ def _passing_answer(result: Result, pair: TextLine) -> TextLine:
 
 def _slower_outside_the_verdict(result: Result) -> TextLine:
     """Return a sentence on the slower metrics of a passed check, which --metric kept out of its verdict."""
-    slower = [change for change in clear_changes(_all_changes(result), result) if is_worse(change)]
+    slower = [change for change in clear_changes(_all_changes(result), result) if change.is_worse]
     if not slower:
         return ""
     return [" Not judged, but measured slower: ", describe_changes(slower, result), "."]
@@ -134,7 +133,7 @@ def _has_other_output(target: TargetResult) -> bool:
 
 
 def _has_swept(result: Result) -> bool:
-    options, _ = command_options(result)
+    options, _ = result.command_options()
     return "--sweep" in dict(options)
 
 

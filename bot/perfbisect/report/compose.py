@@ -46,6 +46,7 @@ from perfbisect.report.phrases import (
     split_error,
 )
 from perfbisect.report.plots import bar_table, plots_of
+from perfbisect.report.suspects import suspect_blocks
 from perfbisect.report.watch_report import headline, no_news_answer, trouble_blocks, untold_news
 from perfbisect.result import Dismissed, Reported, Result, TargetResult, largest_first
 
@@ -183,6 +184,8 @@ def _other_outcomes(result: Result) -> Iterator[Block]:
             lines.append([literal(target.name), ": ", still_open(result, target)])
     if lines:
         yield Bullets(strong("By target"), capped(lines, 20))
+    for target in result.targets:
+        yield from suspect_blocks(result, target, [" on ", literal(target.name)])
     if any(target.stopped_at_first for target in result.targets):
         yield Paragraph(_STOPPED_AT_FIRST)
 
@@ -221,6 +224,7 @@ def _search_outcome(result: Result, target: TargetResult) -> Iterator[Block]:
         yield Paragraph(f"result.json has {plural(len(steps) - _MAX_STEPS, 'more step')}.")
     if target.remaining and (steps or target.verdict != "inconclusive"):
         yield Paragraph(still_open(result, target))
+    yield from suspect_blocks(result, target, "")
     if target.stopped and not target.obstacle:
         line = [target.stopped]
         if steps:

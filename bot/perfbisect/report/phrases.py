@@ -16,6 +16,7 @@ from perfbisect.report.document import (
     in_brackets,
     literal,
     one_line,
+    safe_label,
     series,
     strong,
 )
@@ -53,7 +54,7 @@ class CommitNames:
 
     def brief(self, sha: str) -> str:
         """Return the build number or tag of a commit, or else its short hash."""
-        return self.commit(sha).label or sha[:9]
+        return self.result.brief(sha)
 
     def name(self, sha: str) -> Fragment:
         """Return the brief name as code."""
@@ -171,11 +172,6 @@ def has_moved(change: Change, result: Result) -> bool:
     return change.is_clear(result.min_effect)
 
 
-def is_worse(change: Change) -> bool:
-    """Return whether a change goes in the direction that is worse for its metric."""
-    return (change.change < 0) == (change.better == "higher")
-
-
 def clear_changes(changes: Iterable[Change], result: Result) -> list[Change]:
     """Return the changes that have moved."""
     return [change for change in changes if has_moved(change, result)]
@@ -183,17 +179,17 @@ def clear_changes(changes: Iterable[Change], result: Result) -> list[Change]:
 
 def sought_changes(changes: Iterable[Change], result: Result) -> list[Change]:
     """Return the changes that have moved in the direction that the run looks for."""
-    return [each for each in clear_changes(changes, result) if is_worse(each) == (result.find == "slower")]
+    return [each for each in clear_changes(changes, result) if each.is_worse == (result.find == "slower")]
 
 
 def contrary_changes(changes: Iterable[Change], result: Result) -> list[Change]:
     """Return the changes that have moved against the direction that the run looks for."""
-    return [each for each in clear_changes(changes, result) if is_worse(each) != (result.find == "slower")]
+    return [each for each in clear_changes(changes, result) if each.is_worse != (result.find == "slower")]
 
 
 def losses_or_all(changes: Sequence[Change]) -> Sequence[Change]:
     """Return the changes for the worse, which matter more than gains, or all if there is no such change."""
-    return [change for change in changes if is_worse(change)] or changes
+    return [change for change in changes if change.is_worse] or changes
 
 
 def size_of(change: Change) -> str:
@@ -205,8 +201,9 @@ def _in_its_terms(relative: float, change: Change) -> str:
     if not change.is_count:
         return percent(relative)
     amount = round(relative * change.before, 2)
-    unit = " points" if change.unit == "%" else unit_of(change)
-    return f"{'-' if amount < 0 else '+'}{figure(abs(amount))}{unit}"
+    # This goes into bold text and titles, which cannot quote.
+    unit = "points" if change.unit == "%" else safe_label(change.unit)
+    return f"{'-' if amount < 0 else '+'}{figure(abs(amount))} {unit}".rstrip()
 
 
 def relative_size(metric: str, change: float, target: TargetResult) -> str:
@@ -245,7 +242,7 @@ def describe_changes(changes: Sequence[Change], result: Result) -> TextLine:
         if _shows_milliseconds(change, result):
             figures += f", or {figure(1000 / change.before)} → {figure(1000 / change.after)} ms/T"
         if change.is_count:
-            described.append([literal(change.metric), " ", strong(figures)])
+            described.append([literal(change.metric), f" {figures}"])
         else:
             described.append([literal(change.metric), f" {figures} (", strong(percent(change.change)), ")"])
     return series(described)
@@ -307,8 +304,8 @@ def changes_table(
 def group_alike(changes: Sequence[Change], result: Result) -> list[list[Change]]:
     """Group the metrics that moved alike: losses, then gains, then the rest. The largest leads each group."""
     moved = largest_first(clear_changes(changes, result))
-    losses = [change for change in moved if is_worse(change)]
-    gains = [change for change in moved if not is_worse(change)]
+    losses = [change for change in moved if change.is_worse]
+    gains = [change for change in moved if not change.is_worse]
     unmoved = largest_first(change for change in changes if not has_moved(change, result))
     least_gap = 2 * result.min_effect
     groups = [*_split_at_gaps(losses, least_gap), *_split_at_gaps(gains, least_gap), unmoved]
@@ -334,7 +331,7 @@ def shared_parts(names: Iterable[str], separator: str) -> list[str]:
 
 def _outcome(change: Change, result: Result) -> str:
     if has_moved(change, result):
-        return "worse" if is_worse(change) else "better"
+        return "worse" if change.is_worse else "better"
     if change.is_exact and change.before == change.after:
         return "the same"
     if change.leeway and not change.is_large(result.min_effect):

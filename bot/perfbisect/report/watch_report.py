@@ -64,7 +64,7 @@ def issue_title(news: News) -> str:
     """Return the title of an issue. It cannot quote, so it has no subject, which could mention someone."""
     names = CommitNames(news.result)
     largest = largest_first(changes_in_news(news))[0]
-    change = f"{safe_label(largest.metric)} {_size_in_a_title(largest)} on {safe_label(news.series)}"
+    change = f"{safe_label(largest.metric)} {size_of(largest)} on {safe_label(news.series)}"
     if news.kind == "slide":
         good = safe_label(names.brief(news.result.good))
         bad = safe_label(names.brief(news.result.bad))
@@ -131,8 +131,3 @@ def no_news_answer(result: Result) -> TextLine:
         describe_changes(moved, result),
         ".",
     ]
-
-
-def _size_in_a_title(change: Change) -> str:
-    """A title cannot quote, and a counter's unit may be any text in a result from elsewhere."""
-    return size_of(change.model_copy(update={"unit": "%" if change.unit == "%" else safe_label(change.unit)}))

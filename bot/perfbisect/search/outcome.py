@@ -74,6 +74,16 @@ def by_commit(steps: Iterable[Step]) -> list[list[Step]]:
 
 
 @dataclass(frozen=True)
+class SuspectedStep:
+    """A change in one metric that one of these commits may have made. It is not confirmed."""
+
+    metric: str
+    before: Variant
+    commits: tuple[Variant, ...]
+    shift: Shift
+
+
+@dataclass(frozen=True)
 class UndoneStep:
     """A change that was seen to be undone before the bad end."""
 
@@ -158,6 +168,7 @@ class Outcome:
     dismissed: Sequence[DismissedStep] = ()
     variation: Costs = field(default_factory=dict)  # Between builds, as a standard deviation, where shown.
     remaining: Sequence[tuple[Variant, Variant]] = ()
+    suspects: Sequence[SuspectedStep] = ()  # Within what remains, the likeliest first.
     # The largest step in the direction sought that the data still allows, as a positive cost.
     largest_possible: Costs = field(default_factory=dict)
     levels: Mapping[Variant, Mapping[str, Level]] = field(default_factory=dict)  # Of each that works.

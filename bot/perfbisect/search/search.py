@@ -6,19 +6,29 @@ The loop keeps nothing but what the lab has stored, so a run is resumed by calli
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from perfbisect.errors import BadInput, OutOfBudget
 from perfbisect.search import safeguards
 from perfbisect.search.assessment import Assessment
-from perfbisect.search.compare import ROUNDS_FOR_AN_INTERVAL, require
+from perfbisect.search.compare import ROUNDS_FOR_AN_INTERVAL, ROUNDS_TO_SHOW_A_GAP, require
 from perfbisect.search.confirm import batch, run_trial
 from perfbisect.search.decisions import Action, BuildAction, ConfirmAction, Evidence, LaunchAction, Scope
 from perfbisect.search.findings import Findings
 from perfbisect.search.fit import Z_LIKELY, Z_REPORTED
-from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Obstacle, Outcome, Stop, StopKind, Verdict
+from perfbisect.search.outcome import (
+    EndFailed,
+    Goal,
+    HugeGap,
+    Obstacle,
+    Outcome,
+    Shift,
+    Stop,
+    StopKind,
+    Verdict,
+)
 from perfbisect.search.policy import (
     PATIENCE,
     launch_steps_whole,
@@ -28,13 +38,15 @@ from perfbisect.search.policy import (
     settling_action,
 )
 from perfbisect.search.records import Bounds, History, Lab, Stage, Variant, Vector
-from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, Pair
+from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS, WIDE_GAP, Pair
+from perfbisect.search.suspects import step_somewhere_in, suspected_steps
 
 TOO_VAGUE = math.log(1.25)  # Ends that could still be this far apart were not shown to be alike.
 ROUNDS_TO_BELIEVE = 12  # A gap that no step explains may be a false start, so it is measured this long.
 Z_BELIEVED = 3.0  # It is strict, as no confirmation backs such a gap.
 NO_LUCK_IN_HASTE = 0.98  # The chance of a step in spite of luck that will do when the search has to stop.
 REAL_GAP = 0.5  # Of min_effect. Ends that are surely further apart than this are not alike.
+Z_PROBABLY_SMALL = 1.65  # One-sided 95% will do, as it is only said, and changes nothing that is done.
 
 UNFINISHED = Stop(StopKind.UNFINISHED, "The search for further steps has not finished.")
 AT_THE_FIRST = Stop(
@@ -59,11 +71,13 @@ def search(
     goal: Goal,
     on_finding: Callable[[Outcome], None] = lambda _: None,
     rounds_for_faults: int = ROUNDS_FOR_FAULTS,
+    on_small_gap: Callable[[Mapping[str, Shift]], None] = lambda _: None,
 ) -> Outcome:
     """Find every lasting step from `line[0]` to `line[-1]`, where each commit is the parent of the next.
 
     `on_finding` gets the outcome so far whenever a commit is named or withdrawn. Ends that seem alike get
-    `rounds_for_faults`, so that slow or failing launches would show.
+    `rounds_for_faults`, so that slow or failing launches would show. `on_small_gap` is called at most once,
+    with the ends' change in each metric sought, as soon as they seem to differ by little.
     """
     ends = line[0], line[-1]
     try:
@@ -78,6 +92,7 @@ def search(
     scope = Scope(line)
     patience = 1
     told: list[Bounds] = []
+    has_told_small_gap = False
 
     def assess() -> Findings:
         return Findings(Assessment(Evidence(records, history, goal, ends, patience), scope))
@@ -96,6 +111,10 @@ def search(
                 action = searching_action(findings)
             if not action:
                 action = _recheck_ends(findings, rounds_for_faults)
+            if action and not has_told_small_gap and _differ_by_little(findings.assessment):
+                has_told_small_gap = True
+                shifts = findings.assessment.evidence.fit.shifts(*ends, records)
+                on_small_gap({metric: shift for metric, shift in shifts.items() if goal.seeks(metric)})
             if action:
                 _perform(action, lab, goal)
             elif findings.with_open_spans() and len(records.rounds) == stored_rounds:
@@ -155,6 +174,20 @@ def _open_ends(lab: Lab, ends: tuple[Variant, Variant], goal: Goal) -> bool:
     return True
 
 
+def _differ_by_little(assessment: Assessment) -> bool:
+    """Return whether every gap reads under what people report, and a large one is unlikely.
+
+    An obvious step is quickly found however small it is, so there is no time to save.
+    """
+    if assessment.won or assessment.rounds(assessment.whole) < ROUNDS_TO_SHOW_A_GAP:
+        return False
+    if assessment.evidence.is_obvious(*assessment.commits(assessment.whole)).any():
+        return False
+    gap = assessment.change(assessment.whole)
+    is_small = (gap.change < WIDE_GAP) & (gap.high(Z_PROBABLY_SMALL) < TOO_VAGUE)
+    return bool(is_small[assessment.metrics].all())
+
+
 def _recheck_ends(findings: Findings, rounds_for_faults: int) -> Action | None:
     """Return more launches of the ends where the verdict rests on them, as no confirmation backs it."""
     assessment = findings.assessment
@@ -199,6 +232,7 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
     spans = [span for each in findings.with_open_spans() for span in _remaining(each)]
     if stop and not spans:
         spans = [evidence.ends]
+    suspects = suspected_steps(findings)
 
     obstacle = None
     blocked = _obstacle(findings) if verdict in ("gradual", "not_reproduced") else None
@@ -206,6 +240,7 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
         verdict = "inconclusive"
         obstacle, span = blocked
         spans = [assessment.commits(span)]
+        suspects = step_somewhere_in(findings, span) if obstacle == "variation" else []
         stop = Stop(StopKind.OBSTACLE, OBSTACLES[obstacle])
     is_alike = verdict == "not_reproduced"
     if is_alike:
@@ -222,6 +257,7 @@ def _outcome(findings: Findings, stop: Stop | None) -> Outcome:
         dismissed=findings.dismissed(),
         variation={metric: spread for metric, spread in spreads.items() if spread},
         remaining=spans,
+        suspects=suspects if spans else (),
         largest_possible=evidence.fit.named(
             _ceiling(assessment) if is_alike else assessment.largest_possible()
         ),

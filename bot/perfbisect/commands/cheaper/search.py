@@ -18,7 +18,16 @@ from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.quantities import format_duration
 from perfbisect.result import Change, Cheaper, CheaperStep, Finding, Probe, Span, TargetResult, WentOn
-from perfbisect.search.outcome import EndFailed, Goal, HugeGap, Outcome, Stop, StopKind, by_commit
+from perfbisect.search.outcome import (
+    EndFailed,
+    Goal,
+    HugeGap,
+    Outcome,
+    Stop,
+    StopKind,
+    SuspectedStep,
+    by_commit,
+)
 from perfbisect.search.search import AT_THE_FIRST
 
 OnFinding = Callable[[TargetResult], None]
@@ -108,7 +117,14 @@ class _TwoSizes:
         self._goal = replace(terms.goal, false_blame=terms.goal.false_blame * _CHEAPER_SHARE)
         log_name = f"{question.log_name}-cheaper"
         self._cheaper = LineSearch(
-            run, terms.runner, question.commits, self._goal, question.topic, log_name, terms.lab
+            run,
+            terms.runner,
+            question.commits,
+            self._goal,
+            question.topic,
+            log_name,
+            terms.lab,
+            question.runner,
         )
         self._own = question.line_search()
         self._workload = terms.runner.workload.describe(question.commits.bad)
@@ -242,7 +258,14 @@ class _TwoSizes:
         commits = question.commits
         shown = self._shown(outcome)
         steps = [step for step in outcome.steps if (step.before, step.commits[-1]) in shown]
-        cheaper = self._cheaper.result(replace(outcome, steps=steps, stop=stop))
+        # A step that the user's own workload has yet to judge is the likeliest suspect.
+        suspects = [
+            SuspectedStep(step.metric, step.before, step.commits, step.shifts[step.metric])
+            for step, *_ in by_commit(outcome.steps)
+            if (step.before, step.commits[-1]) not in self._judged
+        ]
+        suspects += outcome.suspects
+        cheaper = self._cheaper.result(replace(outcome, steps=steps, suspects=suspects, stop=stop))
         full_size = self._full_size()
         seen = self._own.lab.seen
 
@@ -278,6 +301,9 @@ class _TwoSizes:
             found.remaining = [
                 Span(good=good, bad=bad) for good, bad in spans or [(commits.good, commits.bad)]
             ]
+            found.suspects = cheaper.suspects
+            for suspect in found.suspects or ():
+                suspect.on_cheaper_workload = True
         for metric, cost in full_size.largest_possible(ends, list(shown)).items():
             found.largest_possible[metric] = seen.relative_change(metric, question.goal.sign * cost)
         return found
