@@ -221,6 +221,7 @@ class WatchedWorkload(Table):
     prompt_tokens: int | None = Field(default=None, ge=0, le=10_000_000)
     gen_tokens: int | None = Field(default=None, ge=0, le=10_000_000)
     concurrency: int | None = Field(default=None, ge=1, le=256)
+    replay: Name | None = None  # It is one of those under [replays].
     request: str | None = None
     metric: str | None = None
     args: Words = Field(default_factory=list)
@@ -252,6 +253,13 @@ class Config(Table):
     targets: dict[Name, TargetTable] = Field(default_factory=dict)
     github: GithubTable = Field(default_factory=GithubTable)
     watch: WatchTable = Field(default_factory=WatchTable)
+
+    @model_validator(mode="after")
+    def _check_watched_replays(self) -> Self:
+        for name, workload in self.watch.workloads.items():
+            if workload.replay and workload.replay not in self.replays:
+                raise ValueError(f"watch.workloads.{name}.replay must be a name under [replays]")
+        return self
 
     @model_validator(mode="after")
     def _check_custom_project(self) -> Self:

@@ -1,5 +1,6 @@
 """Whole runs that launch the real llama-bench and llama-server on the generated model."""
 
+import json
 import re
 from pathlib import Path
 
@@ -170,3 +171,24 @@ def test_vulkans_timing_log_is_read_for_the_timed_repetitions(llama, repo, cli, 
     assert (kernel["before"], kernel["after"]) == pytest.approx((0.4, 0.8))
     rows = [kernel, profile["others"], profile["outside"]]
     assert 4 / sum(row["after"] for row in rows) == pytest.approx(ran.target["metrics"][0]["after"])
+
+
+@pytest.mark.slow
+def test_a_real_server_keeps_the_replies_of_a_recorded_chat_in_its_cache(llama, run, small_shapes):
+    ends = llama.commit("Start"), llama.commit("Keep nothing", env={"LLAMA_ARG_CACHE_PROMPT": "0"})
+    first = [{"role": "user", "content": "the river"}]
+    second = [
+        *first,
+        {"role": "assistant", "content": "Another model's."},
+        {"role": "user", "content": "why"},
+    ]
+    Path("mine.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in (first, second)))
+    words = "--replay mine.jsonl --model generated:qwen3 --gen-tokens 6 -- -t 1 -c 1024 --no-warmup"
+
+    ran = run(["compare", *ends], words, TWO_ROUNDS)
+
+    assert ran.status == 0, ran.err
+    changes = {change["metric"]: change for change in ran.target["metrics"]}
+    assert set(changes) == {"ttft_first", "ttft_later", "tg_replay", "reread_later"}
+    assert changes["reread_later"]["before"] == pytest.approx(1)
+    assert changes["reread_later"]["after"] > 12

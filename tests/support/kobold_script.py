@@ -15,6 +15,7 @@ PROMPT_SECONDS = 0.0005  # for each token, where the library's cost is 100
 STEP_SECONDS = 0.002
 TIMED_SHARE = 1  # of the prompt, by its own timer. On a GPU the rest counts as generation
 LINGERS = 0  # seconds for which it stays busy after an answer
+HOLDS_BACK = 0  # seconds for which a finished chat waits to be sent
 BUSY = threading.Lock()
 
 
@@ -54,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         fields = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/v1/chat/completions":
+            return self.chat(fields)
         tokens = ["<s>", *fields["prompt"].split()]
         if self.path == "/api/extra/tokencount":
             return self.reply({"value": len(tokens)})
@@ -78,6 +81,24 @@ class Handler(BaseHTTPRequestHandler):
         perf["last_eval"] = 1000 * (generation_seconds + untimed) / generated
         perf["last_token_count"] = generated
         self.reply({"results": [{"text": "a"}]})
+
+    def chat(self, fields):
+        """It prints the request and each token, and holds its answer back as it does a stream."""
+        print(f"\nInput: {json.dumps(fields)}", flush=True)
+        tokens = " ".join(f"{each['role']}: {each['content']}" for each in fields["messages"]).split()
+        tokens.append("assistant:")
+        new = max(1, len(tokens) - len(list(takewhile(bool, map(str.__eq__, tokens, context)))))
+        generated = fields["max_tokens"]
+        context[:] = tokens + ["a"] * generated
+        say(f"\rProcessing Prompt (0 / {new} tokens)")
+        take_time(new, 1)
+        for token in range(1, generated + 1):
+            say(f"\rGenerating ({token} / {generated} tokens)")
+            take_time(0, 2)
+        say(f"\n[12:00:00] CtxLimit:{len(context)}/{args.contextsize}, Init:0.00s")
+        perf["last_token_count"] = generated
+        time.sleep(HOLDS_BACK)
+        self.reply({"choices": [{"message": {"role": "assistant", "content": " ".join("a" * generated)}}]})
 
     def batched(self, prompt, generated):
         """Continuous batching reuses no prompt, leaves `perf` alone, and does not end its line."""

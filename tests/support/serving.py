@@ -1,5 +1,6 @@
-"""Workloads for testing without the rest of a run."""
+"""Servers' workloads for testing without the rest of a run, and trees that build a stand-in server."""
 
+import sys
 from pathlib import Path
 
 from perfbisect.config import Config, TargetTable
@@ -10,6 +11,26 @@ from perfbisect.options import WorkloadOptions
 from perfbisect.system.home import home
 
 UNREAD_MODEL = ModelFile(Path("/models/tiny.gguf"), "tiny.gguf", "0" * 64, "trained", 1)
+SERVER_TREE = {
+    "CMakeLists.txt": (
+        "cmake_minimum_required(VERSION 3.14)\nproject(standin NONE)\nadd_subdirectory(tools/server)\n"
+    ),
+    "tools/server/CMakeLists.txt": (
+        "set(TARGET llama-server)\n"
+        "configure_file(server.py ${CMAKE_BINARY_DIR}/bin/llama-server COPYONLY)\n"
+        "add_custom_target(llama-server)\n"
+    ),
+    "include/llama.h": "",
+    "common/arg.cpp": '"-t" "-c" "-md" "--jinja" "--mmproj"',
+}
+
+
+def llama_server(standin, *edits):
+    """Return the files of a llama.cpp whose server is that module, with these replacements in its text."""
+    text = f"#!{sys.executable} -S\n{Path(standin.__file__).read_text()}"
+    for old, new in edits:
+        text = text.replace(old, new)
+    return SERVER_TREE | {"tools/server/server.py": text}
 
 
 def workload_for(kind, repo, args="", *, backend="cpu", gpus=(), arch=None, request=None, **options):

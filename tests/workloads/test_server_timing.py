@@ -1,26 +1,12 @@
 """A server's own timers decide nothing. The stand-ins really take the time that their work is worth."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.support import llama_standin as llama
 from tests.support import server_standin
 from tests.support.kobold_standin import BATCHING, kobold_files, script
+from tests.support.serving import llama_server
 
-SERVER_TREE = {
-    "CMakeLists.txt": (
-        "cmake_minimum_required(VERSION 3.14)\nproject(standin NONE)\nadd_subdirectory(tools/server)\n"
-    ),
-    "tools/server/CMakeLists.txt": (
-        "set(TARGET llama-server)\n"
-        "configure_file(server.py ${CMAKE_BINARY_DIR}/bin/llama-server COPYONLY)\n"
-        "add_custom_target(llama-server)\n"
-    ),
-    "include/llama.h": "",
-    "common/arg.cpp": '"-t" "-c"',
-}
 EARLY_LLAMA_TIMER = ('os.environ.get("FAULT", "")', '"early timer"')
 EARLY_KOBOLD_TIMER = ("TIMED_SHARE = 1", "TIMED_SHARE = 0.03")
 # A moved timer would change a speed by half or more, and a busy machine does so by far less than this.
@@ -34,13 +20,6 @@ def run(repo, cli, tmp_path, cxx_and_make):
     return lambda *words: cli(*words, "--repo", repo.path, "--model", model, "--json")
 
 
-def llama_server(*edits):
-    text = f"#!{sys.executable} -S\n{Path(server_standin.__file__).read_text()}"
-    for old, new in edits:
-        text = text.replace(old, new)
-    return SERVER_TREE | {"tools/server/server.py": text}
-
-
 def kobold(*edits, options=""):
     return kobold_files() | {"koboldcpp.py": script(options, *edits)}
 
@@ -51,8 +30,8 @@ def changes(ran):
 
 @pytest.mark.slow
 def test_the_fix_of_llama_servers_timer_is_no_step(repo, run):
-    early = repo.commit("Stop the prompt's timer early", llama_server(EARLY_LLAMA_TIMER))
-    fixed = repo.commit("Fix the timer", llama_server())
+    early = repo.commit("Stop the prompt's timer early", llama_server(server_standin, EARLY_LLAMA_TIMER))
+    fixed = repo.commit("Fix the timer", llama_server(server_standin))
 
     ran = run(early, fixed, "--workload", "server")
 

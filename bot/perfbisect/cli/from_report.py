@@ -68,7 +68,7 @@ def _combined_command(words: Sequence[str], own: OwnWords, reading: ReportReadin
 
     for option, value in reading.options.items():
         is_given = getattr(own.options, field_name(option)) is not None
-        is_implied = option == "--workload" and own.has_command
+        is_implied = option == "--workload" and (own.has_command or own.options.replay)
         if not is_given and not is_implied:
             command += [option, value]
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from perfbisect.inputs.lookup import any_of
-from perfbisect.inputs.report_reading import OwnWords, ReportReading
+from perfbisect.inputs.report_reading import ASK_FOR_A_REPLAY, OwnWords, ReportReading
 from perfbisect.inputs.report_text import ReportText, Vocabulary, without_ruled_out
+from perfbisect.inputs.report_workload import ReportedCommand
 
 
 @dataclass(frozen=True)
 class _Symptom:
-    """Something that a report may complain of, and that no run can show."""
+    """Something that a report may complain of, and that plain requests cannot show."""
 
     name: str
     words: str
@@ -20,6 +21,7 @@ class _Symptom:
     words_in_a_complaint: str = ""
     may_be_an_aside: bool = False  # It is one in a report whose title is about speed.
     may_be_ruled_out: bool = False  # Many say that they tried it in vain.
+    shows_in_a_replay: bool = False
 
 
 _IGNORES_FAILURES = "perfbisect measures speed and memory, and goes around commits that fail"
@@ -40,19 +42,12 @@ _SYMPTOMS = (
         may_be_an_aside=True,
     ),
     _Symptom(
-        "later turns or a reused prompt",
-        r"re-?process\w*|cache[ -](reuse|miss\w*|hits?|invalidat\w+)|prompt[- ]cach\w+|cached prompt"
-        r"|(second|2nd|next|later|subsequent|follow-?up) (chat )?(turn|message|request|prompt)s?"
-        r"|(every|each) (chat |new )?(turn|message)|multi-?turn|(not|never) reused|checkpoints?",
-        "each request of a run is a new text",
-        words_in_a_complaint=r"context ?shift\w*|fast ?forward\w*|cache[ -]ram",
-    ),
-    _Symptom(
         "images or sound",
         r"(?<!attached )(images|pictures?|photos?)(?! (below|above|attached))|vision|multi-?modal|mtmd|mmproj"
         r"|image (encod|process|input|gen|decod|slice|recog)\w*|an image"
         r"|llava|audio|whisper|tts|stable diffusion",
-        "a run sends only text",
+        "plain requests have only text",
+        shows_in_a_replay=True,
     ),
     _Symptom(
         "a change outside the project",
@@ -69,9 +64,19 @@ _SYMPTOMS = (
         words_in_a_complaint="over time",
     ),
 )
+_NEEDS_A_CHAT = _Symptom(
+    "later turns, a reused prompt or accepted drafts",
+    r"re-?process\w*|cache[ -](reuse|miss\w*|hits?|invalidat\w+)|prompt[- ]cach\w+|cached prompt"
+    r"|(second|2nd|next|later|subsequent|follow-?up) (chat )?(turn|message|request|prompt)s?"
+    r"|(every|each) (chat |new )?(turn|message)|multi-?turn|(not|never) reused|checkpoints?"
+    r"|re-?generat(e|es|ing|ion)|swip(e|es|ing)|(read|evaluated|processed) again|re-?(read|evaluat)\w*"
+    r"|(draft|token) acceptance|accept(ance|ed) (rates?|ratio|drafts?)",
+    "each plain request is a new text",
+    words_in_a_complaint=r"context ?shift\w*|fast ?forward\w*|cache[ -]ram|smart ?cache|chat template|jinja",
+)
 _OTHER_WORK = (
     r"web ?ui|tokeniz\w+|power (draw|usage|consumption)|(compil\w+|build) times?|download\w* (speed|is)"
-    r"|quantizing|imatrix|chat template|model (switch|swap)\w*"
+    r"|quantizing|imatrix|model (switch|swap)\w*"
 )
 _CRASH_IN_A_LOG = re.compile(r"core dumped|segmentation fault|ggml_assert.{0,200} failed|cuda error: \w+")
 _OF_CONTAINERS = re.compile(r"docker|podman|ghcr\.io|container")
@@ -95,17 +100,38 @@ _TITLES_OF_METRICS = {
 }
 
 
+def read_conversation(
+    report: ReportText, invocation: ReportedCommand, own: OwnWords, reading: ReportReading
+) -> None:
+    """Choose --workload chat if the report tells of something that only a conversation shows."""
+    word = _word_for_symptom(report, _NEEDS_A_CHAT)
+    if not word or own.options.workload == "chat" or own.options.replay:
+        return
+    speaks = f'The report speaks of {_NEEDS_A_CHAT.name} ("{word}")'
+    workload = reading.options.get("--workload", "server")
+    if own.options.workload or own.has_command or own.options.concurrency or workload != "server":
+        reading.notices.append(f"{speaks}, but {_NEEDS_A_CHAT.why_unseen}. --workload chat can show that.")
+    elif invocation.is_benchmark and reading.args:
+        reason = f"{speaks}, but its command is a benchmark's. Give --workload, or a command after `--`."
+        reading.doubt_option("--workload", "WORKLOAD", reason)
+    else:
+        reading.options["--workload"] = "chat"
+        reading.notices.append(f"{speaks}, so the run holds a chat.")
+
+
 def read_complaint(report: ReportText, own: OwnWords, reading: ReportReading) -> None:
     """Refuse a complaint that no run can show, and set --metric if the title is about loading or memory."""
     # Whoever gives a workload or a metric has chosen what to measure, whatever the report is about.
-    is_chosen = bool(own.options.workload or own.options.metric or own.has_command)
+    is_chosen = bool(own.options.workload or own.options.replay or own.options.metric or own.has_command)
     title = report.title.lower()
     metric = _metric_in_title(title)
-    reasons = _read_symptoms(report, reading, is_chosen=is_chosen)
+    reasons = _read_symptoms(report, own, reading, is_chosen=is_chosen)
     if not reasons and not is_chosen:
+        # To read a prompt again is to be slow, in whatever words.
+        is_a_chat = reading.options.get("--workload") == "chat"
         if not _OF_SPEED.search(title) and _CRASH_IN_A_LOG.search(report.whole.lower()):
             reasons.append(f"The report's log shows a crash, but {_IGNORES_FAILURES}.")
-        elif not metric and not _is_about_speed(report):
+        elif not (metric or is_a_chat or _is_about_speed(report)):
             reasons.append("The report does not speak of speed or memory, which is what a run measures.")
     if reasons:
         reasons[-1] += " To measure plain requests all the same, give --workload or --metric."
@@ -129,19 +155,23 @@ def _symptoms(vocabulary: Vocabulary) -> Iterator[_Symptom]:
     )
 
 
-def _read_symptoms(report: ReportText, reading: ReportReading, *, is_chosen: bool) -> list[str]:
+def _read_symptoms(
+    report: ReportText, own: OwnWords, reading: ReportReading, *, is_chosen: bool
+) -> list[str]:
     """Return a reason to refuse for each symptom that the report is about, and add notices of the others."""
     title = report.title.lower()
     reasons = []
     for symptom in _symptoms(report.vocabulary):
         word = _word_for_symptom(report, symptom)
-        if not word:
+        if not word or (symptom.shows_in_a_replay and own.options.replay):
             continue
         is_title_of_speed_alone = _OF_SPEED.search(title) and not _first_undenied(symptom.words, title)
         if is_chosen or (symptom.may_be_an_aside and is_title_of_speed_alone):
-            reading.notices.append(f'Not used, since no run can show {symptom.name}: "{word}".')
-        else:
-            reasons.append(f'The report speaks of {symptom.name} ("{word}"), but {symptom.why_unseen}.')
+            shown_by = "only --replay" if symptom.shows_in_a_replay else "no run"
+            reading.notices.append(f'Not used, since {shown_by} can show {symptom.name}: "{word}".')
+            continue
+        reason = f'The report speaks of {symptom.name} ("{word}"), but {symptom.why_unseen}.'
+        reasons.append(f"{reason} {ASK_FOR_A_REPLAY}" if symptom.shows_in_a_replay else reason)
     return reasons
 
 

@@ -7,6 +7,7 @@ from perfbisect.options import Options
 from perfbisect.quantities import first_few
 from perfbisect.result import Reported
 
+ASK_FOR_A_REPLAY = "Give --replay FILE, with the report's curl command or what `perfbisect record` wrote."
 _MOST_NAMED = 8
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from perfbisect.flags import Flag, FlagTopic, split_flags
 from perfbisect.inputs.lookup import any_of
-from perfbisect.inputs.report_reading import OwnWords, ReportReading, listed
+from perfbisect.inputs.report_reading import ASK_FOR_A_REPLAY, OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import ReportText, without_ruled_out
 from perfbisect.inputs.report_workload import ProjectReader, ReportedCommand
 
@@ -60,6 +60,8 @@ def read_prompt_length(
     is_set = "--prompt-tokens" in reading.options or (invocation.is_benchmark and bool(flags))
     if _user_gave_a_size(own, report):
         used = [own.options.prompt_tokens or 0]
+    elif "chat" in (own.options.workload, reading.options.get("--workload")):
+        pass  # A lost cache shows at any length, and a log's prompt may be only the part that was read.
     elif not is_set and _agree_on_a_size(prompts, long_sizes) and _fits_the_words(max(prompts), report):
         length = max(timed) if timed else max(prompts)
         used = [length]
@@ -92,7 +94,7 @@ def _vague_sizes(report: ReportText, flags: Sequence[Flag], timed: list[int]) ->
 
 
 def _user_gave_a_size(own: OwnWords, report: ReportText) -> bool:
-    if own.options.prompt_tokens is not None or own.options.prompt_file:
+    if own.options.prompt_tokens is not None or own.options.prompt_file or own.options.replay:
         return True
     vocabulary = report.vocabulary
     size_flags = (
@@ -199,9 +201,9 @@ _FEATURES = (
     _Feature(r"lora|rpc|rerank\w*"),
     _Feature(r"embeddings?", (FlagTopic.EMBEDDINGS,)),
     _Feature(
-        r"grammars?|json[ _]schema|structured output|tool[ -]call\w*|logprobs|n_probs",
-        option="--request",
-        placeholder="NAME",
+        r"grammars?|json[ _]schema|structured output|(tool|function)[ -]call\w*|logprobs|n_probs",
+        option="--replay",
+        placeholder="FILE",
         is_minor=True,
     ),
     _Feature(
@@ -230,6 +232,8 @@ def check_features(
             unused.append(word)
         elif feature.option:
             reason = f'The report speaks of "{word}". Give {feature.option}, or end with `--` to go without.'
+            if feature.option == "--replay":
+                reason = f'The report speaks of "{word}". {ASK_FOR_A_REPLAY} Or end with `--` to go without.'
             reading.doubt_option(feature.option, feature.placeholder, reason)
         else:
             needed.append(f'"{word}"')
@@ -241,6 +245,8 @@ def check_features(
 
 
 def _run_has(feature: _Feature, project: ProjectReader, own: OwnWords, reading: ReportReading) -> bool:
+    if feature.option == "--replay" and own.options.request:
+        return True  # Its fields may be those that the report means.
     if feature.option:
         return bool(getattr(own.options, feature.option.removeprefix("--")))
     workloads = (reading.options.get("--workload"), own.options.workload)

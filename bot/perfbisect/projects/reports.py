@@ -11,7 +11,7 @@ from perfbisect.config import Config
 from perfbisect.errors import BadInput
 from perfbisect.git.repository import Repository
 from perfbisect.inputs.report_backend import check_gpus, read_backend
-from perfbisect.inputs.report_complaint import read_complaint
+from perfbisect.inputs.report_complaint import read_complaint, read_conversation
 from perfbisect.inputs.report_ends import Ends, EndsReader
 from perfbisect.inputs.report_figures import of_first_model, read_figures, speeds_in_tables, within_limits
 from perfbisect.inputs.report_model import check_stand_in, read_model
@@ -105,6 +105,7 @@ def _reading_of(
     invocation = read_workload(project, config.github.args, own, reading)
     if not (own.has_command or invocation.flags or invocation.models):
         check_other_project(report, own, reading, has_ends=bool(ends.good and ends.bad))
+    read_conversation(report, invocation, own, reading)
     read_prompt_length(report, invocation, own, reading)
     check_features(project, invocation, own, reading)
     read_backend(report, tables, invocation.flags, naming.spellings, own, reading)

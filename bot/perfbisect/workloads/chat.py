@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perfbisect.workloads.chat_turns import ChatTurn, ChatTurnKind, as_turns
-from perfbisect.workloads.conversation import Conversation
+from perfbisect.workloads.conversation import Conversation, tokens_of_digits
 from perfbisect.workloads.prompt_text import cut_to, repeated_to
 from perfbisect.workloads.request_list import CHAT, SHORT_PROMPT, SPARE_TOKENS, ServerApi, ServerRequest
 
@@ -36,6 +36,17 @@ class Chat(Conversation):
         if not self.is_upper_bound and api.count(text) < tokens:
             text = repeated_to(api.count, text, tokens)
         return as_turns(self._requests(cut_to(api.count, text, tokens)))
+
+    def allowed_tokens(self, api: ServerApi) -> Sequence[int]:
+        if self.speculates:
+            return ()  # Nobody could draft random digits.
+        digits = tokens_of_digits(api)
+        if not self.has_real_weights:
+            return digits
+        # Some templates want a reply to open with their own markers, and the server holds any other back.
+        greeting = ServerRequest(CHAT, {"messages": [_message("user", "Hello")]}, 4, allowed_tokens=digits)
+        [answer] = api.send([greeting])
+        return digits if answer.progress else ()
 
     @property
     def examples(self) -> Sequence[ServerRequest]:

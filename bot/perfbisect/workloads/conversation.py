@@ -29,13 +29,16 @@ _STANDARD_ERRORS = 3  # That is two of the difference between two builds.
 @dataclass(frozen=True, kw_only=True)
 class Conversation(RequestList):
     warm_up: int
-    # The replies are made of digits, which come back to the server as the tokens that it generated.
-    steers: bool
-    speculates: bool = False
+    has_real_weights: bool
+    speculates: bool
 
     @abstractmethod
     def turns(self, api: ServerApi) -> Sequence[ChatTurn]:
         """Return the turns to send to this server."""
+
+    @abstractmethod
+    def allowed_tokens(self, api: ServerApi) -> Sequence[int]:
+        """Return the tokens that replies are made of, or none to leave them to the model."""
 
     @property
     @abstractmethod
@@ -67,8 +70,7 @@ class Conversation(RequestList):
         allowed_tokens: Sequence[int] = ()
         if self.generated:
             send_in_order(api, warm_up_requests(api.count, self.warm_up))
-            if self.steers:
-                allowed_tokens = _tokens_of_digits(api)
+            allowed_tokens = self.allowed_tokens(api)
         if self.private_text:
             api.keep_private(self.private_text)
         turns = self.turns(api)
@@ -78,10 +80,20 @@ class Conversation(RequestList):
             if not _shapes_its_reply(request.body):
                 request = replace(request, allowed_tokens=allowed_tokens)
             answers.append(_answer_to(api, request))
-        return _metrics(api, turns, answers, self.speed_metric)
+        come_back_whole = [self._comes_back_whole(api, answer) for answer in answers]
+        return _metrics(turns, answers, come_back_whole, self.speed_metric)
+
+    def _comes_back_whole(self, api: ServerApi, answer: Answer) -> bool:
+        """Tell whether a reply's text makes the tokens that were generated. Templates may trim its ends."""
+        text = answer.reply.text
+        if not text or text != text.strip() or not (self.has_real_weights or text.isdigit()):
+            return False
+        tokens = api.count(f"\n{text}") - api.count("\n")
+        # The token that ends a reply has no text.
+        return 0 <= answer.generated - tokens <= 1
 
 
-def _tokens_of_digits(api: ServerApi) -> list[int]:
+def tokens_of_digits(api: ServerApi) -> list[int]:
     """Return tokens that come back as themselves in any order, or none if the tokenizer has no such."""
     for pieces in _REPLY_PIECES:
         every_pair = list(itertools.chain.from_iterable(itertools.product(pieces, repeat=2)))
@@ -123,11 +135,11 @@ class _Wait(NamedTuple):
 
 
 def _metrics(
-    api: ServerApi, turns: Sequence[ChatTurn], answers: Sequence[Answer], speed_metric: str
+    turns: Sequence[ChatTurn], answers: Sequence[Answer], come_back_whole: Sequence[bool], speed_metric: str
 ) -> dict[str, Value]:
     waits: dict[ChatTurnKind, list[_Wait]] = {}
     for turn, answer in zip(turns, answers, strict=True):
-        waits.setdefault(turn.kind, []).append(_wait_for(api, turn, answer, answers))
+        waits.setdefault(turn.kind, []).append(_wait_for(turn, answer, answers, come_back_whole))
     values = {f"ttft_{kind}": _time_to_first_token(own) for kind, own in waits.items()}
 
     drafts = _accepted_drafts(answers)
@@ -145,31 +157,21 @@ def _metrics(
     return values
 
 
-def _wait_for(api: ServerApi, turn: ChatTurn, answer: Answer, answers: Sequence[Answer]) -> _Wait:
+def _wait_for(
+    turn: ChatTurn, answer: Answer, answers: Sequence[Answer], come_back_whole: Sequence[bool]
+) -> _Wait:
     first_token = answer.progress[0].at if answer.progress else answer.received
     seconds = first_token - answer.sent
     timed = Timed(seconds, 1, "request", over_by=answer.over_by - (answer.received - first_token))
-    earlier = None if turn.follows is None else answers[turn.follows]
-    if not earlier or answer.prompt_length is None or earlier.prompt_length is None:
+    earlier = answers[turn.follows or 0]
+    if turn.follows is None or answer.prompt_length is None or earlier.prompt_length is None:
         return _Wait(timed, None, 0, answer.aside_seconds)
 
     reply_tokens = earlier.generated if turn.follows in turn.reply_places.values() else 0
     growth = max(answer.prompt_length - earlier.prompt_length - reply_tokens, 0)
     reread = max(answer.read - growth, 0)
-    by_chance = 0
-    if reply_tokens and not _comes_back_whole(api, earlier):
-        by_chance = min(reply_tokens, reread)
+    by_chance = 0 if come_back_whole[turn.follows] else min(reply_tokens, reread)
     return _Wait(timed, reread, by_chance, answer.aside_seconds + seconds * by_chance / max(answer.read, 1))
-
-
-def _comes_back_whole(api: ServerApi, answer: Answer) -> bool:
-    """Tell whether a reply's text makes the tokens that were generated. Templates may trim its ends."""
-    text = answer.reply.text
-    if text != text.strip():
-        return False
-    tokens = api.count(f"\n{text}") - api.count("\n")
-    # The token that ends a reply has no text.
-    return 0 <= answer.generated - tokens <= 1
 
 
 def _time_to_first_token(waits: Sequence[_Wait]) -> Value:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from perfbisect.workloads.responses import UNPARSED_REPLY
+
 _CAUSES = {
     r"exceeds? the (available )?context|context size|too (long|large)": (
         "it does not fit the context or the batch. Raise that after `--`"
@@ -17,9 +19,9 @@ _CAUSES = {
     r"--jinja": "tools need --jinja",
     r"--embeddings|--reranking|[Pp]ooling": "it was not started for that route. Give its flag after `--`",
     r"[Uu]nsupported param": "this version does not support a field of the request",
-    r"grammar|[Ss]chema": "it cannot use the grammar or the schema",
+    UNPARSED_REPLY: "it cannot parse the model's reply",
+    r"grammar|[Ss]chema|initialize samplers": "it cannot use the grammar or the schema",
     r"[Jj]inja|template": "the model's chat template refuses the messages",
-    r"[Ff]ailed to parse input|[Ii]nvalid diff|expected .{0,40}format": "it cannot parse the model's reply",
 }
 _WITHHELD = "its words are left out, as they may quote the request. Send that by hand to read them"
 _SIGNS_OF_A_CRASH = re.compile(

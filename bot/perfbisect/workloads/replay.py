@@ -11,7 +11,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput
 from perfbisect.inputs.replay_file import read_replay
 from perfbisect.workloads.chat_turns import ChatTurn, ChatTurnKind, as_turns
-from perfbisect.workloads.conversation import Conversation
+from perfbisect.workloads.conversation import Conversation, tokens_of_digits
 from perfbisect.workloads.request_list import LIMIT_FIELDS, SPARE_TOKENS, ServerApi, ServerRequest
 
 _GENERATES_NOTHING = re.compile("embedding|rerank")
@@ -87,6 +87,10 @@ class Replay(Conversation):
             request = replace(turn.request, tokens=min(turn.request.tokens, self.generated))
             turns.append(replace(turn, request=request))
         return turns
+
+    def allowed_tokens(self, api: ServerApi) -> Sequence[int]:
+        # What a real model replies, such as a tool call, is a part of what the user does.
+        return () if self.has_real_weights else tokens_of_digits(api)
 
     @property
     def examples(self) -> Sequence[ServerRequest]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from perfbisect.errors import Broken
 
+UNPARSED_REPLY = r"Failed to parse input|does not match the expected \S+ format"
 _STREAM_OPENINGS = ("data:", "event:", "error:", ":")
 _LINE_END = re.compile(rb"[\r\n]")
 
@@ -69,8 +70,10 @@ class Response:
         if self.status != 200:
             return self.text
         for event in self.events:
-            if event.fields.get("error"):
-                return json.dumps(event.fields["error"])
+            error = event.fields.get("error")
+            # Random words, or a reply that was cut off, need not parse. The work has been done all the same.
+            if error and not re.search(UNPARSED_REPLY, str(error)):
+                return json.dumps(error)
         return None
 
 

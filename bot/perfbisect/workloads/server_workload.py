@@ -80,6 +80,10 @@ class ServerWorkload(Workload):
         return self.target.backend == "cpu"
 
     @property
+    def _has_real_weights(self) -> bool:
+        return bool(self.model and self.model.weights == "trained")
+
+    @property
     def _warm_up(self) -> int:
         # A GPU is slow on the first batch of each size, so it warms up on a whole one.
         return 16 if self._is_on_cpu else 512
@@ -104,7 +108,7 @@ class ServerWorkload(Workload):
             prompt=self._prompt_size(_FIRST_MESSAGE_ON_CPU if self._is_on_cpu else _FIRST_MESSAGE_ON_GPU),
             generated=self._reply_size(32 if is_short else _LONG_REPLY),
             warm_up=self._warm_up,
-            steers=not self.speculates,
+            has_real_weights=self._has_real_weights,
             speculates=self.speculates,
             text=self.prompt_text,
             is_upper_bound=self._takes_whole_text,
@@ -120,8 +124,7 @@ class ServerWorkload(Workload):
             prompt=self._most_tokens_in(recording.most_bytes),
             generated=min(longest, cap),
             warm_up=self._warm_up,
-            # What a real model replies is a part of what the user does.
-            steers=bool(self.model and self.model.weights != "trained"),
+            has_real_weights=self._has_real_weights,
             speculates=self.speculates,
             embeds=not longest,
             is_upper_bound=True,

@@ -1,5 +1,7 @@
 """The backend, model, flags and sizes that --from takes from a report, or leaves to the user."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.messages import gives, one_gives
@@ -117,8 +119,6 @@ def test_a_part_in_doubt_is_left_to_the_user(plan, commits, title, text, left, s
 @pytest.mark.parametrize(
     ("title", "text", "said"),
     [
-        ("Slow chats", "From the second message on, the cached prompt is not reused.", "a new text"),
-        ("Slower", "Only requests with a picture are slow.", "only text"),
         ("Slower", "The same binary is fast with the old NVIDIA driver.", "the same driver"),
         ("Segmentation fault while loading", "", "commits that fail"),
         ("Only nonsense comes out", "The speed is as usual.", "not judge"),
@@ -133,6 +133,34 @@ def test_a_symptom_that_no_run_can_show_is_refused(plan, commits, title, text, s
     assert refused.status == 2 and said in refused.error
     chosen = plan(report_of(text, title), "--workload", "server")
     assert one_gives(chosen.plan["notices"], ("Not used", "no run"))
+
+
+@pytest.mark.parametrize(
+    ("title", "text"),
+    [
+        ("Slow chats", "From the second message on, the cached prompt is not reused."),
+        ("The whole history is reprocessed", f"It is a long conversation.\n{TIMING.format(30000)}"),
+        ("Regenerating an answer takes much longer", ""),
+    ],
+)
+def test_a_complaint_of_later_turns_chooses_a_chat(plan, commits, title, text):
+    planned = plan(report_of(text, title))
+
+    assert planned.status == 0, planned.error
+    assert "--workload chat" in planned.command and "--prompt-tokens" not in planned.command
+    assert "a chat of 5 requests" in planned.plan["targets"][0]["workload"]
+    chosen = plan(report_of(text, title), "--workload", "server", "--prompt-tokens", "64")
+    assert "--workload chat can show that" in chosen.notices
+
+
+@pytest.mark.parametrize("text", ["Only requests with a picture are slow.", "Only tool calls are slow."])
+def test_a_complaint_of_special_requests_asks_for_a_replay(plan, commits, text):
+    refused = plan(report_of(text, "Slower"))
+
+    assert refused.status == 2 and "Give --replay FILE" in refused.error
+    Path("mine.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    given = plan(report_of(text, "Slower"), "--replay", "mine.jsonl")
+    assert "the request of mine.jsonl" in given.plan["targets"][0]["workload"]
 
 
 def test_a_form_a_log_or_an_aside_is_no_symptom(plan, commits):

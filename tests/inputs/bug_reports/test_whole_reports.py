@@ -64,7 +64,6 @@ def test_logs_give_the_ends_and_the_prompt_and_nothing_of_their_own(plan, commit
     ("text", "speeds", "said"),
     [
         ("It is a regression.", (59, 59), "b1002 is fast"),
-        ("Every follow-up message is read again.", (84, 59), "a new text"),
         ("I upgraded my driver along with it.", (84, 59), "the same driver"),
         ("It is slow at 30k context.", (84, 59), "30000 tokens"),
     ],

@@ -375,6 +375,7 @@ def _workloads(config: Config, options: Options) -> dict[str, Options]:
     for name, table in config.watch.workloads.items():
         keys = dict(table)
         keys["args"] = tuple(table.args)
+        keys["replay"] = Path(config.replays[table.replay]) if table.replay else None
         workloads[name] = replace(options, **keys)
     return workloads
 

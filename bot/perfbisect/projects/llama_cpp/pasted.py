@@ -429,7 +429,8 @@ def passing_llama_cpp_flags(
         embeds = any(_is_flag(flag, "--embedding") for flag in flags)
         passing.options["--workload"] = "embeddings" if embeds else workload
         flags = _reported_server_flags(program, flags, passing)
-    passing.table = BENCH_FLAGS if (given.workload or workload) == "bench" else SERVER_FLAGS
+    is_bench = (given.workload or workload) == "bench" and not given.replay
+    passing.table = BENCH_FLAGS if is_bench else SERVER_FLAGS
     pass_on(passing, flags, configured)
     return passing
 

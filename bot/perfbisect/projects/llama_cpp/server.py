@@ -53,6 +53,7 @@ _LOGGED_COMMIT = re.compile(r'(?:commit"?[:=]"|build(?::| =)? \d+ \(|build_info:
 _DROPPED_VARIABLES = re.compile(
     r"LLAMA_(API_KEY|ARG_(API_.*|SSL_.*|MODEL(_URL|S_.*)?|DOCKER_REPO|HF_(REPO|FILE)|N_PREDICT)|(ARG_)?LOG_.*)"
 )
+_OPEN_REPLIES_WITH_MARKERS = ("gpt-oss",)  # These are architectures.
 
 
 class LlamaServer(ServerWorkload):
@@ -131,6 +132,13 @@ class LlamaServer(ServerWorkload):
                 given.append(Flag("--pooling", ["mean"]))
                 notice += " Servers that have it get `--pooling mean`."
             notices.append(notice)
+        has_strict_template = model.weights == "twin" and model.architecture in _OPEN_REPLIES_WITH_MARKERS
+        names_a_template = any(flag.name.startswith("--chat-template") for flag in given)
+        if converses(options) and has_strict_template and not names_a_template:
+            given.append(Flag("--chat-template", ["chatml"]))
+            notices.append(
+                "`--chat-template chatml` is added, as no random reply fits the model's own template."
+            )
         trained = model.trained_context
         if 0 < trained < requests.context and not requests.is_upper_bound:
             if requests.embeds:

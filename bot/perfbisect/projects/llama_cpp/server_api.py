@@ -174,7 +174,8 @@ class LlamaApi:
     def _with_reply(self, answer: Answer, response: Response, output_sizes: Sequence[int]) -> Answer:
         events = response.events
         with_timings = [event.fields for event in events if event.fields.get("timings")]
-        if with_timings:
+        # A stream whose reply does not parse ends without its last counts.
+        if with_timings and "error" not in events[-1].fields:
             answer = self._with_counts(answer, with_timings[-1])
         else:
             answer = self._with_logged_counts(answer, output_sizes)
