@@ -333,6 +333,7 @@ class Model(ResultModel):
     generated: bool = False
     twin: bool = False  # It has random weights in another model's shape.
     size: int = 0  # In bytes.
+    architecture: str | None = None
 
 
 class SweepCell(ResultModel):
@@ -340,6 +341,7 @@ class SweepCell(ResultModel):
 
     model: str | None = None  # It is as --model takes it, or None for the run's own.
     setting: str = ""  # These are further workload arguments.
+    workload: str | None = None  # It is as --workload takes it, or None for the run's own.
     metrics: list[Change] = Field(default_factory=list)
     metric: str | None = None  # This one showed a gap, and `metrics` are those of fresh launches.
     chosen: bool = False  # The fresh launches showed it too, so the cell was bisected.

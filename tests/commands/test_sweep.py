@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ggufs
+from tests.support import chat_standin, ggufs
 from tests.support import kernels_standin as kernels
 from tests.support import llama_standin as llama
+from tests.support.serving import llama_server
 
 pytestmark = pytest.mark.usefixtures("cxx_and_make", "small_shapes")
 
@@ -94,3 +95,20 @@ def test_a_model_that_fails_is_stepped_over(history):
     ran = run("--sweep")
     assert ran.blamed == [commits]
     assert "does not run" in ran.target["sweep"]["cells"][1]["skipped"]
+
+
+@pytest.mark.slow
+def test_a_gap_that_only_a_chat_shows_is_bisected_on_the_server(repo, cli):
+    server = llama_server(chat_standin)
+    cmake = {"CMakeLists.txt": llama.cmake()["CMakeLists.txt"] + "add_subdirectory(tools/server)\n"}
+    good = repo.commit("Start", server | llama.files() | cmake)
+    slower = llama_server(chat_standin, ("GOES_ON = True", "GOES_ON = False"))["tools/server/server.py"]
+    culprit = repo.commit("Go back to a checkpoint", {"tools/server/server.py": slower})
+    ggufs.write(Path("m.gguf"))
+    Path("config.toml").write_text("[search]\nmin_effect = 0.5")  # The stand-in's short times are unsteady.
+
+    ran = cli(good, "main", "--repo", repo.path, "--json", "--sweep", "--model", "m.gguf")
+
+    [chosen] = [cell for cell in ran.target["sweep"]["cells"] if cell["chosen"]]
+    assert (ran.blamed[0], chosen["workload"], chosen["metric"]) == ([culprit], "chat", "reread_later")
+    assert "with --workload chat" in " ".join(cli("report", ran.result["run"]).out.split())

@@ -6,7 +6,7 @@ import pytest
 
 from perfbisect import github_client
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.events import Found, Progress, Speed, Started
+from perfbisect.events import Found, Progress, SmallGap, Speed, Started, Suggestion
 from perfbisect.github import posting
 from perfbisect.github.issues import marker
 from perfbisect.github.posting import LiveComment, connect_issue, post_result
@@ -62,6 +62,17 @@ def test_a_confirmed_commit_is_posted_at_once_and_as_text(github):
     live(Found("local", "b7", "Ping @everyone <b>", [Speed("tg32", "t/s", 100, 80)]))
     until(lambda: "Confirmed" in github.bodies()[0])
     assert "`b7` `Ping @everyone <b>`, `tg32 100 → 80 t/s (-20.0%)`" in github.bodies()[0]
+    live.finish(RESULT)
+
+
+def test_a_small_gap_is_posted_at_once_and_as_text(github):
+    live = LiveComment(connect_issue(ISSUE))
+    live(STARTED)
+    advice = [Suggestion("Use `--workload chat` or ", "perfbisect @all", ".")]
+    live(SmallGap("local", "slower", [Speed("@tg32", "t/s", 100, 99)], advice))
+    until(lambda: "Small gap" in github.bodies()[0])
+    assert "`@tg32 100 → 99 t/s (-1.0%)`" in github.bodies()[0]
+    assert "\n- Use `--workload chat` or `perfbisect @all`.\n" in github.bodies()[0]
     live.finish(RESULT)
 
 

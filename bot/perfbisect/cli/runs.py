@@ -23,7 +23,7 @@ from perfbisect.quantities import plural
 from perfbisect.report.answer import steps_across, upstream_steps
 from perfbisect.report.document import MAX_NAME, one_line
 from perfbisect.report.files import read_result
-from perfbisect.report.phrases import CommitNames, figure, has_moved, percent, unit_of
+from perfbisect.report.phrases import CommitNames, figure, has_moved, size_of, unit_of
 from perfbisect.result import Change, Finding, Model, Result, magnitude
 from perfbisect.system.home import run_folder
 from perfbisect.system.secrets import hide_within, note_secrets
@@ -353,9 +353,9 @@ def _change_rows(changes: list[TargetChange], *, with_target: bool) -> Iterator[
 def _change_text(change: TargetChange, *, with_target: bool) -> str:
     text = f"{change.metric} {figure(change.before)} → {figure(change.after)}{unit_of(change)}"
     if change.clear:
-        text += f" ({percent(change.change)})"
+        text += f" ({size_of(change)})"
     else:
-        text += f" ({percent(change.change)}, no clear change)"
+        text += f" ({size_of(change)}, no clear change)"
     if change.before_target:
         text += f" on {change.target} against {change.before_target}"
     elif with_target:

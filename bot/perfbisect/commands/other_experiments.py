@@ -4,13 +4,12 @@ import shlex
 from collections.abc import Iterator
 
 from perfbisect.events import Suggestion
+from perfbisect.models.generated import CONVERSATION_FAMILIES
 from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import facts_of
 from perfbisect.result import Result, TargetResult
 
 _WIDE_GAP = 0.1  # A gap the other way that is this wide is worth telling before it is clear of the noise.
-# A recurrent architecture and one with a sliding window. Many slowdowns show only in those.
-_EXAMPLE_FAMILIES = ("qwen3next", "gemma3")
 
 
 def other_experiments(result: Result, target: TargetResult) -> Iterator[Suggestion]:
@@ -59,8 +58,7 @@ def _other_models(target: TargetResult) -> Iterator[Suggestion]:
             "Give the model that showed the change with `--model`, and its flags after `--`. "
             "`--model twin:MODEL` needs only its header."
         )
-    name = model.name.lower().replace("-", "")
-    example = next((family for family in _EXAMPLE_FAMILIES if family not in name), "FAMILY")
+    example = next(family for family in CONVERSATION_FAMILIES if family != model.architecture)
     yield Suggestion(
         "If it showed with another architecture, `--model generated:FAMILY` runs that with no download, "
         f"such as `generated:{example}`."

@@ -132,7 +132,7 @@ def _plan_target(request: Request, commits: CommitRange, checked: Checked, journ
 
     sweep_cells = 0
     if request.options.sweep:
-        _as_given, *groups = cell_groups(benchmark, commits)
+        _as_given, *groups = cell_groups(benchmark, commits, with_chat=True)
         sweep_cells = sum(map(len, groups))
     return TargetPlan(
         **dict(forecast),

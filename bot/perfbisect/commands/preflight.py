@@ -13,14 +13,14 @@ from perfbisect.commands.unseen import notices_of_unseen, unseen_commits
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import Target, resolve_targets
 from perfbisect.models.choice import ModelChoice, TargetMemory, check_memory, choose_model
-from perfbisect.models.generated import plainer_model
+from perfbisect.models.generated import CONVERSATION_FAMILIES, GENERATED, plainer_model
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.projects.kinds import named_backend, read_command
 from perfbisect.projects.names import built_in_titles
 from perfbisect.quantities import format_size
 from perfbisect.request import Request
 from perfbisect.system import host
-from perfbisect.workloads.workload import Workload
+from perfbisect.workloads.workload import Workload, converses
 
 # The parent is nearly free to build, and many reports name the first bad commit. Later distances only double,
 # since a longer stride may land before an earlier speed-up, and so miss the fast commits.
@@ -248,7 +248,10 @@ def room_on(target: Target) -> TargetMemory:
 def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -> ModelChoice:
     """Return the benchmark's model, with its notices. Raise `BadInput` unless both ends can load it."""
     room = room_on(benchmark.target)
-    choice = choose_model(benchmark.options.model, request.config.models, benchmark.options.layers, room)
+    source = benchmark.options.model
+    if not source and converses(benchmark.options):
+        source = next(iter(models_for_a_conversation(commits)), None)
+    choice = choose_model(source, request.config.models, benchmark.options.layers, room)
     _refuse_unknown_model(choice, request, commits)
     notices = [*choice.notices, *check_memory(choice, room, benchmark.placement)]
     if choice.weights != "trained":
@@ -262,6 +265,18 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
             f"To keep {choice.name} for later runs, raise cache.max_size from {format_size(max_size)}."
         )
     return replace(choice, notices=notices)
+
+
+def models_for_a_conversation(commits: CommitRange) -> list[str]:
+    """Return the generated models that suit a conversation and that both ends can load, the best first."""
+    models = []
+    for family in CONVERSATION_FAMILIES:
+        choice = choose_model(GENERATED + family, {}, None, TargetMemory(False, 0))
+        lacked_by = commits.project.lacked_by
+        assert choice.header and lacked_by
+        if not any(lacked_by(commits.repository, end, choice.header) for end in (commits.good, commits.bad)):
+            models.append(GENERATED + family)
+    return models
 
 
 def _refuse_unknown_model(choice: ModelChoice, request: Request, commits: CommitRange) -> None:

@@ -141,6 +141,7 @@ def model_record(model: ModelFile) -> Model:
         generated=model.weights in ("generated", "default"),
         twin=model.weights == "twin",
         size=model.size,
+        architecture=model.architecture or None,
     )
 
 

@@ -8,10 +8,9 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
-from perfbisect.commands.preflight import checked_model
+from perfbisect.commands.preflight import checked_model, models_for_a_conversation
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import speeds_in
 from perfbisect.commands.unseen import models_for, unseen_commits
@@ -19,12 +18,13 @@ from perfbisect.errors import BadInput, MachineFailure, OutOfBudget
 from perfbisect.events import Task
 from perfbisect.lab.runner import Runner
 from perfbisect.models.choice import canonical_source
+from perfbisect.options import WorkloadOptions
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Sweep, SweepCell, TargetResult
 from perfbisect.search.compare import look_for_gap
 from perfbisect.search.outcome import EndFailed, Goal
 from perfbisect.search.safeguards import WIDE_GAP
-from perfbisect.workloads.workload import Workload
+from perfbisect.workloads.workload import Workload, converses
 
 # There is one of each shape in the most reported quantisation, then one for each other family of kernels.
 _SHAPES = tuple(f"generated:{shape}-q4_k_m" for shape in ("dense", "moe", "hybrid"))
@@ -42,25 +42,30 @@ _LATE_FOR_A_CELL = 0.25
 class Cell(NamedTuple):
     model: str | None  # None stands for the run's own.
     args: tuple[str, ...] = ()
+    workload: str | None = None  # So does this.
 
     @property
     def title(self) -> str:
         model = (self.model or "").removeprefix("generated:")
-        return " ".join([model, *self.args]).strip() or "as given"
+        return " ".join(filter(None, [model, self.workload, *self.args])) or "as given"
+
+    def as_tried(self) -> SweepCell:
+        return SweepCell(model=self.model, setting=shlex.join(self.args), workload=self.workload)
 
 
 AS_GIVEN = Cell(None)
 
 
-def cell_groups(workload: Workload, commits: CommitRange) -> list[list[Cell]]:
+def cell_groups(workload: Workload, commits: CommitRange, *, with_chat: bool = False) -> list[list[Cell]]:
     """Return the cells of a bisect or a check, in the order in which they are tried.
 
     The cells of one group are compared with each other. A model that the user has named stays.
     """
     variations = workload.variations([commits.good, commits.bad])
     settings = [each.args for each in variations]
+    chats = _chat_cells(workload, commits) if with_chat else []
     if workload.options.model:
-        groups = [[AS_GIVEN], [Cell(None, args) for args in settings]]
+        groups = [[AS_GIVEN], chats, [Cell(None, args) for args in settings]]
     else:
         weight_settings = [each.args for each in variations if each.concerns_weights]
         architecture = workload.model.architecture if workload.model else ""
@@ -70,11 +75,36 @@ def cell_groups(workload: Workload, commits: CommitRange) -> list[list[Cell]]:
             [AS_GIVEN],
             [Cell(model) for model in changed],
             [Cell(model) for model in (*_SHAPES, *_QUANTS) if model not in changed],
+            chats,
             [Cell(_SHAPES[0], args) for args in settings],
             [Cell(model, args) for model in _SHAPES[1:] for args in settings],
             [Cell(model, args) for model in _QUANTS for args in weight_settings],
         ]
     return [group for group in groups if group]
+
+
+def _chat_cells(workload: Workload, commits: CommitRange) -> list[Cell]:
+    """Return the cells that hold a conversation with a model that suits one, if the options leave room."""
+    options = workload.options
+    models: Sequence[str | None] = [None]
+    if not options.model:
+        models = [canonical_source(model) for model in models_for_a_conversation(commits)] or models
+    if converses(options):
+        return [Cell(model) for model in models[1:]]  # The first is the run's own.
+    if options.metric or options.concurrency or options.workload in ("bench", "embeddings"):
+        return []
+    chat = _with_options(workload, commits, replace(options, workload="chat"))
+    try:
+        chat.check((commits.good, commits.bad))
+    except BadInput:
+        return []  # There is no server, or the user's flags are not the server's.
+    return [Cell(model, workload="chat") for model in models]
+
+
+def _with_options(workload: Workload, commits: CommitRange, options: WorkloadOptions) -> Workload:
+    """Return the workload that these options choose, which may be of another program."""
+    kind = commits.project.benchmark(options)
+    return kind(workload.repository, workload.target, workload.config, options, workload.model)
 
 
 class CellSweep(ABC):
@@ -85,6 +115,7 @@ class CellSweep(ABC):
         self.given_runner = runner
         self.commits = commits
         self.ends = (commits.good, commits.bad)
+        self._families: dict[type[Workload], Runner] = {}
 
     @abstractmethod
     def measure(self, cell: Cell, runner: Runner) -> None:
@@ -116,17 +147,21 @@ class CellSweep(ABC):
 
     def runner_for(self, cell: Cell) -> Runner:
         """Return a runner that shares its builds with the other cells. Raises `BadInput` if it cannot run."""
-        return self._family.varied(self.workload_for(cell, self.commits))
+        workload = self.workload_for(cell, self.commits)
+        return self._family_of(workload).varied(workload)
 
     def workload_for(self, cell: Cell, commits: CommitRange, metric: str | None = None) -> Workload:
         """Return the workload of a cell, with its model. Raises `BadInput` if an end cannot run it."""
         given = self.given_runner.workload
         options = replace(
-            given.options, model=cell.model or given.options.model, args=(*given.options.args, *cell.args)
+            given.options,
+            model=cell.model or given.options.model,
+            workload=cell.workload or given.options.workload,
+            args=(*given.options.args, *cell.args),
         )
         if metric and options.metric:
             options = replace(options, metric=metric)
-        workload = replace(given, options=options)
+        workload = _with_options(given, commits, options)
         workload.check((commits.good, commits.bad))
         if not cell.model:
             return workload
@@ -140,16 +175,22 @@ class CellSweep(ABC):
         self.given_runner.progress.begin(task, detail)
         self.given_runner.progress.speeds = ()
 
-    @cached_property
-    def _family(self) -> Runner:
-        return self.given_runner.for_sweep()
+    def _family_of(self, workload: Workload) -> Runner:
+        """Return the runner whose builds all cells of this workload's program share."""
+        if type(workload) not in self._families:
+            runner = self.given_runner
+            if type(workload) is not type(runner.workload):
+                runner = self.run.runner(self.commits.project, workload, runner.progress)
+            self._families[type(workload)] = runner.for_sweep()
+        return self._families[type(workload)]
 
     def _rehearse(self, runners: dict[Cell, Runner]) -> None:
         """Give lean builds the kernels of all these cells at once, unless an earlier command has."""
 
         def rehearse() -> str:
             trees = {self.run.patches.tree(end): end for end in self.ends}
-            self._family.rehearse(list(runners.values()), trees)
+            variations = list(runners.values())
+            self._family_of(variations[0].workload).rehearse(variations, trees)
             return "done"
 
         self.run.lab(self.given_runner, self.commits, ["sweep", list(runners)]).remember(
@@ -171,7 +212,7 @@ class Sweeper(CellSweep):
     def __init__(self, run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> None:
         super().__init__(run, runner, commits)
         self._goal = goal
-        self._groups = cell_groups(runner.workload, commits)
+        self._groups = cell_groups(runner.workload, commits, with_chat=True)
         self._tried: dict[Cell, SweepCell] = {}
         self._unconfirmed: dict[Cell, tuple[_Gap, Runner]] = {}
         self._seconds_at_start = run.budget.seconds_left
@@ -196,8 +237,9 @@ class Sweeper(CellSweep):
         chosen = swept.chosen
         if not chosen or _is_as_given(chosen):
             return self.given_runner, self._goal
-        cell = Cell(chosen.model, tuple(shlex.split(chosen.setting)))
-        runner = self._family.varied(self.workload_for(cell, self.commits, chosen.metric))
+        cell = Cell(chosen.model, tuple(shlex.split(chosen.setting)), chosen.workload)
+        workload = self.workload_for(cell, self.commits, chosen.metric)
+        runner = self._family_of(workload).varied(workload)
         self.run.adopt(runner)
         return runner, replace(self._goal, metric=chosen.metric)
 
@@ -209,7 +251,8 @@ class Sweeper(CellSweep):
             self._unconfirmed[cell] = (gap, runner)
 
     def leave_out(self, cell: Cell, error: BadInput | MachineFailure) -> None:
-        self._tried[cell] = SweepCell(model=cell.model, setting=shlex.join(cell.args), skipped=str(error))
+        self._tried[cell] = cell.as_tried()
+        self._tried[cell].skipped = str(error)
 
     def is_done_after(self, group: Sequence[Cell]) -> bool:
         # What the user asked about comes before a wider gap elsewhere.
@@ -261,7 +304,7 @@ class Sweeper(CellSweep):
         self.show(Task.SWEEP, cell.title)
         required = self.ends if cell == AS_GIVEN else ()
         lab = self.run.lab(runner, self.commits, ["sweep", topic], required)
-        tried = SweepCell(model=cell.model, setting=shlex.join(cell.args))
+        tried = cell.as_tried()
         try:
             comparison = look_for_gap(lab, self.ends, self._goal, most_rounds, is_sought)
         except EndFailed as failure:
@@ -281,4 +324,4 @@ def sweep_on_scale(swept: Sweep, found: TargetResult, commits: CommitRange) -> S
 
 
 def _is_as_given(cell: SweepCell) -> bool:
-    return not cell.model and not cell.setting
+    return not (cell.model or cell.setting or cell.workload)

@@ -5,11 +5,12 @@ from contextlib import suppress
 
 from perfbisect.config import TOKENS, read_token
 from perfbisect.errors import BadInput, PerfbisectError
-from perfbisect.events import Event, Found, Progress, Started, Withdrawn
+from perfbisect.events import Event, Found, Progress, SmallGap, Started, Withdrawn
 from perfbisect.github.issues import IssueThread, parse_issue
 from perfbisect.github_client import ApiError, GitHubClient
 from perfbisect.quantities import format_forecast
-from perfbisect.report.markdown import cell, code, fence, render_markdown
+from perfbisect.report.advice import small_gap_line, suggestion_line
+from perfbisect.report.markdown import cell, code, fence, render_line, render_markdown
 from perfbisect.report.phrases import speeds_text
 from perfbisect.result import Result
 from perfbisect.system.secrets import hide, hide_within
@@ -59,6 +60,7 @@ class LiveComment:
         self._started: Started | None = None
         self._progress: dict[str, Progress] = {}
         self._found: dict[tuple[str, str], Found] = {}
+        self._small_gaps: dict[str, SmallGap] = {}
         self._editor: threading.Thread | None = None
         self._wake_editor = threading.Event()
         self._is_over = False
@@ -70,11 +72,16 @@ class LiveComment:
                     # The run has begun anew under another id, which gets a comment of its own.
                     self.abort(f"Its stored launches no longer hold, so run {event.run} measures anew.")
                     self._found.clear()
+                    self._small_gaps.clear()
                 self._start(event)
             case Progress():
                 self._progress[event.target] = event
             case Found():
                 self._found[event.target, event.name] = event
+                self._small_gaps.pop(event.target, None)
+                self._wake_editor.set()
+            case SmallGap():
+                self._small_gaps[event.target] = event
                 self._wake_editor.set()
             case Withdrawn():
                 self._found.pop((event.target, event.name), None)
@@ -139,6 +146,8 @@ class LiveComment:
             lines.append(f"{heading}:")
             lines += map(_confirmed_item, confirmed)
             lines.append("")
+        for gap in list(self._small_gaps.values()):
+            lines += _small_gap_lines(gap)
         lines.append("| Target | Step | Range left | Builds | Launches | Time left |")
         lines.append("|---|---|---|--:|--:|--:|")
         for target in started.targets:
@@ -157,6 +166,12 @@ def _range_text(started: Started) -> str:
 def _confirmed_item(found: Found) -> str:
     speeds = hide(speeds_text(found.speeds, with_change=True))
     return f"- On {code(found.target)}: {code(found.name)} {code(found.subject)}, {code(speeds)}"
+
+
+def _small_gap_lines(gap: SmallGap) -> list[str]:
+    heading = f"**Small gap** on {code(gap.target)}. {render_line(small_gap_line(gap))}"
+    items = [f"- {render_line(suggestion_line(suggestion))}" for suggestion in gap.suggestions]
+    return [heading, *items, ""]
 
 
 def _progress_row(target: str, progress: Progress | None) -> str:

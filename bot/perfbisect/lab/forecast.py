@@ -33,6 +33,8 @@ def work_of(workload: Workload, commit: str) -> Work:
     shape = [options.workload, options.concurrency, options.request, workload.prompt_text]
     if any(shape):
         parts.append(shape)
+    if workload.replayed:
+        parts.append(workload.replayed)
     command = digest(*parts)
     return Work(command, workload.tokens(commit), workload.model.size if workload.model else 0)
 

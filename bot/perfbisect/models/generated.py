@@ -13,6 +13,9 @@ from perfbisect.models.vocabulary import WORDS as WORDS
 from perfbisect.models.vocabulary import tokenizer_keys
 
 GENERATED = "generated:"
+# One is recurrent, and one has a sliding window. Most slowdowns of a later turn show only with such a cache,
+# which cannot be cut back.
+CONVERSATION_FAMILIES = ("qwen3next", "gemma3")
 _DEFAULT_TITLE = "perfbisect random weights"
 _DEFAULT_SIZES = {"head_size": 64, "context": 32768}
 _DEFAULT_QUANT = QUANTS["q4_0"]._replace(output="Q4_0")

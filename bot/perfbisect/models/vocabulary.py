@@ -78,6 +78,8 @@ def tokenizer_keys(size: int, *, with_chat_template: bool) -> dict[str, HeaderVa
     if with_chat_template:
         template = Path(__file__).with_name("chat_template.jinja").read_text(encoding="utf-8")
         keys["tokenizer.ggml.eos_token_id"] = HeaderValue.of(tokens.index(_END_OF_TURN))
+        # With a space after each marker, a server's grammar for tool calls would refuse its own prompt.
+        keys["tokenizer.ggml.add_space_prefix"] = HeaderValue.of(False)
         keys["tokenizer.chat_template"] = HeaderValue.of(template.strip())
         keys[DRAWS_WORDS_KEY] = HeaderValue.of(True)
     return keys

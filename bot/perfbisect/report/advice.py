@@ -57,6 +57,7 @@ _PORTABLE_OPTIONS = {
     "--prompt-tokens",
     "--gen-tokens",
     "--prompt-file",
+    "--replay",
     "--concurrency",
     "--metric",
     "--find",

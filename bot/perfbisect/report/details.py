@@ -19,6 +19,7 @@ from perfbisect.report.document import (
     in_brackets,
     literal,
     one_line,
+    safe_label,
     series,
 )
 from perfbisect.report.phrases import (
@@ -127,7 +128,9 @@ def _model_phrase(target: TargetResult, model: Model) -> TextLine:
     swept = dict.fromkeys(change.model for change in target.metrics if change.model)
     if len(swept) > 1:
         return [f"{len(swept)} models: ", series(map(literal, swept), most=3)]
-    facts = [format_size(model.size)] if model.size else []
+    facts = [f"architecture {safe_label(model.architecture)}"] if model.architecture else []
+    if model.size:
+        facts.append(format_size(model.size))
     kind = "the model "
     if model.twin:
         kind = "a twin, "
@@ -165,6 +168,8 @@ def options_of_cell(cell: SweepCell) -> str:
     options = []
     if cell.model:
         options.append(f"--model {cell.model}")
+    if cell.workload:
+        options.append(f"--workload {cell.workload}")
     if cell.setting:
         options.append(f"-- {cell.setting}")
     return " ".join(options)
@@ -237,7 +242,8 @@ def _sweep_row(cell: SweepCell, result: Result) -> list[TextLine]:
     else:
         outcome = "no clear change"
     shown = _marked_changes(moved or largest_first(cell.metrics)[:1], result, most=2)
-    return [literal_or_as_given(cell.model), literal_or_as_given(cell.setting), shown, outcome]
+    setting = f"--workload {cell.workload}" if cell.workload else cell.setting
+    return [literal_or_as_given(cell.model), literal_or_as_given(setting), shown, outcome]
 
 
 def _cheaper_row(tried: CheaperTry, result: Result) -> list[TextLine]:

@@ -24,8 +24,6 @@ _BYTES_A_TOKEN = 2  # A trained tokenizer makes tokens of at least this size fro
 _ONLY_THE_PROMPT = ("--gen-tokens", "0")
 _WORTH_SAVING = 0.25  # This is a share of a launch.
 _FIELDS_OF_A_CONVERSATION = ("messages", "prompt", "stream", "quiet", *LIMIT_FIELDS)
-# Most slowdowns of a later turn show only with a cache that cannot be cut back, as these families have.
-_MODELS_FOR_A_CONVERSATION = ("generated:qwen3next", "generated:gemma3")
 
 
 class ServerWorkload(Workload):
@@ -55,10 +53,6 @@ class ServerWorkload(Workload):
     @property
     def timing(self) -> Timing:
         return Timing(Clock.OURS)
-
-    @property
-    def default_models(self) -> Sequence[str]:
-        return _MODELS_FOR_A_CONVERSATION if converses(self.options) else ()
 
     @property
     def replayed(self) -> str:

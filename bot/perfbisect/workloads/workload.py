@@ -221,11 +221,6 @@ class Workload(ABC):
         return ""
 
     @property
-    def default_models(self) -> Sequence[str]:
-        """Return the models that suit it better than the usual default, the best first."""
-        return ()
-
-    @property
     def request_fields(self) -> Mapping[str, object]:
         """Return the fields that --request adds to each request to a server."""
         return self.config.requests.get(self.options.request or "", {})
