@@ -83,7 +83,7 @@ def test_of_many_only_the_first_are_named(repo, cli, good):
     for version in range(2, 10):
         repo.commit("Tune " * 50, builder("qwen35", "qwen35", version))
     *first, rest = named(cli, good)
-    assert len(first) == 5 and all(len(notice) < 200 for notice in first)
+    assert len(first) == 5 and all(len(notice) < 220 for notice in first)
     assert "3 further commits" in rest and "generated:qwen35" in rest
 
 

@@ -169,7 +169,7 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Che
             benchmark, unsuited = benchmark.suited_to(model)
             of_model = [*unsuited, *model.notices]
             if not request.looks_back:  # Otherwise the range is not known yet.
-                unseen = unseen_commits(commits, model.architecture, target.backend)
+                unseen = unseen_commits(commits, model.architecture)
                 of_model += notices_of_unseen(unseen, model.architecture)
         notices += [*check_ends(benchmark, request, commits), *_other_backend(target, request), *of_model]
         checked.append(Checked(benchmark, model))

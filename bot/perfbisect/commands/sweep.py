@@ -69,7 +69,7 @@ def cell_groups(workload: Workload, commits: CommitRange, *, with_chat: bool = F
     else:
         weight_settings = [each.args for each in variations if each.concerns_weights]
         architecture = workload.model.architecture if workload.model else ""
-        unseen = unseen_commits(commits, architecture, workload.target.backend)
+        unseen = unseen_commits(commits, architecture)
         changed = [canonical_source(model) for model in models_for(unseen)]
         groups = [
             [AS_GIVEN],

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from perfbisect.models.families import family_called
 from perfbisect.models.generated import GENERATED, generated_header
-from perfbisect.options import Backend
-from perfbisect.projects.commit_range import CommitRange, path_matters
+from perfbisect.projects.commit_range import CommitRange, matters_anywhere
 from perfbisect.projects.project import ArchitectureChange
 from perfbisect.quantities import plural
 
 _MOST_NAMED = 5
 _MOST_ARCHITECTURES = 3
-_LONGEST_SUBJECT = 60
+_LONGEST_SUBJECT = 72
 
 
 class Unseen(NamedTuple):
@@ -21,14 +20,12 @@ class Unseen(NamedTuple):
     model: str | None  # This --model runs it. It is None unless both ends can load a generated one that does.
 
 
-def unseen_commits(commits: CommitRange, architecture: str, backend: Backend) -> list[Unseen]:
+def unseen_commits(commits: CommitRange, architecture: str) -> list[Unseen]:
     """Return the commits that a model of this architecture never runs, first those that a family does."""
     find_changes = commits.project.architecture_changes
     if not (find_changes and architecture):
         return []
-    changes = find_changes(
-        commits.repository, commits.good, commits.bad, partial(path_matters, backend=backend)
-    )
+    changes = find_changes(commits.repository, commits.good, commits.bad, matters_anywhere)
     changes = [change for change in changes if architecture not in change.architectures]
     model_of = cache(partial(_generated_model, commits))
     counts = Counter(name for change in changes for name in change.architectures)

@@ -176,12 +176,16 @@ def could_matter(repository: Repository, commits: Sequence[str], backend: Backen
     This goes by their files' names alone. Where in doubt, a commit could.
     """
     changes = changes_along(repository, commits)
-    return [commit for commit, paths in changes.items() if any(path_matters(path, backend) for path in paths)]
+    return [commit for commit, paths in changes.items() if any(_matters(path, backend) for path in paths)]
 
 
-def path_matters(path: str, backend: Backend) -> bool:
-    """Tell whether a change of this file could change a launch on this backend."""
-    if _NEVER_MATTERS.fullmatch(path):
+def matters_anywhere(path: str) -> bool:
+    """Tell whether a change of this file could change a launch on any backend."""
+    return not _NEVER_MATTERS.fullmatch(path)
+
+
+def _matters(path: str, backend: Backend) -> bool:
+    if not matters_anywhere(path):
         return False
     found = _BACKEND_FILE.search(path)
     # HIP compiles CUDA's files.
