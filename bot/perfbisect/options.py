@@ -128,7 +128,7 @@ class WorkloadOptions:
 
     model: str | None = _option(
         _WHAT_COMMENTS_CHOOSE | {"clean"},
-        "a GGUF path, a name under [models], hf:OWNER/REPO:QUANT, generated:SHAPE-QUANT, "
+        "a GGUF path, a name under [models], hf:OWNER/REPO:QUANT, generated:FAMILY[-QUANT], "
         "or twin:MODEL for random weights in its shape; default: generated",
         "MODEL",
     )

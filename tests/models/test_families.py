@@ -12,8 +12,9 @@ import requests
 
 from perfbisect.models.choice import TargetMemory, choose_model
 from perfbisect.models.families import families
-from perfbisect.models.generated import WORDS, lookalike
+from perfbisect.models.generated import lookalike
 from perfbisect.models.tensor_types import TYPES
+from perfbisect.models.vocabulary import WORDS
 from tests.support.llama_history import Planned, releases
 from tests.support.messages import gives, one_gives
 

@@ -11,8 +11,8 @@ import pytest
 
 from perfbisect.errors import BadInput
 from perfbisect.models.choice import TargetMemory, choose_model
-from perfbisect.models.generated import WORDS
 from perfbisect.models.storage import resolve_model
+from perfbisect.models.vocabulary import WORDS
 from perfbisect.system.home import home
 from tests.support import ggufs
 

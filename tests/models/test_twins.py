@@ -12,9 +12,9 @@ import gguf
 import numpy as np
 import pytest
 
-from perfbisect.models.generated import WORDS
 from perfbisect.models.header import Header, HeaderValue, Tensor
 from perfbisect.models.tensor_types import TYPE_NUMBERS, TYPES
+from perfbisect.models.vocabulary import WORDS
 from perfbisect.models.weights import RandomWeights
 from tests.support import ggufs
 from tests.support.ggufs import DENSE

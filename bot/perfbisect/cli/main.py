@@ -267,7 +267,7 @@ _COMMANDS = {
     "model": _Command(
         _model,
         "MODEL",
-        "MODEL is twin:MODEL or generated:SHAPE-QUANT; with --header, any that --model takes.",
+        "MODEL is twin:MODEL or generated:FAMILY[-QUANT]; with --header, any that --model takes.",
     ),
     "record": _Command(
         _record,

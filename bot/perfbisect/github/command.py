@@ -33,7 +33,7 @@ USAGE = """\
 Options: --metric NAME, --find slower|faster, --workload bench|server|chat|embeddings|ops, --replay NAME,
 --prompt-tokens N, --gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh,
 --explain, --sweep, --first, --full-launches
-Models: NAME, twin:NAME, or generated:SHAPE-QUANT, such as generated:moe-q4_k_m"""
+Models: NAME, twin:NAME, or generated:FAMILY[-QUANT], such as generated:moe-q4_k_m"""
 
 _MAX_COMMENT = 20_000
 _MAX_COMMAND = 1000

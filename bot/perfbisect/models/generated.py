@@ -9,7 +9,6 @@ from perfbisect.models.families import Family, families, family_called, family_o
 from perfbisect.models.file_names import has_experts, quantisations_in
 from perfbisect.models.header import WEIGHTS_KEY, Header, HeaderValue, Tensor
 from perfbisect.models.quants import QUANT_ALIASES, QUANTS, Quant, nearest_quant
-from perfbisect.models.vocabulary import WORDS as WORDS
 from perfbisect.models.vocabulary import tokenizer_keys
 
 GENERATED = "generated:"

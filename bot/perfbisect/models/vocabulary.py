@@ -8,8 +8,8 @@ from string import ascii_lowercase
 
 from perfbisect.models.header import HeaderValue
 
-# This key says that the weights draw only tokens of a space and letters. No two of those ever join, so a
-# reply that is sent back as text has the tokens that were generated, as a trained model's mostly has.
+# This key says that the weights draw only tokens of a space and letters. So no sampler draws a marker,
+# which would end a reply or start a tool call.
 DRAWS_WORDS_KEY = "perfbisect.draws_words"
 
 _SPACE = "▁"

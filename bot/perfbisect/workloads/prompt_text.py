@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Callable
 
-from perfbisect.models.generated import WORDS
+from perfbisect.models.vocabulary import WORDS
 
 # This counts the tokens of a text with the server's own tokenizer.
 Count = Callable[[str], int]
