@@ -47,6 +47,12 @@ from perfbisect.result import (
     with_upstream,
 )
 
+# These explain a conversation's metrics. Each is given if its key is among them.
+_MEANINGS = {
+    "ttft_first": "`ttft_` is the time to the first token.",
+    "reread_later": "`reread_` counts the prompt tokens that the server read again.",
+    "ttft_redone": "A `redone` request regenerates or edits a turn.",
+}
 _MAX_MACHINES = 8
 _MAX_SWEEP_CELLS = 80
 _MAX_OLDER_COMMITS = 40
@@ -99,6 +105,10 @@ def measured_on(targets: Sequence[TargetResult], *, name_targets: bool) -> Itera
     if clauses:
         verb = "Tried " if all(target.verdict == "error" for target in targets) else "Measured "
         yield Paragraph([verb, series(clauses, "; " if name_targets else ", "), "."])
+    metrics = {change.metric for target in targets if target.model for change in target.metrics}
+    meanings = [meaning for metric, meaning in _MEANINGS.items() if metric in metrics]
+    if meanings:
+        yield Paragraph(" ".join(meanings))
 
 
 def _each_once(named_lines: Sequence[tuple[TextLine, str]], *, name_targets: bool) -> TextLine:

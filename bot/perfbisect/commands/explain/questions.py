@@ -24,6 +24,7 @@ from perfbisect.git.trees import reverted
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Check, Doubt, Explanation, Remedy, TargetResult, holders_of_shared
+from perfbisect.workloads.workload import converses
 
 _ROUNDS_FOR_RESOURCES = 3  # Memory hardly varies between launches.
 _MOST_OF_A_STEP = 0.5
@@ -147,6 +148,8 @@ def _add_lines(run: Run, culprit: Culprit, explanation: Explanation) -> None:
 def note_changed_benchmark(culprit: Culprit) -> None:
     """Add a note if the culprit changes the benchmark, and not only what the benchmark measures."""
     workload = culprit.runner.workload
+    if converses(workload.options) and not all(finding.is_count for finding in culprit.findings):
+        return  # The server is what a conversation measures, and a time by our own clock has moved.
     command = workload.config.workload.command
     named = _paths_named_in(command, workload.options.args) if command else []
     for path in culprit.commits.repository.changed(culprit.parent, culprit.sha):
