@@ -72,7 +72,7 @@ def test_a_gap_within_the_leeway_is_no_gap(toy, cli):
 
     assert bisected.target["verdict"] == "not_reproduced" and sorted(toy.noted("built")) == [0, 2]
     assert checked.status == 0 and checked.out.startswith("No slowdown:")
-    assert compared.out.startswith("No clear difference") and "harmless" in compared.out
+    assert compared.out.startswith("No clear difference") and "within leeway" in compared.out
 
 
 def test_a_check_fails_in_ten_launches_and_repeats_no_round_for_a_counter(toy, cli, monkeypatch):

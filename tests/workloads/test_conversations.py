@@ -116,6 +116,7 @@ def test_accepted_drafts_are_compared(repo, run, tmp_path):
     assert measured["drafts_accepted"] == pytest.approx((80, 25), abs=0.5)
 
 
+@pytest.mark.slow
 def test_other_words_are_not_blamed_for_a_few_drafts_fewer(repo, run, tmp_path):
     ends = two_servers(repo, ("ACCEPTS = 0.8", "ACCEPTS = 0.75"))
     model = llama_standin.model(tmp_path)
@@ -143,16 +144,27 @@ def test_a_replay_sends_the_users_requests_with_this_servers_replies(repo, run, 
     assert "--jinja" in ran.target["workload"]
 
 
-def test_a_reply_that_cannot_come_back_whole_blames_no_commit(repo, run, received):
-    # With a grammar the words are the model's own. These differ by chance in whether they come back whole.
+@pytest.mark.slow
+def test_a_real_models_reply_that_does_not_come_back_whole_blames_no_commit(repo, run, received, tmp_path):
     whole_by_chance = repo.commit("Start", llama_server(chat_standin, ("or [ODD_TOKEN]", "or [ord('x')]")))
     other_words = repo.commit("Round otherwise", llama_server(chat_standin))
-    replay = replay_of(FIRST, SECOND, grammar="root ::= [a-z]+", max_tokens=40)
+    replay = (*replay_of(FIRST, SECOND, max_tokens=40), "--model", llama_standin.model(tmp_path))
 
     ran = run(whole_by_chance, other_words, *replay, "--metric", "reread_later", config="")
 
     assert (ran.status, ran.target["verdict"]) == (1, "not_reproduced"), ran.err
     assert all("logit_bias" not in request for request in received(2))
+
+
+def test_a_reply_that_a_grammar_shapes_hides_no_step_in_another_turn(repo, run):
+    ends = two_servers(repo, GOES_BACK)
+    bodies = [{"messages": FIRST, "grammar": "root ::= [a-z]+"}, {"messages": SECOND}, {"messages": THIRD}]
+    Path("mine.json").write_text(json.dumps(bodies))
+
+    ran = run("compare", *ends, "--replay", "mine.json", "--gen-tokens", "30")
+
+    [change] = [change for change in ran.target["metrics"] if change["metric"] == "reread_later"]
+    assert (change["before"], change["after"], change["leeway"]) == pytest.approx((2, 32, 8))
 
 
 def test_a_changed_replay_file_is_measured_anew(repo, run):

@@ -335,7 +335,7 @@ def _outcome(change: Change, result: Result) -> str:
     if change.is_exact and change.before == change.after:
         return "the same"
     if change.leeway and not change.is_large(result.min_effect):
-        return "harmless"
+        return "within leeway"
     low, high = change.interval
     low -= change.relative_leeway
     high += change.relative_leeway

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,6 +25,15 @@ _HARMLESS_TOKENS = 4
 # Drafts are accepted and rejected in runs, so about so many make one independent trial.
 _DRAFTS_IN_A_RUN = 4
 _STANDARD_ERRORS = 3  # That is two of the difference between two builds.
+
+
+class _Fate(Enum):
+    """Whether a reply that is sent back has the tokens that were generated."""
+
+    WHOLE = auto()
+    ALWAYS_LOST = auto()  # A grammar lets random weights spell a text in any tokens, on every build.
+    LOST_BY_CHANCE = auto()  # Another build may well choose words that come back whole.
+    UNKNOWN = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,17 +90,21 @@ class Conversation(RequestList):
             if not _shapes_its_reply(request.body):
                 request = replace(request, allowed_tokens=allowed_tokens)
             answers.append(_answer_to(api, request))
-        come_back_whole = [self._comes_back_whole(api, answer) for answer in answers]
-        return _metrics(turns, answers, come_back_whole, self.speed_metric)
+        fates = [self._fate(api, turn, answer) for turn, answer in zip(turns, answers, strict=True)]
+        return _metrics(turns, answers, fates, self.speed_metric)
 
-    def _comes_back_whole(self, api: ServerApi, answer: Answer) -> bool:
-        """Tell whether a reply's text makes the tokens that were generated. Templates may trim its ends."""
-        text = answer.reply.text
-        if not text or text != text.strip() or not (self.has_real_weights or text.isdigit()):
-            return False
-        tokens = api.count(f"\n{text}") - api.count("\n")
-        # The token that ends a reply has no text.
-        return 0 <= answer.generated - tokens <= 1
+    def _fate(self, api: ServerApi, turn: ChatTurn, answer: Answer) -> _Fate:
+        reply = answer.reply
+        if not self.has_real_weights and _shapes_its_reply(turn.request.body):
+            return _Fate.ALWAYS_LOST
+        if not reply.text or reply.reasoning or reply.calls_a_tool:
+            return _Fate.UNKNOWN
+        if not (self.has_real_weights or reply.text.isdigit()):
+            return _Fate.UNKNOWN
+        tokens = api.count(f"\n{reply.text}") - api.count("\n")
+        # The token that ends a reply has no text, and a template may trim the text's ends.
+        is_whole = 0 <= answer.generated - tokens <= 1 and reply.text == reply.text.strip()
+        return _Fate.WHOLE if is_whole else _Fate.LOST_BY_CHANCE
 
 
 def tokens_of_digits(api: ServerApi) -> list[int]:
@@ -135,11 +149,11 @@ class _Wait(NamedTuple):
 
 
 def _metrics(
-    turns: Sequence[ChatTurn], answers: Sequence[Answer], come_back_whole: Sequence[bool], speed_metric: str
+    turns: Sequence[ChatTurn], answers: Sequence[Answer], fates: Sequence[_Fate], speed_metric: str
 ) -> dict[str, Value]:
     waits: dict[ChatTurnKind, list[_Wait]] = {}
     for turn, answer in zip(turns, answers, strict=True):
-        waits.setdefault(turn.kind, []).append(_wait_for(turn, answer, answers, come_back_whole))
+        waits.setdefault(turn.kind, []).append(_wait_for(turn, answer, answers, fates))
     values = {f"ttft_{kind}": _time_to_first_token(own) for kind, own in waits.items()}
 
     drafts = _accepted_drafts(answers)
@@ -157,9 +171,7 @@ def _metrics(
     return values
 
 
-def _wait_for(
-    turn: ChatTurn, answer: Answer, answers: Sequence[Answer], come_back_whole: Sequence[bool]
-) -> _Wait:
+def _wait_for(turn: ChatTurn, answer: Answer, answers: Sequence[Answer], fates: Sequence[_Fate]) -> _Wait:
     first_token = answer.progress[0].at if answer.progress else answer.received
     seconds = first_token - answer.sent
     timed = Timed(seconds, 1, "request", over_by=answer.over_by - (answer.received - first_token))
@@ -170,8 +182,16 @@ def _wait_for(
     reply_tokens = earlier.generated if turn.follows in turn.reply_places.values() else 0
     growth = max(answer.prompt_length - earlier.prompt_length - reply_tokens, 0)
     reread = max(answer.read - growth, 0)
-    by_chance = 0 if come_back_whole[turn.follows] else min(reply_tokens, reread)
-    return _Wait(timed, reread, by_chance, answer.aside_seconds + seconds * by_chance / max(answer.read, 1))
+    fate = fates[turn.follows] if reply_tokens else _Fate.WHOLE
+    if fate is _Fate.WHOLE:
+        return _Wait(timed, reread, 0, answer.aside_seconds)
+    # A cache that cannot be cut back may lose far more than the reply.
+    lost = reread if fate is _Fate.LOST_BY_CHANCE else min(reply_tokens, reread)
+    seconds_by_chance = answer.aside_seconds + seconds * lost / max(answer.read, 1)
+    if fate is _Fate.ALWAYS_LOST:
+        # As leeway, these tokens would hide a step in another turn.
+        return _Wait(timed, reread - lost, 0, seconds_by_chance)
+    return _Wait(timed, reread, lost, seconds_by_chance)
 
 
 def _time_to_first_token(waits: Sequence[_Wait]) -> Value:
