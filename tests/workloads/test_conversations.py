@@ -107,20 +107,23 @@ def test_the_first_token_is_the_first_with_text_and_not_the_first_chunk(repo, ru
     assert min(measured["ttft_first"]) > 180
 
 
-def test_accepted_drafts_are_compared(repo, run, tmp_path):
+def test_accepted_drafts_are_compared_on_other_words_in_each_launch(repo, run, received, tmp_path):
     ends = two_servers(repo, ("ACCEPTS = 0.8", "ACCEPTS = 0.25"))
     model = llama_standin.model(tmp_path)
 
     measured = values(run("compare", *ends, "--workload", "chat", "--model", model, "--", "-md", model))
 
     assert measured["drafts_accepted"] == pytest.approx((80, 25), abs=0.5)
+    first_launch, second_launch = received(5), received(10)[5:]
+    assert first_launch[0]["seed"] != second_launch[0]["seed"]
+    assert first_launch[0]["messages"] != second_launch[0]["messages"]
 
 
 @pytest.mark.slow
-def test_other_words_are_not_blamed_for_a_few_drafts_fewer(repo, run, tmp_path):
+def test_a_replays_fixed_words_blame_no_commit_for_a_few_drafts_fewer(repo, run, tmp_path):
     ends = two_servers(repo, ("ACCEPTS = 0.8", "ACCEPTS = 0.75"))
     model = llama_standin.model(tmp_path)
-    words = ("--workload", "chat", "--metric", "drafts_accepted", "--model", model, "--", "-md", model)
+    words = (*replay_of(FIRST), "--metric", "drafts_accepted", "--model", model, "--", "-md", model)
 
     ran = run(*ends, *words, config="[search]\nmin_effect = 0.01\n")
 

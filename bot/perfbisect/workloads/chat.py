@@ -32,10 +32,11 @@ class Chat(Conversation):
 
     def turns(self, api: ServerApi) -> Sequence[ChatTurn]:
         tokens = self.prompt or SHORT_PROMPT
-        text = self.text or _notes(tokens // _TOKENS_A_NOTE + 1)
+        seed = random.randrange(2**31) if self.has_new_words else 1
+        text = self.text or _notes(tokens // _TOKENS_A_NOTE + 1, seed)
         if not self.is_upper_bound and api.count(text) < tokens:
             text = repeated_to(api.count, text, tokens)
-        return as_turns(self._requests(cut_to(api.count, text, tokens)))
+        return as_turns(self._requests(cut_to(api.count, text, tokens), seed))
 
     def allowed_tokens(self, api: ServerApi) -> Sequence[int]:
         if self.speculates:
@@ -50,7 +51,13 @@ class Chat(Conversation):
 
     @property
     def examples(self) -> Sequence[ServerRequest]:
-        return self._requests("")
+        return self._requests("", 1)
+
+    @property
+    def has_new_words(self) -> bool:
+        # One text may have twice the accepted drafts of another. With fixed words, a commit that only rounds
+        # otherwise, and so writes another text, would repeat that luck in every launch.
+        return self.speculates and not self.text
 
     @property
     def kinds(self) -> Sequence[ChatTurnKind]:
@@ -77,14 +84,16 @@ class Chat(Conversation):
         count = len(self.examples)
         return f"a chat of {count} requests, {first} in the first, {self.generated} in each reply"
 
-    def _requests(self, text: str) -> list[ServerRequest]:
+    def _requests(self, text: str, seed: int) -> list[ServerRequest]:
         """Return the requests as a client would have recorded them. Each reply is yet to be put in."""
         first = [_message("user", f"{text}\n\n{_QUESTIONS[0]}")]
         second = [*first, _message("assistant", "first reply"), _message("user", _QUESTIONS[1])]
         third = [*second, _message("assistant", "second reply"), _message("user", _QUESTIONS[2])]
         edited = [*second, _message("assistant", _EDITED_ANSWER), _message("user", _QUESTIONS[2])]
         all_messages = (first, second, third, third, edited)
-        return [ServerRequest(CHAT, {"messages": each}, self.generated) for each in all_messages]
+        return [
+            ServerRequest(CHAT, {"messages": each, "seed": seed}, self.generated) for each in all_messages
+        ]
 
 
 def as_text(messages: Sequence[Mapping[str, Any]], markers: Mapping[str, tuple[str, str]]) -> str:
@@ -100,9 +109,9 @@ def _message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def _notes(count: int) -> str:
+def _notes(count: int, seed: int) -> str:
     """Return so many sentences, in words that a generated model has tokens for."""
-    chance = random.Random(0)
+    chance = random.Random(seed)
     notes = []
     for _ in range(count):
         start, end = chance.sample(_PLACES, 2)

@@ -22,8 +22,8 @@ _REPLY_PIECES = (tuple("0123456789"), ("123", "456", "789", "135", "246", "357",
 _SHAPE_A_REPLY = ("grammar", "json_schema", "response_format", "logit_bias", "text", "output_config")
 # A server may go back this far in each request for reasons of its own, which costs next to nothing.
 _HARMLESS_TOKENS = 4
-# Drafts are accepted and rejected in runs, so about so many make one independent trial.
-_DRAFTS_IN_A_RUN = 4
+# A whole draft falls with its first wrong token, so about so many tokens make one independent trial.
+_DRAFTS_IN_A_RUN = 16
 _STANDARD_ERRORS = 3  # That is two of the difference between two builds.
 
 
@@ -66,6 +66,11 @@ class Conversation(RequestList):
         """Return all of the requests' text that is the user's."""
 
     @property
+    def has_new_words(self) -> bool:
+        """Tell whether each launch gets other replies, so that their chance shows as noise."""
+        return False
+
+    @property
     def metrics(self) -> Sequence[str]:
         kinds = [kind for kind in ChatTurnKind if kind in self.kinds]
         names = [f"ttft_{kind}" for kind in kinds]
@@ -91,7 +96,8 @@ class Conversation(RequestList):
                 request = replace(request, allowed_tokens=allowed_tokens)
             answers.append(_answer_to(api, request))
         fates = [self._fate(api, turn, answer) for turn, answer in zip(turns, answers, strict=True)]
-        return _metrics(turns, answers, fates, self.speed_metric)
+        values = _metrics(turns, answers, fates, self.speed_metric)
+        return values if self.has_new_words else _with_leeway_for_drafts(values, answers, self.speed_metric)
 
     def _fate(self, api: ServerApi, turn: ChatTurn, answer: Answer) -> _Fate:
         reply = answer.reply
@@ -156,17 +162,12 @@ def _metrics(
         waits.setdefault(turn.kind, []).append(_wait_for(turn, answer, answers, fates))
     values = {f"ttft_{kind}": _time_to_first_token(own) for kind, own in waits.items()}
 
-    drafts = _accepted_drafts(answers)
-    speed = _generation_speed(answers)
-    if speed and drafts:
-        # Other words would give another share of drafts, and the speed would follow it.
-        speed = replace(speed, leeway=speed.amount * drafts.leeway / max(drafts.amount, drafts.leeway) / 2)
-    if speed:
+    if speed := _generation_speed(answers):
         values[speed_metric] = speed
     for kind, own in waits.items():
         if all(wait.reread is not None for wait in own):
             values[f"reread_{kind}"] = _tokens_read_again(own)
-    if drafts:
+    if drafts := _accepted_drafts(answers):
         values[DRAFTS_METRIC] = drafts
     return values
 
@@ -231,7 +232,22 @@ def _accepted_drafts(answers: Sequence[Answer]) -> Value | None:
         return None
     accepted = sum(answer.drafts.accepted for answer in answers)
     # None at all counts as half a token, since changes are ratios.
-    share = max(accepted, 0.5) / proposed
-    trials = max(proposed / _DRAFTS_IN_A_RUN, 1)
-    error = math.sqrt(max(share * (1 - share), 1 / trials) / trials)
-    return Value(100 * share, "%", "higher", is_count=True, leeway=100 * _STANDARD_ERRORS * error)
+    return Value(100 * max(accepted, 0.5) / proposed, "%", "higher", is_count=True)
+
+
+def _with_leeway_for_drafts(
+    values: Mapping[str, Value], answers: Sequence[Answer], speed_metric: str
+) -> dict[str, Value]:
+    """Allow for a build whose other words give another share of drafts in every launch."""
+    values = dict(values)
+    drafts = values.get(DRAFTS_METRIC)
+    if not drafts:
+        return values
+    share = drafts.amount / 100
+    trials = max(sum(answer.drafts.proposed for answer in answers) / _DRAFTS_IN_A_RUN, 1)
+    leeway = _STANDARD_ERRORS * math.sqrt(max(share * (1 - share), 1 / trials) / trials)
+    values[DRAFTS_METRIC] = replace(drafts, leeway=100 * leeway)
+    if speed := values.get(speed_metric):
+        # The speed follows the share, though less than in proportion.
+        values[speed_metric] = replace(speed, leeway=speed.amount * min(leeway / share, 1) / 2)
+    return values

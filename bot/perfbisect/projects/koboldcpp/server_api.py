@@ -22,6 +22,7 @@ FIXED_FIELDS = {"use_default_badwordsids": True, "ban_eos_token": True}
 # Its first route for chats put these around the messages.
 _ALPACA = {"user": ("\n### Instruction:\n", ""), "assistant": ("\n### Response:\n", "")}
 _OVERWHELMING_BIAS = 100
+_SEED_FIELDS = ("sampler_seed", "seed")  # Each route reads one of these.
 
 _PROMPT_PROGRESS = re.compile(r"Processing Prompt.{0,20}\(\d+ / (\d+) tokens\)")
 _GENERATION_PROGRESS = re.compile(r"Generating \((\d+) / \d+ tokens\)")
@@ -107,9 +108,8 @@ class KoboldApi:
             if not _has_route(self.script, CHAT):
                 path = GENERATE_ROUTE
                 body["prompt"] = as_text(body.pop("messages"), _ALPACA)
-        for name in ("seed", "sampler_seed"):
-            if body.get(name) in (None, -1):
-                body[name] = 1
+        seeds = [body[name] for name in _SEED_FIELDS if body.get(name) not in (None, -1)]
+        body |= dict.fromkeys(_SEED_FIELDS, seeds[0] if seeds else 1)
         body.pop("quiet", None)  # It would print no progress.
         body |= {"max_length": request.tokens, "max_tokens": request.tokens}
         if request.allowed_tokens:
