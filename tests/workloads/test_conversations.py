@@ -202,6 +202,7 @@ def test_a_failure_names_the_line_and_shows_none_of_the_text(repo, run, fault, s
         (["--replay", "mine.jsonl", "--workload", "chat"], "its own requests"),
         (["--replay", "mine.jsonl", "--workload", "bench"], "--replay is for the server"),
         (["--replay", "image.jsonl"], "--mmproj"),
+        (["--replay", "mixed.jsonl"], "give `--embedding --pooling mean`"),
         (["--replay", "kobold.jsonl"], "has no /api/v1/generate"),
     ],
 )
@@ -211,6 +212,7 @@ def test_what_cannot_be_measured_is_refused_before_any_build(repo, run, words, s
     replay_of(FIRST)
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     Path("image.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": [image]}]}))
+    Path("mixed.jsonl").write_text(json.dumps([{"messages": FIRST}, {"input": "Hi"}]))
     Path("kobold.jsonl").write_text(json.dumps({"prompt": "Hi", "max_length": 8}))
 
     ran = run("plan", *ends, *words)

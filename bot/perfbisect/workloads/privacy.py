@@ -47,8 +47,10 @@ class Privacy:
                 return cause
         return _WITHHELD
 
-    def log(self, printed: str) -> str:
+    def log(self, printed: str, *, has_ended: bool) -> str:
         """Return the earlier log, and the signs of a crash among what was printed since."""
+        # A server that only refused a request has said nothing about that before, so its command will do.
+        earlier = self.earlier_log.rstrip() if has_ended else self.earlier_log.partition("\n")[0]
         signs = [sign for sign in dict.fromkeys(_SIGNS_OF_A_CRASH.findall(printed)) if sign not in self.text]
-        gap = "[What it printed from here on is left out, as that may quote the requests.]"
-        return "\n".join([self.earlier_log.rstrip(), gap, *signs[-_MOST_SIGNS:]]) + "\n"
+        gap = "[The rest of its output is left out, as that may quote the requests.]"
+        return "\n".join([earlier, gap, *signs[-_MOST_SIGNS:]]) + "\n"

@@ -139,7 +139,8 @@ class Server:
     def log(self) -> str:
         """Return the command and what may be shown of its output."""
         if self._privacy:
-            return self._privacy.log(self.process.printed(self._privacy.output_sizes))
+            printed = self.process.printed(self._privacy.output_sizes)
+            return self._privacy.log(printed, has_ended=self.process.ended.is_set())
         return self.process.log()
 
     def printed(self) -> str:

@@ -156,7 +156,10 @@ def note_changed_benchmark(culprit: Culprit) -> None:
         if path.endswith(".md"):
             continue
         if path.startswith(workload.source_folders) or any(_stands_for(word, path) for word in named):
-            culprit.note(f"It changes the benchmark itself (`{path}`), so what is measured may have changed.")
+            note = f"It changes the benchmark itself (`{path}`), so what is measured may have changed."
+            if converses(workload.options):
+                note = f"It changes the server (`{path}`), whose own count this is. No time confirms it."
+            culprit.note(note)
             return
 
 

@@ -39,6 +39,8 @@ def check_takes(script: str, requests: Sequence[ServerRequest]) -> None:
             continue
         if not _has_route(script, request.route):
             raise Broken(f"KoboldCpp has no {request.route}, which line {request.line} of --replay needs")
+        if not request.tokens:
+            raise Broken(f"KoboldCpp gets no embedding model, which line {request.line} of --replay needs")
         if request.body.get("tools") and not re.search("[\"']tools[\"']", script):
             raise Broken(f"KoboldCpp takes no tools, which line {request.line} of --replay needs")
 
@@ -89,14 +91,12 @@ class KoboldApi:
             if batched:
                 read, generated = batched[number - len(requests)]
                 answer = replace(answer, read=read, generated=generated)
-            elif request.tokens:
+            else:
                 answer = self._with_printed_work(answer, request, response, printed)
             answers.append(replace(answer, reply=reply_in(response.events)))
         return answers
 
     def _path_and_body(self, request: ServerRequest) -> tuple[str, dict[str, object]]:
-        if not request.tokens:
-            return request.route, {**request.body, **self.fields}
         if request.route == PLAIN_TEXT:
             sizes = {"max_length": request.tokens, "max_context_length": self.context}
             return GENERATE_ROUTE, {"sampler_seed": 1, **self.fields, **FIXED_FIELDS, **sizes, **request.body}

@@ -85,8 +85,8 @@ class LlamaServer(ServerWorkload):
         flags = self._flags
         notices = self.check_requests()
         requests = self.requests
-        if isinstance(requests, Replay) and "-mm" not in map(SERVER_FLAGS.name_of, dict(flags.given)):
-            requests.refuse_media()
+        if isinstance(requests, Replay):
+            _check_is_started_for(requests, flags)
         changes = {}
         for commit in commits:
             try:
@@ -128,7 +128,7 @@ class LlamaServer(ServerWorkload):
                 f"{model.name} is no embedding model, so this run cannot show a change that only those have. "
                 "Give one with --model."
             )
-            if "--pooling" not in flags:
+            if "--pooling" not in flags and not _has_flag(flags, "--rerank"):
                 given.append(Flag("--pooling", ["mean"]))
                 notice += " Servers that have it get `--pooling mean`."
             notices.append(notice)
@@ -251,6 +251,28 @@ class LlamaServer(ServerWorkload):
             default = "layer" if self._all_have("-sm", [tree]) else "row"
             settings["split_mode"] = parse_flags([*self.options.args, *args]).value("-sm") or default
         return settings
+
+
+def _has_flag(flags: ServerFlags, name: str) -> bool:
+    return any(SERVER_FLAGS.name_of(given) == name for given, _ in flags.given)
+
+
+def _check_is_started_for(replay: Replay, flags: ServerFlags) -> None:
+    """Raise `BadInput` if a request needs a flag that would change how the others are served."""
+    if not _has_flag(flags, "-mm"):
+        replay.refuse_media()
+    for request in replay.examples:
+        if request.route == "/v1/rerank":
+            needed = "" if _has_flag(flags, "--rerank") else "--reranking"
+        elif request.tokens or replay.embeds or "--embedding" in flags:
+            needed = ""
+        else:
+            needed = "--embedding --pooling mean"
+        if needed:
+            raise BadInput(
+                f"{replay.recording.name}, line {request.line}: llama-server answers {request.route} only if "
+                f"it is started for that. Take the request out, or give `{needed}` after `--`."
+            )
 
 
 def _drafts_with_own_layers(flags: ServerFlags) -> bool:
