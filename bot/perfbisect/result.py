@@ -18,6 +18,7 @@ FORMAT = 1
 WORKING_TREE = "working tree"  # This is the label of a snapshot.
 # The findings of one step may repeat so many entries in all, which is enough for 64 metrics that all move.
 MAX_REPEATED = 4096
+WIDEST_INTERVAL = 10  # An interval whose ends are further apart than this factor is not worth showing.
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive", "error", "compared"]
 Kind = Literal["bisect", "compare", "check", "watch"]
 Obstacle = Literal["digits", "variation", "masked", "unreleased"]  # Running again would not help.
@@ -77,6 +78,18 @@ class Change(ResultModel):
     def relative_leeway(self) -> float:
         """The leeway on the scale of `change`."""
         return self.leeway / self.before if self.leeway and self.before > 0 else 0
+
+    @property
+    def has_wide_interval(self) -> bool:
+        """Whether its interval is too wide to show, as that of one or two noisy launches is."""
+        low, high = self.interval
+        return 1 + high > WIDEST_INTERVAL * (1 + low)
+
+    @property
+    def could_be_anything(self) -> bool:
+        """Whether its interval tells neither its size nor its direction."""
+        low, high = self.interval
+        return self.has_wide_interval and low <= 0 <= high
 
     def speed(self) -> Speed:
         """Return its two figures, as a run in progress tells them."""

@@ -176,7 +176,7 @@ class LineSearch:
             verdict=verdict_of(findings) or outcome.verdict,
             findings=findings,
             remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
-            suspects=[self._suspect(step) for step in outcome.suspects[:_MOST_SUSPECTS]] or None,
+            suspects=self._suspects(outcome) or None,
             metrics=seen.changes(outcome.ends),
             largest_possible=largest_possible(seen, outcome, self._goal.find),
             stopped=outcome.stopped or None,
@@ -296,6 +296,15 @@ class LineSearch:
         return marks
 
     # Changes that are not findings, and the commits that were tried
+
+    def _suspects(self, outcome: Outcome) -> list[Suspect]:
+        """Return the likeliest suspects, less those against which the launches say nothing."""
+        steps = [
+            step
+            for step in outcome.suspects
+            if not self._seen.change(step.metric, step.shift).could_be_anything
+        ]
+        return [self._suspect(step) for step in steps[:_MOST_SUSPECTS]]
 
     def _suspect(self, step: SuspectedStep) -> Suspect:
         line = [step.before, *step.commits]

@@ -22,6 +22,7 @@ from perfbisect.report.phrases import (
 from perfbisect.result import DoubtKind, Obstacle, Result, TargetResult, largest_first, magnitude
 
 _LEAST_RECOVERY = 0.5  # A setting is advised only if it brings back this much of a step.
+_SMALL_GAP = 0.1  # People seldom report less.
 _MAX_OTHER_GAPS = 2
 _MAX_SOURCE_COMMANDS = 5
 _LONGEST_COMMAND = 2000
@@ -107,8 +108,25 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
     elif target.verdict == "inconclusive" or target.remaining:
         command = literal(f"perfbisect resume {result.run}")
         yield ["Run the same command again, or ", command, ": it goes on from here."]
+        if _ends_differ_by_little(result, target):
+            yield (
+                f"So far BAD is little {result.find} than GOOD, if at all, and a small gap takes many "
+                "launches. If you expected a larger one, this may be the wrong experiment."
+            )
+            yield from map(suggestion_line, other_experiments(result, target))
     elif target.verdict == "compared":
         yield from _after_comparison(result, target)
+
+
+def _ends_differ_by_little(result: Result, target: TargetResult) -> bool:
+    """Return whether a bisect that has found nothing has measured its ends, and seen no large gap."""
+    # With --metric, the table has rows that were not searched.
+    searched = [gap for gap in target.metrics if gap.metric in target.largest_possible] or target.metrics
+    if result.kind != "bisect" or target.findings or all(gap.could_be_anything for gap in searched):
+        return False
+    sought = [gap for gap in searched if gap.is_worse == (result.find == "slower")]
+    # An exact step is quickly found, however small it is.
+    return not any(gap.is_large(result.min_effect if gap.is_exact else _SMALL_GAP) for gap in sought)
 
 
 def _could_be_explained(steps: Sequence[StepFindings]) -> bool:

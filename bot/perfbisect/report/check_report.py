@@ -216,9 +216,11 @@ def _speedup_text(change: Change) -> str:
 
 
 def _speedup_interval(change: Change) -> str:
-    if change.is_count:
+    if change.is_count or change.could_be_anything:
         return interval_of(change)
     low, high = sorted(_speedup(change, end) for end in change.interval)
+    if change.has_wide_interval:
+        return f"at least {low:.2f}" if low > 1 else f"at most {high:.2f}"
     return f"{low:.2f} to {high:.2f}"
 
 

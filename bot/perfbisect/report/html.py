@@ -24,7 +24,7 @@ from perfbisect.report.document import (
     printable_lines,
 )
 from perfbisect.report.phrases import CommitNames, figure, size_of
-from perfbisect.report.plots import axis_ticks, height_on_axis
+from perfbisect.report.plots import axis_ticks, height_on_axis, interval_to_show
 from perfbisect.report.watch_report import NEWS_TITLES, changes_in_news, trouble_blocks, what_happened
 from perfbisect.result import News, Result
 from perfbisect.series import Pass, by_series, what_changed
@@ -247,7 +247,14 @@ def _trend_plot(metric: str, passes: Sequence[Pass], all_news: Sequence[News]) -
             levels.append(level)
             date, commit = _date_and_commit(each)
             points.append(
-                Point(len(points), date, level.value, level.interval, note=commit, setup=each.setup)
+                Point(
+                    len(points),
+                    date,
+                    level.value,
+                    interval_to_show(level.interval),
+                    note=commit,
+                    setup=each.setup,
+                )
             )
 
     latest = levels[-1]

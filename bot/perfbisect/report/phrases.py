@@ -217,6 +217,10 @@ def interval_of(change: Change) -> str:
     """Return the 95% interval of a change, in the terms of `size_of`."""
     if change.is_exact:
         return "exact"
+    if change.could_be_anything:
+        return "too few launches"
+    if change.has_wide_interval:
+        return f"at least {_in_its_terms(min(change.interval, key=abs), change)}"
     return " to ".join(_in_its_terms(bound, change) for bound in change.interval)
 
 

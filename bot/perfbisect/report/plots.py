@@ -17,7 +17,7 @@ from perfbisect.report.phrases import (
     size_of,
     sought_changes,
 )
-from perfbisect.result import Change, Finding, Probe, Result, TargetResult
+from perfbisect.result import WIDEST_INTERVAL, Change, Finding, Probe, Result, TargetResult
 
 _MAX_BARS = 20
 _BAR_WIDTH = 24
@@ -74,10 +74,17 @@ def _points(change: Change, target: TargetResult, names: CommitNames) -> list[Po
         if value and previous and probe.commit in step_ends:
             step = size_of(change.model_copy(update={"before": previous, "change": value / previous - 1}))
         name = one_line(names.brief(probe.commit), 24)
-        points.append(Point(probe.position, name, value, probe.intervals.get(metric), step))
+        points.append(Point(probe.position, name, value, interval_to_show(probe.intervals.get(metric)), step))
         if value:
             previous = value
     return points
+
+
+def interval_to_show(interval: tuple[float, float] | None) -> tuple[float, float] | None:
+    """Return the interval of a point, unless it is too wide to say anything."""
+    if interval and interval[1] <= WIDEST_INTERVAL * interval[0]:
+        return interval
+    return None
 
 
 def _step_end(finding: Finding) -> str | None:

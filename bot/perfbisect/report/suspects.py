@@ -13,12 +13,11 @@ _MAX_COMMITS = 5
 
 def suspect_blocks(result: Result, target: TargetResult, where: TextLine) -> Iterator[Block]:
     """Yield each suspect with its size and its commits. `where` may name the target, and may be empty."""
-    suspects = target.suspects or []
+    suspects = [suspect for suspect in target.suspects or () if not suspect.could_be_anything]
     names = CommitNames(result)
     for place, suspect in enumerate(suspects[:_MAX_SUSPECTS]):
-        label = "Less likely suspect" if place else "Likeliest suspect"
         title = [
-            strong(f"{label}, not confirmed"),
+            strong(_label(suspect, place)),
             where,
             ": ",
             _size(suspect, result),
@@ -30,6 +29,12 @@ def suspect_blocks(result: Result, target: TargetResult, where: TextLine) -> Ite
         yield Bullets(title, listed)
     if len(suspects) > _MAX_SUSPECTS:
         yield Paragraph(f"result.json has {plural(len(suspects) - _MAX_SUSPECTS, 'more suspect')}.")
+
+
+def _label(suspect: Suspect, place: int) -> str:
+    if not suspect.is_clear(0):
+        return "Weak suspect, which may well be no step at all"
+    return "Less likely suspect, not confirmed" if place else "Likeliest suspect, not confirmed"
 
 
 def _size(suspect: Suspect, result: Result) -> TextLine:
