@@ -104,6 +104,11 @@ class Change(ResultModel):
         low, high = self.interval
         return self.is_large(min_effect) and (low > self.relative_leeway or high < -self.relative_leeway)
 
+    def is_excused(self, min_effect: float) -> bool:
+        """Return whether its leeway is all that keeps it from being clear."""
+        low, high = self.interval
+        return abs(self.change) >= min_effect and (low > 0 or high < 0) and not self.is_clear(min_effect)
+
 
 def magnitude(change: Change) -> float:
     """Return the size of a change on a scale where a halving and a doubling are equal."""
@@ -279,6 +284,12 @@ class Suspect(Change):
     commit_count: int
     commits: list[str]  # A few of them, oldest first. Those that could matter are preferred.
     on_cheaper_workload: bool | None = None  # Its figures are not those of the user's own.
+
+
+def unnamed(spans: Iterable[Span], findings: Iterable[Finding]) -> list[Span]:
+    """Return the spans less those of the findings, which are not open even if another metric is unsettled."""
+    named = {(finding.parent, finding.commits[-1]) for finding in findings if finding.commits}
+    return [span for span in spans if (span.good, span.bad) not in named]
 
 
 class OpenSpan(Span):

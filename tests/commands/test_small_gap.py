@@ -52,7 +52,7 @@ def suggested(command="", project="llama.cpp", **fields):
         ("--workload server", {"workload": "llama-server -m tiny.gguf"}),
         ("--workload server", {"project": "koboldcpp"}),
         ("--sweep", {"command": "--sweep"}),
-        ("generated:qwen3next", {"model": Model(name="Qwen3-Next-80B.gguf", sha256="5e")}),
+        ("generated:qwen3next", {"model": Model(name="mine.gguf", sha256="5e", architecture="qwen3next")}),
         ("generated:FAMILY", {"workload": "test-backend-ops perf"}),
         ("--backend", {"project": "custom"}),
         ("widens the range", {"look_back": LookBack()}),

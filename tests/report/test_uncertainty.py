@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfbisect.result import Suspect
+from perfbisect.result import Span, Suspect
 from tests.support import results
 
 
@@ -59,3 +59,36 @@ def test_an_inconclusive_report_says_when_the_gap_is_small_and_its_suspect_weak(
         for words in ("wrong experiment", "--workload chat", "may well be no step at all"):
             assert (words in text) == is_small
         assert ("Likeliest suspect" in text) != is_small
+
+
+def first_token(after, low, high):
+    return between(low, high, results.change("ttft_later", 60, after, unit="ms", better="lower", leeway=56))
+
+
+@pytest.mark.parametrize("kind", ["bisect", "compare", "check"])
+@pytest.mark.parametrize(
+    ("after", "low", "words"), [(130, 0.5, "may be within leeway"), (90, 0.2, "within leeway")]
+)
+def test_a_leeway_that_keeps_a_change_from_counting_is_named_and_explained_once(
+    shown, kind, after, low, words
+):
+    targets = [results.target("inconclusive", name, metrics=[first_token(after, low, 2)]) for name in "ab"]
+
+    for text in shown(results.result(*targets, kind=kind)):
+        assert words in text and "no clear change" not in text
+        assert text.count("56 ms in") == 1 and "has next to none" in text
+
+
+def test_a_row_that_is_simply_unclear_is_not_put_down_to_its_leeway(shown):
+    target = results.target("inconclusive", metrics=[first_token(65, -0.257, 0.589)])
+
+    for text in shown(results.result(target)):
+        assert "no clear change" in text and "leeway" not in text
+
+
+def test_a_span_whose_commit_is_named_is_not_open(shown):
+    named = Span(good=results.PARENT, bad=results.CULPRIT)
+    target = results.target(remaining=[named], stopped="The time budget is spent.")
+
+    for text in shown(results.result(target)):
+        assert "Still open" not in text and "perfbisect resume" in text

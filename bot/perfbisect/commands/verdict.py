@@ -34,6 +34,7 @@ from perfbisect.result import (
     TargetResult,
     holders_of_shared,
     largest_first,
+    unnamed,
 )
 from perfbisect.search.outcome import (
     EndFailed,
@@ -175,7 +176,7 @@ class LineSearch:
             name=self._name,
             verdict=verdict_of(findings) or outcome.verdict,
             findings=findings,
-            remaining=[Span(good=good, bad=bad) for good, bad in outcome.remaining],
+            remaining=unnamed((Span(good=good, bad=bad) for good, bad in outcome.remaining), findings),
             suspects=self._suspects(outcome) or None,
             metrics=seen.changes(outcome.ends),
             largest_possible=largest_possible(seen, outcome, self._goal.find),

@@ -105,7 +105,7 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
         yield "To look for smaller steps, lower `min_effect` under `[search]` in the config."
     elif target.verdict == "error":
         yield "Fix the cause, then run the same command again: the work done is kept."
-    elif target.verdict == "inconclusive" or target.remaining:
+    elif target.verdict == "inconclusive" or target.remaining or (steps and target.stopped):
         command = literal(f"perfbisect resume {result.run}")
         yield ["Run the same command again, or ", command, ": it goes on from here."]
         if _ends_differ_by_little(result, target):

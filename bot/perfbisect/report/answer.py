@@ -31,6 +31,7 @@ from perfbisect.result import (
     Verdict,
     largest_first,
     magnitude,
+    unnamed,
 )
 
 VERDICT_WORDS: dict[Verdict, str] = {
@@ -179,7 +180,8 @@ def still_open(result: Result, target: TargetResult) -> TextLine:
     """Return a sentence that lists the spans which remain to be searched."""
     names = CommitNames(result)
     spans: list[TextLine] = [
-        [names.name(span.good), " and ", names.name(span.bad)] for span in target.remaining
+        [names.name(span.good), " and ", names.name(span.bad)]
+        for span in unnamed(target.remaining, target.findings)
     ]
     return ["Still open: between ", series(spans, "; between ", 5), "."]
 

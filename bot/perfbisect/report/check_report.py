@@ -22,6 +22,7 @@ from perfbisect.report.phrases import (
     bounds_of_speeds,
     clear_changes,
     describe_changes,
+    excuse_of,
     figure,
     interval_of,
     metric_and_percent,
@@ -153,7 +154,7 @@ def check_evidence(result: Result, target: TargetResult, *, name_target: bool) -
     """Yield what one target measured, leaving out what the answer has said of an only target."""
     lead: TextLine = ["On ", literal(target.name), ": "] if name_target else ""
     if target.metrics:
-        yield _speedup_table(lead, target.metrics)
+        yield _speedup_table(lead, target.metrics, result)
     cause, output = split_error(target)
     problem = cause or target.stopped
     if problem and (name_target or target.findings):
@@ -169,7 +170,7 @@ def check_evidence(result: Result, target: TargetResult, *, name_target: bool) -
     yield from profile_blocks([target.explanation], CommitNames(result))
 
 
-def _speedup_table(title: TextLine, changes: Sequence[Change]) -> Grid:
+def _speedup_table(title: TextLine, changes: Sequence[Change], result: Result) -> Grid:
     """Return the table in the form that authors of pull requests paste."""
     if len(changes) > _MAX_ROWS:
         title = [title, f"The {_MAX_ROWS} largest changes of {len(changes)}:"]
@@ -192,6 +193,9 @@ def _speedup_table(title: TextLine, changes: Sequence[Change]) -> Grid:
         columns["after"] = [figure(change.after) + unit_of(change) for change in changes]
     columns["Speedup"] = [_speedup_text(change) for change in changes]
     columns["95% interval"] = [_speedup_interval(change) for change in changes]
+    if any(change.is_excused(result.min_effect) for change in changes):
+        columns["Note"] = [excuse_of(change, result) for change in changes]
+        align += "l"
 
     rows = list(zip(*columns.values(), strict=True))
     return Grid(title, list(columns), align, rows, Rank.CONCLUSION, to_paste=True)

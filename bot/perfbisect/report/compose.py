@@ -36,19 +36,20 @@ from perfbisect.report.document import (
     strong,
 )
 from perfbisect.report.findings import profile_blocks, step_blocks
+from perfbisect.report.leeway import leeway_notice
 from perfbisect.report.phrases import (
     CommitNames,
     changes_table,
     figure,
-    marked_size,
     percent,
     relative_size,
+    size_and_excuse,
     split_error,
 )
 from perfbisect.report.plots import bar_table, plots_of
 from perfbisect.report.suspects import suspect_blocks
 from perfbisect.report.watch_report import headline, no_news_answer, trouble_blocks, untold_news
-from perfbisect.result import Dismissed, Reported, Result, TargetResult, largest_first
+from perfbisect.result import Dismissed, Reported, Result, TargetResult, largest_first, unnamed
 
 _MAX_STEPS = 10
 _MAX_METRIC_COLUMNS = 5
@@ -166,7 +167,7 @@ def _overview_row(result: Result, target: TargetResult, metrics: Sequence[str]) 
     # A sweep has a change of each metric in each cell, of which the largest is shown.
     largest: dict[str, TextLine] = {}
     for change in largest_first(target.metrics):
-        largest.setdefault(change.metric, marked_size(change, result))
+        largest.setdefault(change.metric, size_and_excuse(change, result))
     outcome = series(found, most=3) if found else VERDICT_WORDS[target.verdict]
     return [literal(target.name), outcome, *(largest.get(metric, "") for metric in metrics)]
 
@@ -180,7 +181,7 @@ def _other_outcomes(result: Result) -> Iterator[Block]:
                 [literal(target.name), ": ", target_answer(result, target, link_pull_requests=False)]
             )
     for target in result.targets:
-        if target.findings and target.remaining:
+        if target.findings and unnamed(target.remaining, target.findings):
             lines.append([literal(target.name), ": ", still_open(result, target)])
     if lines:
         yield Bullets(strong("By target"), capped(lines, 20))
@@ -222,7 +223,7 @@ def _search_outcome(result: Result, target: TargetResult) -> Iterator[Block]:
         yield from step_blocks(step, CommitNames(result), "", is_named_above=len(steps) == 1)
     if len(steps) > _MAX_STEPS:
         yield Paragraph(f"result.json has {plural(len(steps) - _MAX_STEPS, 'more step')}.")
-    if target.remaining and (steps or target.verdict != "inconclusive"):
+    if unnamed(target.remaining, target.findings) and (steps or target.verdict != "inconclusive"):
         yield Paragraph(still_open(result, target))
     yield from suspect_blocks(result, target, "")
     if target.stopped and not target.obstacle:
@@ -282,7 +283,11 @@ def _closing(result: Result) -> Iterator[Block]:
         notices += [(line, target.name) for line in (*_caveats(result, target), *target.notices)]
         advice += [(line, target.name) for line in advise(result, target)]
 
-    all_notices = [*dict.fromkeys(result.notices), *_once_with_targets(notices, result)]
+    all_notices = [
+        *dict.fromkeys(result.notices),
+        *leeway_notice(result),
+        *_once_with_targets(notices, result),
+    ]
     if all_notices:
         yield Bullets(strong("Notices"), capped(all_notices, 30), Rank.EVIDENCE)
     if advice:

@@ -29,7 +29,7 @@ from perfbisect.report.phrases import (
     figure,
     list_percentages,
     literal_or_as_given,
-    marked_size,
+    size_and_excuse,
 )
 from perfbisect.report.plots import by_position, changes_worth_showing
 from perfbisect.result import (
@@ -275,7 +275,7 @@ def _older_commit_row(older: OlderCommit, result: Result) -> list[TextLine]:
 
 
 def _marked_changes(changes: Sequence[Change], result: Result, most: int) -> TextLine:
-    items: list[TextLine] = [[literal(each.metric), " ", marked_size(each, result)] for each in changes]
+    items: list[TextLine] = [[literal(each.metric), " ", size_and_excuse(each, result)] for each in changes]
     return series(items, most=most)
 
 

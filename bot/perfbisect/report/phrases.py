@@ -230,6 +230,19 @@ def marked_size(change: Change, result: Result) -> TextLine:
     return strong(text) if has_moved(change, result) else text
 
 
+def excuse_of(change: Change, result: Result) -> str:
+    """Return the words for a change that only its leeway keeps from counting, or nothing for any other."""
+    if not change.is_excused(result.min_effect):
+        return ""
+    return "may be within leeway" if change.is_large(result.min_effect) else "within leeway"
+
+
+def size_and_excuse(change: Change, result: Result) -> TextLine:
+    """Return the marked size for a table that has no column in which to name a leeway."""
+    excuse = excuse_of(change, result)
+    return [marked_size(change, result), f" ({excuse})" if excuse else ""]
+
+
 def metric_and_percent(metric: str, change: float) -> TextLine:
     """Return a phrase such as "`tg128` -20.0%"."""
     return [literal(metric), f" {percent(change)}"]
@@ -338,11 +351,9 @@ def _outcome(change: Change, result: Result) -> str:
         return "worse" if change.is_worse else "better"
     if change.is_exact and change.before == change.after:
         return "the same"
-    if change.leeway and not change.is_large(result.min_effect):
-        return "within leeway"
+    if change.is_excused(result.min_effect):
+        return excuse_of(change, result)
     low, high = change.interval
-    low -= change.relative_leeway
-    high += change.relative_leeway
     if low <= 0 <= high:
         return "no clear change"
     return f"under {100 * result.min_effect:g}%"

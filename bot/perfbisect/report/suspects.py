@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perfbisect.quantities import plural
 from perfbisect.report.document import Block, Bullets, Paragraph, TextLine, strong
-from perfbisect.report.phrases import CommitNames, describe_changes, interval_of
+from perfbisect.report.phrases import CommitNames, describe_changes, interval_of, sought_changes
 from perfbisect.result import Result, Suspect, TargetResult
 
 _MAX_SUSPECTS = 3
@@ -17,7 +17,7 @@ def suspect_blocks(result: Result, target: TargetResult, where: TextLine) -> Ite
     names = CommitNames(result)
     for place, suspect in enumerate(suspects[:_MAX_SUSPECTS]):
         title = [
-            strong(_label(suspect, place)),
+            strong(_label(suspect, place, result, target)),
             where,
             ": ",
             _size(suspect, result),
@@ -31,8 +31,11 @@ def suspect_blocks(result: Result, target: TargetResult, where: TextLine) -> Ite
         yield Paragraph(f"result.json has {plural(len(suspects) - _MAX_SUSPECTS, 'more suspect')}.")
 
 
-def _label(suspect: Suspect, place: int) -> str:
-    if not suspect.is_clear(0):
+def _label(suspect: Suspect, place: int, result: Result, target: TargetResult) -> str:
+    # A gap that no finding explains has to lie somewhere, which backs the likeliest place for it.
+    gaps = {gap.metric for gap in sought_changes(target.metrics, result)}
+    is_backed = place == 0 and not target.findings and suspect.metric in gaps
+    if not (is_backed or suspect.is_clear(0)):
         return "Weak suspect, which may well be no step at all"
     return "Less likely suspect, not confirmed" if place else "Likeliest suspect, not confirmed"
 
