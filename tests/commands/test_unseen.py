@@ -79,6 +79,20 @@ def test_plan_names_the_commits_of_other_architectures_and_no_others(repo, cli, 
     assert [notice[:9] for notice in notices] == [commit[:9] for commit in (struct, of_llama, case)]
 
 
+def test_a_change_of_comments_is_not_named(repo, cli, good):
+    [(path, code)] = builder("qwen35", "qwen35").items()
+    repo.commit("Explain", {path: f"/* Why\n   so. */\n\n{code.rstrip()} // It is one.\n"})
+    repo.commit(
+        "Explain a pass", {"src/llama-model.cpp": model_file().replace("passes = 1;", "passes = 1; //")}
+    )
+    tuned = repo.commit("Tune", {path: code} | builder("qwen3next", "qwen3next", '"//a"'))
+    in_a_string = repo.commit("Tune again", builder("qwen3next", "qwen3next", '"//b"'))
+
+    notices = named(cli, good)
+    assert [notice[:9] for notice in notices] == [tuned[:9], in_a_string[:9]]
+    assert all("only qwen3next," in notice for notice in notices)
+
+
 def test_of_many_only_the_first_are_named(repo, cli, good):
     for version in range(2, 10):
         repo.commit("Tune " * 50, builder("qwen35", "qwen35", version))

@@ -5,7 +5,7 @@ KoboldCpp has a copy of the same files. A builder is a class that makes the grap
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from perfbisect.git.process import GitFailed
 from perfbisect.git.repository import Repository
@@ -24,7 +24,8 @@ _METHOD = re.compile(rf"^(?=\w)[^(\n]*?({_BUILDER})(?:<[^>]*>)?::", re.MULTILINE
 _CASE = re.compile(r"case (LLM_ARCH_\w+):")
 _CASES_AND_BODY = re.compile(r"((?:case LLM_ARCH_\w+:\s*)+)(.*?)(?=\bcase |\bdefault:)", re.DOTALL)
 _NEW_BUILDER = re.compile(rf"(?:new |make_unique<)({_BUILDER})")
-_HUNK = re.compile(r"^@@ \S+ \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
+_HUNK = re.compile(r"^@@ \S+ \+(\d+)(?:,(\d+))? @@.*\n((?:[-+\\].*\n?)*)", re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*")|//.*|/\*(?s:.*?)\*/""")
 
 
 def architecture_changes(
@@ -43,12 +44,16 @@ def architecture_changes(
     users = _Users()
     users.read(repository, good)
     users.read(repository, bad)
-    within_model = [commit for commit, (_, paths) in candidates.items() if _MODEL in paths]
-    of_hunks = dict(_users_of_hunks(repository, within_model, users))
+    patches = _patches(repository, list(candidates))
+    of_hunks = dict(_users_of_hunks(repository, patches, users))
     changes = []
     for commit, (subject, paths) in candidates.items():
-        changed = [of_hunks.get(commit, set()) if path == _MODEL else users.of[path] for path in paths]
-        if all(changed):
+        changed = [
+            of_hunks.get(commit, set()) if path == _MODEL else users.of[path]
+            for path in paths
+            if (commit, path) not in patches or _changes_code(patches[commit, path])
+        ]
+        if changed and all(changed):
             changes.append(ArchitectureChange(commit, subject, tuple(sorted(set().union(*changed)))))
     return changes
 
@@ -103,28 +108,51 @@ def _reached_from(start: str, needs: dict[str, set[str]]) -> set[str]:
     return reached
 
 
-def _users_of_hunks(
-    repository: Repository, commits: Sequence[str], users: _Users
-) -> Iterator[tuple[str, set[str]]]:
-    """Yield each commit whose changes of llama-model.cpp concern only some architectures, with those."""
-    if not commits:
-        return
+def _patches(repository: Repository, commits: Sequence[str]) -> dict[tuple[str, str], str]:
+    """Return the patch of each of the architectures' files, by commit and path, from one run of git."""
     asked = "".join(f"{commit}\n" for commit in commits).encode()
     try:
-        patches = repository.git("diff-tree", "--stdin", "-p", "-U0", "--", _MODEL, stdin=asked)
+        listing = repository.git("diff-tree", "--stdin", "-p", "-U0", "--", _FOLDER, _MODEL, stdin=asked)
     except GitFailed:  # A partial clone may lack the contents.
-        return
-    _, *fields = re.split(r"^([0-9a-f]{40,64})$", patches, flags=re.MULTILINE)
-    patch_of = dict(zip(fields[::2], fields[1::2], strict=True))
-    texts = repository.read_many([(commit, _MODEL) for commit in patch_of])
-    for (commit, patch), text in zip(patch_of.items(), texts, strict=True):
-        yield commit, _users_of_patch(patch, (text or "").split("\n"), users)
+        return {}
+    patches = {}
+    for commit, of_commit in _sections(r"^([0-9a-f]{40,64})$", listing):
+        for path, patch in _sections(r"^diff --git a/(\S+) .*$", of_commit):
+            patches[commit, path] = patch
+    return patches
+
+
+def _sections(heading: str, text: str) -> Iterator[tuple[str, str]]:
+    """Yield the group of each heading, with the text under it."""
+    _, *fields = re.split(heading, text, flags=re.MULTILINE)
+    return zip(fields[::2], fields[1::2], strict=True)
+
+
+def _changes_code(patch: str) -> bool:
+    """Tell whether a patch changes more than comments, blank lines and indentation."""
+    return any(_code(hunk[3], "-") != _code(hunk[3], "+") for hunk in _HUNK.finditer(patch))
+
+
+def _code(hunk: str, sign: str) -> list[str]:
+    """Return the lines of code that a hunk removes, or those that it adds."""
+    text = "\n".join(line[1:] for line in hunk.split("\n") if line.startswith(sign))
+    code = _STRING_OR_COMMENT.sub(r"\1", text)
+    return [line.strip() for line in code.split("\n") if line.strip()]
+
+
+def _users_of_hunks(
+    repository: Repository, patches: Mapping[tuple[str, str], str], users: _Users
+) -> Iterator[tuple[str, set[str]]]:
+    """Yield each commit whose changes of llama-model.cpp concern only some architectures, with those."""
+    files = [(commit, path) for commit, path in patches if path == _MODEL]
+    for (commit, path), text in zip(files, repository.read_many(files), strict=True):
+        yield commit, _users_of_patch(patches[commit, path], (text or "").split("\n"), users)
 
 
 def _users_of_patch(patch: str, lines: Sequence[str], users: _Users) -> set[str]:
     """Return the architectures whose code a patch changes, or none if it changes other code too."""
     changed: set[str] = set()
-    for start, length in _HUNK.findall(patch):
+    for start, length, _ in _HUNK.findall(patch):
         first = int(start) - 1
         # Where lines were only removed, those on both sides of the gap tell whose they were.
         last = first + 1 if length == "0" else first + int(length or 1) - 1
