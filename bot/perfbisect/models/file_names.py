@@ -1,4 +1,4 @@
-"""Read what a model's file name says: its parts, its quantisation, and whether it has experts."""
+"""Read what a model's file name says: its parts, its quantisation, and what kind of layers it has."""
 
 import re
 from collections.abc import Sequence
@@ -29,6 +29,11 @@ _EXPERTS = re.compile(
     r"|deepseek-?(v?[2-9]|r1(?!.*(distill|qwen|llama)))|glm-?(4\.[5-9]|[5-9])|llama-?4\b|\bstep-?3|\b[lr]ing-"
     r"|qwen-?3[.\d]*-(coder-|vl-)?(next|30b|35b|80b|122b|235b|397b|480b)|gemma-?4-26b|mimo-v2|mistral-small-4"
 )
+# These series mix attention with recurrent layers, and have no family of their own.
+_HYBRID = re.compile(
+    r"granite-?(4[.\d]*-(h\b|tiny-preview)|(moe)?hybrid)|falcon-?h1|\b[jzb]amba|lfm-?2|plamo-?2|kimi-linear"
+    r"|nemotron-?(h\b|3-(nano|super|ultra)|nano-(3|\d+b-(vl-)?v2))"
+)
 
 
 def part_names(name: str) -> list[str]:
@@ -54,6 +59,11 @@ def stem(name: str) -> str:
 def has_experts(name: str) -> bool:
     """Tell whether a name is that of a mixture of experts."""
     return bool(_EXPERTS.search(re.sub("[ _]", "-", name.lower())))
+
+
+def is_hybrid(name: str) -> bool:
+    """Tell whether a name is that of a model with recurrent layers, for which `hybrid` stands in."""
+    return bool(_HYBRID.search(re.sub("[ _]", "-", name.lower())))
 
 
 def quantisations_in(name: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from perfbisect.errors import BadInput
 from perfbisect.models.families import Family, families, family_called, family_of_model, parts, value_of
-from perfbisect.models.file_names import has_experts, quantisations_in
+from perfbisect.models.file_names import has_experts, is_hybrid, quantisations_in
 from perfbisect.models.header import WEIGHTS_KEY, Header, HeaderValue, Tensor
 from perfbisect.models.quants import QUANT_ALIASES, QUANTS, Quant, nearest_quant
 from perfbisect.models.vocabulary import tokenizer_keys
@@ -50,7 +50,7 @@ def lookalike(name: str) -> str | None:
 
     It is None if the name tells neither a family nor a quantisation.
     """
-    family = family_of_model(name)
+    family = families()["hybrid"] if is_hybrid(name) else family_of_model(name)
     shape = "moe" if has_experts(name) else "dense"
     for quant in reversed(quantisations_in(name)):
         stand_in = generated_like(family.name if family else shape, quant)

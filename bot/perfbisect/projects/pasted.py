@@ -18,6 +18,7 @@ from perfbisect.machine.facts import holds_a_secret
 from perfbisect.models import hub
 from perfbisect.models.choice import HUB
 from perfbisect.models.families import family_of_model
+from perfbisect.models.file_names import is_hybrid
 from perfbisect.models.generated import lookalike
 from perfbisect.options import Options
 
@@ -86,7 +87,7 @@ def _with_stand_in(options: Options, name: str, notices: list[str]) -> Options:
     missing = f"The command's model, {name}, is not on this machine"
     advice = "Add `--model FILE`, or `--model twin:hf:OWNER/REPO:QUANT` for its shape"
     alike = lookalike(name)
-    if family_of_model(name):
+    if family_of_model(name) or is_hybrid(name):
         notices.append(f"{missing}, so {alike} stands in, a small one of its family. {advice}.")
         return replace(options, model=alike)
     if alike:
