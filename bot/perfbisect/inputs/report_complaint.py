@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from perfbisect.inputs.lookup import any_of
+from perfbisect.inputs.report_denials import first_undenied
 from perfbisect.inputs.report_reading import ASK_FOR_A_REPLAY, OwnWords, ReportReading
 from perfbisect.inputs.report_text import ReportText, Vocabulary, without_ruled_out
 from perfbisect.inputs.report_workload import ReportedCommand
@@ -29,7 +30,8 @@ _SYMPTOMS = (
     _Symptom(
         "a crash or an error",
         r"crash\w*|seg\w* ?faults?|sig(segv|abrt|ill)|core dumped|abort(s|ed)|assert\w*|dies|hangs?|freez\w+"
-        r"|deadlock|device ?lost|compile bug|oom|out of (\w+ )?memory|fail(s|ed|ure)? to"
+        r"|deadlock|device ?lost|compile bug|oom|out of (\w+ )?memory"
+        r"|fail(s|ed|ure)? to(?! (re-?use|hit|cache|keep)\b)"
         r"|(cannot|can't|unable to) (load|run|start|build)",
         _IGNORES_FAILURES,
         may_be_an_aside=True,
@@ -64,13 +66,47 @@ _SYMPTOMS = (
         words_in_a_complaint="over time",
     ),
 )
+_TURN = r"(turn|message|request|prompt|question|answer|repl(y|ie)|response|quer(y|ie)|round|exchange)s?"
+_LATER_TURNS = (
+    rf"(second|2nd|third|3rd|next|later|subsequent|further|consecutive|successive|follow[ -]?up)"
+    rf" (chat )?{_TURN}",
+    r"follow[ -]?ups|multi-?turn|(every|each) (chat |new )?(turn|message)|turn (2|two)|per turn",
+    rf"{_TURN} (after (that|the first)|that follows?)|after the (very )?(first|1st) {_TURN}",
+    rf"(between|across) (\w+ )?{_TURN}",
+    rf"(first|1st) {_TURN} (is|was) (\w+ )?(fast|quick|fine|ok|instant|normal)",
+    rf"(grows?|longer|slower|increases?|rises?) (with|after|on) (each|every) (\w+ )?{_TURN}",
+    r"(conversation|chat|history) (grows|goes on|gets longer)|longer (the|a|my) (conversation|chat)",
+    r"re-?generat(e|es|ing|ion)|swip(e|es|ing)|re-?roll\w*|edit\w* (\w+ ){1,2}(message|reply)",
+)
+_PROMPT = r"(prompt|context|history|conversation|chat|prefix|everything)s?"
+_READS = r"(read|process|evaluat|comput|ingest|prefill)\w*"
+_READ_AGAIN = (
+    r"re-?(process|read|evaluat|ingest|prefill)\w*",
+    r"(read|evaluated|processed|computed) ((\w+ )?again|(each|every) time)",
+    rf"{_READS} (\w+ ){{0,3}}{_PROMPT} (\w+ ){{0,2}}(again|anew|(each|every) time)",
+    rf"{_READS} (the |my )?(whole|entire|full) (\w+ )?{_PROMPT} (on|for|with|at|after) (each|every)",
+    rf"re-?(comput|calculat|buil)\w* (\w+ ){{0,3}}({_PROMPT}|kv)",
+    rf"{_PROMPT} (is|gets) re-?(comput|calculat)\w*",
+    rf"(start\w*|{_READS}|{_PROMPT}) (\w+ ){{0,4}}from (scratch|zero|the (beginning|start))",
+    r"starts? (all )?over",
+)
+_CACHE = r"(?<!build )(?<!shader )(?<!page )(?<!file )(?<!disk )cach(e|ing)"
+_LOST = r"lost|cleared|dropped|discarded|reset|wiped|erased|evicted|flushed|invalidated|ignored|broken?"
+_NO_MORE = r"(not|\w+n['’]t|never|no longer|stop(s|ped)|fail(s|ed)? to)"
+# Those with a negation start at it, and so it does not count as their denial.
+_LOST_CACHE = (
+    r"cache[ _-](reuse|miss\w*|hits?|invalidat\w+)|(prompt|prefix|context)[- ]cach\w+|cached (prompt|tokens)",
+    rf"checkpoints?|cache_prompt|{_CACHE} (\w+ ){{0,3}}({_LOST})",
+    rf"(los(es|ing|t)|clears|drops|discards|resets|wipes|forgets|throws away) (the |its )?(kv[ -])?{_CACHE}",
+    rf"{_NO_MORE} (\w+ )?re-?us(ed?|es|ing)|{_CACHE} (\w+ )?{_NO_MORE} (being )?(work\w*|used|kept|hit)",
+    rf"({_NO_MORE} (hit|keep)\w*|(does not|doesn['’]t|no longer|stopped) us\w+) (\w+ ){{0,2}}{_CACHE}",
+    rf"no (\w+ )?cache[ -](reuse|hits?)|{_NO_MORE} (being )?cach(ed|es|ing)",
+)
+_DRAFTS = r"(draft|token) acceptance|accept(ance|ed) (rates?|ratio|drafts?)|drafts (\w+ )?accepted"
+# A chat also times a first prompt and generation, so to choose one in vain costs less than to miss one.
 _NEEDS_A_CHAT = _Symptom(
     "later turns, a reused prompt or accepted drafts",
-    r"re-?process\w*|cache[ -](reuse|miss\w*|hits?|invalidat\w+)|prompt[- ]cach\w+|cached prompt"
-    r"|(second|2nd|next|later|subsequent|follow-?up) (chat )?(turn|message|request|prompt)s?"
-    r"|(every|each) (chat |new )?(turn|message)|multi-?turn|(not|never) reused|checkpoints?"
-    r"|re-?generat(e|es|ing|ion)|swip(e|es|ing)|(read|evaluated|processed) again|re-?(read|evaluat)\w*"
-    r"|(draft|token) acceptance|accept(ance|ed) (rates?|ratio|drafts?)",
+    any_of([*_LATER_TURNS, *_READ_AGAIN, *_LOST_CACHE, _DRAFTS]),
     "each plain request is a new text",
     words_in_a_complaint=r"context ?shift\w*|fast ?forward\w*|cache[ -]ram|smart ?cache|chat template|jinja",
 )
@@ -82,8 +118,8 @@ _CRASH_IN_A_LOG = re.compile(r"core dumped|segmentation fault|ggml_assert.{0,200
 _OF_CONTAINERS = re.compile(r"docker|podman|ghcr\.io|container")
 _OF_PICTURES = re.compile(r"--mmproj|mtmd|(encoding|processing) image|-vl-")
 _FALL = re.compile(r"regress|degrad|drop|halved|\bfell\b|decreas|lower\b")
+_QUOTED_IN_A_SENTENCE = re.compile(r"""^(?:[a-z',]+ ){2,30}[a-z]*:? ?[`"]([^`"]+)""")
 _FLAG = re.compile(r"(?<!\w)--?[a-z][\w-]*")
-_ENDS_IN_A_DENIAL = re.compile(r"\b(no|without|never|not|\w+n't)\b( \w+){0,2} $")
 _STOPPED_WORKING = re.compile(r"\b(not|stop\w*|broke\w*)\b|n['’]t")
 _OF_EVALUATION = re.compile(
     r"t/s|tps\b|tk/s|tok\w* ?(/|per )|generat|prompt proc|prefill|decod|inferenc|\b(tg|pp)\d*\b|throughput"
@@ -104,7 +140,7 @@ def read_conversation(
     report: ReportText, invocation: ReportedCommand, own: OwnWords, reading: ReportReading
 ) -> None:
     """Choose --workload chat if the report tells of something that only a conversation shows."""
-    word = _word_for_symptom(report, _NEEDS_A_CHAT)
+    word = _word_for_symptom(report, _NEEDS_A_CHAT) or _quoted_reading_again(report)
     if not word or own.options.workload == "chat" or own.options.replay:
         return
     speaks = f'The report speaks of {_NEEDS_A_CHAT.name} ("{word}")'
@@ -117,6 +153,13 @@ def read_conversation(
     else:
         reading.options["--workload"] = "chat"
         reading.notices.append(f"{speaks}, so the run holds a chat.")
+
+
+def _quoted_reading_again(report: ReportText) -> str | None:
+    """Return the word with which a line of a log tells of a lost cache, if a sentence quotes that line."""
+    lines = (line.text.lower() for line in report.lines if not line.is_fenced)
+    quoted = [quote for line in lines for quote in _QUOTED_IN_A_SENTENCE.findall(line)]
+    return first_undenied(any_of(_READ_AGAIN), "\n".join(quoted))
 
 
 def read_complaint(report: ReportText, own: OwnWords, reading: ReportReading) -> None:
@@ -165,7 +208,7 @@ def _read_symptoms(
         word = _word_for_symptom(report, symptom)
         if not word or (symptom.shows_in_a_replay and own.options.replay):
             continue
-        is_title_of_speed_alone = _OF_SPEED.search(title) and not _first_undenied(symptom.words, title)
+        is_title_of_speed_alone = _OF_SPEED.search(title) and not first_undenied(symptom.words, title)
         if is_chosen or (symptom.may_be_an_aside and is_title_of_speed_alone):
             shown_by = "only --replay" if symptom.shows_in_a_replay else "no run"
             reading.notices.append(f'Not used, since {shown_by} can show {symptom.name}: "{word}".')
@@ -183,19 +226,12 @@ def _word_for_symptom(report: ReportText, symptom: _Symptom) -> str | None:
     whole = report.whole.lower()
     if _OF_CONTAINERS.search(whole) and not _OF_PICTURES.search(whole):
         text = re.sub(r"\b(images|an image)\b", "", text)
-    if word := _first_undenied(symptom.words, text):
+    if word := first_undenied(symptom.words, text):
         return word
     if not symptom.words_in_a_complaint:
         return None
     complaints = [report.complaints, *filter(_STOPPED_WORKING.search, report.sentences)]
-    return _first_undenied(symptom.words_in_a_complaint, "\n".join(complaints).lower())
-
-
-def _first_undenied(words: str, text: str) -> str | None:
-    for found in re.finditer(rf"\b(?:{words})\b", text):
-        if not _ENDS_IN_A_DENIAL.search(text[max(0, found.start() - 40) : found.start()]):
-            return found[0][:40]
-    return None
+    return first_undenied(symptom.words_in_a_complaint, "\n".join(complaints).lower())
 
 
 def _is_about_speed(report: ReportText) -> bool:

@@ -12,7 +12,7 @@ from perfbisect.inputs.report_text import Field, ReportText
 from perfbisect.inputs.report_workload import ReportedCommand
 from perfbisect.models.choice import TargetMemory, choose_model
 from perfbisect.models.families import Family, families, series_named_in
-from perfbisect.models.file_names import has_experts, quantisations_in
+from perfbisect.models.file_names import has_experts, is_hybrid, quantisations_in
 from perfbisect.models.generated import GENERATED, generated_like, lookalike, plainer_model
 from perfbisect.models.header import Header
 
@@ -32,8 +32,8 @@ _ARCHITECTURE_IN_A_LOG = re.compile(
 )
 _EXPERTS_IN_ARGUMENTS = re.compile(r"moe|exps")
 _HYBRID = re.compile(
-    r"\b(mamba|jamba|rwkv|qwen[ _-]?3\.[5-9]|qwen3[ _-]?(?:coder[ _-])?next|qwen35|nemotron-h|lfm2"
-    r"|granite[ -]?4\S*-h|falcon-h1|delta[ -]?net|recurrent"
+    r"\b(mamba|rwkv|qwen[ _-]?3\.[5-9]|qwen3[ _-]?(?:coder[ _-])?next|qwen35"
+    r"|delta[ -]?net|recurrent"
     r"|hybrid(?=/| (?:model|arch|attention|memory)))",
     re.I,
 )
@@ -83,11 +83,16 @@ def read_model(
         return
 
     arguments = " ".join([*words_of(invocation.flags), *own.options.args])
-    advice = f"Give --model twin:{_hub_name(report, invocation)} for its shape, or --model FILE for itself."
+    hub_name = _hub_name(report, invocation)
+    named = f" The report names {_shown(names)}." if names else ""
+    if re.search(any_of(report.vocabulary.speculating_arguments), arguments):
+        reason = "Speculative decoding needs a trained model. A generated one or a twin has random weights."
+        reading.doubt_option("--model", "MODEL", f"{reason}{named} Give --model {hub_name}, or --model FILE.")
+        return
+    advice = f"Give --model twin:{hub_name} for its shape, or --model FILE for itself."
     try:
         stand_in = _stand_in(report, arguments, names, all_names)
     except _NoStandIn as reason:
-        named = f" The report names {_shown(names)}." if names else ""
         reading.doubt_option("--model", "MODEL", f"{reason}{named} {advice}")
         return
     if stand_in:
@@ -182,8 +187,6 @@ def _surely_affected(
 
 def _stand_in(report: ReportText, arguments: str, names: list[str], all_names: list[str]) -> str | None:
     """Return the generated model that is most like the named ones, or None for the default one."""
-    if re.search(any_of(report.vocabulary.speculating_arguments), arguments):
-        raise _NoStandIn("Speculative decoding needs a trained model, and a generated one cannot show it.")
     family = _family(report, arguments, names, all_names)
     shape = family.name if family else _shape(report, arguments, names, all_names)
 
@@ -237,21 +240,31 @@ def _logged_series(report: ReportText) -> list[Family]:
 
 def _shape(report: ReportText, arguments: str, names: list[str], all_names: list[str]) -> str:
     """Return "moe", "hybrid" or "dense". Raise `_NoStandIn` if there is a hint of experts, but no proof."""
+    # The generated hybrid's architecture cannot be split by tensors.
+    is_split_by_tensors = re.search(any_of(report.vocabulary.tensor_splitting_arguments), arguments)
+    is_about_experts = _EXPERTS_IN_ARGUMENTS.search(arguments)
+    if _names_a_hybrid(report, names) and not (is_split_by_tensors or is_about_experts):
+        return "hybrid"
     if names and all(map(has_experts, names)):
         return "moe"
     if len(names) < 2 and _EXPERTS_IN_A_LOG.search(report.whole):
         return "moe"
     deciding_text = report.title if names else report.complaints
-    is_suggested = bool(_EXPERTS_IN_ARGUMENTS.search(arguments)) or has_experts(deciding_text)
+    is_suggested = bool(is_about_experts) or has_experts(deciding_text)
     if is_suggested and not names and "dense" not in report.title.lower():
         return "moe"
     if is_suggested or _may_have_experts(report, names, all_names):
         raise _NoStandIn("It is not clear whether the model has experts.")
-    # The generated hybrid's architecture cannot be split by tensors.
-    is_split_by_tensors = re.search(any_of(report.vocabulary.tensor_splitting_arguments), arguments)
     if _HYBRID.search("\n".join([report.title, *names])) and not is_split_by_tensors:
         return "hybrid"
     return "dense"
+
+
+def _names_a_hybrid(report: ReportText, names: list[str]) -> bool:
+    """Tell whether all the names, or else the title or the log of a single model, are a hybrid's."""
+    if len(names) > 1:
+        return all(map(is_hybrid, names))
+    return any(map(is_hybrid, [*names, report.title, *_ARCHITECTURE_IN_A_LOG.findall(report.whole)]))
 
 
 def _may_have_experts(report: ReportText, names: list[str], all_names: list[str]) -> bool:

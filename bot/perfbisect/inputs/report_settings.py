@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from perfbisect.flags import Flag, FlagTopic, split_flags
 from perfbisect.inputs.lookup import any_of
+from perfbisect.inputs.report_denials import first_undenied
 from perfbisect.inputs.report_reading import ASK_FOR_A_REPLAY, OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import ReportText, without_ruled_out
 from perfbisect.inputs.report_workload import ProjectReader, ReportedCommand
@@ -172,9 +173,12 @@ class _Feature:
     option: str = ""  # Otherwise only this option of perfbisect's does.
     placeholder: str = ""
     is_minor: bool = False  # Many name it in passing, so it counts only in a complaint.
+    may_mean_a_turn: bool = False  # To an agent's user it is a turn, which a chat has as well.
 
 
 _FLAG_OR_FILE = re.compile(r"(?<!\w)--?[a-z][\w-]*|(?<!\S)\S{0,200}(?:gguf|\db-)\S*")
+_OF_GENERATION = re.compile(r"\b(generat|decod|sampl|tg\b)", re.I)
+_IS_FINE = re.compile(r"\b(fine|ok|normal|fast|full speed|goes away|disappears)\b|(not|n['’]t) happen", re.I)
 _FEATURES = (
     _Feature(r"flash[ _-]?att\w+|fa|fattn", (FlagTopic.FLASH_ATTENTION,)),
     _Feature(
@@ -201,10 +205,17 @@ _FEATURES = (
     _Feature(r"lora|rpc|rerank\w*"),
     _Feature(r"embeddings?", (FlagTopic.EMBEDDINGS,)),
     _Feature(
-        r"grammars?|json[ _]schema|structured output|(tool|function)[ -]call\w*|logprobs|n_probs",
+        r"grammars?|gbnf|json[ _-](schemas?|mode|object)|schemas?|response[ _]format|structured outputs?"
+        r"|(constrained|guided) (decod|generat|sampl|output)\w*|logprobs|n_probs",
         option="--replay",
         placeholder="FILE",
-        is_minor=True,
+    ),
+    _Feature(
+        r"(tool|function)[ _-](call\w*|use|choice|definitions?)"
+        r"|(?<!build |other |these )(?<!line |both )(?<!all |cli )tools(?!/)",
+        option="--replay",
+        placeholder="FILE",
+        may_mean_a_turn=True,
     ),
     _Feature(
         r"concurren\w+|batched|(parallel|simultaneous|multiple) (request|user|slot|decod)\w*",
@@ -227,7 +238,12 @@ def check_features(
         if not word or _run_has(feature, project, own, reading):
             continue
         has_no_flag = any(subject in project.subjects_without_flags for subject in feature.subjects)
-        is_needed = _word_for(feature, _deciding_text(feature, report, has_command=has_command))
+        if feature.option == "--replay":
+            is_a_chat = "chat" in (own.options.workload, reading.options.get("--workload"))
+            is_needed = _depends_on_requests(feature, report, is_a_chat=is_a_chat)
+        else:
+            deciding_text = _deciding_text(feature, report, has_command=has_command)
+            is_needed = bool(_word_for(feature, deciding_text))
         if own.has_flags or has_no_flag or not is_needed:
             unused.append(word)
         elif feature.option:
@@ -253,6 +269,22 @@ def _run_has(feature: _Feature, project: ProjectReader, own: OwnWords, reading: 
     if FlagTopic.EMBEDDINGS in feature.subjects and "embeddings" in workloads:
         return True
     return any(project.stands_for(word, feature.subjects) for word in (*reading.args, *own.options.args))
+
+
+def _depends_on_requests(feature: _Feature, report: ReportText, *, is_a_chat: bool) -> bool:
+    """Tell whether the complaint may depend on something in the requests, which no command shows."""
+    sentences = report.sentences
+    if is_a_chat and feature.may_mean_a_turn:
+        sentences = list(filter(_OF_GENERATION.search, sentences))
+    complaints = report.complaints
+    for sentence in without_ruled_out(sentences).splitlines():
+        text = _FLAG_OR_FILE.sub("", sentence.lower())
+        thing = rf"(\w+ )?({feature.words})"
+        if _IS_FINE.search(text) and re.search(rf"\b(without|remov\w+) {thing}\b", text):
+            return True
+        if first_undenied(feature.words if sentence in complaints else rf"(with|when \w+ \w+) {thing}", text):
+            return True
+    return False
 
 
 def _deciding_text(feature: _Feature, report: ReportText, *, has_command: bool) -> str:

@@ -36,7 +36,7 @@ _CONDITION = re.compile(
 )
 _COMPLAINT = re.compile(
     r"\b(slow|drop|regress|degrad|decreas|worse|halve|fell|falls|collaps|takes|crawl|no longer|anymore"
-    r"|instead of|t/s|tok\w* ?(/|per )s)",
+    r"|half (as|the|of)|as (long|slow)|longer|sluggish|instead of|t/s|tok\w* ?(/|per )s)",
     re.I,
 )
 _TRIED_IN_VAIN = re.compile(

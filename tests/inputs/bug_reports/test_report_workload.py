@@ -28,6 +28,7 @@ def report_of(text="", title="It has become slow"):
         ("It shows with a 4K-token prompt.", "--prompt-tokens 4000 --workload server"),
         ("The model is Some 8B in Q6_K, with a KV cache of q8_0.", "generated:dense-q6_k"),
         ("llama-bench -m Some-8B.Q4KM.gguf", "generated:dense-q4_k_m"),
+        ("llama-bench -m Nemotron-3-Nano-30B-A3B-Q8_0.gguf", "generated:hybrid-q8_0"),
         ("llama-bench -m Jamba-3B-Q8_0.gguf", "generated:hybrid-q8_0"),
         ("### Models\n\nOne 8B Q8_0\nAnother 3B Q4_0", "generated:dense-q8_0"),
         (f"{TIMING.format(200)}\n{TIMING.format(5000)}", "--prompt-tokens 5000"),
@@ -54,7 +55,7 @@ def test_what_is_certain_is_taken(plan, commits, text, words):
         ("Slower", "llama-server -c 512 -t 1\n\nllama-server -c 512 -t 2", "-c 512 FLAGS", "-t 2", ["--"]),
         ("Slower", "llama-server -t $THREADS", "-- FLAGS", "names -t", ["--", "-t", "2"]),
         ("Slower", f"{SERVER} -md draft.gguf", "-c 8192 FLAGS", "names -md", ["--"]),
-        ("Slower", f"{SERVER} --spec-type draft-mtp", "--model MODEL", "a trained model", []),
+        ("Slower", f"{SERVER} --spec-type draft-mtp", "--model MODEL", "Give --model hf:OWNER", []),
         ("Flash attention is slower", SERVER, "-c 8192 FLAGS", "flash attention", ["--", "-fa", "on"]),
         (
             "Slower",
@@ -153,7 +154,39 @@ def test_a_complaint_of_later_turns_chooses_a_chat(plan, commits, title, text):
     assert "--workload chat can show that" in chosen.notices
 
 
-@pytest.mark.parametrize("text", ["Only requests with a picture are slow.", "Only tool calls are slow."])
+@pytest.mark.parametrize(
+    ("text", "is_a_chat"),
+    [
+        ("It processes the whole context again on every reply.", True),
+        ("Follow-up questions are slow.", True),
+        ("The first answer is quick, but each answer after that takes ages to start.", True),
+        ("In my agent every tool call reprocesses the prompt, which is slow.", True),
+        ("The KV cache is cleared.", True),
+        ("It does not reuse the prompt cache.", True),
+        ("The log says `slot update_slots: id 0 | task 5 | forcing full prompt re-processing` now.", True),
+        ("This has nothing to do with the prompt cache, it also happens on the first turn.", False),
+        ("I do not use tools, images or grammars, and it is slow.", False),
+        ("The prompt cache is not the problem.", False),
+        ("This is a follow-up to my issue. I rebuilt from scratch.", False),
+    ],
+)
+def test_a_complaint_of_a_lost_cache_is_told_from_a_denial(plan, commits, text, is_a_chat):
+    planned = plan(report_of(text))
+
+    assert planned.status == 0, planned.error
+    assert ("--workload chat" in planned.command) == is_a_chat
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Only requests with a picture are slow.",
+        "Only tool calls are slow.",
+        "With response_format json_schema generation is half as fast.",
+        "Without a grammar it is fine.",
+        "I do not use tools and images are slow.",
+    ],
+)
 def test_a_complaint_of_special_requests_asks_for_a_replay(plan, commits, text):
     refused = plan(report_of(text, "Slower"))
 
