@@ -1,6 +1,7 @@
 """What the user asked for, whether on the command line or in a comment."""
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -66,9 +67,14 @@ def anew_if_outdated(work: Callable[[Request], T], request: Request) -> T:
     """Do the work, and start it over whenever a target's stored launches turn out not to hold.
 
     The run that raised `Outdated` has given that target a new generation, so no target raises it twice.
+    All attempts share one budget.
     """
+    budget = request.options.budget
+    started = time.monotonic()
     while True:
         try:
             return work(request)
         except Outdated as outdated:
-            request = replace(request, outdated=(*request.outdated, str(outdated)))
+            left = None if budget is None else budget - (time.monotonic() - started)
+            options = replace(request.options, budget=left)
+            request = replace(request, options=options, outdated=(*request.outdated, str(outdated)))

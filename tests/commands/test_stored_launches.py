@@ -1,6 +1,10 @@
 """Stored launches are reused while the benchmark still shows what they show, and no longer."""
 
+import time
+
 import pytest
+
+from perfbisect.commands.run import Generations
 
 STEP = (100, 100, 100, 50, 50)
 FLAT = (100,) * 5
@@ -165,3 +169,21 @@ def test_an_end_that_has_to_be_built_again_is_not_given_up_for_one_failure(toy, 
     (tmp_path / "broken").unlink()
     mended = cli(*toy.ends, "--json")
     assert (mended.blamed, mended.result["run"]) == (first.blamed, first.result["run"])
+
+
+def test_the_budget_does_not_begin_anew_with_the_run(toy, show, cli, monkeypatch):
+    show(*FLAT)
+    cli("compare", *toy.ends)
+    show(*STEP)
+    give_up = Generations.give_up
+    monotonic = time.monotonic
+
+    def give_up_an_hour_later(*args):
+        give_up(*args)
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 3600)
+
+    monkeypatch.setattr(Generations, "give_up", give_up_an_hour_later)
+    ran = cli("compare", *toy.ends, "--budget", "30m", "--json")
+
+    assert ANEW in ran.err and (ran.status, ran.target["launches"]) == (4, 0)
+    assert "The time budget is spent" in ran.target["stopped"]
