@@ -22,6 +22,7 @@ from perfbisect.lab.own_files import refuse_foreign_files
 from perfbisect.lab.progress import TargetProgress
 from perfbisect.lab.recheck import Recheck
 from perfbisect.lab.runner import Runner
+from perfbisect.lab.waiting import BudgetWithWaits
 from perfbisect.machine.targets import check_devices
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile, keep_in_use, resolve_model
@@ -35,7 +36,6 @@ from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import MachineLock, locked
 from perfbisect.system.processes import reap_orphans
 from perfbisect.system.secrets import hide, shown_command
-from perfbisect.system.shell import Budget
 from perfbisect.workloads.workload import Workload
 
 SEARCH = "search"  # The topic of a bisect's own search.
@@ -53,9 +53,9 @@ class Run:
         self._kind = kind
         self._held = held
         if request.was_interrupted:
-            self.budget = Budget(0, "The run was interrupted")
+            self.budget = BudgetWithWaits(0, "The run was interrupted")
         else:
-            self.budget = Budget(request.options.budget)
+            self.budget = BudgetWithWaits(request.options.budget)
         self._lock = MachineLock(self._wait)
         self._has_said_waiting = False
         self._runners: dict[str, Runner] = {}  # The keys here and below are the targets' names.
@@ -162,10 +162,13 @@ class Run:
         self._runners[runner.progress.name] = runner
 
     def model(self, choice: ModelChoice) -> ModelFile:
-        """Return the model's file, fetched or written if need be. It is kept until the run ends."""
+        """Return the model's file, fetched or written if need be. It is kept until the run ends.
+
+        Raises `OutOfBudget` if another run has the machine for too long.
+        """
         with ExitStack() as writing:
             if choice.weights != "trained" and not choice.is_here:
-                writing.enter_context(MachineLock(self._say_waiting).hold(measuring=False))
+                writing.enter_context(self._lock.hold(measuring=False))
             model = resolve_model(choice, self.listener)
         self._held.enter_context(keep_in_use(model.path, choice.asked_as))
         return model
@@ -203,7 +206,11 @@ class Run:
         benchmark = checked.benchmark
         check_devices(benchmark.target, strict=project.needs_model)
         if checked.model:
-            benchmark = replace(benchmark, model=self.model(checked.model))
+            try:
+                benchmark = replace(benchmark, model=self.model(checked.model))
+            except OutOfBudget as spent:
+                # A run's id depends on its model, so there is no run yet that could have a result.
+                raise PerfbisectError(f"The model could not be written in time. {spent.advice}") from spent
         progress = TargetProgress(benchmark.target.name, self.commits, self._journal, self.listener)
         return self.runner(project, benchmark, progress)
 
@@ -366,10 +373,8 @@ class Run:
             self.listener(Notice(hide(text)))
 
     def _wait(self, seconds: float) -> None:
+        self.budget.note_wait(seconds)
         self.budget.check()
-        self._say_waiting(seconds)
-
-    def _say_waiting(self, seconds: float) -> None:
         if seconds > _SECONDS_BEFORE_SAYING_WAITING and not self._has_said_waiting:
             self._has_said_waiting = True
             self._say("Waiting for another perfbisect run on this machine.")

@@ -153,7 +153,7 @@ class TargetProgress:
 
     @contextmanager
     def spending(self, activity: str) -> Iterator[None]:
-        """Add the time of the work inside to that of an activity."""
+        """Add the time of the work inside to that of an activity. Take any lock first: a wait is no work."""
         if self._task in (Task.UPSTREAM, Task.EXPLAIN):
             activity = f"{self._task}: {activity}"
         started = time.perf_counter()

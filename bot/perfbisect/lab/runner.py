@@ -106,7 +106,7 @@ class Runner:
         }
         if missing:
             activity = "downloading" if self.builder.source.is_published else "building"
-            with self.progress.spending(activity), self.lock.hold(measuring=False), self._noting_outputs():
+            with self.lock.hold(measuring=False), self.progress.spending(activity), self._noting_outputs():
                 self._build_missing(missing)
         return [self.builder.find(tree) or Broken("it was not built") for tree in commits]
 
@@ -156,11 +156,16 @@ class Runner:
             raise NoProfiler("its builds are no longer stored")
         self.progress.say("profiling")
         lacked: set[str] = set()
-        with self.progress.spending("profiling"), temporary_folder() as folder:
-            profiler = kind(self._shell, folder)
-            profiler.prepare(build)
+        with temporary_folder() as folder:
+            with self.progress.spending("profiling"):
+                profiler = kind(self._shell, folder)
+                profiler.prepare(build)
             try:
-                with self.lock.hold(measuring=True), self._ready_to_launch(build, lacked) as (ready, shell):
+                with (
+                    self.lock.hold(measuring=True),
+                    self.progress.spending("profiling"),
+                    self._ready_to_launch(build, lacked) as (ready, shell),
+                ):
                     launch = partial(self.workload.launch, ready, timeout=self._time_limit, args=args)
                     recording = profiler.record(metric, ready, launch, shell)
             except Broken as failure:
@@ -227,7 +232,7 @@ class Runner:
     def rehearse(self, variations: Sequence["Runner"], commits: Mapping[str, str]) -> None:
         """Add the kernels of all variations at once, as each alone would take several builds."""
         if self.builder.source.lacks_kernels:
-            with self.progress.spending("building"), self.lock.hold(measuring=False), self._noting_outputs():
+            with self.lock.hold(measuring=False), self.progress.spending("building"), self._noting_outputs():
                 self._build_to_learn(variations, commits)
 
     def _build_missing(self, commits: Mapping[str, str]) -> None:
@@ -311,7 +316,7 @@ class Runner:
         else:
             parts = None
         self.progress.say(f"adding code to {self.progress.name_of(build.tree, build.commit)}")
-        with self.progress.spending("building"), self.lock.hold(measuring=False):
+        with self.lock.hold(measuring=False), self.progress.spending("building"):
             self.builder.discard(build)
             self._compile({build.tree: build.commit}, parts, anew=True)
 
