@@ -14,6 +14,7 @@ from perfbisect.search import outcome
 from perfbisect.search.records import Costs, Variant
 
 _MOST_NAMED = 3
+_MOST_READINGS = 8
 _LEAST_DRIFT = 0.01
 
 
@@ -83,6 +84,24 @@ def drift_notice(drift: Costs, min_effect: float) -> list[str]:
     return [
         f"The machine drifted by {size:.0%} in `{name}` while this was measured. Builds were compared side "
         "by side, and all figures are on one scale, so a single launch may read higher or lower."
+    ]
+
+
+def single_pair_notice(seen: Observations, ends: Sequence[Variant], names: Sequence[str]) -> list[str]:
+    """Return a notice with the readings of a comparison that stopped after one launch of each side."""
+    if any(seen.launches.get(end) != 1 for end in ends):
+        return []
+    first, second = (seen.costs[end] for end in ends)
+    gaps = {metric: abs(second[metric][0] - first[metric][0]) for metric in _shared_metrics(seen, ends)}
+    readings = []
+    for metric in sorted(gaps, key=gaps.__getitem__, reverse=True):
+        speed = seen.speed(metric, *ends)
+        readings.append(f"{listed([metric])} {speed.before:.5g} → {speed.after:.5g} {speed.unit}".rstrip())
+    if not readings:
+        return []
+    return [
+        f"From {names[0]} to {names[1]}, with one launch each, which cannot tell a change from noise: "
+        f"{first_few(readings, _MOST_READINGS)}."
     ]
 
 

@@ -5,7 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from perfbisect.commands.caveats import describe_doubts, notices, slow_launches, with_setting
+from perfbisect.commands.caveats import (
+    describe_doubts,
+    notices,
+    single_pair_notice,
+    slow_launches,
+    with_setting,
+)
 from perfbisect.commands.explain.profile import Side, profile_widest
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds
@@ -122,6 +128,10 @@ class _TargetComparison(CellSweep):
             rule = until_fit_to_show(_MOST_ROUNDS, rounds_if_alike=ROUNDS_FOR_FAULTS)
         try:
             comparison = compare_pair(lab, before, after, self._goal, rule)
+        except OutOfBudget:
+            if not cell.args:
+                self._found.notices += single_pair_notice(lab.seen, (before, after), self._names)
+            raise
         except EndFailed as failure:
             name = self._names[0] if failure.variant == before else self._names[1]
             role = f"Target {name}" if self._before_target else name

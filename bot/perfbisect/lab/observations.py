@@ -192,16 +192,18 @@ class Observations:
         first = self.costs.get(before, {})
         second = self.costs.get(after, {})
         gaps = {metric: abs(first[metric][-1] - second[metric][-1]) for metric in first if metric in second}
-        return [
-            Speed(
-                metric,
-                self._latest[metric].unit,
-                self.usual(before, metric),
-                self.usual(after, metric),
-                is_count=metric in self.counters,
-            )
-            for metric in sorted(nlargest(_SPEEDS_SHOWN, gaps, key=gaps.__getitem__))
-        ]
+        widest = nlargest(_SPEEDS_SHOWN, gaps, key=gaps.__getitem__)
+        return [self.speed(metric, before, after) for metric in sorted(widest)]
+
+    def speed(self, metric: str, before: Variant, after: Variant) -> Speed:
+        """Return the usual readings of two variants in one metric."""
+        return Speed(
+            metric,
+            self._latest[metric].unit,
+            self.usual(before, metric),
+            self.usual(after, metric),
+            is_count=metric in self.counters,
+        )
 
     def _in_first_unit(self, metric: str, value: Value) -> Value:
         if not value.printed_unit:
