@@ -364,7 +364,7 @@ class LineSearch:
         if probe.skipped:
             return probe
         for metric, level in self._levels_of(outcome, commit).items():
-            probe.values[metric] = seen.value(metric, level.cost)
+            probe.values[metric] = seen.level(metric, level.cost)
             is_exact = metric in outcome.ends and outcome.ends[metric].is_exact
             if math.isfinite(level.margin) and not is_exact:
                 probe.intervals[metric] = seen.interval(metric, level.cost, level.margin)

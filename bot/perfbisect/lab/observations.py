@@ -147,6 +147,13 @@ class Observations:
         value = math.exp(-cost if self._latest[metric].better == "higher" else cost)
         return float(f"{value:.{_COUNT_DIGITS}g}") if metric in self.counters else value
 
+    def level(self, metric: str, cost: float) -> float:
+        """Return a build's fitted reading. A counter's stays within what was counted, as it has a floor."""
+        if metric in self.counters:
+            counted = [each for costs in self.costs.values() for each in costs.get(metric, ())]
+            cost = min(max(cost, min(counted)), max(counted))
+        return self.value(metric, cost)
+
     def cost(self, metric: str, value: float) -> float:
         """Return the cost that this reading has."""
         return -math.log(value) if self._latest[metric].better == "higher" else math.log(value)
@@ -168,8 +175,9 @@ class Observations:
     def change(self, metric: str, shift: Shift) -> Change:
         """Return a shift in the metric's own unit."""
         low, high = sorted(self.relative_change(metric, cost) for cost in (shift.low, shift.high))
-        before = self.value(metric, shift.before)
-        after = self.value(metric, shift.before + shift.change)
+        before = self.level(metric, shift.before)
+        after = self.level(metric, shift.before + shift.change)
+        change = after / before if metric in self.counters else self.value(metric, shift.change)
         leeway = min(before, after) * math.expm1(shift.leeway)
         return Change(
             metric=metric,
@@ -177,7 +185,7 @@ class Observations:
             better=self._latest[metric].better,
             before=before,
             after=after,
-            change=self.value(metric, shift.change) - 1,
+            change=change - 1,
             interval=(low, high),
             is_count=metric in self.counters or None,
             is_exact=shift.is_exact or None,
