@@ -69,7 +69,7 @@ def test_a_real_server_chats_and_the_reply_has_the_tokens_that_were_drawn(cli, t
         assert len(chat["choices"][0]["message"]["content"].split()) == 4
         drawn = post("/completion", prompt="the", n_predict=8, n_probs=1, return_tokens=True, seed=1)
         assert all(-math.inf < each["logprob"] <= 0 for each in drawn["completion_probabilities"])
-        assert post("/tokenize", content="the" + drawn["content"])["tokens"][1:] == drawn["tokens"]
+        assert post("/tokenize", content=" the" + drawn["content"])["tokens"][1:] == drawn["tokens"]
 
 
 def test_the_template_takes_tools_and_each_prompt_starts_the_next(cli, tool, small_shapes):
@@ -88,7 +88,7 @@ def test_the_template_takes_tools_and_each_prompt_starts_the_next(cli, tool, sma
         assert "Wet." in second and "None" not in second
         assert post("/v1/chat/completions", messages=asked + later, tools=[TOOL], max_tokens=2)["choices"]
         for pieces in ([f" {word}" for word in WORDS], "00123456789", ["<|im_start|>", "<|im_end|>"]):
-            assert len(post("/tokenize", content="the" + "".join(pieces))["tokens"]) == 1 + len(pieces)
+            assert len(post("/tokenize", content=" the" + "".join(pieces))["tokens"]) == 1 + len(pieces)
 
 
 def test_the_oldest_shapes_keep_the_headers_that_stored_runs_have():
