@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from perfbisect.commands.unseen import notices_of_unseen, unseen_commits
+from perfbisect.commands.unseen import loadable_generated_model, notices_of_unseen, unseen_commits
 from perfbisect.errors import BadInput
 from perfbisect.machine.targets import Target, resolve_targets
 from perfbisect.models.choice import ModelChoice, TargetMemory, check_memory, choose_model
-from perfbisect.models.generated import CONVERSATION_FAMILIES, GENERATED, plainer_model
+from perfbisect.models.generated import CONVERSATION_FAMILIES, plainer_model
 from perfbisect.projects.commit_range import CommitRange, open_range
 from perfbisect.projects.kinds import named_backend, read_command
 from perfbisect.projects.names import built_in_titles
@@ -269,14 +269,8 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
 
 def models_for_a_conversation(commits: CommitRange) -> list[str]:
     """Return the generated models that suit a conversation and that both ends can load, the best first."""
-    models = []
-    for family in CONVERSATION_FAMILIES:
-        choice = choose_model(GENERATED + family, {}, None, TargetMemory(False, 0))
-        lacked_by = commits.project.lacked_by
-        assert choice.header and lacked_by
-        if not any(lacked_by(commits.repository, end, choice.header) for end in (commits.good, commits.bad)):
-            models.append(GENERATED + family)
-    return models
+    models = [loadable_generated_model(commits, family) for family in CONVERSATION_FAMILIES]
+    return [model for model in models if model]
 
 
 def _refuse_unknown_model(choice: ModelChoice, request: Request, commits: CommitRange) -> None:

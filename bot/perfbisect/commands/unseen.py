@@ -27,7 +27,7 @@ def unseen_commits(commits: CommitRange, architecture: str) -> list[Unseen]:
         return []
     changes = find_changes(commits.repository, commits.good, commits.bad, matters_anywhere)
     changes = [change for change in changes if architecture not in change.architectures]
-    model_of = cache(partial(_generated_model, commits))
+    model_of = cache(partial(loadable_generated_model, commits))
     counts = Counter(name for change in changes for name in change.architectures)
     unseen = []
     for change in changes:
@@ -73,7 +73,7 @@ def _listed(architectures: tuple[str, ...]) -> str:
     return f"{text} and {plural(others, 'other architecture')}" if others > 0 else text
 
 
-def _generated_model(commits: CommitRange, architecture: str) -> str | None:
+def loadable_generated_model(commits: CommitRange, architecture: str) -> str | None:
     """Return the --model of this architecture, or None if none is generated that both ends can load."""
     family = family_called(architecture)
     if not family:

@@ -41,9 +41,12 @@ def _shown_changes(target: TargetResult) -> Iterator[Change]:
         yield from finding.metrics
         for changes in finding.other_targets.values():
             yield from changes
-    for cell in target.sweep.cells if target.sweep else ():
-        yield from cell.metrics
-    for older in target.look_back.tried if target.look_back else ():
-        yield from older.metrics
-    for tried in target.cheaper.tried if target.cheaper else ():
-        yield from tried.metrics
+    if target.sweep:
+        for cell in target.sweep.cells:
+            yield from cell.metrics
+    if target.look_back:
+        for older in target.look_back.tried:
+            yield from older.metrics
+    if target.cheaper:
+        for tried in target.cheaper.tried:
+            yield from tried.metrics
