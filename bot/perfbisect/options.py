@@ -13,8 +13,10 @@ from perfbisect.quantities import parse_duration
 
 Backend = Literal["cpu", "cuda", "hip", "vulkan", "metal", "sycl"]
 WorkloadKind = Literal["bench", "server", "chat", "embeddings", "ops"]
-Direction = Literal["slower", "faster"]
-OPPOSITE: dict[Direction, Direction] = {"slower": "faster", "faster": "slower"}
+Find = Literal["slower", "faster", "failure", "output", "fix"]
+# These are symptoms: a launch shows one or does not, and its speed is of no account.
+SYMPTOMS: tuple[Find, ...] = ("failure", "output", "fix")
+OPPOSITE: dict[Find, Find] = {"slower": "faster", "faster": "slower"}
 _ALIASES = {"rocm": "hip", "embedding": "embeddings", **KIND_ALIASES}
 
 # An option is used by commands, by the bot's comments, and by the command that reproduces a run.
@@ -189,8 +191,12 @@ class Options(BuildOptions, WorkloadOptions, TargetOptions):
         _GUARDS, "check: the branch that the change is for; watch: where to begin", "REF"
     )
     accept: str | None = _option({"watch"}, "give up what could not be judged, up to this commit", "REF")
-    find: Direction = _option(
-        _WHAT_COMMENTS_CHOOSE - _GUARDS, "default: slower", _choices(Direction), default="slower"
+    find: Find = _option(
+        _WHAT_COMMENTS_CHOOSE - _GUARDS,
+        "the commit from which it is slower (default) or faster, fails as BAD does, computes something else, "
+        "or no longer fails",
+        _choices(Find),
+        default="slower",
     )
     budget: float | None = _option(_HOW_MUCH_WORK | {"resume"}, "stop cleanly by then", "2h", parse_duration)
     fresh: bool = _option(_HOW_MUCH_WORK - {"watch"}, "measure anew instead of resuming")

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from perfbisect.events import Speed
-from perfbisect.options import SYNTAX
+from perfbisect.options import SYMPTOMS, SYNTAX, Find
 from perfbisect.projects.names import OPS
 
 FORMAT = 1
@@ -27,6 +27,7 @@ DoubtKind = Literal[
 ]
 # A search on a cheaper workload goes on at full size for these reasons.
 WentOn = Literal["no_step", "not_shown", "no_gap", "leftover", "failed"]
+SymptomKind = Literal["assertion", "signal", "out_of_memory", "hang", "error", "output"]
 OpenKind = DoubtKind | Literal["broken", "noise", "history", "no_device"]
 
 
@@ -233,8 +234,34 @@ class CheaperStep(Change):
     full_size_pairs: int = 0  # The finding's own figures come from so many launches of each side.
 
 
+class Sightings(ResultModel):
+    """How many launches of one commit showed a symptom, of those that could be judged."""
+
+    shown: int
+    launches: int
+
+
+class Symptom(ResultModel):
+    """A failure or a changed output, on two sides. The later side has it, except where a fix was sought."""
+
+    kind: SymptomKind
+    summary: str  # This is one line in the program's words, such as its assertion.
+    before: Sightings
+    after: Sightings
+    lines: str = ""  # The program printed these as it failed.
+    backtrace: str | None = None
+    log: str | None = None  # The path is relative to --out.
+    # These are the lines in which the outputs differ most, before and after.
+    outputs: tuple[str, str] | None = None
+    on_full_builds: bool | None = None  # The search had lean builds, and these launches had full ones.
+
+
 class Finding(Change):
-    """The change that one commit or range made to one metric."""
+    """The change that one commit or range made to one metric.
+
+    With a `symptom`, `before` and `after` are the shares of launches that show it, and `change` is their
+    difference.
+    """
 
     kind: Literal["commit", "range"]
     commits: list[str]
@@ -253,6 +280,7 @@ class Finding(Change):
     explanation: Explanation | None = None
     releases: ReleaseStep | None = None
     cheaper: CheaperStep | None = None
+    symptom: Symptom | None = None
 
 
 def with_upstream(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -346,6 +374,7 @@ class Probe(ResultModel):
     same_build_as: str | None = None  # It shares this probe's launches.
     launches: int = 0
     failed_launches: int = 0  # So many more failed, although it ran at other times.
+    shown: int | None = None  # So many of its `launches` showed the symptom, if one was sought.
     skipped: str | None = None  # This says why it could not be used.
     log: str | None = None  # The path is relative to --out.
     patched: list[str] = Field(default_factory=list)  # These --patch files applied.
@@ -407,6 +436,7 @@ class OlderCommit(ResultModel):
     commit: str
     distance: int  # It is counted from BAD, along first parents.
     metrics: list[Change] = Field(default_factory=list)  # There are none if it builds the same files.
+    sightings: Sightings | None = None  # It is set if a symptom was sought.
     skipped: str | None = None  # This says why it could not be measured.
 
 
@@ -459,6 +489,10 @@ class TargetResult(ResultModel):
     launches: int = 0
     error: str | None = None
     metrics: list[Change] = Field(default_factory=list)  # Every metric, from GOOD to BAD.
+    symptom: Symptom | None = None  # This is the one that was followed, at GOOD and at BAD.
+    # Where a symptom was sought and not found, these whole sentences say what the ends did instead.
+    instead: str | None = None
+    next_command: str | None = None  # It asks the question that this result has shown to be the right one.
     largest_possible: dict[str, float] = Field(default_factory=dict)  # By metric, signed like `change`.
     stopped: str | None = None  # This says why spans remain, and what would help.
     stopped_at_first: bool | None = None  # With --first, no further step was sought.
@@ -512,7 +546,7 @@ class Result(ResultModel):
     format: int = FORMAT
     run: str
     repo: str
-    find: Literal["slower", "faster"] = "slower"
+    find: Find = "slower"
     good: str
     bad: str
     targets: list[TargetResult]
@@ -528,6 +562,11 @@ class Result(ResultModel):
     reported: list[Reported] | None = None
     branch: str | None = None  # Only a watch sets it.
     news: list[News] | None = None
+
+    @property
+    def seeks_symptom(self) -> bool:
+        """Return whether it is about a failure or an output, and so has no speeds."""
+        return self.find in SYMPTOMS
 
     @property
     def runs_a_model(self) -> bool:

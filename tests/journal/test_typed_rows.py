@@ -187,7 +187,7 @@ def test_every_confirming_round_of_a_release_finds_its_trial(release):
         "DROP TABLE answers",
         "DROP TABLE rounds",
         "INSERT INTO variants",
-        "PRAGMA user_version = 6",
+        "PRAGMA user_version = 7",
     ],
 )
 @pytest.mark.parametrize("release", ["6fc568c", "66031b0"])

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from perfbisect.lab.observations import Observations
+from perfbisect.options import Find
 from perfbisect.quantities import first_few
 from perfbisect.result import Doubt, SlowLaunches
 from perfbisect.search import outcome
@@ -32,9 +33,7 @@ def with_setting(doubts: Sequence[Doubt], setting: str) -> list[Doubt]:
     return [doubt.model_copy(update={"summary": f"With {setting}: {doubt.summary}"}) for doubt in doubts]
 
 
-def largest_possible(
-    seen: Observations, found: outcome.Outcome, find: outcome.Direction = "slower"
-) -> dict[str, float]:
+def largest_possible(seen: Observations, found: outcome.Outcome, find: Find = "slower") -> dict[str, float]:
     """Return the largest change of each metric that the launches still allow, signed like a change."""
     sign = 1 if find == "slower" else -1
     bounds = {}

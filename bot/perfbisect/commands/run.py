@@ -26,7 +26,7 @@ from perfbisect.lab.waiting import BudgetWithWaits
 from perfbisect.machine.targets import check_devices
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile, keep_in_use, resolve_model
-from perfbisect.options import Direction
+from perfbisect.options import Find
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
@@ -194,7 +194,7 @@ class Run:
         """Have the work done written into `target` when the run ends, even if that is without a result."""
         self._held.callback(self._results.count_work, runner, target)
 
-    def as_bisect(self, commits: CommitRange, find: Direction, target: TargetResult) -> Result:
+    def as_bisect(self, commits: CommitRange, find: Find, target: TargetResult) -> Result:
         """Return the result of one search of this run, as if it had been asked for alone."""
         request = replace(self.request, options=replace(self.request.options, find=find))
         return self._results.make("bisect", request, commits, [target])

@@ -63,6 +63,7 @@ class Launch:
     failure_kind: FailureKind | None = None
     failed_attempts: Sequence[str] = ()  # Why each attempt failed that came before one that worked.
     row_notes: Mapping[str, Any] = field(default_factory=dict)  # See `RowNotes.stored`.
+    output: str = ""  # An output check has computed this.
 
 
 class Conditions(NamedTuple):
@@ -488,7 +489,7 @@ def _means_damage(error: sqlite3.DatabaseError) -> bool:
 def _launch_fields(launch: Launch) -> Iterable[object]:
     """Return the values of a launch's columns, without secrets."""
     fields = vars(launch) | {"args": without_secrets(launch.args)}
-    for name in ("settings", "failure", "log", "failed_attempts", "row_notes"):
+    for name in ("settings", "failure", "log", "failed_attempts", "row_notes", "output"):
         if fields[name]:
             fields[name] = hide_within(fields[name])
     return fields.values()

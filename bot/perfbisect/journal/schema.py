@@ -93,7 +93,10 @@ CREATE TABLE variants (
     PRIMARY KEY (experiment, variant));
 CREATE TABLE remembered (owner TEXT, name TEXT, value TEXT, PRIMARY KEY (owner, name))"""
 
-VERSION = 6
+_VERSION_7 = """
+ALTER TABLE launches ADD output TEXT DEFAULT ''"""
+
+VERSION = 7
 _WAIT_SECONDS = 5  # Another command may be doing the same upgrade.
 
 
@@ -162,10 +165,12 @@ def _upgrade_tables(db: sqlite3.Connection, version: int) -> None:
     """Bring the tables to the current version in one transaction."""
     with db:
         db.execute("BEGIN IMMEDIATE")
-        _reach_version_4(db, version)
-        _run_script(db, _VERSION_6)
-        carry_over_answers(db)
-        db.execute("DROP TABLE answers")
+        if version < 6:
+            _reach_version_4(db, version)
+            _run_script(db, _VERSION_6)
+            carry_over_answers(db)
+            db.execute("DROP TABLE answers")
+        _run_script(db, _VERSION_7)
         db.execute(f"PRAGMA user_version = {VERSION}")
 
 

@@ -1,7 +1,7 @@
 """What a kind of project gives to the code that knows no project: its workloads, builds and names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.builds.source import BuildSource
@@ -82,6 +82,10 @@ class Project:
         if asset:
             asset = asset.strip()
         return self.published(workload.repository, workload.target, workload.config.project, asset=asset)
+
+    def check_of(self, benchmark: Workload) -> Workload:
+        """Return the output check that goes with a benchmark. It has the same model and arguments."""
+        return self.output_check(benchmark)(*(getattr(benchmark, each.name) for each in fields(benchmark)))
 
     def is_own(self, repository: Repository, commit: str) -> bool:
         """Tell whether the commit holds this project. Every commit holds a custom one."""

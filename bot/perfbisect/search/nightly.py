@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from perfbisect.errors import OutOfBudget
+from perfbisect.options import Find
 from perfbisect.search.check import check
 from perfbisect.search.compare import LEAST_ROUNDS, compare, until_precise
 from perfbisect.search.confirm import confirm_change
-from perfbisect.search.outcome import Direction, Doubt, EndFailed, Goal, Outcome, Shift, Step, StopKind
+from perfbisect.search.outcome import Doubt, EndFailed, Goal, Outcome, Shift, Step, StopKind
 from perfbisect.search.records import History, Lab, Variant
 from perfbisect.search.safeguards import CLOSELY, ROUNDS_FOR_FAULTS
 from perfbisect.search.search import search
@@ -30,7 +31,7 @@ _SLIDE_SUSPECTED = 2.5
 _SLIDE_CONFIRMED = 1.5
 _ANCHOR_ROUNDS = 12
 _BUILD_IN_VAIN = 0.05  # This is the most chance of bisecting between ends that differ by min_effect or less.
-_DIRECTIONS: tuple[Direction, ...] = ("slower", "faster")
+_DIRECTIONS: tuple[Find, ...] = ("slower", "faster")
 
 
 class LineLab(NamedTuple):
@@ -122,7 +123,7 @@ def judge(
     return judgement
 
 
-def _examine(labs: Labs, line: Sequence[Variant], goal: Goal, find: Direction, share: float) -> Examination:
+def _examine(labs: Labs, line: Sequence[Variant], goal: Goal, find: Find, share: float) -> Examination:
     """Check the ends first, as one change that names nobody, so that noise costs no build."""
     ends = (line[0], line[-1])
     search_goal = _share_of(goal, find, share)
@@ -218,7 +219,7 @@ def _look(labs: Labs, before: Variant, after: Variant, goal: Goal, most_rounds: 
         return {}
 
 
-def _share_of(goal: Goal, find: Direction, share: float) -> Goal:
+def _share_of(goal: Goal, find: Find, share: float) -> Goal:
     """Return the goal of one search of the pass. The check of its ends has already looked for a huge gap."""
     return replace(goal, find=find, false_blame=goal.false_blame * share, allow_huge_gap=True)
 

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from typing import Literal
 
 from perfbisect.errors import OutOfBudget
+from perfbisect.options import Find
 from perfbisect.search.records import Costs, Variant
 
-Direction = Literal["slower", "faster"]
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive"]
 Obstacle = Literal["digits", "variation", "masked"]  # More launches would not remove it.
 DoubtKind = Literal["huge_gap", "failures", "lost_rows", "from_zero", "slow_launches", "digits"]
@@ -17,7 +17,7 @@ DoubtKind = Literal["huge_gap", "failures", "lost_rows", "from_zero", "slow_laun
 
 @dataclass(frozen=True)
 class Goal:
-    find: Direction = "slower"
+    find: Find = "slower"
     min_effect: float = 0.02
     false_blame: float = 0.01
     metric: str | None = None

@@ -18,6 +18,7 @@ from perfbisect.models.choice import ModelChoice
 from perfbisect.models.placement import Placement, placement_in
 from perfbisect.models.storage import ModelFile
 from perfbisect.options import WorkloadOptions
+from perfbisect.search.outputs import Rounding
 from perfbisect.system.files import read_input_text
 from perfbisect.system.processes import ram_used, with_descendants
 from perfbisect.system.secrets import without_secrets
@@ -168,6 +169,11 @@ class Workload(ABC):
     def known_names(self, metrics: Collection[str], notes: RowNotes) -> Mapping[str, str]:
         """Map each of a launch's metrics that earlier launches gave under another name to that name."""
         return {}
+
+    @property
+    def rounding(self) -> Rounding:
+        """Return by how much harmless rounding may change this check's output."""
+        return Rounding()
 
     def agreement(self, output: str) -> str | None:
         """Return what to say if two commits share this output, for a check that gives only a verdict."""

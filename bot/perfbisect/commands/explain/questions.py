@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, zip_longest
 from pathlib import PurePosixPath
@@ -255,8 +255,7 @@ def _compare_outputs(
     benchmark = timed.workload
     if benchmark.model and benchmark.model.weights in ("twin", "generated"):
         return Check(status="unknown", summary="The outputs were not compared: that needs real weights.")
-    output_check = project.output_check(benchmark)
-    workload = output_check(*(getattr(benchmark, field.name) for field in fields(benchmark)))
+    workload = project.check_of(benchmark)
     runner = run.runner(project, workload, timed.progress)
     question = f"output {benchmark.config.workload.check}"
     if workload.revision:
