@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
 from itertools import zip_longest
-from statistics import fmean, median
+from statistics import median
 from typing import NamedTuple
 
 # A check's last line is one of these if it gives a verdict.
@@ -69,9 +69,8 @@ class OutputGap:
         if _verdict(output) == FAILED and _verdict(self.good) == PASSED:
             return None
         own = _differences(self.good, output)
-        return fmean(
-            min(own[place].size / size, 1) if place in own else 0 for place, size in self.sizes.items()
-        )
+        shares = [min(own[place].size / size, 1) for place, size in self.sizes.items() if place in own]
+        return sum(shares) / len(self.sizes)
 
     def lines_of(self, output: str) -> str:
         """Return the few lines of an output that correspond to those in which the ends differ most."""
@@ -105,8 +104,8 @@ def gap_between(goods: Sequence[str], bad: str, rounding: Rounding) -> OutputGap
         for place, difference in _differences(good, other).items():
             noise[place] = max(difference.size, noise.get(place, 0))
 
-    decimals = {}
-    words = {}
+    decimals: dict[_Place, float] = {}
+    words: dict[_Place, float] = {}
     for place, difference in _differences(good, bad).items():
         if difference.size > _BEYOND_NOISE * noise.get(place, 0):
             (decimals if difference.is_decimal else words)[place] = difference.size
@@ -164,7 +163,7 @@ def _aligned(
     if shapes[0] == shapes[1]:
         yield from zip(range(len(good)), good, other, strict=True)
         return
-    for _, start, end, other_start, other_end in SequenceMatcher(None, *shapes).get_opcodes():
+    for _, start, end, other_start, other_end in SequenceMatcher(None, shapes[0], shapes[1]).get_opcodes():
         pairs = zip_longest(good[start:end], other[other_start:other_end])
         for index, (own, others) in enumerate(pairs, start):
             yield index if own else end - 0.5, own, others
