@@ -1,20 +1,18 @@
-"""The llama-bench workload with the settings worth varying, and the output check by llama-perplexity."""
+"""The llama-bench workload with the settings worth varying."""
 
 import math
 import re
 import shlex
-import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle, product
-from pathlib import Path
 from typing import Self
 
 from perfbisect.builds.source import Build
 from perfbisect.errors import BadInput, Broken
 from perfbisect.flags import split_flags, words_of
 from perfbisect.models.choice import ModelChoice
-from perfbisect.projects.ggml_runtime import ALL_LAYERS, program_command
+from perfbisect.projects.ggml_runtime import program_command
 from perfbisect.projects.llama_cpp.bench_flags import (
     LOADING_FLAGS,
     BenchFlags,
@@ -30,7 +28,6 @@ from perfbisect.projects.llama_cpp.programs import (
     BENCH_FOLDERS,
     check_row_split,
     parser_at,
-    program_name,
     row_split_is_a_choice,
     server_at,
 )
@@ -59,10 +56,6 @@ _FEWEST_REPETITIONS = 2  # the first does not count
 # Tests that are left out have to be measured afterwards, so it must save this share of a launch.
 _WORTH_SAVING = 0.25
 _TRIED_FLAGS = {row.setting: row for row in BENCH_FLAGS.rows if row.tried is not None}
-
-_SENTENCE = "A river runs down from the hills and the people of the town count {} boats on the water. "
-_TEXT = "".join(_SENTENCE.format(number * number) for number in range(120))
-_SIZES = ("--chunks", "2", "-c", "256", "-b", "256")
 
 
 class LlamaBench(Workload):
@@ -379,26 +372,3 @@ def _as_args(pairs: Iterable[tuple[str, str]], *, only: Collection[str]) -> tupl
         if flag in only:
             args += [flag, value]
     return tuple(args)
-
-
-class Perplexity(Workload):
-    """The output check: what a build computes, as the perplexity of a fixed text."""
-
-    revision = 1
-
-    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        name = program_name(self.repository, build.tree, "perplexity")
-        layers = 0 if self.target.backend == "cpu" else ALL_LAYERS
-        shell = shell.loading_from(build.folder)
-        with tempfile.TemporaryDirectory(dir=build.folder) as folder:
-            text = Path(folder) / "text"
-            text.write_bytes(_TEXT.encode())
-            command = program_command(self, build, name)
-            command += ["-f", str(text.relative_to(build.folder)), *_SIZES, "-ngl", str(layers)]
-            finished = shell.run(command, build.folder, timeout=timeout).checked(name)
-        # Each chunk prints the running figure, also when it is not a number and no final estimate follows.
-        figures = re.findall(r"\[\d+\](-?(?:[\d.]+|nan|inf)),", finished.stdout + finished.stderr)
-        if not figures:
-            raise Broken(f"{name} printed no perplexity", finished.log)
-        # The program may exit before its logger has printed the last one.
-        return Reading(output=f"perplexity {figures[0]}")

@@ -2,10 +2,11 @@
 
 from perfbisect.options import BuildOptions, WorkloadOptions
 from perfbisect.projects.llama_cpp.architectures import architecture_changes
-from perfbisect.projects.llama_cpp.bench import LlamaBench, Perplexity
+from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild, cmake_build_for
 from perfbisect.projects.llama_cpp.ops import BackendOps, OpsCheck
 from perfbisect.projects.llama_cpp.pasted import PROGRAMS, is_served, pasted_options
+from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.projects.llama_cpp.programs import lacked_by
 from perfbisect.projects.llama_cpp.releases import NAMING, LlamaReleases
 from perfbisect.projects.llama_cpp.server import LlamaServer
