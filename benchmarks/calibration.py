@@ -4,6 +4,7 @@ import argparse
 import math
 import statistics
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks import noise, shapes
+from benchmarks import noise, shapes, symptoms
 from benchmarks.shapes import Case, Shape
 from benchmarks.simulation import SimulatedLab
-from perfbisect.search.outcome import Goal, Outcome, Shift
+from perfbisect.search.outcome import EndFailed, Goal, Outcome, Shift
+from perfbisect.search.outputs import Rounding
 from perfbisect.search.records import Variant
 from perfbisect.search.search import search
+from perfbisect.search.symptom_search import search_for_symptom
 
 _FLOAT_ERROR = 1e-9  # The interval of an exact counter has no width.
 
@@ -165,7 +168,43 @@ def score_plain(row: Row, seed: int) -> Score:
     return Score({("m0", named)} == case.answer, case.guilty.isdisjoint(named), len(lab.built), lab.launches)
 
 
+def score_symptom_search(name: str, seed: int) -> Score:
+    case, lab, goal = symptoms.prepare(name, seed)
+    try:
+        step = search_for_symptom(lab, case.history, case.history.line, goal, Rounding()).step
+    except EndFailed:
+        step = None
+    return _judge_symptom(case, lab, step.commits if step else ())
+
+
+def score_plain_symptom(name: str, seed: int) -> Score:
+    """`git bisect run` with one launch a commit, which takes any failure or any other output for BAD's.
+
+    It is told that the ends differ, as its user has seen that.
+    """
+    case, lab, goal = symptoms.prepare(name, seed)
+    line = [commit for commit in case.history.line if commit not in case.history.unbuildable]
+    good = case.ending(line[0]) if goal.find == "output" else ""
+
+    def is_like_the_last(commit: Variant) -> bool:
+        lab.build([commit])
+        lab.launch([commit], "search")
+        return (lab.records().endings[commit][-1] != good) != (goal.find == "fix")
+
+    place = bisect_left(line, True, 1, len(line) - 1, key=is_like_the_last)
+    whole = case.history.line
+    named = whole[whole.index(line[place - 1]) + 1 : whole.index(line[place]) + 1]
+    return _judge_symptom(case, lab, tuple(named))
+
+
+def _judge_symptom(case: symptoms.SymptomCase, lab: SimulatedLab, named: tuple[Variant, ...]) -> Score:
+    culprit = None if case.culprit is None else case.history.line[case.culprit]
+    return Score(named == case.answer(), bool(named) and culprit not in named, len(lab.built), lab.launches)
+
+
 def _scores(name: str, seed: int) -> tuple[Score, Score]:
+    if name in symptoms.SHAPES:
+        return score_symptom_search(name, seed), score_plain_symptom(name, seed)
     [row] = (row for row in ROWS if row.name == name)
     return score_search(row, seed), score_plain(row, seed)
 
@@ -198,10 +237,11 @@ def main() -> None:
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     print("| History | Right | Innocent | Builds | Launches | Ends covered | Steps covered ", end="")
     print("| Plain: right | Plain: innocent |\n|---" + "|--:" * 8 + "|")
+    names = [*(row.name for row in ROWS), *symptoms.SHAPES]
     all_ours: list[Score] = []
     all_plain: list[Score] = []
     with ProcessPoolExecutor() as pool:
-        for name in (row.name for row in ROWS if options.only in row.name):
+        for name in (name for name in names if options.only in name):
             ours, plain = zip(*pool.map(partial(_scores, name), seeds, chunksize=5), strict=True)
             print(_table_row(name, ours, plain), flush=True)
             all_ours += ours

@@ -109,7 +109,7 @@ class LeanHistory(SimulatedHistory):
     def build_cost(self) -> BuildCost:
         return BuildCost(self.compiler.latest_seconds, SIDE_BY_SIDE)
 
-    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
+    def pick(self, span: Sequence[Variant], metric: str | None, launch_seconds: float) -> Sequence[Variant]:
         starts = [at for at in range(1, len(span)) if not self.is_same_program(span[at - 1], span[at])]
         if len(starts) == 1:
             return [span[max(starts[0] - 1, 1)]]

@@ -270,7 +270,11 @@ class Config(Table):
             "[[workload.metrics]]": self.workload.metrics,
         }
         given = [key for key, value in custom_only.items() if value]
-        missing = [key for key in custom_only if key not in given]
+        # A search for a failure needs no metric, and one for an output only the check.
+        needed = ["project.build", "project.keep"]
+        if not self.workload.check:
+            needed.append("workload.command")
+        missing = [key for key in needed if key not in given]
         if given and self.project.kind not in (None, "custom"):
             raise ValueError(f'{given[0]} is only for project.kind = "custom"')
         if missing and (given or self.project.kind == "custom"):

@@ -49,14 +49,19 @@ class CannotStart(MachineFailure):
 
 
 class EndBroken(PerfbisectError):
-    """GOOD or BAD does not build or run."""
+    """GOOD or BAD does not build or run. It fails `alone` if no other commit was seen to fail."""
 
-    def __init__(self, fault: str, log: str | None, tail: str) -> None:
+    def __init__(
+        self, fault: str, log: str | None, tail: str, commit: str, *, was_built: bool, alone: bool
+    ) -> None:
         fix = "Fix that, or choose another version."
         if log:
             fix += f" The log, {log}, ends:\n{tail}"
         super().__init__(f"{fault}.", fix)
         self.log = log
+        self.commit = commit
+        self.was_built = was_built
+        self.alone = alone
 
     @property
     def in_brief(self) -> str:

@@ -15,6 +15,7 @@ class Task(StrEnum):
     LOOK_BACK = "look back"
     SWEEP = "sweep"
     FIND_CHEAPER = "find a cheaper workload"
+    WHOLE_BUILDS = "confirm on full builds"
     FULL_SIZE = "check at full size"
     EXPLAIN = "explain"
     COMPARE = "compare"

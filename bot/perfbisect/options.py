@@ -10,13 +10,10 @@ from typing import Any, Literal, get_args
 from perfbisect.errors import BadInput
 from perfbisect.projects.names import CMAKE_HELP, KIND_ALIASES, WORKLOAD_HELP, Kind
 from perfbisect.quantities import parse_duration
+from perfbisect.sought import Find
 
 Backend = Literal["cpu", "cuda", "hip", "vulkan", "metal", "sycl"]
 WorkloadKind = Literal["bench", "server", "chat", "embeddings", "ops"]
-Find = Literal["slower", "faster", "failure", "output", "fix"]
-# These are symptoms: a launch shows one or does not, and its speed is of no account.
-SYMPTOMS: tuple[Find, ...] = ("failure", "output", "fix")
-OPPOSITE: dict[Find, Find] = {"slower": "faster", "faster": "slower"}
 _ALIASES = {"rocm": "hip", "embedding": "embeddings", **KIND_ALIASES}
 
 # An option is used by commands, by the bot's comments, and by the command that reproduces a run.

@@ -11,8 +11,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from perfbisect.events import Speed
-from perfbisect.options import SYMPTOMS, SYNTAX, Find
+from perfbisect.options import SYNTAX
 from perfbisect.projects.names import OPS
+from perfbisect.sought import SYMPTOMS, Find, SymptomKind
 
 FORMAT = 1
 WORKING_TREE = "working tree"  # This is the label of a snapshot.
@@ -27,7 +28,6 @@ DoubtKind = Literal[
 ]
 # A search on a cheaper workload goes on at full size for these reasons.
 WentOn = Literal["no_step", "not_shown", "no_gap", "leftover", "failed"]
-SymptomKind = Literal["assertion", "signal", "out_of_memory", "hang", "error", "output"]
 OpenKind = DoubtKind | Literal["broken", "noise", "history", "no_device"]
 
 
@@ -246,6 +246,7 @@ class Symptom(ResultModel):
 
     kind: SymptomKind
     summary: str  # This is one line in the program's words, such as its assertion.
+    signature: str | None = None  # Failures of one kind that share it are the same.
     before: Sightings
     after: Sightings
     lines: str = ""  # The program printed these as it failed.

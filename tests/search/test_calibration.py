@@ -5,7 +5,8 @@ from functools import cache
 
 import pytest
 
-from benchmarks.calibration import ROWS, score_plain, score_search
+from benchmarks.calibration import ROWS, score_plain, score_search, score_symptom_search
+from benchmarks.symptoms import SHAPES
 
 SEEDS = range(5)
 BY_NAME = {row.name: row for row in ROWS}
@@ -45,3 +46,15 @@ def test_intervals_cover_the_truth():
 def test_plain_bisection_is_right_on_a_clear_step_and_blames_the_innocent_on_a_faint_one():
     assert all(score_plain(BY_NAME["tenfold step"], seed).right for seed in SEEDS)
     assert any(score_plain(BY_NAME["5% step, 5% noise"], seed).innocent for seed in SEEDS)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_symptom_is_answered_and_nobody_innocent_named(name):
+    found = [score_symptom_search(name, seed) for seed in range(100)]
+    assert sum(score.innocent for score in found) <= 1
+    assert sum(score.right for score in found) >= 95
+
+
+def test_a_certain_failure_takes_about_a_launch_a_probe_and_four_pairs():
+    found = [score_symptom_search("certain failure", seed) for seed in range(20)]
+    assert statistics.median(score.launches - score.builds for score in found) <= 10

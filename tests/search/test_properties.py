@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from benchmarks.simulation import SimulatedLab
 from perfbisect.search.outcome import EndFailed
-from perfbisect.search.policy import SHORT_STRETCH, around_broken
+from perfbisect.search.probes import SHORT_STRETCH, around_broken
 from perfbisect.search.records import Records
 from tests.support.simulated import case_with, lab_for, named, run, trials
 

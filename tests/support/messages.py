@@ -11,3 +11,8 @@ def gives(text, facts):
 def one_gives(texts, facts):
     """Return whether one of several lines or notices holds all of the facts."""
     return any(gives(text, facts) for text in texts)
+
+
+def flat(text):
+    """Return a report's text as one line, wherever the terminal wrapped it."""
+    return " ".join(text.split())

@@ -325,9 +325,12 @@ def _versions(invocation: Invocation) -> tuple[str, ...]:
     """Return the versions that the operands name. A lone operand may be a range, such as GOOD..BAD."""
     from perfbisect.inputs.mentions import split_range
 
-    if len(invocation.operands) == 1:
-        return split_range(invocation.operand) or invocation.operands
-    return invocation.operands
+    if len(invocation.operands) != 1:
+        return invocation.operands
+    ends = split_range(invocation.operand)
+    if not ends and invocation.options.find == "fix":
+        return invocation.operand, "latest"  # The fix of a failure comes after it.
+    return ends or invocation.operands
 
 
 def _looks_back(invocation: Invocation) -> bool:

@@ -8,19 +8,19 @@ from typing import NamedTuple
 from perfbisect.commands.cheaper.search import on_cheaper_workload, search_line
 from perfbisect.commands.explain.culprit import Culprit, culprits_of
 from perfbisect.commands.explain.questions import explain_briefly, explain_fully, note_changed_benchmark
-from perfbisect.commands.look_back import GoodFinder
+from perfbisect.commands.look_back import GoodFinder, good_finder
 from perfbisect.commands.releases import ReleaseEnds, go_on_from_source, note_ends
 from perfbisect.commands.run import SEARCH, Run
 from perfbisect.commands.sweep import Sweeper, sweep_on_scale
 from perfbisect.commands.upstream import follow_upstream
-from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
+from perfbisect.errors import BadInput, EndBroken, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Task
 from perfbisect.lab.runner import Runner
-from perfbisect.options import OPPOSITE
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.result import LookBack, Result, Span, Sweep, TargetResult
 from perfbisect.search.outcome import Goal
+from perfbisect.sought import OPPOSITE, SYMPTOMS
 
 # These parts of `false_blame` pay for a search upstream, and then for one from source.
 _UPSTREAM_SHARE = 0.4
@@ -96,7 +96,17 @@ class _TargetBisect:
         except BadInput:
             raise
         except PerfbisectError as error:
-            return TargetResult(name=name, verdict="error", error=str(error))
+            next_command = self._command_for_failure(error) if isinstance(error, EndBroken) else None
+            return TargetResult(name=name, verdict="error", error=str(error), next_command=next_command)
+
+    def _command_for_failure(self, broken: EndBroken) -> str | None:
+        """Return the command that bisects the failure of one end, if the other is not known to fail."""
+        commits = self._run.commits
+        if not (broken.was_built and broken.alone):
+            return None
+        if self._run.request.looks_back:
+            return self._run.command_to_find("failure", commits.along([commits.bad]))
+        return self._run.command_to_find("fix" if broken.commit == self._commits.good else "failure", commits)
 
     def _search(self) -> TargetResult:
         """Choose the line and the workload as the options ask, and then search that line."""
@@ -110,7 +120,7 @@ class _TargetBisect:
             self._sweep = sweeper.sweep()
             self._runner, self._goal = sweeper.search_terms(self._sweep)
         if run.request.looks_back:
-            self._finder = GoodFinder(run, self._runner, self._commits, self._goal)
+            self._finder = good_finder(run, self._runner, self._commits, self._goal)
             good = self._finder.find()
             if not good:
                 return self._finder.without_good()
@@ -162,6 +172,8 @@ def _explain(
     """Add the explanations to the findings. What was measured for an early one is not measured again."""
     options = run.request.options
     for culprit in culprits:
+        if options.find in SYMPTOMS:
+            continue  # There is no time to profile, and no speed to measure.
         if options.first and not options.explain:
             note_changed_benchmark(culprit)  # This alone takes no launch.
             continue
@@ -200,5 +212,7 @@ def _start(run: Run, request: Request, goal: Goal) -> list[Runner]:
         return run.start([goal.find, *terms, "sweep"])
     if request.looks_back:
         return run.start([goal.find, *terms, "look back"])
+    if goal.find in SYMPTOMS:
+        return run.start([goal.find, *terms])
     # A search for the opposite change has launched the same two ends.
     return run.start([goal.find, *terms], same_ends=[OPPOSITE[goal.find], *terms])

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from perfbisect.lab.observations import Observations
-from perfbisect.options import Find
 from perfbisect.quantities import first_few
 from perfbisect.result import Doubt, SlowLaunches
 from perfbisect.search import outcome
 from perfbisect.search.records import Costs, Variant
+from perfbisect.sought import Find
 
 _MOST_NAMED = 3
 _MOST_READINGS = 8

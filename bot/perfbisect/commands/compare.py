@@ -27,6 +27,7 @@ from perfbisect.search.compare import compare as compare_pair
 from perfbisect.search.compare import until_fit_to_show
 from perfbisect.search.outcome import Comparison, EndFailed, Goal
 from perfbisect.search.safeguards import ROUNDS_FOR_FAULTS
+from perfbisect.sought import SYMPTOMS
 
 _MOST_ROUNDS = 20
 _MOST_ROUNDS_IN_A_SWEEP = 6  # A sweep shows where a gap is. That one cell can then be measured closely.
@@ -35,6 +36,8 @@ _MOST_ROUNDS_IN_A_SWEEP = 6  # A sweep shows where a gap is. That one cell can t
 def compare(request: Request, listener: Listener) -> Result:
     """Compare two versions on each target, or one version on the first target and on each other."""
     with ExitStack() as held:
+        if request.options.find in SYMPTOMS:
+            raise BadInput(f"compare measures speed. For --find {request.options.find}, leave out `compare`.")
         run = Run("compare", request, listener, held)
         options = run.request.options
         compares_targets = run.commits.good == run.commits.bad

@@ -1,10 +1,11 @@
-"""`perfbisect BAD`: goes back through history until an older commit is measurably faster."""
+"""`perfbisect BAD`: goes back through history until an older commit is faster, or lacks BAD's symptom."""
 
 from collections.abc import Mapping
 
 from perfbisect.commands.preflight import look_back_distances
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds, speeds_in
+from perfbisect.commands.symptom_result import sightings, what_the_ends_do, why_skipped
 from perfbisect.commands.verdict import end_failed
 from perfbisect.errors import PerfbisectError
 from perfbisect.events import Task
@@ -12,9 +13,11 @@ from perfbisect.git.releases import MOST_SUBSTITUTES
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import LookBack, OlderCommit, TargetResult
+from perfbisect.result import LookBack, OlderCommit, Sightings, TargetResult
 from perfbisect.search.compare import look_for_gap
 from perfbisect.search.outcome import Comparison, EndFailed, Goal
+from perfbisect.search.symptoms import Ends, open_ends
+from perfbisect.sought import SYMPTOMS
 
 _ROUNDS_TO_LOOK = 10
 _ROUNDS_TO_CONFIRM = 12
@@ -73,6 +76,10 @@ class GoodFinder:
                 older.distance = self._commits.repository.count(bad, after=older.commit)
         return summary
 
+    @property
+    def _is_over(self) -> bool:
+        return bool(self._so_far.good)
+
     def _go_back(self) -> None:
         tried = self._so_far.tried
         working_distance = 0
@@ -86,11 +93,11 @@ class GoodFinder:
             else:
                 working_distance = older.distance
                 failed.clear()
-            if self._so_far.good or len(failed) == _MOST_FAILURES_IN_A_ROW:
+            if self._is_over or len(failed) == _MOST_FAILURES_IN_A_ROW:
                 break
         if failed:
             self._retreat(working_distance, failed[0])
-        elif not self._so_far.good:
+        elif not self._is_over:
             self._so_far.limit = self._commits.limit
 
     def _nearest_available(self, distance: int) -> int:
@@ -123,10 +130,16 @@ class GoodFinder:
             self._so_far.limit = f"{self._commits.label(failed.commit)} {failed.skipped}."
 
     def _try(self, distance: int) -> OlderCommit:
-        commit = self._commits.line[-1 - distance]
-        bad = self._commits.bad
-        older = OlderCommit(commit=commit, distance=distance)
+        older = OlderCommit(commit=self._commits.line[-1 - distance], distance=distance)
         self._runner.progress.begin(Task.LOOK_BACK, str(distance))
+        self._examine(older)
+        self._so_far.tried.append(older)
+        return older
+
+    def _examine(self, older: OlderCommit) -> None:
+        """Compare an older commit with BAD, and make it the GOOD if they differ."""
+        commit = older.commit
+        bad = self._commits.bad
         lab = self._first_looks
         try:
             lab.build([bad, commit])
@@ -143,8 +156,6 @@ class GoodFinder:
             if bad in lab.seen.failures:
                 raise self._bad_failed(lab) from failure
             older.skipped = lab.seen.why_unusable(commit)
-        self._so_far.tried.append(older)
-        return older
 
     def _look(self, lab: JournalLab, commit: str, most_rounds: int, metric: str | None) -> Comparison:
         ends = commit, self._commits.bad
@@ -152,3 +163,49 @@ class GoodFinder:
 
     def _bad_failed(self, lab: JournalLab) -> PerfbisectError:
         return end_failed(lab.seen, self._commits.bad, "BAD", self._run.folder / self._runner.progress.name)
+
+
+class _SymptomGoodFinder(GoodFinder):
+    """Finds an older commit that lacks BAD's failure, or that gives another output."""
+
+    _instead = ""  # It is set if BAD itself does not fail, so that no older commit could help.
+
+    @property
+    def _is_over(self) -> bool:
+        return bool(self._so_far.good or self._instead)
+
+    def without_good(self) -> TargetResult:
+        name = self._runner.progress.name
+        if self._instead:
+            return TargetResult(name=name, verdict="not_reproduced", instead=self._instead)
+        found = super().without_good()
+        bad = self._commits.label(self._commits.bad)
+        alike = "gives the output of" if self._goal.find == "output" else "fails in the same way as"
+        found.instead = f"Each older commit that could be judged {alike} {bad}."
+        return found
+
+    def _examine(self, older: OlderCommit) -> None:
+        lab = self._first_looks
+        bad = self._commits.bad
+        try:
+            opening = open_ends(lab, older.commit, bad, self._goal, self._runner.workload.rounding)
+        except EndFailed as failure:
+            if failure.variant == bad:
+                raise self._bad_failed(lab) from failure
+            older.skipped = why_skipped(lab, older.commit, self._goal)
+            return
+        endings = lab.records().endings[older.commit]
+        if opening.followed:
+            older.sightings = sightings(opening.followed.count(endings))
+        if opening.ends is Ends.DIFFER:
+            self._so_far.good = older.commit
+        elif self._goal.find == "output":
+            older.sightings = Sightings(shown=len(endings), launches=len(endings))
+        elif opening.ends in (Ends.NEITHER, Ends.REVERSED):
+            self._instead = what_the_ends_do(lab, self._commits, self._goal, opening.ends, older.commit, bad)
+
+
+def good_finder(run: Run, runner: Runner, commits: CommitRange, goal: Goal) -> GoodFinder:
+    if goal.find in SYMPTOMS:
+        return _SymptomGoodFinder(run, runner.for_symptoms(), commits, goal)
+    return GoodFinder(run, runner, commits, goal)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from perfbisect.events import Suggestion
 from perfbisect.models.generated import CONVERSATION_FAMILIES
-from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import facts_of
 from perfbisect.result import Result, TargetResult
+from perfbisect.sought import OPPOSITE
 
 _WIDE_GAP = 0.1  # A gap the other way that is this wide is worth telling before it is clear of the noise.
 

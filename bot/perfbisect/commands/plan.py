@@ -28,6 +28,7 @@ from perfbisect.projects.commit_range import CommitRange
 from perfbisect.request import Request
 from perfbisect.result import FORMAT, Reported
 from perfbisect.search.records import Stage
+from perfbisect.sought import SYMPTOMS
 from perfbisect.system.secrets import hide_within
 from perfbisect.workloads.workload import Workload
 
@@ -165,7 +166,8 @@ def _forecast(
 
     builds = len({line[0], line[-1]} - stored)
     builds += math.ceil(_probes_to_build(0, candidates, positions, earlier.culprit))
-    launches = round(launches_left(Stage("reproduce", line[0], line[-1], candidates), candidates))
+    stage = Stage("reproduce", line[0], line[-1], candidates, is_certain=request.options.find in SYMPTOMS)
+    launches = round(launches_left(stage, candidates))
     if earlier.launches:
         launches = round(math.sqrt(launches * earlier.launches))  # It knows the noise here.
     looking = 0

@@ -19,6 +19,7 @@ from perfbisect.projects.kinds import named_backend, read_command
 from perfbisect.projects.names import built_in_titles
 from perfbisect.quantities import format_size
 from perfbisect.request import Request
+from perfbisect.sought import SYMPTOMS
 from perfbisect.system import host
 from perfbisect.workloads.workload import Workload, converses
 
@@ -172,6 +173,9 @@ def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Che
                 unseen = unseen_commits(commits, model.architecture)
                 of_model += notices_of_unseen(unseen, model.architecture)
         notices += [*check_ends(benchmark, request, commits), *_other_backend(target, request), *of_model]
+        if request.options.find == "output":
+            benchmark = commits.project.check_of(benchmark)
+            notices += check_ends(benchmark, request, commits)
         checked.append(Checked(benchmark, model))
     return checked, list(dict.fromkeys(notices))
 
@@ -214,14 +218,29 @@ def _refuse_unfit_options(request: Request, commits: CommitRange) -> None:
     if options.request is not None and options.request not in request.config.requests:
         known = ", ".join(request.config.requests) or "none"
         raise BadInput(f"The config has no [requests.{options.request}]. It has: {known}.")
+    if options.find in SYMPTOMS and (options.metric or options.sweep):
+        raise BadInput(f"--metric and --sweep are about speed. Leave them out of --find {options.find}.")
     if commits.project.needs_model:
         return
+    _refuse_incomplete_workload(request)
     if options.model or options.cmake or options.layers:
         raise BadInput(
             f"--model, --layers and --cmake are for {built_in_titles('and')}. Use the config's commands."
         )
     if options.sweep:
         raise BadInput("--sweep knows no settings of this workload. Give your own after `--` instead.")
+
+
+def _refuse_incomplete_workload(request: Request) -> None:
+    """Raise `BadInput` unless a custom project's config has what this question needs."""
+    table = request.config.workload
+    find = request.options.find
+    if find == "output" and not table.check:
+        raise BadInput("--find output needs workload.check in the config: a command that prints a result.")
+    if find != "output" and request.config.project.build and not table.command:
+        raise BadInput("Except for --find output, a custom project also needs workload.command.")
+    if find not in SYMPTOMS and table.command and not table.metrics:
+        raise BadInput("To measure speed, a custom project also needs [[workload.metrics]] in its config.")
 
 
 def _other_backend(target: Target, request: Request) -> list[str]:

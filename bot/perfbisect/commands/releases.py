@@ -23,6 +23,7 @@ from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Change, Finding, Releases, Span, TargetResult
 from perfbisect.search.outcome import Goal
+from perfbisect.sought import SYMPTOMS
 
 _LEAST_PART_SHOWN = 0.5  # Source builds that surely differ by less than this part of a step do not show it.
 
@@ -116,12 +117,14 @@ class ReleaseEnds:
         )
 
     def _is_usable(self, commit: str) -> bool:
-        """Return whether the commit has a release that runs. It is launched at most once."""
+        """Return whether the commit has a release that runs, or may fail. It is launched at most once."""
         if commit not in self._releases:
             return False
         self._lab.build([commit])
         if not self._was_downloaded(commit):
             return False
+        if self._run.request.options.find in SYMPTOMS:
+            return True
         records = self._lab.records()
         if not records.launches_of(commit):
             self._lab.launch([commit], "compare")
@@ -205,6 +208,7 @@ def _search_from_source(run: Run, found: TargetResult, step: Culprit, goal: Goal
     runner = run.runner(commits.project, workload, step.runner.progress)
     runner.progress.begin(Task.SEARCH)
     runner.progress.speeds = ()
+    goal = step.goal_within(goal)
     if len(step.findings) == 1:
         goal = replace(goal, metric=step.lead.metric)
     topic = ["source", commits.good, commits.bad]
@@ -241,7 +245,7 @@ def _put_inside(finding: Finding, inner: Sequence[Finding], *, is_packaging: boo
     """Give the findings of source builds their part of the step between two releases."""
     assert finding.releases
     share = finding.share
-    if is_packaging:
+    if is_packaging and inner:
         share *= sum(map(cost_of, inner)) / cost_of(finding)
     for each in inner:
         each.share *= share
@@ -263,7 +267,7 @@ def _blame_packaging(finding: Finding, inner: Sequence[Finding], compiled: Targe
 def _is_packaging(finding: Finding, compiled: TargetResult) -> bool:
     """Return whether source builds surely lack most of a step that the published ones show."""
     if compiled.verdict == "not_reproduced" and not compiled.metrics:
-        return True  # Both ends compile to the same program.
+        return True  # Both ends compile to the same program, or neither has the symptom alone.
     change = _between_ends(compiled, finding.metric)
     if not change or compiled.verdict == "inconclusive":
         return False

@@ -10,7 +10,7 @@ from perfbisect.builds.builder import Builder
 from perfbisect.builds.source import Build
 from perfbisect.builds.store import Store
 from perfbisect.commands.preflight import Checked, checked_benchmarks, open_request
-from perfbisect.commands.results import ResultMaker
+from perfbisect.commands.results import ResultMaker, command_line
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Outdated, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started
@@ -26,12 +26,12 @@ from perfbisect.lab.waiting import BudgetWithWaits
 from perfbisect.machine.targets import check_devices
 from perfbisect.models.choice import ModelChoice
 from perfbisect.models.storage import ModelFile, keep_in_use, resolve_model
-from perfbisect.options import Find
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
 from perfbisect.result import Kind, News, Reported, Result, TargetResult
 from perfbisect.search.records import Variant
+from perfbisect.sought import Find
 from perfbisect.system.home import claim_folder, home, run_folder
 from perfbisect.system.locks import MachineLock, locked
 from perfbisect.system.processes import reap_orphans
@@ -147,9 +147,14 @@ class Run:
         """Return the choice that was remembered, or None."""
         return self._journal.recall(*self._place_of(runner, topic, name))
 
-    def runner(self, project: Project, workload: Workload, progress: TargetProgress) -> Runner:
+    def runner(
+        self, project: Project, workload: Workload, progress: TargetProgress, *, full_builds: bool = False
+    ) -> Runner:
         """Return a runner of this workload, whose work counts for the target that `progress` is of."""
-        source = project.build_source(workload, self.request.options)
+        options = self.request.options
+        source = project.build_source(
+            workload, replace(options, full_builds=full_builds or options.full_builds)
+        )
         shell = replace(workload.target.shell, budget=self.budget)
         build_shell = replace(shell, on_lines=progress.hear_build)
         builder = Builder(source, self.request, build_shell, self._store, self._journal, progress)
@@ -198,6 +203,12 @@ class Run:
         """Return the result of one search of this run, as if it had been asked for alone."""
         request = replace(self.request, options=replace(self.request.options, find=find))
         return self._results.make("bisect", request, commits, [target])
+
+    def command_to_find(self, find: Find, commits: CommitRange) -> str:
+        """Return this run's command with another question, about these ends or else about this one commit."""
+        options = replace(self.request.options, find=find, metric=None, sweep=False)
+        request = replace(self.request, options=options, looks_back=False)
+        return command_line("bisect", request, commits, next(iter(self._asked_workloads.values())))
 
     # Starting
 

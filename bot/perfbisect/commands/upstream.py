@@ -47,7 +47,8 @@ def follow_upstream(run: Run, culprit: Culprit, goal: Goal) -> list[Culprit]:
 
 def _trails_by_search(run: Run, upstream: Upstream, culprit: Culprit) -> list[list[_Trail]]:
     """Group the findings that merged something. Those whose metrics one benchmark gives share a search."""
-    _, settings = culprit.settings(run)
+    # A launch that fails tells no settings.
+    settings = {} if culprit.lead.symptom else culprit.settings(run)[1]
     searches: dict[tuple[object, ...], list[_Trail]] = {}
     for finding in culprit.findings:
         workload = culprit.runner.workload
@@ -68,8 +69,9 @@ def _search(
     check_benchmark(merged.benchmark, run.request, commits, [commits.good, commits.bad])
 
     culprit.runner.progress.begin(Task.UPSTREAM)
-    runner = run.runner(project, merged.benchmark, culprit.runner.progress)
-    goal = replace(goal, metric=merged.metric if len(trails) == 1 else None)
+    workload = project.check_of(merged.benchmark) if goal.find == "output" else merged.benchmark
+    runner = run.runner(project, workload, culprit.runner.progress)
+    goal = replace(culprit.goal_within(goal), metric=merged.metric if len(trails) == 1 else None)
     log_name = f"upstream-{culprit.sha[:9]}"
     if number > 1:
         log_name += f"-{number}"
@@ -105,5 +107,10 @@ def _why_no_step(found: TargetResult, kind: str, metric: str, commit_count: int)
         return (
             f"The search of {merged} for {metric} stopped between {span.good[:9]} and {span.bad[:9]}. "
             "The same command goes on from there."
+        )
+    if found.instead:
+        return (
+            f"{kind} alone does not show it over {merged}. {found.instead} That points at the merge itself, "
+            f"or at work that {kind}'s benchmark does not do."
         )
     return f"{kind} alone shows no change in {metric} over {merged}. That points at the merge itself."

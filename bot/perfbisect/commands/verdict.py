@@ -21,6 +21,7 @@ from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.observations import Observations
 from perfbisect.lab.rounds import log_tail
 from perfbisect.lab.runner import Runner
+from perfbisect.options import Backend
 from perfbisect.projects.commit_range import CommitRange, could_matter
 from perfbisect.result import (
     Change,
@@ -150,7 +151,10 @@ class LineSearch:
     def announce_result(self, so_far: TargetResult) -> None:
         """Tell the listener which commits stand, and which are withdrawn."""
         by_commits = groupby(so_far.findings, key=lambda finding: finding.commits)
-        standing = [self._found_event(list(findings)) for _, findings in by_commits]
+        standing = [
+            found_event(self._name, self._commits, list(findings), goes_on=not self._goal.first)
+            for _, findings in by_commits
+        ]
         names = {event.name for event in standing}
         for name in sorted(self._announced - names):
             self._run.listener(Withdrawn(self._name, name))
@@ -219,7 +223,10 @@ class LineSearch:
         first = steps[0]
         findings = [self._finding(step, log) for step in steps]
         if self._is_published:
-            self._put_in_commits(findings, steps)
+            backend = self._runner.workload.target.backend
+            for finding, step in zip(findings, steps, strict=True):
+                measured = self._seen.change(step.metric, step.shifts[step.metric])
+                between_releases(finding, measured, self._commits, self.lab, backend)
         else:
             landing = first_landing(self._commits.repository, first.before, first.commits[-1])
             for finding in findings:
@@ -241,38 +248,6 @@ class LineSearch:
             unmeasured_rewrites=list(step.unmeasured_rewrites[:_MOST_REWRITES]),
             revert_failed=step.revert_failed,
         )
-
-    def _put_in_commits(self, findings: Sequence[Finding], steps: Sequence[Step]) -> None:
-        """Make the findings of a step between two releases name the commits between those."""
-        good = steps[0].before
-        bad = steps[0].commits[-1]
-        line = self._commits.between(good, bad).line
-        suspects = could_matter(self._commits.repository, line, self._runner.workload.target.backend)
-        for finding, step in zip(findings, steps, strict=True):
-            finding.commits = line[1:]
-            finding.kind = "commit" if len(line) == 2 and suspects else "range"
-            finding.releases = ReleaseStep(
-                good=good,
-                bad=bad,
-                assets=(self.lab.asset(good), self.lab.asset(bad)),
-                measured=self._seen.change(step.metric, step.shifts[step.metric]),
-                could_matter=suspects,
-                packaging=not suspects,
-            )
-
-    def _found_event(self, findings: Sequence[Finding]) -> Found:
-        """Return the event for the findings of one commit or range."""
-        commits = self._commits
-        shas = findings[0].commits
-        if len(shas) == 1:
-            name = commits.label(shas[0])
-            subject = hide(describe(commits.repository, shas[0], commits.project.naming).subject)
-        else:
-            name = f"{commits.label(shas[0])} to {commits.label(shas[-1])}"
-            subject = "one of these"
-        largest = largest_first(findings)[:_MOST_SPEEDS_ANNOUNCED]
-        speeds = [change.speed() for change in largest]
-        return Found(self._name, name, subject, speeds, goes_on=not self._goal.first)
 
     def _write_bisect_log(self, outcome: Outcome, step: Step, number: int) -> str:
         """Take the step's marks through a real `git bisect`, and return the path of its log."""
@@ -343,12 +318,8 @@ class LineSearch:
         ]
 
     def _probes(self, outcome: Outcome) -> list[Probe]:
-        commits = self._commits
         tried = self._seen.commits
-        if self._is_published:
-            positions = {commit: commits.repository.count(commit, after=commits.good) for commit in tried}
-        else:
-            positions = {commit: position for position, commit in enumerate(commits.line)}
+        positions = probe_positions(self._commits, tried, is_published=self._is_published)
         return [self._probe(outcome, commit, positions.get(commit)) for commit in tried]
 
     def _probe(self, outcome: Outcome, commit: str, position: int | None) -> Probe:
@@ -358,7 +329,7 @@ class LineSearch:
             position=position,
             launches=seen.launches[commit],
             skipped=self._why_skipped(outcome, commit),
-            log=_write_failure_log(seen, commit, self._folder),
+            log=write_failure_log(seen, commit, self._folder),
             patched=self._run.patches.apply(commit)[1],
         )
         if probe.skipped:
@@ -380,6 +351,47 @@ class LineSearch:
         if commit in self._seen.failures:
             return self._seen.failures[commit].reason
         return _TOO_FAST if commit in outcome.too_fast else None
+
+
+def between_releases(
+    finding: Finding, measured: Change, commits: CommitRange, lab: JournalLab, backend: Backend
+) -> None:
+    """Make the finding of a step between two releases name the commits between those."""
+    good = finding.parent
+    bad = finding.commits[-1]
+    line = commits.between(good, bad).line
+    suspects = could_matter(commits.repository, line, backend)
+    finding.commits = line[1:]
+    finding.kind = "commit" if len(line) == 2 and suspects else "range"
+    finding.releases = ReleaseStep(
+        good=good,
+        bad=bad,
+        assets=(lab.asset(good), lab.asset(bad)),
+        measured=measured,
+        could_matter=suspects,
+        packaging=not suspects,
+    )
+
+
+def found_event(target: str, commits: CommitRange, findings: Sequence[Finding], *, goes_on: bool) -> Found:
+    """Return the event for the findings of one commit or range."""
+    shas = findings[0].commits
+    if len(shas) == 1:
+        name = commits.label(shas[0])
+        subject = hide(describe(commits.repository, shas[0], commits.project.naming).subject)
+    else:
+        name = f"{commits.label(shas[0])} to {commits.label(shas[-1])}"
+        subject = "one of these"
+    largest = largest_first(finding for finding in findings if not finding.symptom)
+    speeds = [change.speed() for change in largest[:_MOST_SPEEDS_ANNOUNCED]]
+    return Found(target, name, subject, speeds, goes_on)
+
+
+def probe_positions(commits: CommitRange, tried: Sequence[str], *, is_published: bool) -> dict[str, int]:
+    """Return how many commits lie between GOOD and each that was tried, unless it is off their line."""
+    if is_published:
+        return {commit: commits.repository.count(commit, after=commits.good) for commit in tried}
+    return {commit: position for position, commit in enumerate(commits.line)}
 
 
 def _share_counts(findings: Sequence[Finding], gaps: Sequence[Change]) -> None:
@@ -432,7 +444,14 @@ def end_failed(seen: Observations, variant: Variant, role: str, folder: Path) ->
     failure = seen.failures.get(variant)
     if failure:
         fault = f"{role} ({variant[:9]}) {failure.reason}"
-        return EndBroken(fault, _write_failure_log(seen, variant, folder), log_tail(failure.log))
+        return EndBroken(
+            fault,
+            write_failure_log(seen, variant, folder),
+            log_tail(failure.log),
+            variant,
+            was_built=bool(seen.failed_launches[variant]),
+            alone=len(seen.failures) == 1,
+        )
     own = set(seen.costs.get(variant, ()))
     lacked = set().union(*seen.costs.values()) - own
     return PerfbisectError(
@@ -448,7 +467,7 @@ def write_file(folder: Path, name: str, content: bytes) -> str:
     return f"{folder.name}/{name}"
 
 
-def _write_failure_log(seen: Observations, variant: Variant, folder: Path) -> str | None:
+def write_failure_log(seen: Observations, variant: Variant, folder: Path) -> str | None:
     failure = seen.failures.get(variant)
     if not (failure and failure.log):
         return None

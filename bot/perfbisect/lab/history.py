@@ -46,13 +46,13 @@ class GitHistory:
         self._builds_are_cheap = cache(builds_are_cheap)
         self._is_published = runner.builder.source.is_published
         self._changes: dict[str, dict[str, str]] = {}  # The files that each commit changes.
-        self._chances: dict[tuple[str, Variant], float] = {}  # That a commit made the step in a metric.
+        self._chances: dict[tuple[str | None, Variant], float] = {}  # That a commit made a metric's step.
         self._sides: dict[tuple[Variant, Variant], Sequence[Sequence[Variant]]] = {}
         self._rewrites: dict[tuple[Variant, ...], list[Rewrite]] = {}
         self._reverts: dict[tuple[Variant, Variant, Variant, bool], Variant | None] = {}
         self._build_counts: dict[tuple[Variant, Variant], int] = {}
 
-    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
+    def pick(self, span: Sequence[Variant], metric: str | None, launch_seconds: float) -> Sequence[Variant]:
         """Divide the commits that change an input of the ends' builds. The choice proves nothing."""
         starts = self._new_builds(span)  # The places in the span at which another program probably begins.
         if len(starts) == 1:
@@ -68,7 +68,7 @@ class GitHistory:
             for cut in evenest[: min(_MOST_CUTS_LOOKED_UP, len(starts) // 2)]:
                 if self._build_at_hand(before_start[cut]):
                     return [before_start[cut]]
-        if times.guess_pays(len(starts)):
+        if metric and times.guess_pays(len(starts)):
             self._guess(span, metric)
         cuts = choose_cuts(self._weights(candidates, metric), times.probes_at_once)
         return [before_start[cut] for cut in cuts]
@@ -130,7 +130,7 @@ class GitHistory:
             (metric, span[start]): chance for start, chance in zip(starts, chances, strict=True)
         }
 
-    def _weights(self, candidates: Sequence[Variant], metric: str) -> list[float]:
+    def _weights(self, candidates: Sequence[Variant], metric: str | None) -> list[float]:
         return [self._chances.get((metric, commit), 1) for commit in candidates]
 
     def _read_changes(self, span: Sequence[Variant]) -> None:

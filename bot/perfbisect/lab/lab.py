@@ -12,7 +12,7 @@ from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import BuiltVariant, Experiment, Journal, Launch, StoredRound
 from perfbisect.lab.guess import Guesser
 from perfbisect.lab.history import GitHistory
-from perfbisect.lab.observations import Observations
+from perfbisect.lab.observations import Observations, ending_of
 from perfbisect.lab.recheck import EndNowFails, Recheck
 from perfbisect.lab.rounds import Launcher, Subject, shuffled
 from perfbisect.lab.runner import Runner
@@ -91,7 +91,7 @@ class JournalLab:
         shorter = self._shorter_args(shortcut)
         subjects = {variant: self._subject(variant).with_more_args(shorter) for variant in variants}
         is_timed = self._runner.workload.options.metric not in self.seen.counters
-        if shortcut and not shortcut.is_timed:
+        if self._runner.expects_failures or (shortcut and not shortcut.is_timed):
             is_timed = False
         launches, conditions = self._launcher.run_round(subjects, is_timed=is_timed)
         self._require_metric(launches)
@@ -101,7 +101,7 @@ class JournalLab:
         has_failed_end = any(launch.failure and launch.variant in self._ends for launch in launches)
         # A gap in a block would shift the rest of its random order.
         is_in_block = trial is not None and len(launches) == 1
-        if is_in_block or not has_failed_end:
+        if is_in_block or self._runner.expects_failures or not has_failed_end:
             self._journal.add_round(self._experiment, new)
         self._note_round(new, trial)
         self._note_totals(variants)
@@ -175,6 +175,9 @@ class JournalLab:
         self._note_totals(list(self.seen.launches))
 
     def _recheck_launches(self, rounds: Sequence[StoredRound], trials: Sequence[Trial]) -> None:
+        if self._runner.expects_failures:
+            self.recheck.check_endings(rounds, trials, self._known_subject, self._launcher, self._ends)
+            return
         try:
             self.recheck.check(rounds, trials, self._known_subject, self._launcher, self._ends)
         except EndNowFails as error:
@@ -211,16 +214,20 @@ class JournalLab:
 
     def _note_round(self, stored: StoredRound, trial: Trial | None) -> None:
         costs = {}
+        endings = {}
         for launch in self._under_known_names(stored):
             if not self._records.was_tried(launch.variant):
                 self._note_variant(BuiltVariant(launch.variant))
             costs[launch.variant] = self.seen.add(launch)
+            endings[launch.variant] = ending_of(launch)
+            if launch.failure:
+                self.seen.logs.setdefault((launch.variant, endings[launch.variant]), launch.log)
         self._launcher.note_round(stored, {variant: self._timed(own) for variant, own in costs.items()})
         purpose = cast(Purpose, stored.purpose)
         seconds = [launch.seconds for launch in stored.launches]
         self._runner.progress.count_round(self._experiment.id, len(self._records.rounds), seconds)
         self._records.add_round(
-            Round(costs, purpose, trial, stored.is_short, stored.conditions.in_turns, sum(seconds))
+            Round(costs, purpose, trial, stored.is_short, stored.conditions.in_turns, sum(seconds), endings)
         )
 
     def _timed(self, costs: Costs) -> Costs:

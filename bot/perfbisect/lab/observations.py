@@ -13,8 +13,9 @@ from perfbisect.events import Speed
 from perfbisect.journal.journal import Launch
 from perfbisect.result import Change
 from perfbisect.search.counts import Leeway
+from perfbisect.search.failures import read_failure
 from perfbisect.search.outcome import Shift
-from perfbisect.search.records import Costs, Variant
+from perfbisect.search.records import Costs, Ending, Variant
 from perfbisect.workloads.row_notes import RowNotes
 from perfbisect.workloads.units import in_unit_of
 from perfbisect.workloads.workload import Value
@@ -28,6 +29,12 @@ def cost_of(value: Value) -> float:
     """Return the logarithm of a reading, signed so that higher is worse."""
     logarithm = math.log(value.amount)
     return -logarithm if value.better == "higher" else logarithm
+
+
+def ending_of(launch: Launch) -> Ending:
+    if not launch.failure:
+        return launch.output
+    return read_failure(Broken(launch.failure, launch.log, launch.failure_kind or FailureKind.FAILED))
 
 
 @dataclass
@@ -64,6 +71,8 @@ class Observations:
         self.failures: dict[Variant, Broken] = {}
         # The cause of each failed attempt, also where the next one worked.
         self.failed_launches: dict[Variant, list[str]] = defaultdict(list)
+        # The log of a variant's first launch to fail in each way.
+        self.logs: dict[tuple[Variant, Ending], str] = {}
         self.settings: dict[Variant, Mapping[str, str]] = {}
         # How long each variant's slowest launch took.
         self.seconds: dict[Variant, float] = {}

@@ -3,6 +3,8 @@
 No key can hold all that a benchmark reads, so the benchmark itself is asked.
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +13,7 @@ from itertools import combinations
 from perfbisect.errors import Outdated
 from perfbisect.events import Task
 from perfbisect.journal.journal import Journal, Launch, StoredRound
-from perfbisect.lab.observations import cost_of
+from perfbisect.lab.observations import cost_of, ending_of
 from perfbisect.lab.progress import TargetProgress
 from perfbisect.lab.rounds import Launcher, Subject
 from perfbisect.search.compare import MOST_ROUNDS_TO_AGREE, agreement
@@ -25,6 +27,7 @@ _ROUNDS_TO_BELIEVE = 3  # After these, a launch is believed to fail now, or to g
 _MOST_FAILURES_RETRIED = 4  # What mends one commit mostly mends all.
 # A failure is tried again if it took less than this many times as long as the slowest launch that worked.
 _QUICK_FAILURE_FACTOR = 5
+_CHANCE_OF_A_FALSE_ALARM = 0.02  # It only costs launches, since the builds are kept.
 
 
 class EndNowFails(Exception):
@@ -88,6 +91,41 @@ class Recheck:
                 subject = subject_of(failed.variant)
                 if subject and not self._launch({failed.variant: subject}, launcher)[failed.variant].failure:
                     raise self.outdated(f"{failed.commit[:9]} failed then, and runs now")
+
+    def check_endings(
+        self,
+        rounds: Sequence[StoredRound],
+        trials: Sequence[Trial],
+        subject_of: Callable[[Variant], Subject | None],
+        launcher: Launcher,
+        ends: Collection[Variant],
+    ) -> None:
+        """Raise `Outdated` unless the ends and the sides of the last trial still fail or run as they did."""
+        stored = [launch for each in rounds if each.id <= self._last_round for launch in each.launches]
+        if not (self.is_due and stored):
+            return
+        for each in rounds:
+            launcher.note_round(each, {})  # Their times tell when a launch hangs.
+        telling = [*ends, *(side for trial in trials[-1:] for side in (trial.before, trial.after))]
+        with self.going_on():
+            for variant in dict.fromkeys(telling):
+                subject = subject_of(variant)
+                own = [launch for launch in stored if launch.variant == variant]
+                if subject and own and not self._ends_as_before(subject, own, launcher):
+                    raise self.outdated(f"{subject.commit[:9]} no longer fails or runs as it did")
+
+    def _ends_as_before(self, subject: Subject, stored: Sequence[Launch], launcher: Launcher) -> bool:
+        """Return whether its commonest failure, or else its commonest output, comes again in time."""
+        failed = [launch for launch in stored if launch.failure]
+        [(usual, count)] = Counter(map(ending_of, failed or stored)).most_common(1)
+        if count == 1 < len(stored):
+            return True  # Nothing has repeated so far, so nothing has to now.
+        chance = count / (len(stored) + 1)
+        variant = stored[0].variant
+        for _ in range(math.ceil(math.log(_CHANCE_OF_A_FALSE_ALARM) / math.log1p(-chance))):
+            if ending_of(self._launch({variant: subject}, launcher)[variant]) == usual:
+                return True
+        return False
 
     def _check_pair(
         self,
@@ -156,7 +194,7 @@ class Recheck:
         # These are no progress of the run, so they use up none of its launches.
         counted = self._progress.new_launches
         try:
-            launches, _ = launcher.run_round(subjects)
+            launches, _ = launcher.run_round(subjects, is_timed=not launcher.expects_failures)
             return {launch.variant: launch for launch in launches}
         finally:
             self._progress.new_launches = counted

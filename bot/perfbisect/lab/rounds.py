@@ -27,6 +27,7 @@ _REPEATS_WHEN_DISTURBED = 3
 _HANG_FACTOR = 15
 _FIRST_ROUND_HANG_FACTOR = 200  # The ends may be 100 times apart.
 _LEAST_HANG_SECONDS = 15
+_FIRST_HANG_SECONDS = 600  # Where a hang may be what is sought, the usual hour is too long to wait for it.
 _random = random.SystemRandom()
 _ALONE = Turn()
 
@@ -84,6 +85,7 @@ class Launcher:
         self._config = runner.workload.config
         self._lock = runner.lock
         self._progress = runner.progress
+        self.expects_failures = runner.expects_failures
         self._turns = Turns(runner.progress)
         self._slowest = 0.0
         self._has_rounds = False
@@ -133,7 +135,8 @@ class Launcher:
                 meter = WorkMeter()
                 launches, in_turns = self._launch_all(subjects, builds, adapt, is_timed)
                 conditions = Conditions(in_turns, *meter.read())
-            self._check_machine(launches)
+            if not self.expects_failures:
+                self._check_machine(launches)
         return launches, conditions, disturbance.reason
 
     def _launch_all(
@@ -150,7 +153,7 @@ class Launcher:
             build = builds[variant]
             if isinstance(build, Build):
                 run = partial(self._launch, variant, subject, build)
-                planned.append(PlannedLaunch(subject.runner, build, subject.args, self._timeout(), run))
+                planned.append(PlannedLaunch(subject.runner, build, subject.args, self.timeout(), run))
         failures: dict[Variant, list[str]] = {variant: [] for variant in subjects}
         may_take_turns = is_timed and len(planned) == len(subjects)
         try:
@@ -176,6 +179,8 @@ class Launcher:
         earlier_failures: Sequence[str] = (),
     ) -> Launch:
         """Try a few times, since a launch may fail by chance, and a commit must not be skipped for that."""
+        if self.expects_failures:
+            return self._launch(variant, subject, build, unchanged)
         failures = list(earlier_failures)
         for attempt in range(_ATTEMPTS):
             launch = self._launch(variant, subject, build, unchanged if attempt else adapt)
@@ -205,7 +210,7 @@ class Launcher:
         launch = Launch(variant, subject.commit, runner.machine, subject.args, now())
         if isinstance(build, Broken):
             return _failed(launch, build, seconds=0)
-        timeout = self._timeout()
+        timeout = self.timeout()
         cutoff = math.inf if self._has_rounds else self.first_round_cutoff
         started = turn.clock()
         try:
@@ -215,6 +220,8 @@ class Launcher:
                 raise LongLaunch from failure
             faults.check_disk(failure)
             check_health(runner.workload.target)
+            if self.expects_failures:
+                self._progress.new_launches += 1
             return _failed(launch, failure, turn.clock() - started)
         seconds = turn.clock() - started
         self._slowest = max(self._slowest, seconds)
@@ -226,13 +233,16 @@ class Launcher:
             metrics={name: value.stored() for name, value in reading.values.items()},
             settings=reading.settings,
             row_notes=hide_within(reading.row_notes.stored()),
+            output=reading.output,
         )
 
-    def _timeout(self) -> float:
+    def timeout(self) -> float:
         """Return the limit that the user has set, or else one that follows from the launches so far."""
         table = self._config.workload
-        if "timeout" in table.model_fields_set or not self._slowest:
+        if "timeout" in table.model_fields_set:
             return table.timeout
+        if not self._slowest:
+            return _FIRST_HANG_SECONDS if self.expects_failures else table.timeout
         factor = _HANG_FACTOR if self._has_rounds else _FIRST_ROUND_HANG_FACTOR
         return min(table.timeout, max(_LEAST_HANG_SECONDS, factor * self._slowest))
 
@@ -262,6 +272,10 @@ def shuffled(variants: Collection[Variant]) -> list[Variant]:
 
 def log_tail(log: str) -> str:
     """Return the end of a log for a message that may be posted, without the paths that name the user."""
+    return "\n".join(line[:300] for line in without_own_folders(log).strip().splitlines()[-20:])
+
+
+def without_own_folders(text: str) -> str:
     for folder, name in ((home(), "$PERFBISECT_HOME"), (Path.home(), "~")):
-        log = log.replace(f"{folder}{os.sep}", f"{name}{os.sep}")
-    return "\n".join(line[:300] for line in log.strip().splitlines()[-20:])
+        text = text.replace(f"{folder}{os.sep}", f"{name}{os.sep}")
+    return text

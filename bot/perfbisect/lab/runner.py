@@ -38,8 +38,10 @@ AdaptShell = Callable[[Shell], Shell]
 # Each completion finds at least one part more. A tree that still lacks some after this many falls back.
 _MOST_COMPLETIONS = 8
 # A placeholder could make a program fail in these ways without having reported itself.
+_LACKS_A_SYMBOL = re.compile("undefined symbol")
 _MAY_BE_LEANNESS = re.compile(
-    "undefined symbol|Segmentation fault|CUDA error: (an illegal|misaligned|unspecified|invalid|too many)"
+    f"{_LACKS_A_SYMBOL.pattern}|Segmentation fault|"
+    "CUDA error: (an illegal|misaligned|unspecified|invalid|too many)"
 )
 _LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
@@ -64,6 +66,8 @@ class Runner:
         self.builder = builder
         self.lock = lock
         self.progress = progress
+        # A symptom is sought, so a launch that fails is an answer, and is not tried again.
+        self.expects_failures = False
         self._shell = shell
         self._needed = _NeededParts(workload, builder.source)
         self._have_run: set[tuple[str, tuple[str, ...]]] = set()  # Builds' identities, with the arguments.
@@ -82,6 +86,12 @@ class Runner:
         runner.workload = workload
         runner._have_run = set()
         runner._completions = Counter()
+        return runner
+
+    def for_symptoms(self) -> "Runner":
+        """Return a runner of the same builds and workload, whose launches may fail."""
+        runner = copy(self)
+        runner.expects_failures = True
         return runner
 
     def for_sweep(self) -> "Runner":
@@ -127,7 +137,9 @@ class Runner:
             while not reading.is_settled:
                 reading = self._launch(build, timeout, args, lacked, adapt)
         except Broken as failure:
-            has_signs = bool(_MAY_BE_LEANNESS.search(failure.reason + failure.log))
+            # Where a crash is what is sought, whole builds have the last word on it anyway.
+            signs = _LACKS_A_SYMBOL if self.expects_failures else _MAY_BE_LEANNESS
+            has_signs = bool(signs.search(failure.reason + failure.log))
             if held and (lacked or (has_signs and self.may_lack_code(build, args))):
                 raise _Incomplete(partial(self._complete, build, held, lacked)) from failure
             raise Broken(hide(failure.reason), hide(failure.log), failure.kind) from failure

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from perfbisect.builds.isolation import keep_libraries, keep_path, shadowed_folders
 from perfbisect.builds.source import Build, BuildContext, BuildInfo, BuildSource
+from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.machine.toolchain import TOOLS, Tool
 from perfbisect.options import BuildOptions
 from perfbisect.projects.project import Project
+from perfbisect.search.outputs import CRASHED, FAILED, PASSED
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.command import command_line, launch_command
@@ -24,7 +26,11 @@ _COMPILER = re.compile(r"(?<![\w./-])(?:[gc]c?c|[gc]\+\+|clang(?:\+\+)?|nvcc|hip
 _MISSING = re.compile(
     r"No such file or directory|: not found$|Library not loaded|is not recognized as an", re.MULTILINE
 )
-_NOT_RUN = (126, 127, 9009)  # sh and cmd exit with these when they cannot start a command
+# A script exits with 125 to have git bisect skip a commit, and sh and cmd with the others when they cannot
+# start a command.
+_NO_VERDICT = (125, 126, 127, 9009)
+_SIGNALLED = range(129, 160)  # sh exits so when a signal has ended its command.
+_LONGEST_OUTPUT = 1_000_000  # Each launch's is stored.
 
 
 class CommandBuild(BuildSource):
@@ -125,15 +131,29 @@ class CommandWorkload(Workload):
 class CommandCheck(Workload):
     """Runs `workload.check`. Its output and whether it passed are what two commits are compared by."""
 
+    def identity(self, patch_texts: Sequence[bytes]) -> list[object]:
+        return [*super().identity(patch_texts), {"check": self.config.workload.check}]
+
+    def describe(self, commit: str) -> str:
+        return self.config.workload.check or ""
+
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         if not self.config.workload.check:
             raise BadInput("there is no check; set `workload.check` to a command that prints a result")
         shell = _with_own_libraries(shell, build)
         finished = shell.run(self.config.workload.check, build.folder, timeout=timeout)
-        if finished.status in _NOT_RUN:
+        if finished.status in _NO_VERDICT:
             finished.checked("workload.check")
-        verdict = "passed" if finished.status == 0 else "failed"
-        return Reading(output=f"{finished.stdout.strip()}\n{verdict}")
+        verdict = PASSED if finished.status == 0 else FAILED
+        if native.abnormal_end(finished.status) or finished.status in _SIGNALLED:
+            verdict = CRASHED
+        # Some programs print the commit that they were built at, which is no part of what they compute.
+        own_hash = re.compile(rf"\bg?{build.commit[:7]}[0-9a-f]*\b")
+        printed = own_hash.sub("COMMIT", finished.stdout.strip())
+        if len(printed) > _LONGEST_OUTPUT:
+            rest = digest(printed[_LONGEST_OUTPUT:])
+            printed = f"{printed[:_LONGEST_OUTPUT]}\nThe rest has the digest {rest}."
+        return Reading(output=f"{printed}\n{verdict}")
 
 
 def _with_own_libraries(shell: Shell, build: Build) -> Shell:

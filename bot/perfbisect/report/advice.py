@@ -19,6 +19,7 @@ from perfbisect.report.phrases import (
     sought_changes,
     speeds_text,
 )
+from perfbisect.report.symptoms import advice_after_no_commit
 from perfbisect.result import DoubtKind, Obstacle, Result, TargetResult, largest_first, magnitude
 
 _LEAST_RECOVERY = 0.5  # A setting is advised only if it brings back this much of a step.
@@ -39,7 +40,7 @@ _AROUND_OBSTACLE: dict[Obstacle, str] = {
 }
 _AGAINST_DOUBT: dict[DoubtKind, str] = {
     "huge_gap": "If both sides do the same work and print the same unit, add `--allow-huge-gap`.",
-    "failures": "Launch the workload repeatedly by hand, to see why it fails.",
+    "failures": "To find the commit from which launches fail, bisect the same two with `--find failure`.",
     "lost_rows": "Have both sides print the same rows, or judge one that they share with `--metric`.",
     "from_zero": "If that rise is meant, judge another row with `--metric`.",
     "slow_launches": (
@@ -48,6 +49,12 @@ _AGAINST_DOUBT: dict[DoubtKind, str] = {
     "digits": _MORE_DIGITS,
     "left_out": "`git add` or commit what belongs to the change, and list the rest in `.git/info/exclude`.",
     "output": "Run it again once the outputs can be compared, or leave out `--explain`.",
+}
+
+_PURPOSES = {
+    "failure": "To find the commit from which it fails",
+    "fix": "To find the commit that fixed it",
+    "output": "If it runs but computes something else",
 }
 
 # The other options describe this machine, or name something that only its config has.
@@ -85,13 +92,17 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
     steps = group_into_steps(target.findings)
     for step in steps:
         yield from _to_narrow(step, CommitNames(result))
-        if result.find == "slower":
+        if result.find not in ("faster", "fix"):
             yield from _to_recover(step, CommitNames(result))
     if target.stopped_at_first:
-        yield "Run it again without `--first`, to profile the step and look for more: it goes on from here."
+        rest = "check that the step lasts" if result.seeks_symptom else "profile the step and look for more"
+        yield f"Run it again without `--first`, to {rest}: it goes on from here."
     if _could_be_explained(steps):
-        yield "Add `--explain` to check the output, try a revert and the branch tip, and find the lines."
-    if target.look_back and target.look_back.good and target.verdict != "inconclusive":
+        output = "" if result.seeks_symptom else "check the output, "
+        yield f"Add `--explain` to {output}try a revert and the branch tip, and find the lines."
+    if target.next_command:
+        yield _next_question(target.next_command)
+    if _may_have_an_earlier_cause(result, target):
         command = literal(f"perfbisect {shlex.quote(CommitNames(result).brief(result.good))}")
         yield ["If this is not all of the change, ", command, ", with the same options, looks further back."]
     yield from _other_gaps_of_the_sweep(result, target)
@@ -99,12 +110,15 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
 
     if target.obstacle:
         yield _AROUND_OBSTACLE[target.obstacle]
+    elif result.seeks_symptom and target.verdict in ("not_reproduced", "gradual"):
+        yield from advice_after_no_commit(result, target)
     elif target.verdict == "not_reproduced":
         yield from _after_no_change(result, target)
     elif target.verdict == "gradual":
         yield "To look for smaller steps, lower `min_effect` under `[search]` in the config."
     elif target.verdict == "error":
-        yield "Fix the cause, then run the same command again: the work done is kept."
+        start = "Or fix" if target.next_command else "Fix"
+        yield f"{start} the cause, then run the same command again: the work done is kept."
     elif target.verdict == "inconclusive" or target.remaining or (steps and target.stopped):
         command = literal(f"perfbisect resume {result.run}")
         yield ["Run the same command again, or ", command, ": it goes on from here."]
@@ -116,6 +130,18 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
             yield from map(suggestion_line, other_experiments(result, target))
     elif target.verdict == "compared":
         yield from _after_comparison(result, target)
+
+
+def _next_question(command: str) -> TextLine:
+    purpose = next((text for find, text in _PURPOSES.items() if f"--find {find}" in command), "To go on")
+    return suggestion_line(Suggestion(f"{purpose}, run ", command, "."))
+
+
+def _may_have_an_earlier_cause(result: Result, target: TargetResult) -> bool:
+    """Return whether a run with one version has stopped at the first older commit that was faster."""
+    if result.seeks_symptom or target.verdict == "inconclusive":
+        return False
+    return bool(target.look_back and target.look_back.good)
 
 
 def _ends_differ_by_little(result: Result, target: TargetResult) -> bool:
@@ -159,7 +185,7 @@ def _to_narrow(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
 
 
 def _to_recover(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
-    """Yield the ways to get back the speed that a step lost."""
+    """Yield the ways to get back what a step lost."""
     remedies = []
     for finding in step:
         remedies += [remedy for remedy in finding.remedies if (remedy.recovers or 0) >= _LEAST_RECOVERY]
@@ -173,7 +199,8 @@ def _to_recover(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
             if explanation.same_output and explanation.same_output.status == "no":
                 yield ["Before reverting ", culprit, ", check which output is right: it may be a fix."]
             if explanation.tip and explanation.tip.status == "no":
-                yield ["Update: the branch tip no longer has the slowdown of ", culprit, "."]
+                fault = "fault" if part[0].symptom else "slowdown"
+                yield [f"Update: the branch tip no longer has the {fault} of ", culprit, "."]
             elif explanation.patch and explanation.has_lines:
                 command = literal(f"git apply {shlex.quote(explanation.patch)}")
                 yield ["To undo only those lines, run ", command, " on ", culprit, "."]
@@ -252,7 +279,8 @@ def commands_for_other_machines(result: Result) -> Iterator[Listing]:
             title += ", give the model's path in"
         yield Listing(f"{title}:", command, "sh", Rank.CONCLUSION)
 
-    is_missed = not findings and any(target.verdict == "not_reproduced" for target in result.targets)
+    alike = [target for target in result.targets if target.verdict == "not_reproduced" and not target.symptom]
+    is_missed = alike and not findings
     if is_missed and result.kind == "bisect" and result.runs_a_model and result.command:
         yield _command_for_the_reporter(result)
 

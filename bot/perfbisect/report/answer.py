@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import UPSTREAM
 from perfbisect.quantities import plural
 from perfbisect.report.document import TextLine, literal, series, strong
@@ -21,6 +20,7 @@ from perfbisect.report.phrases import (
     split_error,
     unconfirmed_gaps,
 )
+from perfbisect.report.symptoms import answer_without_commit, what_it_did
 from perfbisect.result import (
     Change,
     Doubt,
@@ -33,6 +33,7 @@ from perfbisect.result import (
     magnitude,
     unnamed,
 )
+from perfbisect.sought import OPPOSITE
 
 VERDICT_WORDS: dict[Verdict, str] = {
     "culprit": "culprit found",
@@ -43,6 +44,7 @@ VERDICT_WORDS: dict[Verdict, str] = {
     "error": "failed",
     "compared": "compared",
 }
+_NOUNS = {"faster": "speed-up", "fix": "fix"}  # Any other commit that is named is a culprit.
 _MAX_NAMED_STEPS = 3
 _SIDE_NAMES = {"compare": ("the first side", "the second"), "check": ("the base", "the change")}
 _BETWEEN_FLAGS = r" (?=--?[a-z])"
@@ -126,6 +128,8 @@ def target_answer(result: Result, target: TargetResult, *, link_pull_requests: b
     steps = [SharedStep(step, []) for step in group_into_steps(target.findings)]
     if steps:
         return _steps_answer(result, steps, link_pull_requests=link_pull_requests)
+    if result.seeks_symptom and target.verdict in ("not_reproduced", "gradual"):
+        return answer_without_commit(result, target)
     if target.verdict == "not_reproduced":
         return _not_reproduced_answer(result, target)
     if target.verdict == "gradual":
@@ -221,7 +225,10 @@ def _steps_answer(result: Result, steps: Sequence[SharedStep], *, link_pull_requ
         clause = [identify_step(step, names, link_pull_requests=link)]
         if step[0].kind == "range" or upstream_steps(step):
             clause.append(",")
-        clause += [" changed ", describe_changes(step, result)]
+        if step[0].symptom:
+            clause += [" ", what_it_did(step[0].symptom, result)]
+        else:
+            clause += [" changed ", describe_changes(step, result)]
         if targets:
             clause += [" on ", literal(targets[0])]
         if len(targets) > 1:
@@ -237,7 +244,7 @@ def _steps_lead(result: Result, steps: Sequence[StepFindings]) -> str:
         if all(_is_packaging(step[0]) for step in steps):
             return "Packaging"
         return "No single commit"
-    noun = "culprit" if result.find == "slower" else "speed-up"
+    noun = _NOUNS.get(result.find, "culprit")
     if len(steps) == 1:
         return noun.capitalize()
     if all(map(_names_a_commit, steps)):

@@ -48,6 +48,7 @@ from perfbisect.report.phrases import (
 )
 from perfbisect.report.plots import bar_table, plots_of
 from perfbisect.report.suspects import suspect_blocks
+from perfbisect.report.symptoms import caveats, ends_evidence
 from perfbisect.report.watch_report import headline, no_news_answer, trouble_blocks, untold_news
 from perfbisect.result import Dismissed, Reported, Result, TargetResult, largest_first, unnamed
 
@@ -195,6 +196,8 @@ def _evidence(result: Result, target: TargetResult) -> Iterator[Block]:
     """Yield what one target of a bisect or a comparison found and measured."""
     result = result.seen_from(target)
     yield from _search_outcome(result, target)
+    if result.seeks_symptom:
+        yield from ends_evidence(result, target)
     if target.sweep:
         yield sweep_summary(target.sweep, result)
     if target.cheaper:
@@ -333,6 +336,7 @@ def _once_with_targets(named_lines: Sequence[tuple[TextLine, str]], result: Resu
 def _caveats(result: Result, target: TargetResult) -> Iterator[TextLine]:
     """Yield what a target saw and does not blame: luck, withdrawn steps, doubts and slow launches."""
     names = CommitNames(result)
+    yield from caveats(target)
     yield from _layout_luck(target, names)
     for withdrawn in _dismissed_commits(target, "revert"):
         size = relative_size(withdrawn.metric, withdrawn.change, target)
@@ -395,7 +399,7 @@ def _pooled_commits(target: TargetResult, names: CommitNames) -> Iterator[TextLi
     if pools:
         equations = [series(map(names.name, commits), " = ", 4) for commits in pools.values()]
         yield [
-            "Commits that build the same program were pooled, so they share launches and a speed: ",
+            "Commits that build the same program were pooled, so they share their launches: ",
             series(equations, "; ", 4),
             ".",
         ]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from perfbisect.options import OPPOSITE
 from perfbisect.projects.names import VARIABLE_PREFIX
 from perfbisect.quantities import format_duration, format_size, plural
 from perfbisect.report.cheaper import on_cheaper_workload
@@ -32,6 +31,7 @@ from perfbisect.report.phrases import (
     size_and_excuse,
 )
 from perfbisect.report.plots import by_position, changes_worth_showing
+from perfbisect.report.symptoms import share_of_launches
 from perfbisect.result import (
     Change,
     CheaperTry,
@@ -46,6 +46,7 @@ from perfbisect.result import (
     largest_first,
     with_upstream,
 )
+from perfbisect.sought import OPPOSITE
 
 # These explain a conversation's metrics. Each is given if its key is among them.
 _MEANINGS = {
@@ -267,8 +268,12 @@ def _older_commit_row(older: OlderCommit, result: Result) -> list[TextLine]:
     outcome: TextLine
     if older.skipped:
         outcome = literal(one_line(older.skipped, 100))
+    elif older.sightings:
+        outcome = f"like BAD in {share_of_launches(older.sightings)}"
     elif older.metrics:
         outcome = _marked_changes(older.metrics, result, most=4)
+    elif result.seeks_symptom:
+        outcome = ""
     else:
         outcome = "the same build"
     return [str(older.distance), CommitNames(result).hash_and_label(older.commit), outcome]
@@ -307,12 +312,15 @@ def _probes_table(probes: Sequence[Probe], result: Result, target: TargetResult)
     for probe in probes[:_MAX_PROBES]:
         position = "side" if probe.position is None else str(probe.position)
         values = [figure(probe.values[metric]) if metric in probe.values else "" for metric in metrics]
+        if result.seeks_symptom:
+            values = [str(probe.shown or 0)]
         notes = _probe_notes(probe, roles.get(probe.commit), names)
         rows.append([position, names.hash_and_label(probe.commit), *values, str(probe.launches), notes])
 
     title = f"These are the first {_MAX_PROBES}; result.json has all." if len(probes) > _MAX_PROBES else ""
-    header: list[TextLine] = ["Position", "Commit", *map(literal, metrics), "Launches", "Note"]
-    return Grid(title, header, f"rl{'r' * len(metrics)}rl", rows)
+    columns: list[TextLine] = ["Showed it"] if result.seeks_symptom else list(map(literal, metrics))
+    header: list[TextLine] = ["Position", "Commit", *columns, "Launches", "Note"]
+    return Grid(title, header, f"rl{'r' * len(columns)}rl", rows)
 
 
 def _metric_columns(probes: Sequence[Probe], result: Result, target: TargetResult) -> list[str]:

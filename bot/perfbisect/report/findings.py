@@ -21,6 +21,7 @@ from perfbisect.report.document import (
     strong,
 )
 from perfbisect.report.phrases import CommitNames, changes_table, describe_changes, list_percentages
+from perfbisect.report.symptoms import step_evidence
 from perfbisect.result import (
     Change,
     Check,
@@ -48,7 +49,10 @@ def step_blocks(
 ) -> Iterator[Block]:
     """Yield all that a report says of one step. `lead` opens its first sentence, and may be empty."""
     yield _step_heading(step, names, lead, is_named_above=is_named_above)
-    yield _step_table(step, names)
+    if step[0].symptom:
+        yield from step_evidence(step[0], step[0].symptom, names)
+    else:
+        yield _step_table(step, names)
     yield from learned_about(step, names)
     if not names.upstream:
         upstream_names = CommitNames(names.result, upstream=True)
@@ -135,7 +139,7 @@ def _step_table(step: StepFindings, names: CommitNames) -> Grid:
 
 def _step_facts(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
     yield from cheaper_step_facts(step, names.result)
-    if not names.upstream and names.result.kind != "check":
+    if not names.upstream and names.result.kind != "check" and not step[0].symptom:
         yield _share_of_the_gap(step, names.result)
     yield from _release_facts([finding.releases for finding in step if finding.releases], names)
     yield from _history_facts(step[0], names)
@@ -174,6 +178,9 @@ def _release_facts(steps: Sequence[ReleaseStep], names: CommitNames) -> Iterator
     first = steps[0]
     old_asset, new_asset = first.assets
     assets: TextLine = ["from ", literal(old_asset), " to ", literal(new_asset)]
+    if first.from_source and names.result.seeks_symptom:
+        yield ["Published binaries led to it, ", assets, "."]
+        return
     if first.from_source:
         published = describe_changes([step.measured for step in steps], names.result)
         yield ["Published binaries led to it: ", published, " ", assets, "."]
@@ -181,7 +188,7 @@ def _release_facts(steps: Sequence[ReleaseStep], names: CommitNames) -> Iterator
 
     yield ["Measured ", assets, "."]
     if first.compiled:
-        instead: TextLine = ", and are one program"
+        instead: TextLine = "" if names.result.seeks_symptom else ", and are one program"
         if first.in_source:
             compiled = [step.in_source for step in steps if step.in_source]
             instead = [" (", describe_changes(compiled, names.result), ")"]

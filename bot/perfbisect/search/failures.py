@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from perfbisect.errors import Broken, FailureKind
-from perfbisect.result import SymptomKind
+from perfbisect.sought import SymptomKind
 
 
 @dataclass(frozen=True)

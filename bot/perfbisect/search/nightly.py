@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from perfbisect.errors import OutOfBudget
-from perfbisect.options import Find
 from perfbisect.search.check import check
 from perfbisect.search.compare import LEAST_ROUNDS, compare, until_precise
 from perfbisect.search.confirm import confirm_change
@@ -18,6 +17,7 @@ from perfbisect.search.outcome import Doubt, EndFailed, Goal, Outcome, Shift, St
 from perfbisect.search.records import History, Lab, Variant
 from perfbisect.search.safeguards import CLOSELY, ROUNDS_FOR_FAULTS
 from perfbisect.search.search import search
+from perfbisect.sought import Find
 
 # This is for all targets and workloads together, so that a year of passes expects under one false issue.
 FALSE_BLAME_A_PASS = 1 / 400

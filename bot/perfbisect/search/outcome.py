@@ -7,8 +7,9 @@ from enum import Enum, auto
 from typing import Literal
 
 from perfbisect.errors import OutOfBudget
-from perfbisect.options import Find
+from perfbisect.search.failures import Failure
 from perfbisect.search.records import Costs, Variant
+from perfbisect.sought import Find
 
 Verdict = Literal["culprit", "range", "gradual", "not_reproduced", "inconclusive"]
 Obstacle = Literal["digits", "variation", "masked"]  # More launches would not remove it.
@@ -24,6 +25,7 @@ class Goal:
     allow_huge_gap: bool = False
     try_revert: bool = False  # Revert each culprit on the bad end, even if builds are dear.
     first: bool = False  # Stop once a commit is named.
+    failure: Failure | None = None  # An earlier search has followed this one, so no other will do.
 
     @property
     def sign(self) -> int:

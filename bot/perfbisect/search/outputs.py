@@ -17,6 +17,7 @@ from typing import NamedTuple
 # A check's last line is one of these if it gives a verdict.
 PASSED = "passed"
 FAILED = "failed"
+CRASHED = "crashed"
 
 _WORD = re.compile(
     r"(?P<decimal>(?<![\w.])[-+]?(?:(?:\d+\.\d+|\d+(?=e[-+]\d))(?:e[-+]?\d+)?|nan|inf(?:inity)?)(?!\w|\.\d))"
@@ -63,11 +64,11 @@ class OutputGap:
     sizes: Mapping[_Place, float]
 
     def share_in(self, output: str) -> float | None:
-        """Return the part of the gap that an output has, or None if it failed a check that both ends pass."""
+        """Return the part of the gap that an output has, or None if its verdict is that of neither end."""
+        if _verdict(output) not in (_verdict(self.good), _verdict(self.bad)):
+            return None
         if _verdict(self.good) != _verdict(self.bad):
             return float(_verdict(output) == _verdict(self.bad))
-        if _verdict(output) == FAILED and _verdict(self.good) == PASSED:
-            return None
         own = _differences(self.good, output)
         shares = [min(own[place].size / size, 1) for place, size in self.sizes.items() if place in own]
         return sum(shares) / len(self.sizes)
@@ -122,7 +123,7 @@ def gap_between(goods: Sequence[str], bad: str, rounding: Rounding) -> OutputGap
 
 def _verdict(output: str) -> str | None:
     last_line = output.rpartition("\n")[2]
-    return last_line if last_line in (PASSED, FAILED) else None
+    return last_line if last_line in (PASSED, FAILED, CRASHED) else None
 
 
 @lru_cache(maxsize=256)

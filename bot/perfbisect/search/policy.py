@@ -17,6 +17,7 @@ from perfbisect.search.findings import Findings
 from perfbisect.search.fit import Z_SURE
 from perfbisect.search.lasting import chosen_rewrites, rule_out_fix, visit_rewrites
 from perfbisect.search.luck import LEAST_BUILDS
+from perfbisect.search.probes import around_broken
 from perfbisect.search.records import UNTIMED, Bounds, Purpose, Shortcut, Stage, Variant
 
 ROUNDS_OF_THE_ENDS = 4  # In fewer, a stall or two looks like a step, unless that is obvious.
@@ -39,9 +40,6 @@ CHANCE_TO_JOIN = 0.1  # Of the likeliest span's. A span with less waits, as it m
 LIKELY = 0.9  # At this chance of a step in a round's spans, the round follows that step.
 FALL_PRECISION = 1 / 10  # A fall is matched to a rise by size, so its size must be known to this part.
 MOST_ROUNDS_FOR_A_FALL = 12
-
-SHORT_STRETCH = 16  # So many broken commits are tried in full before they are called a range.
-WIDEST_GAP = 1 / 6  # A longer stretch is sampled until a working island over this part of it would show.
 
 NO_LUCK = 0.995  # At this chance of a step in spite of luck, no more evidence is sought.
 # So many commits on each side of a step in doubt are built. Each about halves the odds of luck.
@@ -324,20 +322,6 @@ def _probe(assessment: Assessment, suspect: Suspect) -> Action | None:
     span = assessment.line[low : high + 1]
     metric = records.metrics[suspect.metric]
     return BuildAction(assessment.evidence.history.pick(span, metric, records.launch_seconds()), stage)
-
-
-def around_broken(broken: Sequence[int], end: int) -> int | None:
-    """Gallop out of the broken commits between 0 and `end`, find their edges, and then look for an island."""
-    first = broken[0]
-    last = broken[-1]
-    stride = last - first + 1
-    if first > 1 and first >= end - last:
-        return min(first - min(stride, first // 2), end // 2)
-    if end - last > 1:
-        return max(last + min(stride, (end - last) // 2), end // 2)
-    left, right = max(pairwise([0, *broken]), key=lambda gap: gap[1] - gap[0])
-    allowed = 1 if stride <= SHORT_STRETCH else stride * WIDEST_GAP
-    return (left + right) // 2 if right - left > allowed else None
 
 
 def _size_fall(assessment: Assessment, fall: Suspect) -> LaunchAction | None:

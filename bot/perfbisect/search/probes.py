@@ -12,6 +12,8 @@ LEAST_PART = 0.15  # Of a span's weight. A lighter part is not worth a probe of 
 GUESS_SHARE = 0.7  # Of the weight. The rest is spread evenly, so a wrong guess costs under two more probes.
 GUESS_IS_RIGHT = 0.5  # The chance that is assumed when the cost of a guess is weighed.
 SECONDS_TO_GUESS = 1.5  # Beside two launches, for the profiler and for git.
+SHORT_STRETCH = 16  # So many broken commits are tried in full before they are called a range.
+WIDEST_GAP = 1 / 6  # A longer stretch is sampled until a working island over this part of it would show.
 
 
 class Times(NamedTuple):
@@ -63,3 +65,17 @@ def choose_cuts(weights: Sequence[float], count: int) -> list[int]:
         low, high = max(parts, key=parts.__getitem__)
         edges = sorted([*edges, low + evenest_cuts(weights[low:high])[0]])
     return edges[1:-1]
+
+
+def around_broken(broken: Sequence[int], end: int) -> int | None:
+    """Gallop out of the broken commits between 0 and `end`, find their edges, and then look for an island."""
+    first = broken[0]
+    last = broken[-1]
+    stride = last - first + 1
+    if first > 1 and first >= end - last:
+        return min(first - min(stride, first // 2), end // 2)
+    if end - last > 1:
+        return max(last + min(stride, (end - last) // 2), end // 2)
+    left, right = max(pairwise([0, *broken]), key=lambda gap: gap[1] - gap[0])
+    allowed = 1 if stride <= SHORT_STRETCH else stride * WIDEST_GAP
+    return (left + right) // 2 if right - left > allowed else None

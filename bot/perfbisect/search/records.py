@@ -8,7 +8,7 @@ revert, for other arguments or for another target.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Literal, NamedTuple, Protocol
 
@@ -16,8 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfbisect.search.counts import Leeway, leeway_as_cost
+from perfbisect.search.failures import Failure
 
 Variant = str
+Ending = Failure | str  # A launch has failed so, or has given this output, which for a benchmark is empty.
 Bounds = tuple[int, int]  # A span of a line of commits, by the positions of its ends.
 Costs = Mapping[str, float]
 Vector = NDArray[np.float64]
@@ -55,6 +57,7 @@ class Round:
     is_short: bool = False  # The launches had arguments that leave out some of the work.
     in_turns: bool = False  # The launches shared the machine in turns, so they met the same conditions.
     seconds: float = 0  # How long its launches took together.
+    endings: Mapping[Variant, Ending] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Stage:
     metrics: tuple[str, ...] = ()
     for_more: bool = False  # A step is confirmed, and the rest of the line is being checked.
     noise: float | None = None  # That of a pair, divided by what the ends' gap has over min_effect.
+    is_certain: bool = False  # A symptom is sought, and no launch of an affected commit has lacked it.
 
 
 class Rewrite(NamedTuple):
@@ -103,6 +107,8 @@ class Records:
         self.trials: list[Trial] = []
         self.rounds: list[Round] = []
         self.metrics: list[str] = []
+        # How each launch of this very variant ended, oldest first.
+        self.endings: dict[Variant, list[Ending]] = defaultdict(list)
         # How far each cost of a variant may be off through its last printed digit.
         self.rounding: dict[Variant, Costs] = {}
         # The metrics that the program counts, and each variant's leeway in the metrics that have any.
@@ -141,6 +147,8 @@ class Records:
         self.rounds.append(new)
         if new.trial:
             self._rounds_of_trials[new.trial].append(new)
+        for variant, ending in new.endings.items():
+            self.endings[variant].append(ending)
         self._keep_apart(list(new.costs))
         row = self._row_for(new)
         if new.is_short:
@@ -328,8 +336,11 @@ class Lab(Protocol):
 class History(Protocol):
     """What git knows of the commits. The search asks the same again and again, so answers are cached."""
 
-    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
-        """Return the inner commits, to be built together, that tell most about a step for their time."""
+    def pick(self, span: Sequence[Variant], metric: str | None, launch_seconds: float) -> Sequence[Variant]:
+        """Return the inner commits, to be built together, that tell most about a step for their time.
+
+        A symptom has no `metric`.
+        """
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:
         """Return the lines that `merge` joined to `parent`, each from its fork point."""
@@ -352,7 +363,7 @@ class History(Protocol):
 class NoHistory:
     """The history of two variants with nothing between them and nothing after."""
 
-    def pick(self, span: Sequence[Variant], metric: str, launch_seconds: float) -> Sequence[Variant]:
+    def pick(self, span: Sequence[Variant], metric: str | None, launch_seconds: float) -> Sequence[Variant]:
         return [span[len(span) // 2]]
 
     def sides(self, parent: Variant, merge: Variant) -> Sequence[Sequence[Variant]]:

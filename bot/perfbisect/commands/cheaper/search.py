@@ -11,6 +11,7 @@ from perfbisect.commands.explain.culprit import Culprit, cost_of
 from perfbisect.commands.results import model_record
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds, speeds_in
+from perfbisect.commands.symptoms import find_symptom
 from perfbisect.commands.verdict import LineSearch, Scale, verdict_of
 from perfbisect.errors import LongLaunch, OutOfBudget
 from perfbisect.events import Notice, Task
@@ -29,6 +30,7 @@ from perfbisect.search.outcome import (
     by_commit,
 )
 from perfbisect.search.search import AT_THE_FIRST
+from perfbisect.sought import SYMPTOMS
 
 OnFinding = Callable[[TargetResult], None]
 
@@ -70,6 +72,8 @@ def search_line(
     scale: Scale | None = None,
 ) -> TargetResult:
     """Search the line, and return its result. `on_finding` gets the result so far at each finding."""
+    if goal.find in SYMPTOMS:
+        return find_symptom(run, runner, commits, goal, topic, log_name)
     question = _Question(run, runner, commits, goal, topic, log_name, on_finding, scale)
     ladder = Ladder(run, runner, commits, goal, topic)
     choice = ladder.stored_choice()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds, speeds_in
@@ -10,8 +10,9 @@ from perfbisect.errors import OutOfBudget
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
-from perfbisect.result import Change, Finding, TargetResult
+from perfbisect.result import Change, Finding, TargetResult, magnitude
 from perfbisect.search.compare import compare, until_precise
+from perfbisect.search.failures import Failure
 from perfbisect.search.outcome import EndFailed, Goal, Shift
 from perfbisect.search.records import Variant
 
@@ -37,7 +38,7 @@ class Culprit:
     @property
     def lead(self) -> Finding:
         """The finding of the metric that moved most, which is the cheapest to follow."""
-        return max(self.findings, key=lambda finding: abs(cost_of(finding)))
+        return max(self.findings, key=magnitude)
 
     @property
     def parent(self) -> str:
@@ -46,6 +47,14 @@ class Culprit:
     @property
     def sha(self) -> str:
         return self.lead.commits[-1]
+
+    def goal_within(self, goal: Goal | None = None) -> Goal:
+        """Return the goal of a search that goes on from this one, and so has to follow the same failure."""
+        goal = goal or self.goal
+        symptom = self.lead.symptom
+        if not symptom or symptom.signature is None:
+            return goal
+        return replace(goal, failure=Failure(symptom.kind, symptom.signature))
 
     def lab(self, run: Run, question: str, runner: Runner | None = None) -> JournalLab:
         """Return the lab that holds the launches of one question about this culprit."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 
@@ -23,9 +24,8 @@ from perfbisect.system.secrets import hide_in_bytes
 _SEARCH_SHARE_OF_BUDGET = 0.85  # The rest is kept for confirming the smallest set so far.
 
 
-def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> Check:
+def responsible_lines(run: Run, culprit: Culprit, reduction: "Reduction", explanation: Explanation) -> Check:
     """Return which hunks carry the step, and put them and a patch that undoes them into `explanation`."""
-    reduction = _Reduction(run, culprit)
     candidates = _read_by_builds(run, culprit, reduction.pieces)
     needs = ties(culprit.commits.repository, *reduction.trees, candidates)
     suspects, others = _by_suspicion(culprit, candidates)
@@ -55,52 +55,23 @@ def responsible_lines(run: Run, culprit: Culprit, explanation: Explanation) -> C
     return check
 
 
-class _Reduction:
-    """Measures the culprit's parent with only some pieces of the culprit's diff."""
+class Reduction(ABC):
+    """Launches the culprit's parent with only some pieces of the culprit's diff."""
 
     def __init__(self, run: Run, culprit: Culprit) -> None:
         self._run = run
         self._culprit = culprit
         self._repository = culprit.commits.repository
-        self._lab = culprit.lab(run, "lines")
         self.trees = (self._repository.tree(culprit.parent), self._repository.tree(culprit.sha))
         self.pieces = split_hunks(self._repository, *self.trees)
 
+    @abstractmethod
     def carries_step(self, pieces: Sequence[Piece]) -> bool | None:
         """Return whether these pieces seem to carry most of the step, or None if they fail."""
-        culprit = self._culprit
-        metric = culprit.lead.metric
-        variant = self._lab.variant(culprit.parent, tree=self._tree_with(pieces))
 
-        def measure() -> str:
-            return json.dumps(carries(self._lab, culprit.parent, variant, culprit.sha, metric, culprit.goal))
-
-        # Later rounds could tip an answer, and a resumed reduction would then build other sets.
-        answer: bool | None = json.loads(self._lab.remember(f"carries {variant} {metric}", measure))
-        return answer
-
+    @abstractmethod
     def confirm(self, pieces: Sequence[Piece]) -> Check | None:
         """Test the pieces on fresh launches, and return the answer, or None if those disagree."""
-        culprit = self._culprit
-        metric = culprit.lead.metric
-        claim = f"The change in {metric} comes from {self.size_of(pieces)}"
-        if len(pieces) == len(self.pieces):
-            return Check(status="yes", summary=f"{claim}.")
-        lab = culprit.lab(self._run, "confirm lines")
-        variant = lab.variant(culprit.parent, tree=self._tree_with(pieces))
-        try:
-            shifts = confirm_change(lab, culprit.parent, variant, metric, culprit.goal)
-        except OutOfBudget:
-            return Check(status="unknown", summary=f"{claim}, though there was no time to confirm it.")
-        if not shifts:
-            return None
-        change = culprit.lead_change(lab, culprit.parent, variant, shifts[metric])
-        return Check(
-            status="yes",
-            summary=f"{claim}, which alone give {change.change:+.1%}.",
-            measured=change,
-            recovers=shifts[metric].change / cost_of(culprit.lead),
-        )
 
     def size_of(self, pieces: Sequence[Piece]) -> str:
         """Return how much of the culprit these pieces are, as a phrase."""
@@ -122,6 +93,46 @@ class _Reduction:
 
     def _tree_with(self, pieces: Collection[Piece]) -> str:
         return with_pieces(self._repository, *self.trees, pieces)
+
+
+class SpeedReduction(Reduction):
+    def __init__(self, run: Run, culprit: Culprit) -> None:
+        super().__init__(run, culprit)
+        self._lab = culprit.lab(run, "lines")
+
+    def carries_step(self, pieces: Sequence[Piece]) -> bool | None:
+        culprit = self._culprit
+        metric = culprit.lead.metric
+        variant = self._lab.variant(culprit.parent, tree=self._tree_with(pieces))
+
+        def measure() -> str:
+            return json.dumps(carries(self._lab, culprit.parent, variant, culprit.sha, metric, culprit.goal))
+
+        # Later rounds could tip an answer, and a resumed reduction would then build other sets.
+        answer: bool | None = json.loads(self._lab.remember(f"carries {variant} {metric}", measure))
+        return answer
+
+    def confirm(self, pieces: Sequence[Piece]) -> Check | None:
+        culprit = self._culprit
+        metric = culprit.lead.metric
+        claim = f"The change in {metric} comes from {self.size_of(pieces)}"
+        if len(pieces) == len(self.pieces):
+            return Check(status="yes", summary=f"{claim}.")
+        lab = culprit.lab(self._run, "confirm lines")
+        variant = lab.variant(culprit.parent, tree=self._tree_with(pieces))
+        try:
+            shifts = confirm_change(lab, culprit.parent, variant, metric, culprit.goal)
+        except OutOfBudget:
+            return Check(status="unknown", summary=f"{claim}, though there was no time to confirm it.")
+        if not shifts:
+            return None
+        change = culprit.lead_change(lab, culprit.parent, variant, shifts[metric])
+        return Check(
+            status="yes",
+            summary=f"{claim}, which alone give {change.change:+.1%}.",
+            measured=change,
+            recovers=shifts[metric].change / cost_of(culprit.lead),
+        )
 
 
 def _read_by_builds(run: Run, culprit: Culprit, pieces: list[Piece]) -> list[Piece]:

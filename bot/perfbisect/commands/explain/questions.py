@@ -14,8 +14,9 @@ from itertools import pairwise, zip_longest
 from pathlib import PurePosixPath
 
 from perfbisect.commands.explain.culprit import Culprit, SideFailed, cost_of, reason_for
-from perfbisect.commands.explain.lines import responsible_lines
+from perfbisect.commands.explain.lines import SpeedReduction, responsible_lines
 from perfbisect.commands.explain.profile import Side, profile_culprit, profile_widest
+from perfbisect.commands.explain.symptom import SymptomQuestions, SymptomReduction
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds
 from perfbisect.errors import BadInput, Broken, PerfbisectError
@@ -62,8 +63,11 @@ def explain_fully(run: Run, culprit: Culprit, asked: Runner | None = None) -> No
     sides = {"parent": culprit.parent, "culprit": culprit.sha}
     fast_side = "parent" if culprit.goal.find == "slower" else "culprit"
     outputs = partial(_compare_outputs, run, asked or culprit.runner, culprit.commits, sides, fast_side)
+    symptom = SymptomQuestions(run, culprit) if culprit.lead.symptom else None
+    culprit.runner.progress.begin(Task.EXPLAIN)
     with _shared_by_findings(culprit) as explanation:
-        explanation.same_output = _answer("The outputs were not compared", outputs)
+        if not symptom:
+            explanation.same_output = _answer("The outputs were not compared", outputs)
         if culprit.runner.builder.source.is_published:
             summary = "The revert, the branch tip and the lines were not measured: they need source builds."
             unanswered = Check(status="unknown", summary=summary)
@@ -71,9 +75,11 @@ def explain_fully(run: Run, culprit: Culprit, asked: Runner | None = None) -> No
             explanation.tip = unanswered
             explanation.lines = unanswered
             return
-        explanation.revert = _answer("The revert was not measured", partial(_revert, run, culprit))
-        explanation.tip = _answer("The branch tip cannot be compared", partial(_branch_tip, run, culprit))
-        _add_lines(run, culprit, explanation)
+        revert = partial(_revert, run, culprit, symptom)
+        explanation.revert = _answer("The revert was not measured", revert)
+        tip = partial(_branch_tip, run, culprit, symptom)
+        explanation.tip = _answer("The branch tip cannot be compared", tip)
+        _add_lines(run, culprit, explanation, symptom)
 
 
 def explain_check(run: Run, runner: Runner, culprit: Culprit | None, found: TargetResult) -> None:
@@ -137,8 +143,13 @@ def _shared_by_findings(culprit: Culprit) -> Iterator[Explanation]:
             )
 
 
-def _add_lines(run: Run, culprit: Culprit, explanation: Explanation) -> None:
-    narrow = partial(responsible_lines, run, culprit, explanation)
+def _add_lines(
+    run: Run, culprit: Culprit, explanation: Explanation, symptom: SymptomQuestions | None = None
+) -> None:
+    def narrow() -> Check:
+        reduction = SymptomReduction(run, culprit, symptom) if symptom else SpeedReduction(run, culprit)
+        return responsible_lines(run, culprit, reduction, explanation)
+
     explanation.lines = _answer("The lines were not narrowed", narrow)
 
 
@@ -306,12 +317,14 @@ def _lines_agree(one: str, other: str, tolerance: float) -> bool:
 # Would a revert help, and has the branch undone it already?
 
 
-def _revert(run: Run, culprit: Culprit) -> Check:
+def _revert(run: Run, culprit: Culprit, symptom: SymptomQuestions | None) -> Check:
     bad = culprit.commits.bad
     metric = culprit.lead.metric
     tree = reverted(culprit.commits.repository, bad, culprit.parent, culprit.sha)
     if tree is None:
         return Check(status="unknown", summary="The revert does not apply to BAD: later commits conflict.")
+    if symptom:
+        return symptom.revert(tree)
     lab = culprit.lab(run, "revert")
     without_culprit = lab.variant(bad, tree=tree)
     shift = culprit.compare(lab, bad, without_culprit).get(metric)
@@ -334,13 +347,15 @@ def _part_in_words(share: float) -> str:
     return "all" if share >= 1 else f"{share:.0%}"
 
 
-def _branch_tip(run: Run, culprit: Culprit) -> Check:
+def _branch_tip(run: Run, culprit: Culprit, symptom: SymptomQuestions | None) -> Check:
     metric = culprit.lead.metric
     tip = _tip_after_bad(run.commits)
     # An upstream project's own branch is not in this repository.
     if not tip or culprit.commits.bad != run.commits.bad:
         raise PerfbisectError("no branch here leads on from BAD")
     subject = f"The branch tip, {run.commits.label(tip)},"
+    if symptom:
+        return symptom.tip(tip, subject)
     lab = culprit.lab(run, "tip")
     try:
         shift = culprit.compare(lab, culprit.parent, tip).get(metric)

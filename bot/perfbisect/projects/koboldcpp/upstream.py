@@ -15,6 +15,7 @@ from perfbisect.projects.koboldcpp.script import SCRIPT, ScriptVersion, script_a
 from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.projects.llama_cpp.project import LLAMA_CPP
 from perfbisect.projects.project import Merged
+from perfbisect.sought import SYMPTOMS
 from perfbisect.workloads.workload import RESOURCE_METRICS, Settings, Workload, converses
 
 _CACHE_TYPES = {number: name for name, number in QUANTKV_NUMBERS.items()}
@@ -32,7 +33,10 @@ def merged_llama_cpp(
     sizes = server.requests
     # llama-bench has no counterpart of concurrent requests, of a prompt of unknown size, or of a later turn.
     is_like_a_plain_prompt = not converses(server.options) or metric.startswith("tg")
-    if sizes.concurrency > 1 or sizes.is_upper_bound or not is_like_a_plain_prompt:
+    is_other_work = sizes.concurrency > 1 or sizes.is_upper_bound or not is_like_a_plain_prompt
+    # Other work may well have the same symptom, and is not blamed unless it has.
+    is_symptom = metric in SYMPTOMS
+    if is_other_work and not is_symptom:
         return None
     ends = _merged_ends(repository, parent, commits[-1])
     if not ends or not all(LLAMA_CPP.is_own(repository, commit) for commit in ends):
@@ -60,7 +64,8 @@ def merged_llama_cpp(
         benchmark = replace(benchmark, options=replace(benchmark.options, gen_tokens=0))
     elif deep:
         benchmark = replace(deep, options=replace(deep.options, prompt_tokens=0))
-        metric += f" @ d{sizes.prompt}"
+        if not is_symptom:
+            metric += f" @ d{sizes.prompt}"
     unpassed = [name for name in server.users_settings() if name not in passed]
     left_out = tuple(name for name in unpassed if KOBOLDCPP_FLAGS.setting(name).affects_bench)
     return Merged(benchmark, *ends, metric, left_out)
