@@ -1,14 +1,16 @@
 import os
 import shutil
 import threading
+from contextlib import nullcontext
 
 import pynvml
 import pytest
 
-from perfbisect.errors import MachineFailure
+from perfbisect.errors import Broken, MachineFailure
 from perfbisect.machine import faults, nvidia
 from perfbisect.machine.faults import check_health, noting_disturbance
 from perfbisect.system import processes
+from perfbisect.system.home import home
 from tests.support.gpus import MIB, Card, Machine, Nvml, target, write_files
 
 OTHER = "another process"
@@ -149,3 +151,24 @@ def test_vram_is_summed_over_cards_and_unknown_without_any(machine):
     machine.nvidia(Card(used=3 * MIB), Card(uuid="GPU-b", used=4 * MIB))
     assert target().vram_used([OURS]) == 7 * MIB
     assert target(backend="cpu").vram_used([OURS]) is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "printed", "is_the_machines"),
+    [
+        ("cuda", "CUDA error: CUDA-capable device(s) is/are busy or unavailable", True),
+        ("cuda", "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected", True),
+        ("cuda", "CUDA error: uncorrectable ECC error encountered", True),
+        ("cuda", "CUDA error: an illegal memory access was encountered", False),
+        ("cuda", "vk::Queue::submit: ErrorDeviceLost", False),
+        ("cpu", "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected", False),
+        ("cpu", "error: the GPU has fallen off the bus", True),
+        ("cpu", "write: No space left on device", True),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_no_commits_failure(machine, backend, printed, is_the_machines):
+    machine.nvidia(Card())
+    home().mkdir(parents=True, exist_ok=True)
+    failure = Broken("it exited with status 1", f"$ sh -c 'true\necho GPU is lost'\n{printed}\n")
+    with pytest.raises(MachineFailure) if is_the_machines else nullcontext():
+        faults.check_launch_failure(failure, target(backend=backend))

@@ -14,7 +14,7 @@ from perfbisect.journal.journal import Conditions, Launch, StoredRound, now
 from perfbisect.lab.runner import AdaptShell, Runner, completing, unchanged
 from perfbisect.lab.turns import FailedInTurns, PlannedLaunch, Turns
 from perfbisect.machine import faults
-from perfbisect.machine.faults import check_health, noting_disturbance
+from perfbisect.machine.faults import noting_disturbance
 from perfbisect.search.records import Costs, Variant
 from perfbisect.system.home import home
 from perfbisect.system.other_work import WorkMeter
@@ -218,8 +218,7 @@ class Launcher:
         except Broken as failure:
             if failure.kind is FailureKind.TIME_LIMIT and cutoff < timeout:
                 raise LongLaunch from failure
-            faults.check_disk(failure)
-            check_health(runner.workload.target)
+            faults.check_launch_failure(failure, runner.workload.target)
             if self.expects_failures:
                 self._progress.new_launches += 1
             return _failed(launch, failure, turn.clock() - started)

@@ -92,6 +92,7 @@ class Runner:
         """Return a runner of the same builds and workload, whose launches may fail."""
         runner = copy(self)
         runner.expects_failures = True
+        runner._shell = replace(self._shell, expects_failures=True)
         return runner
 
     def for_sweep(self) -> "Runner":

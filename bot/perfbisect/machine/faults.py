@@ -13,6 +13,8 @@ from pathlib import Path
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.machine.gpus import Activity, Gpu
 from perfbisect.machine.targets import Target
+from perfbisect.search.failures import read_failure
+from perfbisect.search.log_text import without_command
 from perfbisect.system.home import home
 
 # A launch that has just ended stays in the driver's load figure for up to a second.
@@ -32,10 +34,17 @@ _MEMORY = re.compile(
     r"signal \(Killed|status 137$|Error 137$|(^|[:\]\d] +)Killed$",
     re.MULTILINE,
 )
+# No kernel can bring these about, as it can an illegal access or Vulkan's lost device.
+_GPU_FAULT = re.compile(
+    r"CUDA-capable device\(s\) is/are busy or unavailable|CUDA-capable devices are busy or unavailable"
+    r"|GPU has fallen off|GPU is lost|GPU requires reset|uncorrectable (ECC|NVLink) error|ECC_?UNCORRECTABLE"
+    r"|Driver/library version mismatch|unsupported display driver",
+    re.IGNORECASE,
+)
+_NO_GPU = re.compile(r"no (CUDA|ROCm)-capable device( is detected)?")
 # Here a log repeats the project's words, and not the system's.
 _QUOTATION = re.compile(
-    r"""\A\$\ .*                                      # the command
-    | ^\ *\d+\ \|.*                                   # a numbered line of source
+    r"""^\ *\d+\ \|.*                                 # a numbered line of source
     | ^.*\n[ \t~|]*\^[ \t~^]*$                        # a line of source above a caret
     | ^\ +File\ ".*",\ line\ \d+.*\n\ {4}.*           # one in Python's traceback
     | ^\S.*(:\d+:|\(\d+\):)\ (error|warning|note)\b.* # a complaint about a line, which may hold its text
@@ -87,6 +96,24 @@ def check_build_failure(failure: Broken) -> None:
         )
 
 
+def check_launch_failure(failure: Broken, target: Target) -> None:
+    """Raise `MachineFailure` if the machine, and not the commit, made a launch fail."""
+    check_disk(failure)
+    check_health(target)
+    if target.backend in ("cuda", "hip"):
+        complaint = _find_complaint(_GPU_FAULT, failure) or _find_complaint(_NO_GPU, failure)
+    else:
+        # A program that merely looks for a GPU says such things too, and goes on without one.
+        summary = read_failure(failure).summary
+        match = _GPU_FAULT.search(summary) or _NO_GPU.search(summary)
+        complaint = match[0] if match and "failed to initialize" not in summary else None
+    if complaint:
+        raise MachineFailure(
+            f"The GPU cannot be used ({complaint}). Free it, reset it or restart the machine; "
+            "the same command then goes on from here."
+        )
+
+
 def check_health(target: Target) -> None:
     """Raise `MachineFailure` if a GPU is dead. Call this when a launch fails, so that no commit is blamed."""
     for gpu in target.gpus:
@@ -111,7 +138,8 @@ def _garbles_home(log: str) -> bool:
 
 def _find_complaint(pattern: re.Pattern[str], failure: Broken) -> str | None:
     """Return the system's words in a failure that match a pattern. Quoted source does not count."""
-    match = pattern.search(f"{failure.reason}\n{_QUOTATION.sub('', failure.log)}")
+    printed = _QUOTATION.sub("", without_command(failure.log))
+    match = pattern.search(f"{failure.reason}\n{printed}")
     return match[0] if match else None
 
 

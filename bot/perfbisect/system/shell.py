@@ -119,6 +119,8 @@ class Shell:
     linger: float = 0
     # Commands share the machine as this says, and are timed by its clock.
     turn: Turn = field(default_factory=Turn)
+    # Nothing is timed and a failure is an answer, so a program should be asked to say why it fails.
+    expects_failures: bool = False
 
     def variable(self, name: str) -> str | None:
         """Return the value that a variable has in this shell."""

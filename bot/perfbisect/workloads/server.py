@@ -17,7 +17,7 @@ from typing import Any
 
 import tenacity
 
-from perfbisect.errors import Broken
+from perfbisect.errors import Broken, FailureKind
 from perfbisect.machine.targets import Target
 from perfbisect.system.processes import listening_on, with_descendants
 from perfbisect.system.shell import MAX_OUTPUT, Process, Shell
@@ -61,7 +61,8 @@ def serving(
             server.await_ready(ready_path)
             yield server
         except Broken as error:
-            raise Broken(error.reason, server.log(), error.kind) from error
+            reason = server.reason_for(error)
+            raise Broken(reason, server.log(), error.kind) from error
 
 
 def free_port() -> int:
@@ -84,6 +85,7 @@ class Server:
         self._resources = resources
         self._memory = MemoryWatch(target, resources)
         self._load_seconds = 0.0
+        self._was_seen_to_end = False
 
     def await_ready(self, path: str) -> None:
         """Wait until `path` says that the model is loaded, and make sure that it was our server that did."""
@@ -110,7 +112,6 @@ class Server:
         try:
             responses = self._awaited(sends)
         except (OSError, http.client.HTTPException) as error:
-            self._watch(_LAST_WORDS_SECONDS)
             raise Broken(f"the server dropped the request for {requests[0][0]}") from error
         for response in responses:
             self._check(response)
@@ -135,6 +136,16 @@ class Server:
     def keep_private(self, text: str) -> None:
         """Keep all that the server says from now on out of logs and messages, as it may quote this text."""
         self._privacy = Privacy(text, self.process.log(), self.process.output_sizes())
+
+    def reason_for(self, error: Broken) -> str:
+        """Return why the launch failed. A crash may first show as an answer that is dropped or cut short."""
+        if error.kind is FailureKind.FAILED and not self._was_seen_to_end:
+            try:
+                if self.process.ended.wait(_LAST_WORDS_SECONDS):
+                    self.process.finished().checked("it")
+            except Broken as crash:
+                return f"{error.reason}, and {crash.reason}"
+        return error.reason
 
     def log(self) -> str:
         """Return the command and what may be shown of its output."""
@@ -176,6 +187,7 @@ class Server:
     def _watch(self, seconds: float) -> None:
         """Wait that long and note the server's memory. Raise `Broken` if it has ended."""
         if self.process.wait(seconds):
+            self._was_seen_to_end = True
             self.process.finished().checked("the server")
             raise Broken("the server stopped by itself")
         self._memory(self.process.pid)

@@ -21,7 +21,7 @@ from perfbisect.projects.llama_cpp.bench_flags import (
     translate,
     with_stand_ins,
 )
-from perfbisect.projects.llama_cpp.bench_output import load_mode_of, read_bench
+from perfbisect.projects.llama_cpp.bench_output import hides_its_cause, load_mode_of, read_bench
 from perfbisect.projects.llama_cpp.blind_spots import model_blind_spots, target_blind_spots
 from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS
 from perfbisect.projects.llama_cpp.programs import (
@@ -109,13 +109,16 @@ class LlamaBench(Workload):
         memory = MemoryWatch(self.target, wanted_resources(self))
         command = [*program_command(self, build, "llama-bench"), *bench_words(flags), "-o", "json"]
         shell = shell.loading_from(build.folder)
-        finished = shell.run(command, build.folder, timeout=timeout, on_poll=memory)
-        if "failed to load model" in finished.stderr and "-v" in parser_at(self.repository, build.tree).names:
-            # Only with -v does it say why.
-            finished = shell.run([*command, "-v"], build.folder, timeout=timeout)
-            if cause := re.search(r"error loading model\b.*?: (.{1,200})", finished.stderr):
-                raise Broken(f"it cannot load the model ({cause[1]})", finished.log)
-            raise Broken("it cannot load the model", finished.log)
+        # Only with -v does it say why it fails. A failure that is sought may not come a second time.
+        verbose = ["-v"] if "-v" in parser_at(self.repository, build.tree).names else []
+        if shell.expects_failures:
+            finished = shell.run([*command, *verbose], build.folder, timeout=timeout, on_poll=memory)
+        else:
+            finished = shell.run(command, build.folder, timeout=timeout, on_poll=memory)
+            if verbose and hides_its_cause(finished):
+                again = shell.run([*command, *verbose], build.folder, timeout=timeout)
+                if again.status:
+                    finished = again
         reading = read_bench(finished, build.commit, self.target, self._asked(build.tree, args))
         return Reading({**reading.values, **memory.values()}, reading.settings)
 

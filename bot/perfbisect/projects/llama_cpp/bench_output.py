@@ -26,6 +26,11 @@ _NOT_A_SETTING = re.compile(
     r"(build|model|avg|stddev|samples)_.*|.*_info|test(_time)?|n_(prompt|gen|depth)|"
     r"backends|cuda|opencl|vulkan|kompute|metal|sycl|rpc|(gpu_)?blas"
 )
+_FAILED_IN_LIBRARY = re.compile(
+    r"failed to (load model|create context|decode|run )|(CUDA|ROCm|MUSA) error\W*$"
+    r"|GGML_ASSERT.{0,200}(buf|res == 0)",
+    re.MULTILINE,
+)
 _LOADING_FIELDS = ("use_mmap", "use_direct_io", "load_mode")
 # These are the names that llama-bench has had for each backend, in lower case.
 _BACKEND_NAMES = {
@@ -46,6 +51,10 @@ class _Test(NamedTuple):
 
 def read_bench(finished: Finished, commit: str, target: Target, asked: BenchFlags | None = None) -> Reading:
     """Read one launch. Its metrics are named in the terms of the flags that were `asked` for."""
+    if finished.status == 1 and "failed to load model" in finished.stderr:
+        cause = re.search(r"error loading model\b.{0,40}?: (.{1,200})", finished.stderr)
+        reason = f"it cannot load the model ({cause[1]})" if cause else "it cannot load the model"
+        raise Broken(reason, finished.log)
     finished.checked("llama-bench")
     try:
         rows = list(_rows(finished.stdout))
@@ -57,6 +66,11 @@ def read_bench(finished: Finished, commit: str, target: Target, asked: BenchFlag
         return Reading(_speeds(rows, asked or {}), _shared_settings(rows))
     except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
         raise Broken(f"llama-bench's output could not be read ({error})", finished.log) from error
+
+
+def hides_its_cause(finished: Finished) -> bool:
+    """Tell whether a launch failed for a reason that is in the library's log, which takes -v."""
+    return bool(finished.status and _FAILED_IN_LIBRARY.search(finished.stderr))
 
 
 def load_mode_of(settings: _Row) -> str | None:
