@@ -28,6 +28,14 @@ static void append(const char *path, const void *bytes, size_t size) {
     close(file);
 }
 
+// Each read gives whole lines, so two threads may do this at once.
+static void copy_memory_map(void) {
+    char text[8192];
+    int map = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
+    for (ssize_t size; (size = read(map, text, sizeof text)) > 0;) append(keys_path, text, size);
+    close(map);
+}
+
 // A key may be called new twice, which only repeats its text.
 static int is_new(uint64_t key) {
     static uint64_t seen[8191];

@@ -6,11 +6,9 @@ The libraries are sampler.c and cupti.c. Each process leaves two files, which ev
 import os
 import re
 import shutil
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,23 +16,15 @@ from perfbisect.builds.source import Build
 from perfbisect.errors import Broken, MachineFailure
 from perfbisect.machine.toolchain import TOOLS
 from perfbisect.profiles.profiler import Launch, NoProfiler, Profiler, Trace, without_parameters
+from perfbisect.profiles.symbols import demangled, is_compiled, mappings_at, symbol_at
 from perfbisect.result import ProfilerName
 from perfbisect.system import host
-from perfbisect.system.files import head_of
 from perfbisect.system.shell import Shell
 from perfbisect.workloads.workload import Reading
 
-_LIBRARY = "libperfbisect-profiler.so"
+LIBRARY = "libperfbisect-profiler.so"
 _COMPILE_SECONDS = 120
 _FLUSH_SECONDS = 0.5  # A server lives for several of cupti.c's periods before it is killed.
-_NAMES_PER_COMMAND = 100  # A mangled name can have thousands of characters.
-
-_MAPS_ROW = re.compile(r"^(\w+)-(\w+) (\S{4}) (\w+) \S+ \d+ +(\S.*)$", re.MULTILINE)
-_NM_ROW = re.compile(r"^(\S+) [tTwWi] (\w+) (\w*) *$", re.MULTILINE)
-_STUB_BYTES = 16  # An entry such as `f@plt` has no size of its own, and counts as `f`.
-_ELF_MAGIC = b"\x7fELF"
-_ELF_TYPE = slice(16, 18)
-_TYPE_AT_FIXED_ADDRESS = b"\2\0"
 
 _MOST_PARAMETERS = 3
 _LONGEST_NAME = 80
@@ -46,27 +36,6 @@ _TILE_SIZES = re.compile(r"(?<=_)(?:tilesize)?\d\d+x\d+\w*")  # cuBLAS has a ker
 _FindSymbols = Callable[[str, list[int]], list[str]]
 
 
-class _Mapping(NamedTuple):
-    """The executable part of a file in a process's memory."""
-
-    start: int
-    end: int
-    path: str
-    base: int  # the address of the file's first byte
-
-
-class _Function(NamedTuple):
-    """A function, with its offsets from the first byte of its file."""
-
-    start: int
-    end: int
-    symbol: str
-
-
-# Reading them takes longer than a short launch. The keys are paths, with the time of their last change.
-_functions_by_file: dict[tuple[str, int], list[_Function]] = {}
-
-
 @dataclass(frozen=True)
 class Sampler(Profiler):
     """The CPU's profiler, which samples each thread's address and puts it down to a function."""
@@ -76,13 +45,13 @@ class Sampler(Profiler):
 
     def prepare(self, build: Build) -> None:
         files = filter(Path.is_file, build.folder.rglob("*"))
-        if not any(_elf_header(file).startswith(_ELF_MAGIC) for file in files):
+        if not any(map(is_compiled, files)):
             raise Broken("the build holds no compiled program to sample")
-        _compile_library(self, "sampler.c", ["-ldl", "-lrt"])
+        compile_library(self.shell, self.folder, "sampler.c", ["-ldl", "-lrt"])
 
     def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
         # The library goes by its bare name, as its folder's may hold a space.
-        reading = launch(shell.loading_from(self.folder).preloading(_LIBRARY))
+        reading = launch(shell.loading_from(self.folder).preloading(LIBRARY))
         trace, maps = _take_trace(self, self._symbols)
         if f" {build.folder.resolve()}{os.sep}" not in maps:
             raise Broken(
@@ -91,78 +60,10 @@ class Sampler(Profiler):
         return reading, trace
 
     def _symbols(self, maps: str, addresses: list[int]) -> list[str]:
-        newest_first = _executable_mappings(maps)[::-1]
-        symbols = []
-        for address in addresses:
-            mapping = next((each for each in newest_first if each.start <= address < each.end), None)
-            symbols.append(self._symbol_at(mapping, address) if mapping else "[generated code]")
-        return symbols
-
-    def _symbol_at(self, mapping: _Mapping, address: int) -> str:
-        """Return the function at an address, or the file's name in brackets if it was stripped."""
-        functions = self._functions_of(mapping)
-        offset = address - mapping.base
-        index = bisect_right(functions, offset, key=lambda function: function.start) - 1
-        if index >= 0 and offset < functions[index].end:
-            return functions[index].symbol
-        without_version = re.sub(r"(?<=\.so)[.\d]+$", "", Path(mapping.path).name)
-        return f"[{without_version.strip('[]')}]"
-
-    def _functions_of(self, mapping: _Mapping) -> list[_Function]:
-        try:
-            key = mapping.path, Path(mapping.path).stat().st_ctime_ns
-        except OSError:
-            return []
-        if key not in _functions_by_file:
-            _functions_by_file[key] = self._read_functions(mapping)
-        return _functions_by_file[key]
-
-    def _read_functions(self, mapping: _Mapping) -> list[_Function]:
-        """Return a file's functions in order. Of several aliases, the shortest comes last and so is used."""
-        header = _elf_header(Path(mapping.path))
-        if not header:
-            return []
-        base = mapping.base if header[_ELF_TYPE] == _TYPE_AT_FIXED_ADDRESS else 0
-        for table in ([], ["--dynamic"]):  # A stripped file has only the second.
-            listing = self.shell.ask("nm", "-P", "--defined-only", "--synthetic", *table, mapping.path)
-            if functions := _functions_in(listing or "", base):
-                return functions
-        return []
-
-
-def _executable_mappings(maps: str) -> list[_Mapping]:
-    """Read the text of /proc/PID/maps, of which there may be several copies from different times."""
-    bases: dict[str, int] = {}
-    mappings: dict[int, _Mapping] = {}
-    for start_text, end_text, rights, offset, path in _MAPS_ROW.findall(maps):
-        start = int(start_text, 16)
-        if int(offset, 16) == 0:
-            bases[path] = start
-        if "x" in rights:
-            mappings[start] = _Mapping(start, int(end_text, 16), path, bases.get(path, 0))
-    return list(mappings.values())
-
-
-def _functions_in(listing: str, base: int) -> list[_Function]:
-    """Read the output of `nm -P`. Return no functions if it lists only stubs."""
-    rows = _NM_ROW.findall(listing)
-    if not any(size for _, _, size in rows):
-        return []
-    functions = []
-    for symbol, address, size in sorted(rows, key=lambda row: (int(row[1], 16), -len(row[0]))):
-        if size or symbol.endswith("@plt"):
-            start = int(address, 16) - base
-            length = int(size, 16) if size else _STUB_BYTES
-            functions.append(_Function(start, start + length, symbol.partition("@")[0]))
-    return functions
-
-
-def _elf_header(path: Path) -> bytes:
-    """Return a file's first bytes, as far as an ELF file's type, or none if it cannot be read."""
-    try:
-        return head_of(path, _ELF_TYPE.stop)
-    except OSError:
-        return b""
+        return [
+            symbol_at(self.shell, mapping, address) if mapping else "[generated code]"
+            for mapping, address in zip(mappings_at(maps, addresses), addresses, strict=True)
+        ]
 
 
 class Cupti(Profiler):
@@ -175,10 +76,10 @@ class Cupti(Profiler):
         flags = [f"-I{cupti}/include", f"-I{toolkit}/include"]
         for folder in (f"{cupti}/lib64", f"{cupti}/lib"):
             flags += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
-        _compile_library(self, "cupti.c", [*flags, "-lcupti"])
+        compile_library(self.shell, self.folder, "cupti.c", [*flags, "-lcupti"])
 
     def trace(self, build: Build, launch: Launch, shell: Shell) -> tuple[Reading, Trace]:
-        injecting = shell.with_variables(CUDA_INJECTION64_PATH=str(self.folder / _LIBRARY))
+        injecting = shell.with_variables(CUDA_INJECTION64_PATH=str(self.folder / LIBRARY))
         reading = launch(replace(injecting, linger=_FLUSH_SECONDS))
         trace, keys_text = _take_trace(self, _kernel_symbols)
         if len(trace.name) == 0:
@@ -207,21 +108,20 @@ def _kernel_symbols(keys_text: str, keys: list[int]) -> list[str]:
     return [symbols.get(str(key), "?") for key in keys]
 
 
-def _compile_library(profiler: Profiler, source: str, flags: Sequence[str]) -> None:
-    """Compile one of this package's C files into the profiler's folder. Raise `NoProfiler` if that fails."""
-    shell = profiler.shell
+def compile_library(shell: Shell, folder: Path, source: str, flags: Sequence[str]) -> None:
+    """Compile one of this package's C files into `LIBRARY` in a folder. Raise `NoProfiler` if that fails."""
     if host.IS_WINDOWS or host.IS_MACOS:
         raise NoProfiler("this backend has a profiler on Linux only")
     has_compiler = TOOLS["cc"].version(shell) is not None
     if not (has_compiler and all(shell.ask(tool, "--version") for tool in ("nm", "c++filt"))):
         raise NoProfiler("the profiler needs a C compiler and binutils")
     for name in (source, "events.h"):  # A wrapper's container may not see the installed package.
-        shutil.copy(Path(__file__).with_name(name), profiler.folder)
-    escaped_folder = "".join(f"\\{byte:03o}" for byte in bytes(profiler.folder))
+        shutil.copy(Path(__file__).with_name(name), folder)
+    escaped_folder = "".join(f"\\{byte:03o}" for byte in bytes(folder))
     command = [*TOOLS["cc"].command(shell).split(), "-O2", "-shared", "-fPIC", f'-DFOLDER="{escaped_folder}"']
-    command += [source, "-o", _LIBRARY, "-pthread", *flags]
+    command += [source, "-o", LIBRARY, "-pthread", *flags]
     try:
-        shell.run(command, profiler.folder, timeout=_COMPILE_SECONDS).checked("cc")
+        shell.run(command, folder, timeout=_COMPILE_SECONDS).checked("cc")
     except (Broken, MachineFailure) as failure:
         raise NoProfiler(f"the profiler does not compile here ({_first_error(failure)})") from failure
 
@@ -248,7 +148,7 @@ def _take_trace(profiler: Profiler, find_symbols: _FindSymbols) -> tuple[Trace, 
         events = numbers[: len(numbers) // 3 * 3].reshape(-1, 3)
         keys, key_indices = np.unique(events[:, 2], return_inverse=True)
         events[:, 2] = key_indices + len(names)
-        symbols = _demangled(profiler.shell, find_symbols(keys_text, keys.tolist()))
+        symbols = demangled(profiler.shell, find_symbols(keys_text, keys.tolist()))
         names += map(short_name, symbols)
         keys_texts.append(keys_text)
         tables.append(events[events[:, 0] <= events[:, 1]])
@@ -257,16 +157,6 @@ def _take_trace(profiler: Profiler, find_symbols: _FindSymbols) -> tuple[Trace, 
     start_ns, end_ns, name = np.concatenate(tables).T
     trace = Trace.of_intervals(names, name.astype(np.intp), start_ns / 1e9, end_ns / 1e9)
     return trace, "\n".join(keys_texts)
-
-
-def _demangled(shell: Shell, symbols: Sequence[str]) -> list[str]:
-    mangled = sorted({symbol for symbol in symbols if symbol.startswith("_Z")})
-    plain: dict[str, str] = {}
-    for first in range(0, len(mangled), _NAMES_PER_COMMAND):
-        batch = mangled[first : first + _NAMES_PER_COMMAND]
-        output = shell.ask("c++filt", *batch) or ""
-        plain.update(zip(batch, output.splitlines(), strict=False))
-    return [plain.get(symbol, symbol) for symbol in symbols]
 
 
 def short_name(symbol: str) -> str:

@@ -26,14 +26,6 @@ static pthread_key_t timer_key;
 static pthread_once_t prepared = PTHREAD_ONCE_INIT;
 static __thread timer_t timer;
 
-// Each read gives whole lines, so two threads may do this at once.
-static void copy_memory_map(void) {
-    char text[8192];
-    int map = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
-    for (ssize_t size; (size = read(map, text, sizeof text)) > 0;) append(keys_path, text, size);
-    close(map);
-}
-
 static void sample(int signal, siginfo_t *info, void *context) {
     int saved = errno, cancel;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel);

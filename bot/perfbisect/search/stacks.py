@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perfbisect.search.log_text import without_folders
 
-_MOST_FRAMES = 25
+MOST_FRAMES = 25
 _LONGEST_FUNCTION = 120
 
 # The value of an argument may be private text, so only these groups of a frame are kept.
@@ -82,7 +82,7 @@ def stack_text(frames: Sequence[Frame]) -> str:
             line += f" ({file})"
         count = len(list(repeats))
         lines.append(f"{line}, {count} frames" if count > 1 else line)
-    return "\n".join(lines[:_MOST_FRAMES])
+    return "\n".join(lines[:MOST_FRAMES])
 
 
 def _frame_of(line: str) -> Frame | None:
