@@ -31,7 +31,13 @@ def command_from_report(
     versions: list[str] = []
     for operand in operands:
         versions += split_range(operand) or [operand]
-    own = OwnWords(options, versions, "--" in words, has_command=bool(read_command(options.args).program))
+    own = OwnWords(
+        options,
+        versions,
+        has_flags="--" in words,
+        has_command=bool(read_command(options.args).program),
+        has_find=any(word.partition("=")[0] == "--find" for word in _without_from(words)),
+    )
     reading = read_report(text, written, config, own, allowed_tips)
     command = _combined_command(words, own, reading)
     if reading.doubts:
@@ -67,7 +73,7 @@ def _combined_command(words: Sequence[str], own: OwnWords, reading: ReportReadin
     command += [*reading.versions, *own_words]
 
     for option, value in reading.options.items():
-        is_given = getattr(own.options, field_name(option)) is not None
+        is_given = getattr(own.options, field_name(option)) != getattr(Options(), field_name(option))
         is_implied = option == "--workload" and (own.has_command or own.options.replay)
         if not is_given and not is_implied:
             command += [option, value]

@@ -306,6 +306,12 @@ _OWNERS_OF_NUMBERS = (
 _ENDS_IN_A_FLAG = re.compile(r"(?<!\S)`?--?[a-z][\w-]* $")
 _GRAPHICS_CARD = re.compile(r"[1-5]0[5-9]0|1660|1650")
 _SIGN_OF_A_LOG = re.compile(r" = |namespace\(|ctxlimit|\w_\w+[:=]|speed:|time:")
+# A failing program prints these, and reporters quote them: places in the source, addresses and codes.
+_FIGURE_OF_A_FAILURE = re.compile(
+    r"\.(?:c|cc|cpp|cu|cuh|h|hpp|m|py|comp)[:(]\d+\b|\b0x[0-9a-f]+|#\d+ +0x|\b(?:ip|sp|pc) [0-9a-f]{8,}"
+    r"|\b(?:segfault at|address|buildid:?) [0-9a-f]+|assert\w*\(.{0,200}?\)(?! ?[-+*/<>=!&|)])"
+    r"|\b(?:line|lwp|pid|process|thread|signal|errno|code|status)[ :=#]{1,3}-?\d+\b(?!\.\d)"
+)
 _MOST_ON_A_LINE = 20
 _CHARACTERS_OF_CONTEXT = 100
 # A whole hash would be fetched from the server, which has those of every fork too.
@@ -347,7 +353,7 @@ def mentions_in_report(
         in_prose.append(re.compile(_BARE_NUMBER))
     for number, line in enumerate(report.lines):
         patterns = in_prose if line.is_prose else anywhere
-        taken: list[range] = []
+        taken = [range(*found.span()) for found in _FIGURE_OF_A_FAILURE.finditer(line.text.lower())]
         for pattern in patterns:
             for found in islice(pattern.finditer(line.text.lower()), _MOST_ON_A_LINE):
                 if any(found.start() < span.stop and span.start < found.end() for span in taken):

@@ -1,4 +1,4 @@
-"""Reads what a report complains of, and whether any workload can show that."""
+"""Reads whether any workload can show what a report complains of, and which one."""
 
 import re
 from collections.abc import Iterator
@@ -7,12 +7,20 @@ from dataclasses import dataclass
 from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.report_denials import first_undenied
 from perfbisect.inputs.report_reading import ASK_FOR_A_REPLAY, OwnWords, ReportReading
+from perfbisect.inputs.report_subject import (
+    FLAG,
+    OF_SPEED,
+    failed_build,
+    is_about_speed,
+    metric_in_title,
+    title_is_about,
+)
 from perfbisect.inputs.report_text import ReportText, Vocabulary, without_ruled_out
 from perfbisect.inputs.report_workload import ReportedCommand
 
 
 @dataclass(frozen=True)
-class _Symptom:
+class _Topic:
     """Something that a report may complain of, and that plain requests cannot show."""
 
     name: str
@@ -20,30 +28,13 @@ class _Symptom:
     why_unseen: str
     # These words also stand in lists of settings, so they count only in a complaint.
     words_in_a_complaint: str = ""
-    may_be_an_aside: bool = False  # It is one in a report whose title is about speed.
+    may_be_an_aside: bool = False  # It is one in a report whose title is about what the run seeks.
     may_be_ruled_out: bool = False  # Many say that they tried it in vain.
     shows_in_a_replay: bool = False
 
 
-_IGNORES_FAILURES = "perfbisect measures speed and memory, and goes around commits that fail"
-_SYMPTOMS = (
-    _Symptom(
-        "a crash or an error",
-        r"crash\w*|seg\w* ?faults?|sig(segv|abrt|ill)|core dumped|abort(s|ed)|assert\w*|dies|hangs?|freez\w+"
-        r"|deadlock|device ?lost|compile bug|oom|out of (\w+ )?memory"
-        r"|fail(s|ed|ure)? to(?! (re-?use|hit|cache|keep)\b)"
-        r"|(cannot|can't|unable to) (load|run|start|build)",
-        _IGNORES_FAILURES,
-        may_be_an_aside=True,
-    ),
-    _Symptom(
-        "wrong output",
-        r"garbage|gibberish|garbled|nonsens\w+|incoherent|corrupt\w*|perplexity|nans?|quality|accuracy"
-        r"|(wrong|incorrect|broken|bad|empty|repeat\w+) (output|answer|result|response)s?",
-        "a bisect compares speeds, and does not judge what is written",
-        may_be_an_aside=True,
-    ),
-    _Symptom(
+_TOPICS = (
+    _Topic(
         "images or sound",
         r"(?<!attached )(images|pictures?|photos?)(?! (below|above|attached))|vision|multi-?modal|mtmd|mmproj"
         r"|image (encod|process|input|gen|decod|slice|recog)\w*|an image"
@@ -51,15 +42,15 @@ _SYMPTOMS = (
         "plain requests have only text",
         shows_in_a_replay=True,
     ),
-    _Symptom(
+    _Topic(
         "a change outside the project",
         r"(driver|mesa|kernel|bios|windows|macos|os) (update|upgrade|downgrade)"
         r"|(old|new|updat|upgrad|downgrad)\w* (the |my )?(\w+ )?(driver|mesa|toolkit)s?",
         "every build of a run has the same driver and toolchain",
         may_be_ruled_out=True,
     ),
-    _Symptom(
-        "a slowdown that comes with use",
+    _Topic(
+        "trouble that comes with use",
         r"after (a while|some time|idl\w+|(\w+ ){1,2}(hours|minutes|requests))|until (a )?restart"
         r"|(when|while) idle|leak\w*",
         "each launch is fresh and short",
@@ -104,7 +95,7 @@ _LOST_CACHE = (
 )
 _DRAFTS = r"(draft|token) acceptance|accept(ance|ed) (rates?|ratio|drafts?)|drafts (\w+ )?accepted"
 # A chat also times a first prompt and generation, so to choose one in vain costs less than to miss one.
-_NEEDS_A_CHAT = _Symptom(
+_NEEDS_A_CHAT = _Topic(
     "later turns, a reused prompt or accepted drafts",
     any_of([*_LATER_TURNS, *_READ_AGAIN, *_LOST_CACHE, _DRAFTS]),
     "each plain request is a new text",
@@ -114,33 +105,17 @@ _OTHER_WORK = (
     r"web ?ui|tokeniz\w+|power (draw|usage|consumption)|(compil\w+|build) times?|download\w* (speed|is)"
     r"|quantizing|imatrix|model (switch|swap)\w*"
 )
-_CRASH_IN_A_LOG = re.compile(r"core dumped|segmentation fault|ggml_assert.{0,200} failed|cuda error: \w+")
 _OF_CONTAINERS = re.compile(r"docker|podman|ghcr\.io|container")
 _OF_PICTURES = re.compile(r"--mmproj|mtmd|(encoding|processing) image|-vl-")
-_FALL = re.compile(r"regress|degrad|drop|halved|\bfell\b|decreas|lower\b")
 _QUOTED_IN_A_SENTENCE = re.compile(r"""^(?:[a-z',]+ ){2,30}[a-z]*:? ?[`"]([^`"]+)""")
-_FLAG = re.compile(r"(?<!\w)--?[a-z][\w-]*")
 _STOPPED_WORKING = re.compile(r"\b(not|stop\w*|broke\w*)\b|n['’]t")
-_OF_EVALUATION = re.compile(
-    r"t/s|tps\b|tk/s|tok\w* ?(/|per )|generat|prompt proc|prefill|decod|inferenc|\b(tg|pp)\d*\b|throughput"
-)
-_OF_SPEED = re.compile(
-    r"slow|speed|perf|latency|faster|t/s|"
-    r"tps\b|tk/s|tok\w* ?(/|per )s|throughput|\b(tg|pp)\d*\b|(as|much) long"
-)
-_TITLES_OF_METRICS = {
-    "peak_vram": r".*\b(vram|(gpu|video|device) mem|compute buffer)",
-    "peak_ram": r".*\b((more|high(er)?|increased?|excessive|doubles?) (\w+ )?(ram|memory)"
-    r"|(ram|memory) (us|consum|incr|footprint|regress))",
-    "load_time": r"(?=.*\b(load(ing|s)?|initiali[sz]\w+|start-?up)\b).*\b(slow|long|speed|time|minutes)",
-}
 
 
 def read_conversation(
     report: ReportText, invocation: ReportedCommand, own: OwnWords, reading: ReportReading
 ) -> None:
     """Choose --workload chat if the report tells of something that only a conversation shows."""
-    word = _word_for_symptom(report, _NEEDS_A_CHAT) or _quoted_reading_again(report)
+    word = _word_for_topic(report, _NEEDS_A_CHAT) or _quoted_reading_again(report)
     if not word or own.options.workload == "chat" or own.options.replay:
         return
     speaks = f'The report speaks of {_NEEDS_A_CHAT.name} ("{word}")'
@@ -166,18 +141,23 @@ def read_complaint(report: ReportText, own: OwnWords, reading: ReportReading) ->
     """Refuse a complaint that no run can show, and set --metric if the title is about loading or memory."""
     # Whoever gives a workload or a metric has chosen what to measure, whatever the report is about.
     is_chosen = bool(own.options.workload or own.options.replay or own.options.metric or own.has_command)
-    title = report.title.lower()
-    metric = _metric_in_title(title)
-    reasons = _read_symptoms(report, own, reading, is_chosen=is_chosen)
-    if not reasons and not is_chosen:
-        # To read a prompt again is to be slow, in whatever words.
-        is_a_chat = reading.options.get("--workload") == "chat"
-        if not _OF_SPEED.search(title) and _CRASH_IN_A_LOG.search(report.whole.lower()):
-            reasons.append(f"The report's log shows a crash, but {_IGNORES_FAILURES}.")
-        elif not (metric or is_a_chat or _is_about_speed(report)):
-            reasons.append("The report does not speak of speed or memory, which is what a run measures.")
+    metric = None if reading.seeks_symptom else metric_in_title(report.title.lower())
+    reasons = _read_topics(report, own, reading, is_chosen=is_chosen)
+    word = failed_build(report)
+    if word and is_chosen:
+        reading.notices.append(f'Not used, since no run can show a build that fails: "{word}".')
+    elif word:
+        reasons.append(f'The report speaks of a build that fails ("{word}"), but a run skips such commits.')
+    # To read a prompt again is to be slow, in whatever words.
+    is_a_chat = reading.options.get("--workload") == "chat"
+    has_subject = own.has_find or reading.seeks_symptom or metric or is_a_chat or is_about_speed(report)
+    if not (reasons or is_chosen or has_subject):
+        reasons.append(
+            "The report does not speak of speed or memory, a crash or wrong output. --find says what to seek."
+        )
     if reasons:
-        reasons[-1] += " To measure plain requests all the same, give --workload or --metric."
+        options = "--workload" if reading.seeks_symptom else "--workload or --metric"
+        reasons[-1] += f" To measure plain requests all the same, give {options}."
         reading.reasons = reasons + reading.reasons
 
     if not metric:
@@ -188,9 +168,9 @@ def read_complaint(report: ReportText, own: OwnWords, reading: ReportReading) ->
         reading.name_unused("the metric that the title suggests", [metric])
 
 
-def _symptoms(vocabulary: Vocabulary) -> Iterator[_Symptom]:
-    yield from _SYMPTOMS
-    yield _Symptom(
+def _topics(vocabulary: Vocabulary) -> Iterator[_Topic]:
+    yield from _TOPICS
+    yield _Topic(
         "something other than the model's evaluation",
         any_of([_OTHER_WORK, *vocabulary.tools]),
         "a run times only loading, prompts and generation",
@@ -198,63 +178,38 @@ def _symptoms(vocabulary: Vocabulary) -> Iterator[_Symptom]:
     )
 
 
-def _read_symptoms(
-    report: ReportText, own: OwnWords, reading: ReportReading, *, is_chosen: bool
-) -> list[str]:
-    """Return a reason to refuse for each symptom that the report is about, and add notices of the others."""
+def _read_topics(report: ReportText, own: OwnWords, reading: ReportReading, *, is_chosen: bool) -> list[str]:
+    """Return a reason to refuse for each topic that the report is about, and add notices of the others."""
     title = report.title.lower()
     reasons = []
-    for symptom in _symptoms(report.vocabulary):
-        word = _word_for_symptom(report, symptom)
-        if not word or (symptom.shows_in_a_replay and own.options.replay):
+    for topic in _topics(report.vocabulary):
+        word = _word_for_topic(report, topic)
+        if not word or (topic.shows_in_a_replay and own.options.replay):
             continue
-        is_title_of_speed_alone = _OF_SPEED.search(title) and not first_undenied(symptom.words, title)
-        if is_chosen or (symptom.may_be_an_aside and is_title_of_speed_alone):
-            shown_by = "only --replay" if symptom.shows_in_a_replay else "no run"
-            reading.notices.append(f'Not used, since {shown_by} can show {symptom.name}: "{word}".')
+        is_aside = title_is_about(report, reading.find) and not first_undenied(topic.words, title)
+        if is_chosen or (topic.may_be_an_aside and is_aside):
+            shown_by = "only --replay" if topic.shows_in_a_replay else "no run"
+            reading.notices.append(f'Not used, since {shown_by} can show {topic.name}: "{word}".')
             continue
-        reason = f'The report speaks of {symptom.name} ("{word}"), but {symptom.why_unseen}.'
-        reasons.append(f"{reason} {ASK_FOR_A_REPLAY}" if symptom.shows_in_a_replay else reason)
+        reason = f'The report speaks of {topic.name} ("{word}"), but {topic.why_unseen}.'
+        reasons.append(f"{reason} {ASK_FOR_A_REPLAY}" if topic.shows_in_a_replay else reason)
     return reasons
 
 
-def _word_for_symptom(report: ReportText, symptom: _Symptom) -> str | None:
-    """Return the reporter's own word for the symptom, or None if they do not speak of it."""
+def _word_for_topic(report: ReportText, topic: _Topic) -> str | None:
+    """Return the reporter's own word for the topic, or None if they do not speak of it."""
     sentences = [report.title, *report.sentences]
-    text = without_ruled_out(sentences) if symptom.may_be_ruled_out else "\n".join(sentences)
-    text = _FLAG.sub("", text.lower())
+    text = without_ruled_out(sentences) if topic.may_be_ruled_out else "\n".join(sentences)
+    text = FLAG.sub("", text.lower())
     whole = report.whole.lower()
     if _OF_CONTAINERS.search(whole) and not _OF_PICTURES.search(whole):
         text = re.sub(r"\b(images|an image)\b", "", text)
-    if word := first_undenied(symptom.words, text):
+    if word := first_undenied(topic.words, text):
         return word
-    if not symptom.words_in_a_complaint:
+    if not topic.words_in_a_complaint:
         return None
     complaints = [report.complaints, *filter(_STOPPED_WORKING.search, report.sentences)]
-    return first_undenied(symptom.words_in_a_complaint, "\n".join(complaints).lower())
-
-
-def _is_about_speed(report: ReportText) -> bool:
-    """Tell whether the title or a complaint is about speed. Any report may mention it in passing."""
-    title = report.title.lower()
-    prose = report.prose.lower()
-    if _OF_SPEED.search(title) or "slow" in prose:
-        return True
-    if any(
-        _FALL.search(sentence) and _OF_SPEED.search(sentence) for sentence in map(str.lower, report.sentences)
-    ):
-        return True
-    has_timings = re.search(any_of(["t/s", *report.vocabulary.benchmark_programs]), report.whole, re.I)
-    return bool(_FALL.search(title) and (has_timings or _OF_SPEED.search(prose)))
-
-
-def _metric_in_title(title: str) -> str | None:
-    """Return the metric that the title is about, or None if that is the speed of prompts or generation."""
-    metric = next((metric for metric, words in _TITLES_OF_METRICS.items() if re.match(words, title)), None)
-    # A slowdown "when the model exceeds VRAM" is still one of speed.
-    if _OF_EVALUATION.search(title) or (metric != "load_time" and _OF_SPEED.search(title)):
-        return None
-    return metric
+    return first_undenied(topic.words_in_a_complaint, "\n".join(complaints).lower())
 
 
 def _read_metric(metric: str, report: ReportText, own: OwnWords, reading: ReportReading) -> None:
@@ -282,6 +237,6 @@ def _problem_with_metric(
         and not re.search(r"\bRAM\b", report.title, re.I)
     ):
         return "or the GPU's memory"
-    if _OF_SPEED.search(report.prose.lower()):
+    if OF_SPEED.search(report.prose.lower()):
         return "and the text about speed"
     return None

@@ -21,10 +21,12 @@ from perfbisect.inputs.report_versions import (
     labels_in,
     oldest_first,
 )
+from perfbisect.sought import SYMPTOMS, Find
 
 _CHANGE = re.compile(
     r"\b(regress\w*|updat\w+|upgrad\w+|downgrad\w+|used to|previous\w*|older|earlier|recent\w*|since|anymore"
-    r"|no longer|before|bec[oa]me|introduc\w+|(latest|new\w*|last) (version|release|build|commit)s?)\b",
+    r"|no longer|before|worked|broke|stopped|bec[oa]me|introduc\w+"
+    r"|went from|increased|(latest|new\w*|last) (version|release|build|commit)s?)\b",
     re.I,
 )
 # With only one version, such a title compares something else, such as two backends.
@@ -44,6 +46,22 @@ _DROP_IN_FIGURES = 0.98
 _DROP_IN_LOGS = 0.9
 
 
+@dataclass(frozen=True)
+class _Terms:
+    """The words for the two ends in a message."""
+
+    good: str
+    bad: str
+    better: str
+    find_for_a_fix: Find
+
+
+def _terms(find: Find) -> _Terms:
+    if find in SYMPTOMS:
+        return _Terms("good", "bad", "better", "fix")
+    return _Terms("fast", "slow", "faster", "faster")
+
+
 @dataclass
 class Ends:
     good: Version | None = None
@@ -61,21 +79,23 @@ class EndsReader:
         measured: Speeds,
         history: TrustedHistory,
         written: str | None,
+        find: Find,
     ) -> None:
+        self._find = find
         self._report = report
         self._named = named
         self._measured = measured
         self._history = history
         self._written = written
-        self._labels = labels_in(report, named)
+        self._labels = labels_in(report, named, of_symptom=find in SYMPTOMS)
 
     def read(self, reading: ReportReading) -> Ends:
         """Put the ends into the reading, or placeholders and the reason for them."""
-        ends = _Evidence(self._report, self._named, self._labels, self._measured).ends()
+        ends = _Evidence(self._report, self._named, self._labels, self._measured, self._find).ends()
         ends = self._unless_repackaged(ends)
         if in_doubt := self._doubt_from_unknown_versions(ends):
             ends = in_doubt
-        elif ends.good and not ends.bad and self._written and _THE_LATEST.search(self._report.prose):
+        elif ends.good and not ends.bad and self._written and self._complains_of_the_latest():
             reading.versions = [ends.good.name, self._written]
             reading.notices.append(
                 "The report complains of the latest version, so BAD is the last of its day."
@@ -88,9 +108,15 @@ class EndsReader:
             reading.reasons.append(" ".join([ends.doubt, *self._dates(), advice]))
             return ends
         reading.versions = [end.name for end in (ends.good, ends.bad) if end]
-        if not ends.good:
-            reading.notices.append("The report names no version that is surely fast, so one is looked for.")
+        if not ends.good and self._find != "fix":
+            good = _terms(self._find).good
+            reading.notices.append(
+                f"The report names no version that is surely {good}, so one is looked for."
+            )
         return ends
+
+    def _complains_of_the_latest(self) -> bool:
+        return self._find != "fix" and bool(_THE_LATEST.search(self._report.prose))
 
     def name_unused_versions(self, ends: Ends, reading: ReportReading) -> None:
         # A refusal has named the known ones already.
@@ -191,11 +217,15 @@ def _as_written(version: Version) -> str:
 class _Evidence:
     """Weighs what a report says of the versions that the project has."""
 
-    def __init__(self, report: ReportText, named: NamedVersions, labels: Labels, measured: Speeds) -> None:
+    def __init__(
+        self, report: ReportText, named: NamedVersions, labels: Labels, measured: Speeds, find: Find
+    ) -> None:
+        self._find = find
+        self._terms = _terms(find)
         self._report = report
         self._labels = labels
         self._measured = measured
-        self._logged = speeds_in_logs(report, named.known)
+        self._logged = {} if find in SYMPTOMS else speeds_in_logs(report, named.known)
         self._versions = [version for version in named.known if self._counts(version, named.known)]
         self._others = [version for version in named.known if version not in self._versions]
 
@@ -206,10 +236,15 @@ class _Evidence:
             if self._has_dropped(older, newer) is False:
                 return Ends(doubt=f"By the report's figures, {newer.name} is no slower than {older.name}.")
         fast, slow = self._fast_and_slow()
+        if not slow and self._find in SYMPTOMS:
+            slow = self._presumed_bad(fast)
         if not slow:
             good = fast[0] if fast else None
-            return Ends(good, doubt="The report does not make clear which version is slow.")
-        if conflict := _conflict(fast, slow):
+            return Ends(good, doubt=f"The report does not make clear which version is {self._terms.bad}.")
+        if self._find == "fix":
+            fixed = [version for version in fast if version.position > slow[-1].position]
+            return Ends(slow[-1], fixed[0]) if fixed else Ends(None, slow[-1])
+        if conflict := _conflict(fast, slow, self._terms):
             return Ends(doubt=conflict)
 
         if fast:
@@ -238,6 +273,11 @@ class _Evidence:
                 slow.append(version)
         return oldest_first(fast), oldest_first(slow)
 
+    def _presumed_bad(self, fast: list[Version]) -> list[Version]:
+        """Return the versions that a symptom is likely to show in. One launch tells whether it does."""
+        others = [version for version in self._versions if version not in fast]
+        return self._having(Label.SINCE) or (others if len(others) == 1 else [])
+
     def _last_with_a_table(self, versions: list[Version]) -> Version:
         """Return the last version that has a table, whose figures can then be shown, or else the last."""
         with_a_table = [version for version in versions if version in self._measured]
@@ -262,22 +302,29 @@ class _Evidence:
         older = [version for version in rivals if version.position < good.position]
         is_surely_fast = good in self._measured or labels.speeds[good] or Label.FAST in labels.of[good]
         if older and not is_surely_fast:
-            return Ends(None, bad, f"The fast version may be {older[-1].name} or {good.name}.")
+            return Ends(None, bad, f"The {self._terms.good} version may be {older[-1].name} or {good.name}.")
         return Ends(good, bad)
 
     def _checked_alone(self, bad: Version, rivals: list[Version]) -> Ends:
         """Return BAD as the one version, if it is surely slow and an earlier one was surely faster."""
         report = self._report
+        terms = self._terms
         slow = self._having(Label.SINCE, Label.SLOW, Label.BLAMED)
+        if self._find in SYMPTOMS:
+            slow += self._having(Label.UNCLEAR)  # Looking back for a symptom is cheap, and settles these.
         for version in rivals:
             if version not in slow:
-                return Ends(None, bad, f"The report does not make clear whether {version.name} is fast.")
+                return Ends(
+                    None, bad, f"The report does not make clear whether {version.name} is {terms.good}."
+                )
         labels = self._labels.of[bad]
         if Label.SLOW not in labels and (Label.UNCLEAR in labels or _WENT_BACK.search(report.prose)):
-            return Ends(doubt=f"The report does not make clear whether {bad.name} is fast or slow.")
+            return Ends(
+                doubt=f"The report does not make clear whether {bad.name} is {terms.good} or {terms.bad}."
+            )
         has_changed = self._having(Label.SINCE, Label.UNCLEAR) or _CHANGE.search(report.prose)
         if not has_changed or _OTHER_COMPARISON.search(report.title):
-            return Ends(None, bad, "The report does not say that an earlier version was faster.")
+            return Ends(None, bad, f"The report does not say that an earlier version was {terms.better}.")
         return Ends(None, bad)
 
     def _having(self, *labels: Label) -> list[Version]:
@@ -364,17 +411,17 @@ class _Evidence:
         return any(second < first * _DROP_IN_FIGURES for first, second in figures)
 
 
-def _conflict(fast: list[Version], slow: list[Version]) -> str | None:
+def _conflict(fast: list[Version], slow: list[Version], terms: _Terms) -> str | None:
     """Return how the labels contradict each other or the order of history, if they do."""
     for version in fast:
         if version in slow:
-            return f"The report does not make clear whether {version.name} is fast or slow."
+            return f"The report does not make clear whether {version.name} is {terms.good} or {terms.bad}."
         # A newer fast one has the fix, which is no conflict if an older one is fast too.
         is_among_the_slow = slow[0].position <= version.position <= slow[-1].position
         if is_among_the_slow or fast[0].position > slow[-1].position:
             return (
-                f"The report seems to call {version.name} fast, and {slow[0].name} slow. "
-                "To find a fix, add --find faster."
+                f"The report seems to call {version.name} {terms.good}, and {slow[0].name} {terms.bad}. "
+                f"To find a fix, add --find {terms.find_for_a_fix}."
             )
     return None
 
@@ -387,7 +434,7 @@ _PAST_AND_PRESENT = re.compile(r"\b(had|got|gave|was|were|used to|ran|did)\b.*\b
 _CONTRAST = re.compile(r"\b(but|while|whereas|now)\b")
 _SLOW_TOO = re.compile(
     r"\b(too|also|as well|still|both|either|already|even|persist|affect|tried|tested|confirm|reproduc|first"
-    r"|problem|issue|bug|slow|same (thing|result|speed|behavio))"
+    r"|crash|fail|broke|problem|issue|bug|slow|same (thing|result|speed|behavio))"
 )
 _SENTENCE_END = re.compile(r"[.!?]\s")
 

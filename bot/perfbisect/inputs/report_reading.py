@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from perfbisect.options import Options
 from perfbisect.quantities import first_few
 from perfbisect.result import Reported
+from perfbisect.sought import SYMPTOMS, Find
 
 ASK_FOR_A_REPLAY = "Give --replay FILE, with the report's curl command or what `perfbisect record` wrote."
 _MOST_NAMED = 8
@@ -19,12 +20,14 @@ class OwnWords:
     versions: Sequence[str] = ()
     has_flags: bool = False  # They gave `--`, even with nothing after it.
     has_command: bool = False  # What they gave after `--` names a program.
+    has_find: bool = False  # They gave --find, even with its default.
 
 
 @dataclass
 class ReportReading:
     """The command that a report stands for. A part in doubt has a placeholder in capitals."""
 
+    find: Find = "slower"
     versions: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     args: list[str] = field(default_factory=list)
@@ -32,6 +35,10 @@ class ReportReading:
     notices: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)  # Each is a doubt with its own advice.
     flag_reasons: list[str] = field(default_factory=list)  # These doubts share one piece of advice.
+
+    @property
+    def seeks_symptom(self) -> bool:
+        return self.find in SYMPTOMS
 
     @property
     def doubts(self) -> list[str]:

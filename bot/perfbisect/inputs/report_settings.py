@@ -71,7 +71,9 @@ def read_prompt_length(
             # The benchmark would generate from an empty context.
             reading.options["--workload"] = "server"
     elif max(used) <= _LONGEST_SHORT_PROMPT:
-        hint = _hint_at_a_long_prompt(report, invocation, long_sizes)
+        # The check of the output has a text of its own, in place of the reporter's file.
+        own_flags = [] if reading.find == "output" else invocation.flags
+        hint = _hint_at_a_long_prompt(report, own_flags, long_sizes)
         if hint:
             reason = f"The report speaks of {hint}, but gives no sure length of prompt. Give --prompt-tokens."
             reading.doubt_option("--prompt-tokens", "N", reason)
@@ -116,16 +118,14 @@ def _fits_the_words(size: int, report: ReportText) -> bool:
     return not _LONG_PROMPT.search(report.prose.lower())
 
 
-def _hint_at_a_long_prompt(
-    report: ReportText, invocation: ReportedCommand, long_sizes: list[int]
-) -> str | None:
+def _hint_at_a_long_prompt(report: ReportText, flags: Sequence[Flag], long_sizes: list[int]) -> str | None:
     """Return what suggests a prompt that is longer than the default, or None if nothing does."""
     if long_sizes:
         return f"{listed(map(str, long_sizes))} tokens"
     if words := _LONG_PROMPT.search(report.prose.lower()):
         return f'"{words[0]}"'
     vocabulary = report.vocabulary
-    for flag in invocation.flags:
+    for flag in flags:
         value = " ".join(flag.values)
         is_a_file = flag.name in vocabulary.prompt_file_flags
         is_a_text = flag.name in vocabulary.prompt_text_flags

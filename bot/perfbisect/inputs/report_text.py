@@ -24,6 +24,7 @@ _LEAST_FLAGS_OF_A_COMMAND = 4
 _PRINTED = (
     r"^\W*(?:\w+_\w+ ?[:(=]|time=|device \d+:|author: .*@)|\b[a-z]+_\w+ += |(?:\|[^|]*){6}"
     r"""|\d\.\d{3}\.\d{3} [a-z]\b|^.{0,40}\d{4}-\d\d-\d\d[t ]\d\d:\d\d:|\{"\w+": ?|\{[%{]|<\|\w+\|>"""
+    r"""|^\s*(?:#\d+ +0x|\[new lwp|file "[^"]+", line \d|\S+\(\S*\+0x)"""
 )
 _BY_THE_REPORTER = re.compile(r"\b(I|[Mm]y) |:$")
 _BOILERPLATE = re.compile(

@@ -17,6 +17,7 @@ from perfbisect.git.repository import Repository
 from perfbisect.inputs.lookup import any_of
 from perfbisect.inputs.mentions import Form, ReportMention, mentions_in_report
 from perfbisect.inputs.report_text import Field, ReportText
+from perfbisect.inputs.symptom_words import in_plain_tones
 from perfbisect.inputs.versions import resolve
 
 _MOST_MENTIONS = 1000
@@ -112,6 +113,8 @@ def _name_to_show(mention: ReportMention, sha: str, history: TrustedHistory) -> 
 
 
 class Label(Enum):
+    """Where a symptom is sought, a version that has it counts as slow, and one without it as fast."""
+
     FAST = auto()
     SLOW = auto()
     BLAMED = auto()  # It is the first slow one.
@@ -182,15 +185,19 @@ _LONGEST_LINE = 1500
 _LineMentions = list[tuple[ReportMention, Version | None]]
 
 
-def labels_in(report: ReportText, named: NamedVersions) -> Labels:
-    """Return what the report says of each of its versions."""
-    return _Labeller(report, named).read()
+def labels_in(report: ReportText, named: NamedVersions, *, of_symptom: bool) -> Labels:
+    """Return what the report says of each of its versions: of their speed, or else of a symptom."""
+    labels = _Labeller(report, named, in_plain_tones if of_symptom else str).read()
+    if of_symptom:
+        labels.speeds.clear()
+    return labels
 
 
 class _Labeller:
     """In the methods here, `versions` gives the known version that each token of a line stands for."""
 
-    def __init__(self, report: ReportText, named: NamedVersions) -> None:
+    def __init__(self, report: ReportText, named: NamedVersions, reword: Callable[[str], str]) -> None:
+        self._reword = reword
         self._report = report
         self._named = named
         self._labels = Labels()
@@ -218,9 +225,10 @@ class _Labeller:
         has_words = re.search(r"[a-z]", re.sub(self._filler, "", text))
         if not has_words:
             text = f"{self._caption_above(number)} {text}"
+        text = self._reword(text[:_LONGEST_LINE])
         if line.is_prose or len(text) < 2 * _LONGEST_CAPTION:
-            unpaired = self._read_pairs(text[:_LONGEST_LINE], versions)
-            for clause in _CLAUSE_END.split(text[:_LONGEST_LINE]):
+            unpaired = self._read_pairs(text, versions)
+            for clause in _CLAUSE_END.split(text):
                 self._read_comparison(clause, unpaired)
         if len(mentions) == 1 and len(versions) == 1:
             (version,) = versions.values()

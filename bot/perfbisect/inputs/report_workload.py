@@ -14,6 +14,7 @@ from perfbisect.inputs.report_reading import OwnWords, ReportReading, listed
 from perfbisect.inputs.report_text import Field, ReportText, without_ruled_out
 from perfbisect.inputs.report_versions import TrustedHistory
 from perfbisect.options import Options
+from perfbisect.sought import Find
 
 # A statement is a line, with those that set its variables, that continue it, or that start with a flag.
 _STATEMENT = re.compile(
@@ -45,6 +46,7 @@ _VARIABLE = re.compile(r"\b((?:GGML|RADV|HSA|ROCBLAS|OMP|CUDA|HIP)_[A-Z_\d]{1,50
 _OPTION_THAT_CHOOSES_NO_CODE = re.compile(
     r"\w+?_(CUDA|CUBLAS|HIP|HIPBLAS|VULKAN|METAL|SYCL|CURL|OPENSSL|CCACHE|BUILD_\w+)="
 )
+_QUOTED_ASSERTION = re.compile(r"\w+_(?:ASSERT|ABORT)\b(?::? ?\(.*\))?")
 _MOST_LEFT_OUT = 30
 
 
@@ -105,7 +107,7 @@ class ProjectReader(ABC):
     def stands_for(self, word: str, subjects: Sequence[FlagTopic]) -> bool:
         """Tell whether a run with this word among its arguments exercises one of the subjects."""
 
-    def objection_to(self, invocation: ReportedCommand) -> str | None:
+    def objection_to(self, invocation: ReportedCommand, find: Find) -> str | None:
         """Return why a run of this program would not answer the report, or None if it would."""
         return None
 
@@ -174,7 +176,7 @@ def read_workload(
     all_passing = [project.passing_flags(each, own.options, configured) for each in invocations]
     invocation = invocations[0]
     passing = all_passing[0]
-    objection = project.objection_to(invocation)
+    objection = project.objection_to(invocation, reading.find)
     if objection and not own.has_command:
         _doubt_workload(objection, own, reading)
 
@@ -306,7 +308,8 @@ def _account_for_build_options(report: ReportText, own: OwnWords, reading: Repor
         reading.notices.append(
             f"Left out the build options {listed(options)}. --cmake gives any that you trust."
         )
-    in_title = re.findall(rf"\b(?:{prefix}|RADV|HSA|OMP)_[A-Z_\d]{{1,50}}", report.title.replace("-D", " "))
+    title = _QUOTED_ASSERTION.sub("", report.title).replace("-D", " ")
+    in_title = re.findall(rf"\b(?:{prefix}|RADV|HSA|OMP)_[A-Z_\d]{{1,50}}", title)
     if in_title and not own.has_flags and not own.options.cmake:
         reading.doubt_flags(
             f"The title is about {listed(in_title)}, and a report sets no variable or build option."

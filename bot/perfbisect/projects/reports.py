@@ -17,6 +17,7 @@ from perfbisect.inputs.report_figures import of_first_model, read_figures, speed
 from perfbisect.inputs.report_model import check_stand_in, read_model
 from perfbisect.inputs.report_reading import OwnWords, ReportReading
 from perfbisect.inputs.report_settings import check_features, read_prompt_length
+from perfbisect.inputs.report_subject import read_subject
 from perfbisect.inputs.report_text import ReportText, Vocabulary
 from perfbisect.inputs.report_versions import TrustedHistory, versions_in
 from perfbisect.inputs.report_workload import ProjectReader, check_other_project, read_workload
@@ -85,12 +86,13 @@ def _reading_of(
     reader_class = _READERS[newest.project.kind]
     history = TrustedHistory(repository, naming, newest.bad, [*trusted_tips, newest.bad], newest.is_own)
     reading = ReportReading()
+    read_subject(report, own, reading)
 
     named = versions_in(report, history, reader_class.version_patterns)
     all_tables = within_limits([*llama_cpp.tables_in(report), *koboldcpp.tables_in(report)])
     tables = of_first_model(all_tables)
-    measured = speeds_in_tables(report, tables, named.known)
-    ends_reader = EndsReader(report, named, measured, history, written)
+    measured = {} if reading.seeks_symptom else speeds_in_tables(report, tables, named.known)
+    ends_reader = EndsReader(report, named, measured, history, written, reading.find)
     if own.versions:
         commits = [resolve(repository, name, naming).sha for name in own.versions]
         bad = commits[-1]

@@ -121,10 +121,10 @@ def test_a_part_in_doubt_is_left_to_the_user(plan, commits, title, text, left, s
     ("title", "text", "said"),
     [
         ("Slower", "The same binary is fast with the old NVIDIA driver.", "the same driver"),
-        ("Segmentation fault while loading", "", "commits that fail"),
-        ("Only nonsense comes out", "The speed is as usual.", "not judge"),
+        ("It does not compile", "The compiler crashes.", "build that fails"),
+        ("Error since the update", "```\nmake[2]: *** [all] Error 1\n```", "build that fails"),
         ("Slower", "It gets worse over time.", "fresh and short"),
-        ("CUDA OOM", "", "commits that fail"),
+        ("CUDA OOM", "It takes a driver update to see it.", "same driver"),
         ("Slower", "It sets in after a few hours.", "fresh and short"),
     ],
 )

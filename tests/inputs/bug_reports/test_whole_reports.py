@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.kobold_standin import FLASH_ATTENTION, kobold_files, script
-from tests.support.messages import gives
 from tests.support.reports import form
 
 COMMAND = "llama-server -m /models/Some-8B-Q8_0.gguf -c 8192 --port 8080"
@@ -74,8 +73,8 @@ def test_logs_do_not_settle_what_the_text_leaves_open(plan, commits, text, speed
 
 
 def test_a_crash_may_stand_in_the_log_alone(plan, commits):
-    report = with_logs(commits, "It gets slow, and then it is gone.", title="The server exits")
-    assert gives(plan(f"{report}```\nAborted (core dumped)\n```").error, ("log", "crash"))
+    report = with_logs(commits, "All of a sudden it is gone.", title="The server is gone")
+    assert "--find failure" in plan(f"{report}```\nAborted (core dumped)\n```").command
 
 
 def test_koboldcpps_template_with_its_console_pasted_as_text(plan, repo):

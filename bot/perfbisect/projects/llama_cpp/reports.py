@@ -17,9 +17,11 @@ from perfbisect.projects.llama_cpp.flag_tables import BENCH_FLAGS, SERVER_FLAGS
 from perfbisect.projects.llama_cpp.pasted import WORKLOADS, passing_llama_cpp_flags, preset_flags, take_models
 from perfbisect.projects.llama_cpp.programs import parser_at, server_at
 from perfbisect.projects.names import FLAG_VARIABLE_PREFIX, KOBOLDCPP_PROGRAM, OPS, VARIABLE_PREFIX
+from perfbisect.sought import Find
 
 _BENCH = BENCH_FLAGS.program
 _SERVER = SERVER_FLAGS.program
+_PERPLEXITY = "llama-perplexity"
 
 VOCABULARY = Vocabulary(
     project_names=(r"llama\.cpp",),
@@ -87,7 +89,7 @@ _PRESET_OF_A_MODEL = re.compile(r"^\s*\[(?!\*)", re.MULTILINE)
 _SERVER_VARIABLE = re.compile(rf"""\b({FLAG_VARIABLE_PREFIX}\w+)["']?[=:] ?["']?([^\s"']+)""")
 _SERVER_LOG = re.compile(r"\b(slot|srv) +\w+:|\b(llama-server|server-\w+|eval time)\b", re.I)
 _SPEAKS_OF_A_SERVER = re.compile(r"\b(server(?!:)|llama-cli)\b(?!\S* +-+v)", re.I)
-_DENIAL = r"\b(?:no|not|nothing|\w{1,9}n['’]t|fine|normal|unaffected)\b"
+_DENIAL = r"\b(?:no|not|nothing|\w{1,9}n['’]t|fine|normal|unaffected)\b(?! (?:longer )?(?:load|start|fit))"
 _BENCH_IS_BLIND = re.compile(rf"llama-bench.{{0,25}}{_DENIAL}|{_DENIAL}.{{0,25}}llama-bench", re.I)
 # Of the flags about these subjects, only these prove that a command has what a report means by the word.
 _TELLING_FLAGS = {
@@ -221,7 +223,9 @@ class LlamaReportReader(ProjectReader):
                 return True
         return False
 
-    def objection_to(self, invocation: ReportedCommand) -> str | None:
+    def objection_to(self, invocation: ReportedCommand, find: Find) -> str | None:
+        if invocation.program == _PERPLEXITY and find == "output":
+            return None  # It is the program that compares the outputs.
         if invocation.program == OPS or invocation.program not in WORKLOADS:
             return f"The report ran {invocation.program}, which --from does not run."
         if invocation.is_benchmark and any(map(_BENCH_IS_BLIND.search, self.report.sentences)):
