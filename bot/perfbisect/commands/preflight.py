@@ -153,7 +153,7 @@ def _first_sentence(text: str) -> str:
 
 def checked_benchmarks(request: Request, commits: CommitRange) -> tuple[list[Checked], list[str]]:
     """Return a benchmark for each target, and notices about the user's arguments, or raise `BadInput`."""
-    _refuse_unfit_options(request, commits)
+    refuse_unfit_options(request, commits)
     targets = resolve_targets(request.config, request.options)
     notices = []
     has_cmake = request.options.cmake or request.config.project.cmake
@@ -213,7 +213,8 @@ def check_ends(benchmark: Workload, request: Request, commits: CommitRange) -> l
         raise BadInput(f"{error} Or start at {first}, the first where this works.") from error
 
 
-def _refuse_unfit_options(request: Request, commits: CommitRange) -> None:
+def refuse_unfit_options(request: Request, commits: CommitRange) -> None:
+    """Raise `BadInput` if the options do not suit each other, the project or its config."""
     options = request.options
     if options.request is not None and options.request not in request.config.requests:
         known = ", ".join(request.config.requests) or "none"

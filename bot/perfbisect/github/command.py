@@ -18,6 +18,7 @@ from perfbisect.github.actions import variable
 from perfbisect.github_client import GitHubClient
 from perfbisect.inputs.mentions import split_range
 from perfbisect.options import SYNTAX, Syntax, plain_choice, read_options
+from perfbisect.sought import SYMPTOMS
 from perfbisect.system.secrets import shown_command
 
 ACCEPT = "--accept"
@@ -30,9 +31,9 @@ USAGE = """\
 /perfbisect cancel
 /perfbisect help
 
-Options: --metric NAME, --find slower|faster, --workload bench|server|chat|embeddings|ops, --replay NAME,
---prompt-tokens N, --gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h, --fresh,
---explain, --sweep, --first, --full-launches
+Options: --find slower|faster|failure|output|fix, --metric NAME, --workload bench|server|chat|embeddings|ops,
+--replay NAME, --prompt-tokens N, --gen-tokens N, --concurrency N, --request NAME, --layers N, --budget 2h,
+--fresh, --explain, --sweep, --first, --full-launches
 Models: NAME, twin:NAME, or generated:FAMILY[-QUANT], such as generated:moe-q4_k_m"""
 
 _MAX_COMMENT = 20_000
@@ -292,5 +293,9 @@ def _check_form(command: Command) -> None:
     if not fewest <= count <= 2:
         found = f"found {count}: {', '.join(command.ends)}" if count else "found none"
         raise BadInput(f"Name two versions, the good one first ({found}). Put other text on a later line.")
+    if command.verb == "compare" and command.options.get("--find") in SYMPTOMS:
+        raise BadInput(
+            f"compare measures speed. For --find {command.options['--find']}, leave out `compare`."
+        )
     if command.verb == "compare" and "--explain" in command.options:
         raise BadInput("--explain needs a culprit, and compare looks for none. Leave it out.")

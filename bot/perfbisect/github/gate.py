@@ -47,6 +47,7 @@ from perfbisect.system.secrets import hide, note_secrets
 _NO_COMMAND = "This is no new command from a person."
 _REPOSITORY_SETTING = re.compile(rb"""(?m)^[ \t]*(?:github\.)?repository *= *["']([\w.-]+/[\w.-]+)["']""")
 _PRIVATE_WORKFLOW = "perfbisect.yml"
+_SOUGHT = {"failure": " for a failure", "output": " for a change in the output", "fix": " for a fix"}
 _SECONDS_BETWEEN_LOOKS = 5.0
 _SECONDS_TO_ANSWER = 600.0
 
@@ -179,7 +180,8 @@ def _cancel(run: WorkflowRun, answers: list[Answer]) -> str:
 
 
 def _help_text(config: Config) -> str:
-    lines = ["perfbisect finds the commit that changed the speed between two versions.", "", fence(USAGE), ""]
+    lead = "perfbisect finds the commit from which a workload is slower, fails or computes something else."
+    lines = [lead, "", fence(USAGE), ""]
     choices = {
         "Targets": served_targets(config),
         "Models": config.models,
@@ -199,15 +201,16 @@ def _help_text(config: Config) -> str:
 
 def _started_text(plan: JobPlan, run: WorkflowRun) -> str:
     good, bad = map(code, plan.labels)
+    sought = _SOUGHT.get(plan.find, "")
     if plan.verb == "compare":
         work = f"comparing {good} with {bad}"
     elif plan.verb == "check":
         work = f"checking {bad} against its merge base, {good}"
     elif plan.looks_back:
-        work = f"looking back from {bad} for a commit to bisect from, at most as far as {good}"
+        work = f"looking back from {bad} for a commit to bisect from{sought}, at most as far as {good}"
     else:
         size = f"{plan.commit_count} commits, about {plan.halvings} steps for one culprit"
-        work = f"bisecting {good} to {bad}: {size}"
+        work = f"bisecting {good} to {bad}{sought}: {size}"
     paragraphs = [
         f"**perfbisect has started** {work}. [Live log]({run.url})",
         f"Targets: {', '.join(map(code, plan.targets))}, at most {format_duration(plan.budget)} each. "

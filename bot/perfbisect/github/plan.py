@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import os
+import re
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +13,12 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from perfbisect.commands.preflight import benchmark_on, open_versions, with_pasted_command
+from perfbisect.commands.preflight import (
+    benchmark_on,
+    open_versions,
+    refuse_unfit_options,
+    with_pasted_command,
+)
 from perfbisect.commands.preflight import check_ends as check_benchmark
 from perfbisect.config import Config
 from perfbisect.errors import BadInput
@@ -39,6 +45,7 @@ from perfbisect.projects.commit_range import CommitRange
 from perfbisect.quantities import format_duration, parse_duration
 from perfbisect.request import Request
 from perfbisect.result import Result, TargetResult
+from perfbisect.sought import SYMPTOMS, Find
 from perfbisect.system.secrets import shown_command
 
 # A job needs this time for the checkout, the installation and the upload, and to wind down after its budget.
@@ -73,6 +80,10 @@ class JobPlan(BaseModel):
     # These repeat what was typed, so only the gate's own comment gets them.
     resolutions: list[str] = Field(default_factory=list, exclude=True)
 
+    @property
+    def find(self) -> Find:
+        return read_options({"--find": self.options.get("--find", "slower")}).find
+
     def argv(self, targets: Iterable[str]) -> list[str]:
         """Return the words after `perfbisect` that do the same on the command line."""
         words: list[str] = [self.verb]
@@ -93,6 +104,19 @@ class JobPlan(BaseModel):
         """Return the command that reproduces the run on all its targets."""
         return shown_command(["perfbisect", *self.argv(self.targets)])
 
+    def next_comment(self, suggested: str, target: str) -> str | None:
+        """Return the comment that asks what a runner's command does. Only its --find is taken on trust."""
+        find = re.search(rf"--find[ =]({'|'.join(SYMPTOMS)})\b", suggested)
+        if not find:
+            return None
+        ends = [self.good[:12], self.bad[:12]]
+        if self.looks_back:
+            ends = ends[1:]
+        elif find[1] == self.find:
+            ends = ends[:1]  # GOOD has the symptom too, so the search looks back from there.
+        options = {name: value for name, value in self.options.items() if name not in ("--metric", "--sweep")}
+        return Command("run", ends, [target], options, self.args).as_comment({"--find": find[1]})
+
     def result(self, targets: list[TargetResult]) -> Result:
         """Return a result that answers the plan's question with these targets."""
         return Result(
@@ -100,7 +124,7 @@ class JobPlan(BaseModel):
             repo=self.repo,
             kind="bisect" if self.verb == "run" else self.verb,
             project=self.project,
-            find="faster" if self.options.get("--find") == "faster" else "slower",
+            find=self.find,
             good=self.good,
             bad=self.bad,
             commit_count=self.commit_count,
@@ -166,6 +190,8 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
         pull = named_pull_request(command, trigger, config, api)
 
     versions = command.ends
+    if len(versions) == 1 and options.get("--find") == "fix":
+        versions = [versions[0], "latest"]  # The fix of a failure comes after it.
     pull_head = pull.head if pull else None
     if pull_head:
         # Opening the history fetches the head, so that every verb can resolve it.
@@ -300,6 +326,8 @@ def _check_workloads(request: Request, commits: CommitRange, targets: list[str])
             return  # The file is outside the checkout, so only the runners can have it.
         read_replay(replay)
     request, _ = with_pasted_command(request, commits)
+    if request.options.find in SYMPTOMS:
+        refuse_unfit_options(request, commits)
     known_ends = commits
     if request.looks_back:
         known_ends = replace(commits, line=[commits.bad, commits.bad])

@@ -180,7 +180,10 @@ class _Outcomes:
             return
         if interruption:
             notices.insert(0, interruption)
-        result.targets[0].notices = notices + result.targets[0].notices
+        [target] = result.targets
+        target.notices = notices + target.notices
+        if target.next_command:
+            target.next_command = self.plan.next_comment(target.next_command, name)
         self._results[name] = result
 
     def _interruption(self, job: Job | None) -> str | None:
