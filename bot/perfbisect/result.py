@@ -534,13 +534,13 @@ class TargetResult(ResultModel):
 class News(ResultModel):
     """One thing that a watch has confirmed."""
 
-    kind: Literal["slowdown", "slide", "speedup", "fix"]
+    kind: Literal["slowdown", "slide", "speedup", "failure", "fix"]
     series: str
     at: str
-    commits: list[str]  # For a fix, they are those of the slowdown that it fixes.
+    commits: list[str]  # For a fix, they are those of the slowdown or failure that it fixes.
     result: "Result"  # It is a bisect's, with this step alone.
     is_new: bool = True  # No earlier pass has told it.
-    issue: str | None = None  # It was posted there. It is empty for a fix whose slowdown has no issue.
+    issue: str | None = None  # It was posted there. It is empty for a fix whose culprit has no issue.
 
 
 class Result(ResultModel):

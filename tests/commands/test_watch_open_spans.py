@@ -56,6 +56,7 @@ def rows(toy):
     return add
 
 
+@pytest.mark.slow
 def test_the_first_commit_that_times_out_is_named_on_every_pass(toy, cli, first):
     toy.configure(workload='timeout = "3s"')
     working = toy.add("100.00")
@@ -63,6 +64,7 @@ def test_the_first_commit_that_times_out_is_named_on_every_pass(toy, cli, first)
     ran = cli("watch", "--json")
     assert spans(ran) == [("broken", working, slow)]
     assert slow[:9] in ran.target["open_spans"][0]["summary"]
+    assert news(ran) == [("failure", [slow])]
     assert_visible(cli)
 
 
@@ -188,6 +190,7 @@ def test_a_fault_of_some_launches_stays_open_until_it_is_gone(toy, cli, first, t
     assert spans(cli("watch", "--json")) == [(kind, first, faulty)]
     assert_visible(cli)
     toy.add("100.00")
+    assert cli("watch").status == 0
     assert_quiet(cli)
 
 

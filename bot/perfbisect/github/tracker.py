@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from perfbisect.commands.watch.start import find_branch, is_on
-from perfbisect.config import TOKENS, Config, read_token
+from perfbisect.config import TOKENS, Config, WatchedWorkload, read_token
 from perfbisect.errors import BadInput, PerfbisectError
 from perfbisect.git.history import first_landing, likeness
 from perfbisect.git.repository import Repository
@@ -36,7 +36,7 @@ from perfbisect.result import News, Result
 from perfbisect.series import series_name
 from perfbisect.system.secrets import hide_within, shown_command
 
-_ISSUE_MARKER = re.compile(r"<!-- perfbisect (slowdown|slide) ([0-9a-f ]+) like ([0-9a-f ]*) -->")
+_ISSUE_MARKER = re.compile(r"<!-- perfbisect (slowdown|slide|failure) ([0-9a-f ]+) like ([0-9a-f ]*) -->")
 _TRUSTED_ROLES = ("OWNER", "MEMBER", "COLLABORATOR")
 _HASH_DIGITS = 12
 _CLOCK_MARGIN = timedelta(days=7)  # An author's clock may be wrong by this much.
@@ -73,7 +73,7 @@ class Tracker:
     def post(self, news: News, history: Repository, tip: str) -> str:
         """Post the news unless it is there already, and return its URL.
 
-        The URL is empty for a fix whose slowdown has no issue.
+        The URL is empty for a fix whose culprit has no issue.
         """
         news = hide_within(news)
         try:
@@ -170,7 +170,7 @@ def _subject_of(news: News, history: Repository) -> _Subject:
     if news.kind == "slide":
         return _Subject("slide", commits, [])
     hashes = [each[:_HASH_DIGITS] for each in likeness(history, news.commits[-1])]
-    return _Subject("slowdown", commits, hashes)
+    return _Subject("failure" if news.result.seeks_symptom else "slowdown", commits, hashes)
 
 
 def _issue_body(news: News, subject: _Subject) -> str:
@@ -265,9 +265,9 @@ def _commits_left_open(uploaded: Result, tip: str) -> str | None:
 
 def _checked_news(uploaded: Result, target: str, config: Config, history: Repository, tip: str) -> list[News]:
     """Return the news in an upload that may be posted, with our own links, subjects and command."""
-    workloads = {series_name(target, name): table.words() for name, table in config.watch.workloads.items()}
+    workloads = {series_name(target, name): table for name, table in config.watch.workloads.items()}
     if not workloads:
-        workloads = {target: []}
+        workloads = {target: WatchedWorkload()}
     candidates = [news for news in uploaded.news or [] if news.kind != "speedup"]
     checked = []
     for news in candidates[-_MOST_NEWS:]:
@@ -280,13 +280,18 @@ def _checked_news(uploaded: Result, target: str, config: Config, history: Reposi
         if not (is_on(history, result.good, tip) and is_on(history, result.bad, tip)):
             continue  # A force push has taken those commits away.
         check_news(news, target, history)
-        words = ["perfbisect", result.good[:12], result.bad[:12], "--target", target, *workloads[news.series]]
+        words = ["perfbisect", result.good[:12], result.bad[:12], "--target", target]
+        workload = workloads[news.series]
+        if result.seeks_symptom:
+            words += ["--find", result.find]
+            workload = workload.model_copy(update={"metric": None})
+        result.targets[0].next_command = None
         own_facts = {
             "repo": history.name,
             "web_url": history.web_url,
             "upstream_web_url": UPSTREAM.home_url,
             "commits": result.commits | describe_culprits(result, history),
-            "command": shown_command(words),
+            "command": shown_command([*words, *workload.words()]),
         }
         result = result.model_copy(update=own_facts)
         check_renders(result)

@@ -26,6 +26,15 @@ MAX_VALUES = 1_000_000
 _MAX_LOG = 100 * 1024 * 1024
 _CLOCK_SKEW = timedelta(minutes=1)
 
+# Each kind of news comes from a search for one of these.
+_QUESTIONS_OF_NEWS = {
+    "slowdown": ("slower",),
+    "slide": ("slower",),
+    "speedup": ("faster",),
+    "failure": ("failure",),
+    "fix": ("faster", "fix", "failure"),
+}
+
 _NO_VALID_RESULT = "it holds no valid result.json"
 _NOT_ITS_OWN = "its own job did not write it, so another job may have replaced it"
 _OTHER_QUESTION = "it answers another question than the one asked"
@@ -107,15 +116,16 @@ def check_news(news: News, target: str, history: Repository) -> None:
     """Refuse a watch's news unless its own bisect, on this target, bears it out."""
     result = news.result
     outcome = _only_target(result, target)
-    if result.kind != "bisect":
+    if result.kind != "bisect" or result.find not in _QUESTIONS_OF_NEWS[news.kind]:
         raise UploadRefused(_OTHER_QUESTION)
     _check_findings(result, result.good, result.bad, history)
     evidence = outcome.metrics if news.kind == "slide" else outcome.findings
-    if not evidence:
+    # A failure may go away with no commit.
+    if not evidence and not (news.kind == "fix" and result.seeks_symptom):
         raise UploadRefused(_INCONSISTENT)
-    if news.kind == "slowdown" and news.commits != outcome.findings[0].commits:
+    if news.kind in ("slowdown", "failure") and news.commits != outcome.findings[0].commits:
         raise UploadRefused(_INCONSISTENT)
-    # The news of a fix names the older slowdown, which lies before the range.
+    # The news of a fix names the older culprit, which lies before the range.
     revisions = [result.bad] if news.kind == "fix" else [result.bad, f"^{result.good}"]
     if not set(news.commits) <= set(history.git("rev-list", *revisions, "--").split()):
         raise UploadRefused(_INCONSISTENT)
@@ -162,6 +172,8 @@ def _check_findings(result: Result, good: str, bad: str, history: Repository) ->
         if not in_range.issuperset([*finding.commits, *finding.merges]):
             raise UploadRefused("it names a commit outside the range")
         if not finding.commits or (finding.kind == "commit" and len(finding.commits) > 1):
+            raise UploadRefused(_INCONSISTENT)
+        if bool(finding.symptom) != result.seeks_symptom:
             raise UploadRefused(_INCONSISTENT)
     if outcome.verdict in ("culprit", "range") and not findings:
         raise UploadRefused(_INCONSISTENT)

@@ -126,7 +126,7 @@ def _watch(result: Result) -> Iterator[Block]:
         target = news.result.targets[0]
         yield Paragraph(headline(news), Rank.ANSWER)
         yield from measured_on(news.result.targets, name_targets=False)
-        if news.kind in ("slowdown", "slide"):
+        if news.kind in ("slowdown", "slide", "failure"):
             yield from _evidence(news.result, target)
             yield from _closing(news.result)
         else:

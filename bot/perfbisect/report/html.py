@@ -224,7 +224,7 @@ def _series_section(name: str, passes: Sequence[Pass], all_news: Sequence[News])
         metrics |= dict.fromkeys(level.metric for level in each.levels)
     in_the_news = []
     for news in all_news:
-        if news.series == name:
+        if news.series == name and not news.result.seeks_symptom:
             in_the_news += [change.metric for change in changes_in_news(news)]
     drawn = list(dict.fromkeys([*in_the_news, *metrics]))[:_MAX_TREND_CHARTS]
     plots = [_trend_plot(metric, passes, all_news) for metric in metrics if metric in drawn]
@@ -273,24 +273,29 @@ def _date_and_commit(watch_pass: Pass) -> tuple[str, str]:
 
 def _news_markers(news: News, metric: str, position: int, all_news: Sequence[News]) -> list[Marker]:
     """Return a marker that links to the news in the table, or none if it is about other metrics."""
-    changes = [change for change in changes_in_news(news) if change.metric == metric]
-    if not changes:
-        return []
     findings = news.result.targets[0].findings
-    name = CommitNames(news.result).brief(findings[0].commits[-1]) if findings else "slide"
+    name = CommitNames(news.result).brief(findings[0].commits[-1]) if findings else news.kind
+    tooltip = f"{NEWS_TITLES[news.kind]}: {name}"
+    if not news.result.seeks_symptom:  # A failure is one of every metric.
+        changes = [change for change in changes_in_news(news) if change.metric == metric]
+        if not changes:
+            return []
+        tooltip += f", {size_of(changes[0])}"
     number = next(number for number, other in enumerate(all_news, 1) if other is news)
-    tooltip = f"{NEWS_TITLES[news.kind]}: {name}, {size_of(changes[0])}"
     return [Marker(position, news.kind, tooltip, name[:12], f"#step-{number}")]
 
 
 def _news_table(all_news: Sequence[News], is_on_branch: Callable[[str], bool]) -> Grid:
     """Return a row for each piece of news, the newest first."""
-    fixed = {(news.series, *news.commits) for news in all_news if news.kind == "fix"}
+    fixed = set()
     rows: list[list[TextLine]] = []
     for news in reversed(all_news):
         kind = NEWS_TITLES[news.kind]
-        if news.kind == "slowdown":
-            if (news.series, *news.commits) in fixed:
+        subject = (news.series, news.result.seeks_symptom, *news.commits)
+        if news.kind == "fix":
+            fixed.add(subject)
+        elif news.kind in ("slowdown", "failure"):
+            if subject in fixed:
                 kind += ", since fixed"
             elif is_on_branch(news.commits[-1]):
                 kind += ", open"

@@ -22,9 +22,16 @@ from perfbisect.report.phrases import (
     sought_changes,
     split_error,
 )
+from perfbisect.report.symptoms import what_it_did
 from perfbisect.result import Change, News, OpenSpan, Result, largest_first
 
-NEWS_TITLES = {"slowdown": "Slowdown", "slide": "Slow slide", "speedup": "Speed-up", "fix": "Fixed"}
+NEWS_TITLES = {
+    "slowdown": "Slowdown",
+    "slide": "Slow slide",
+    "speedup": "Speed-up",
+    "failure": "Failure",
+    "fix": "Fixed",
+}
 _HOW_TO_ACCEPT = (
     "Each pass tries again. To give up what is not judged up to a commit, "
     "name that commit in `--accept` or in the config's `watch.accept`."
@@ -47,6 +54,8 @@ def headline(news: News) -> TextLine:
 def what_happened(news: News) -> TextLine:
     """Return the part of a headline that names the commit and the change."""
     result = news.result
+    if result.seeks_symptom:
+        return _what_became_of_a_failure(news)
     names = CommitNames(result)
     change = describe_changes(changes_in_news(news), result)
     findings = result.targets[0].findings
@@ -60,24 +69,51 @@ def what_happened(news: News) -> TextLine:
     return [cause, " changed ", change, "."]
 
 
+def _what_became_of_a_failure(news: News) -> TextLine:
+    result = news.result
+    names = CommitNames(result)
+    findings = result.targets[0].findings
+    culprit = names.hash_and_label(news.commits[-1])
+    if not findings:
+        return [
+            names.name(result.bad),
+            " runs again. No commit fixed it: ",
+            culprit,
+            " itself no longer fails.",
+        ]
+    cause = identify_step(findings, names, link_pull_requests=True)
+    if news.kind == "fix":
+        return [cause, " ends the failure that came with ", culprit, "."]
+    assert findings[0].symptom
+    return [cause, " ", what_it_did(findings[0].symptom, result), "."]
+
+
 def issue_title(news: News) -> str:
     """Return the title of an issue. It cannot quote, so it has no subject, which could mention someone."""
     names = CommitNames(news.result)
+    if news.kind == "failure":
+        symptom = news.result.targets[0].findings[0].symptom
+        assert symptom
+        kind = symptom.kind.replace("_", " ")  # The program's own words could mention someone too.
+        return f"Failure in {_commits_in_title(news)}: {kind} on {safe_label(news.series)}"
     largest = largest_first(changes_in_news(news))[0]
     change = f"{safe_label(largest.metric)} {size_of(largest)} on {safe_label(news.series)}"
     if news.kind == "slide":
         good = safe_label(names.brief(news.result.good))
         bad = safe_label(names.brief(news.result.bad))
         return f"Slow slide from {good} to {bad}: {change}"
+    return f"Slowdown in {_commits_in_title(news)}: {change}"
 
+
+def _commits_in_title(news: News) -> str:
     sha = news.commits[-1]
     where = sha[:9]
-    label = safe_label(names.commit(sha).label or "")
+    label = safe_label(CommitNames(news.result).commit(sha).label or "")
     if label:
         where += f" ({label})"
     if len(news.commits) > 1:
         where = f"{len(news.commits)} commits up to {where}"
-    return f"Slowdown in {where}: {change}"
+    return where
 
 
 def trouble_blocks(result: Result) -> Iterator[Block]:

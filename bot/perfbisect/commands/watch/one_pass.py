@@ -3,79 +3,31 @@
 A pass is a run of its own, so a kill loses none of its launches.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from statistics import median
-from typing import Literal
 
-from perfbisect.commands.caveats import describe_doubts, listed
-from perfbisect.commands.explain.culprit import Culprit, cost_of, culprits_of
-from perfbisect.commands.explain.questions import explain_briefly, explain_fully
+from perfbisect.commands.caveats import listed
 from perfbisect.commands.run import Run
 from perfbisect.commands.speeds import KnownSpeeds
-from perfbisect.commands.upstream import follow_upstream
-from perfbisect.commands.verdict import LineSearch, end_failed
-from perfbisect.commands.watch.start import is_on, some_ancestors
-from perfbisect.events import Listener, Task
+from perfbisect.commands.verdict import end_failed
+from perfbisect.commands.watch.failures import FailureNews
+from perfbisect.commands.watch.labs import PassLabs
+from perfbisect.commands.watch.news import news_of_speed
+from perfbisect.commands.watch.start import some_ancestors
+from perfbisect.events import Listener
 from perfbisect.git.naming import describe
-from perfbisect.git.repository import Repository
-from perfbisect.journal.journal import now
 from perfbisect.lab.lab import JournalLab
-from perfbisect.lab.runner import Runner
 from perfbisect.request import Request
-from perfbisect.result import Change, Doubt, News, OpenKind, OpenSpan, Result, TargetResult
-from perfbisect.search.fixes import Slowdown, fixed_by
-from perfbisect.search.nightly import Examination, Judgement, LineLab, judge
-from perfbisect.search.outcome import EndFailed, Goal, Outcome, Shift
+from perfbisect.result import Change, News, OpenKind, OpenSpan, TargetResult
+from perfbisect.search.nightly import Examination, Judgement, judge
+from perfbisect.search.outcome import EndFailed, Goal, Shift
 from perfbisect.search.survey import Survey
 from perfbisect.series import Pass, SeriesPoint, what_changed
 
 _FIRST_LAUNCHES = 3  # They only set the scale of the trends.
-_MOST_COMMITS_OF_A_SLIDE = 500  # This is enough to tell that another target's slide is the same one.
-
-
-class PassLabs:
-    """The `Labs` of one pass, on real builds. It also puts what they showed in the terms of result.json."""
-
-    def __init__(self, run: Run, runner: Runner) -> None:
-        self.run = run
-        self.runner = runner
-        self._labs: dict[str, JournalLab] = {}
-        self._searches: dict[tuple[str, str, Goal], LineSearch] = {}
-
-    def for_topic(self, topic: str, ends: Sequence[str] = ()) -> JournalLab:
-        self.runner.progress.begin(Task.COMPARE)
-        self._labs[topic] = self.run.lab(self.runner, self.run.commits, topic, ends)
-        return self._labs[topic]
-
-    def for_line(self, line: Sequence[str], goal: Goal) -> LineLab:
-        self.runner.progress.begin(Task.SEARCH)
-        name = f"{goal.find}-{line[0][:9]}-{line[-1][:9]}"
-        commits = self.run.commits.along(list(line))
-        line_search = LineSearch(self.run, self.runner, commits, goal, [name, goal.false_blame], name)
-        self._searches[line[0], line[-1], goal] = line_search
-
-        def on_finding(so_far: Outcome) -> None:
-            line_search.announce(so_far)
-
-        return LineLab(line_search.lab, line_search.lab.history, on_finding)
-
-    def result(self, bisected: Examination, scale: Mapping[str, float] | None = None) -> TargetResult:
-        """Return the result of a line's search. `scale` has the speeds that its first commit is to read."""
-        line_search = self._searches[bisected.line[0], bisected.line[-1], bisected.goal]
-        return line_search.result(bisected.outcome, scale)
-
-    def doubts(self, examination: Examination) -> list[Doubt]:
-        """Say in words what the check of a line's ends, or else its search, holds against them."""
-        if examination.check_doubts:
-            ends = (examination.line[0], examination.line[-1])
-            names = [self.run.commits.label(end) for end in ends]
-            seen = self._labs[examination.check_topic].seen
-            return describe_doubts(seen, ends, names, examination.check_doubts)
-        if examination.outcome.doubts:
-            return self.result(examination).doubts
-        return []
+_FAILURE_SHARE = 0.1  # Of `false_blame`. Speed has the rest.
 
 
 @dataclass
@@ -129,6 +81,11 @@ class Coverage:
             self._judge_new(covered, piece, goal, is_last=piece is newer[-1])
         covered.open_spans = _without_repeats(self._open)
         return covered
+
+    def newest_built(self) -> str:
+        """Return the newest of the new commits that was seen to build. There is one once they are covered."""
+        programs = self.survey_lab.records().programs
+        return next(commit for commit in reversed(self._new) if programs.get(commit))
 
     def _between(self, first: str, last: str) -> list[str]:
         return [first] if first == last else self._commits.between(first, last).line
@@ -258,7 +215,7 @@ def make_pass(
         record.setup = runner.launch_key(run.patches)
         same_setup = _with_same_setup(earlier, record.setup)
         labs = PassLabs(run, runner)
-        coverage = Coverage(labs, record, goal)
+        coverage = Coverage(labs, record, replace(goal, false_blame=goal.false_blame * (1 - _FAILURE_SHARE)))
         covered = coverage.cover(record.anchor if same_setup else record.start)
         record.judged = covered.reached
         record.anchor = covered.anchor
@@ -266,7 +223,10 @@ def make_pass(
         record.open_spans = covered.open_spans
 
         bisects, newest_changes = _on_scale_of_series(labs, coverage.survey_lab, covered, same_setup)
-        news = _news(labs, bisects, record.name, earlier)
+        told = [news for each in earlier for news in each.news]
+        news = news_of_speed(labs, bisects, record.name, told)
+        failures = FailureNews(labs, begun, goal.false_blame * _FAILURE_SHARE)
+        news += failures.find(told, covered.line, coverage.newest_built())
         found = _target_result(runner.progress.name, news)
         newest = covered.line[-1]
         reference = _reference_of_newest(covered)
@@ -391,107 +351,3 @@ def _first_levels(lab: JournalLab, commit: str) -> list[SeriesPoint]:
             readings.setdefault(metric, []).append(cost)
     unchanged = {metric: Shift(median(costs), 0, 0, 0) for metric, costs in readings.items()}
     return _levels(lab.seen.changes(unchanged))
-
-
-# The news
-
-
-def _news(
-    labs: PassLabs, bisects: Sequence[tuple[Examination, TargetResult]], series: str, earlier: Sequence[Pass]
-) -> list[News]:
-    """Return the slowdowns, slides, speed-ups and fixes that are new, in the order of the branch."""
-    repository = labs.run.commits.repository
-    told: list[News] = []
-    for record in earlier:
-        told += record.news
-    confirmed = {}
-    for examination, found in bisects:
-        for each in _news_of_search(labs, examination, found, series):
-            confirmed[_identity(each)] = each
-    # A span that was left open may hold a step that has been told.
-    for each in told:
-        confirmed.pop(_identity(each), None)
-
-    news: list[News] = []
-    for each in sorted(confirmed.values(), key=lambda each: repository.count(_ends(repository, each)[1])):
-        fixes = _as_fixes(labs, each, [*told, *news]) if each.kind == "speedup" else []
-        news += fixes or [each]
-    return news
-
-
-def _identity(news: News) -> tuple[str, ...]:
-    findings = news.result.targets[0].findings
-    commits = findings[0].commits if findings else news.commits
-    return (news.result.find, *commits)
-
-
-def _news_of_search(labs: PassLabs, examination: Examination, found: TargetResult, series: str) -> list[News]:
-    """Return news for each step of a search, or for the slide that it found if it has none."""
-    run = labs.run
-    goal = examination.goal
-    commits = run.commits.along(list(examination.line))
-
-    def news(kind: Literal["slowdown", "slide", "speedup"], shas: list[str], target: TargetResult) -> News:
-        result = run.as_bisect(commits, goal.find, target)
-        return News(kind=kind, series=series, at=now(), commits=shas, result=result)
-
-    if not found.findings:
-        return [news("slide", commits.line[1:][-_MOST_COMMITS_OF_A_SLIDE:], found)]
-    steps = []
-    for culprit in culprits_of(labs.runner, commits, found, goal):
-        if goal.find == "slower":
-            _explain(run, culprit)
-        verdict = "culprit" if culprit.lead.kind == "commit" else "range"
-        alone = found.model_copy(update={"findings": culprit.findings, "verdict": verdict})
-        steps.append(news("slowdown" if goal.find == "slower" else "speedup", culprit.lead.commits, alone))
-    return steps
-
-
-def _explain(run: Run, culprit: Culprit) -> None:
-    for each in (culprit, *follow_upstream(run, culprit, culprit.goal)):
-        explain_briefly(run, each)
-        if run.request.options.explain:
-            explain_fully(run, each)
-
-
-def _as_fixes(labs: PassLabs, speedup: News, earlier: Sequence[News]) -> list[News]:
-    """Return a speed-up as news of a fix, once for each earlier slowdown that it fixes."""
-    repository = labs.run.commits.repository
-    _, fix = _ends(repository, speedup)
-    already_fixed = [each.commits for each in earlier if each.kind == "fix"]
-    standing = [
-        each
-        for each in earlier
-        if each.kind == "slowdown"
-        and each.commits not in already_fixed
-        and is_on(repository, each.commits[-1], fix)
-    ]
-    slowdowns = [Slowdown(*_ends(repository, each), _sizes(each.result)) for each in standing]
-    gains = {metric: -size for metric, size in _sizes(speedup.result).items()}
-    lab = labs.for_topic(f"fix {fix}")
-    fixed = fixed_by(lab, lab.history, fix, gains, slowdowns, labs.run.request.config.search.min_effect)
-
-    fixes = []
-    for news, slowdown in zip(standing, slowdowns, strict=True):
-        if slowdown in fixed:
-            named = {sha: news.result.commits[sha] for sha in news.commits}
-            result = speedup.result.model_copy(update={"commits": named | speedup.result.commits})
-            fixes.append(
-                speedup.model_copy(update={"kind": "fix", "commits": news.commits, "result": result})
-            )
-    return fixes
-
-
-def _sizes(result: Result) -> dict[str, float]:
-    return {finding.metric: cost_of(finding) for finding in result.targets[0].findings}
-
-
-def _ends(repository: Repository, news: News) -> tuple[str, str]:
-    """Return the commits before and after it on the branch, where a merge stands for all that it brought."""
-    findings = news.result.targets[0].findings
-    if not findings:
-        return news.result.good, news.result.bad
-    finding = findings[0]
-    if finding.merges:
-        return repository.parents(finding.merges[0])[0], finding.merges[0]
-    return finding.parent, finding.commits[-1]
