@@ -26,7 +26,7 @@ from perfbisect.sought import SYMPTOMS, Find
 _CHANGE = re.compile(
     r"\b(regress\w*|updat\w+|upgrad\w+|downgrad\w+|used to|previous\w*|older|earlier|recent\w*|since|anymore"
     r"|no longer|before|worked|broke|stopped|bec[oa]me|introduc\w+"
-    r"|went from|increased|(latest|new\w*|last) (version|release|build|commit)s?)\b",
+    r"|went from|increased|is new|(latest|new\w*|last) (version|release|build|commit)s?)\b",
     re.I,
 )
 # With only one version, such a title compares something else, such as two backends.

@@ -82,6 +82,7 @@ _NO_COMPLAINT = rf"(?![^.;{_TOKENS}]*\bbad\b{_ALONE})"
 # The order counts: each sees what the ones before it have left.
 _TONES = (
     (r"\b(?:fast|slow|quick)\w*\b(?:,? but\b)?|\b(?:full|expected) speed\b", ""),
+    (r"\bregression[\]:]", ""),  # It heads a title, and says nothing of the first version in it.
     (r"\bo\.k\b\.?", "ok"),
     # What goes well before a failure says nothing of the version.
     (rf"\b(?:load|start|compil)\w*(?: {_WELL})?,? (?:but|and)(?= [^.;{_TOKENS}]*?{_SYMPTOM}{_ALONE})", "-"),

@@ -52,6 +52,8 @@ def test_the_main_complaint_says_what_is_sought(plan, commits, title, text, find
         ({"text": "b1002 runs, b1006 does not work."}, "b1002 b1006"),
         ({"text": "b1002 doesn't crash but b1006 does."}, "b1002 b1006"),
         ({"text": "The crash does not happen with b1002.", "version": "b1008"}, "b1002 b1008"),
+        ({"title": "Regression: b1002 was able to load it, but b1006 cannot load it"}, "b1002 b1006"),
+        ({"text": "This is new in b1006."}, "b1006"),
         ({"text": "Last working: b1003\nBroken since b1005"}, "b1003 b1005"),
         ({"text": "It loads up to b1003 without any problem. b1006 loads fine, but hangs."}, "b1003 b1006"),
         (
