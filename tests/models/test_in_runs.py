@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from perfbisect.models.storage import keep_in_use, stored_models
-from perfbisect.projects.llama_cpp.bench import Perplexity
+from perfbisect.projects.llama_cpp.perplexity import Perplexity
 from perfbisect.system import host
 from perfbisect.system.home import home
 from perfbisect.workloads.workload import Reading
@@ -37,7 +37,7 @@ def test_the_plan_and_the_report_say_that_it_is_a_twin(run, cli, tmp_path, cxx_a
     [stored] = stored_models()
     assert (model["twin"], model["generated"], model["size"]) == (True, False, stored.size)
     assert model["sha256"] == hashlib.sha256(stored.parts[0].read_bytes()).hexdigest()
-    assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "unknown"
+    assert ran.target["findings"][0]["explanation"]["same_output"]["status"] == "yes"
     assert "--model twin:m.gguf --layers 2" in ran.result["command"] and "private" not in ran.out
     assert "a twin" in cli("report", ran.result["run"]).out
     stored.parts[0].write_bytes(b"GGUF")

@@ -9,7 +9,7 @@ from perfbisect.errors import Broken
 from perfbisect.git.checkout import checkout
 from perfbisect.options import BuildOptions
 from perfbisect.projects.koboldcpp.project import KOBOLDCPP
-from perfbisect.projects.koboldcpp.server import KoboldServer, TokenProbabilities
+from perfbisect.projects.koboldcpp.server import KoboldServer
 from perfbisect.system.shell import Shell
 from tests.support.kobold_standin import FLASH_ATTENTION, MAKEFILE, TODAY, kobold_files, script
 from tests.support.serving import workload_for
@@ -58,11 +58,6 @@ def test_a_build_is_the_script_and_one_library(repo, build, monkeypatch, server_
     assert reading.settings == {"contextsize": "4096", "blasbatchsize": "512", "mmap": "on", "threads": "3"}
     assert "host='127.0.0.1'" in server_output()
     assert "hunter2" not in server_output()
-    assert (
-        workload_for(TokenProbabilities, repo)
-        .launch(made, Shell(), 30)
-        .output.endswith(": " + " ".join(["31.25"] * 8))
-    )
 
 
 def test_generation_is_left_out_where_only_the_prompt_is_needed_and_that_pays(repo, build):

@@ -35,7 +35,6 @@ parser.add_argument("--port", type=int, default=5001)
 parser.add_argument("--launch", action="store_true")
 parser.add_argument("--onready")
 parser.add_argument("--password", default=os.getenv("STANDIN_PASSWORD", None))
-parser.add_argument("--debugmode", action="store_true")
 parser.add_argument("--threads", type=int, default=3)
 parser.add_argument("--contextsize", type=int, choices=[512, 2048, 4096, 8192], default=2048)
 parser.add_argument("--blasbatchsize", type=int, choices=[-1, 64, 128, 512], default=512)
@@ -75,12 +74,13 @@ class Handler(BaseHTTPRequestHandler):
         generated = fields["max_length"] if fields.get("use_default_badwordsids") else 1
         prompt_seconds, generation_seconds = take_time(new, generated)
         say(f"\rProcessing Prompt ({new} / {new} tokens)")
-        say("\rGenerating (1 / 1 tokens) [(a 4.00%) (b 31.25%)]\n" if args.debugmode else "\n")
+        say("\n")
         untimed = prompt_seconds * (1 - TIMED_SHARE)
         perf["last_process"] = 1000 * (prompt_seconds - untimed) / new
         perf["last_eval"] = 1000 * (generation_seconds + untimed) / generated
         perf["last_token_count"] = generated
-        self.reply({"results": [{"text": "a"}]})
+        is_greedy = fields.get("top_k") == 1
+        self.reply({"results": [{"text": " ".join(likeliest(tokens, generated)) if is_greedy else "a"}]})
 
     def chat(self, fields):
         """It prints the request and each token, and holds its answer back as it does a stream."""
@@ -118,6 +118,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def likeliest(tokens, count):
+    return tokens[-count:]
 
 
 def take_time(prompt, generated):

@@ -101,16 +101,35 @@ HEADER = """double speed(int generating, const char *split, int flash_attention)
 const char *default_split(void);
 double perplexity(void);
 """
-PERPLEXITY = '#include <stdio.h>\n#include "llama.h"\nint main(void) { printf("[1]%f,\\n", perplexity()); }\n'
+PERPLEXITY = r"""#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "llama.h"
+int main(int argc, char **argv) {
+    static char args[8192];
+    int chunks = 0;
+    for (int i = 1; i < argc; i++) {
+        strcat(strcat(args, " "), argv[i]);
+        if (!strcmp(argv[i], "--chunks")) chunks = atoi(argv[i + 1]);
+    }
+    setenv("STANDIN_ARGS", strcat(args, " "), 1);
+    if (getenv("STANDIN_LOSES_LAST")) chunks--;
+    for (int chunk = 1; chunk <= chunks; chunk++) printf("[%d]%.4f,", chunk, perplexity());
+}
+"""
 
 
 def speed(pp, tg, *, split="row", perplexity=7.5):
-    """`pp` and `tg` are C expressions. They may use `split`, `flash_attention`, `TOKENS` and `MODEL("a")`."""
+    """`pp` and `tg` are C expressions. They may use `split`, `flash_attention`, `TOKENS` and `MODEL("a")`.
+
+    So is `perplexity`, which may use `GIVEN("-b 1")`.
+    """
     return {
         "src/speed.c": f"""#include <stdlib.h>
 #include <string.h>
 #include "llama.h"
 #define MODEL(word) strstr(strrchr(getenv("STANDIN_MODEL"), '/'), word)
+#define GIVEN(words) strstr(getenv("STANDIN_ARGS"), " " words " ")
 #define TOKENS atoi(getenv("STANDIN_TOKENS"))
 double speed(int generating, const char *split, int flash_attention) {{
     return generating ? ({tg}) : ({pp});

@@ -32,10 +32,9 @@ _SPECULATION = (
     "Speculative decoding needs real weights. On random ones, drafts are accepted by chance, "
     "so its speed says nothing of the real model's."
 )
-_NO_OUTPUT_CHECK = "The output check of --explain needs real weights, and is left out for random ones."
 _WEAK_OUTPUT_CHECK = (
-    "The output check of --explain needs real weights to be trusted. On the default model's random ones, "
-    "it shows only gross errors."
+    "The output check of --explain needs real weights to be trusted. On random ones, it shows only gross "
+    "errors."
 )
 
 
@@ -278,7 +277,7 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
         if benchmark.speculates:
             notices.append(_SPECULATION)
         if request.options.explain:
-            notices.append(_WEAK_OUTPUT_CHECK if choice.weights == "default" else _NO_OUTPUT_CHECK)
+            notices.append(_WEAK_OUTPUT_CHECK)
     max_size = request.config.cache.max_size
     if not choice.is_users_file and choice.size > max_size:
         notices.append(

@@ -176,5 +176,4 @@ CUSTOM = Project(
     lambda _: CommandCheck,
     _build_source,
     needs_model=False,
-    tolerance=0.001,
 )

@@ -56,7 +56,6 @@ class Project:
     output_check: Callable[[Workload], type[Workload]]
     compiled: Callable[[Workload, BuildOptions], BuildSource]
     published: type[PublishedBuild] | None = None
-    tolerance: float = 0.01  # Two numbers from the output check are the same if they are this close.
     needs_model: bool = True
     # This returns what a model needs and a commit surely does not know, or None.
     lacked_by: Callable[[Repository, str, Header], str | None] | None = None

@@ -51,7 +51,7 @@ class ServerWorkload(Workload):
         return replace(asked, prompt=min(asked.prompt, max(asked.prompt - excess, 1)))
 
     @property
-    def timing(self) -> Timing:
+    def timing(self) -> Timing | None:
         return Timing(Clock.OURS)
 
     @property
@@ -241,7 +241,7 @@ class ServerWorkload(Workload):
             return replace(self.requests, generated=0), args[:-count]
         return self.requests, args
 
-    def smaller(self, commit: str, divisor: int) -> Smaller:
+    def smaller(self, commit: str, divisor: int) -> Smaller | None:
         requests = self.requests
         generated = self.fewer_tokens("tg", requests.generated, divisor)
         if isinstance(requests, Replay):

@@ -3,7 +3,6 @@
 The profile and the responsible lines have modules of their own.
 """
 
-import math
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,13 +24,14 @@ from perfbisect.git.trees import reverted
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import Check, Doubt, Explanation, Remedy, TargetResult, holders_of_shared
+from perfbisect.search.outputs import OutputGap, gap_between
 from perfbisect.workloads.workload import converses
 
 _ROUNDS_FOR_RESOURCES = 3  # Memory hardly varies between launches.
 _MOST_OF_A_STEP = 0.5
+_LEAST_TOLERANCE = 0.001  # A commit that changes the speed may well change the rounding.
 _COMMAND_WORD = re.compile(r"[^\s;&|<>()'\"`=,]+")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".rs", ".go", ".zig", ".py", ".java", ".ts")
-_DECIMAL_NUMBER = re.compile(r"(-?\b\d+\.\d+(?:[eE][-+]?\d+)?\b)")
 
 
 def explain_briefly(
@@ -264,8 +264,6 @@ def _compare_outputs(
     """Compare what two commits compute from a fixed input. `sides` has them by what they are called."""
     project = commits.project
     benchmark = timed.workload
-    if benchmark.model and benchmark.model.weights in ("twin", "generated"):
-        return Check(status="unknown", summary="The outputs were not compared: that needs real weights.")
     workload = project.check_of(benchmark)
     runner = run.runner(project, workload, timed.progress)
     question = f"output {benchmark.config.workload.check}"
@@ -285,33 +283,23 @@ def _compare_outputs(
         summary = f"The output differs: the {first} gives one, and the {second} fails ({failure.reason})."
         return Check(status="no", summary=summary)
 
-    difference = _first_difference(before, after, project.tolerance)
-    if not difference:
-        agreement = workload.agreement(before) or f"compute the same output, within {project.tolerance:.1%}"
+    rounding = workload.rounding._replace(numbers=max(workload.rounding.numbers, _LEAST_TOLERANCE))
+    gap = gap_between([before], after, rounding)
+    if not gap:
+        agreement = workload.agreement(before) or f"compute the same output, within {rounding.numbers:.1%}"
         return Check(status="yes", summary=f"{first.capitalize()} and {second} {agreement}.")
-    one, other = (line[:200].replace("`", "'") for line in difference)
+    one, other = (line.replace("`", "'") for line in _first_differing_lines(gap))
     summary = f"The output differs: the {first} gives `{one}`, the {second} `{other}`."
     if fast_side:
         summary += f" The {fast_side} may be fast because it is wrong."
     return Check(status="no", summary=summary)
 
 
-def _first_difference(before: str, after: str, tolerance: float) -> tuple[str, str] | None:
-    for one, other in zip_longest(before.splitlines(), after.splitlines(), fillvalue="(nothing)"):
-        if not _lines_agree(one, other, tolerance):
-            return one, other
-    return None
-
-
-def _lines_agree(one: str, other: str, tolerance: float) -> bool:
-    """Return whether they differ only by the rounding of decimal numbers. A checksum has to be equal."""
-    # The split leaves the numbers at the odd places, and the text between them at the even ones.
-    ones = _DECIMAL_NUMBER.split(one)
-    others = _DECIMAL_NUMBER.split(other)
-    if ones[::2] != others[::2]:
-        return False
-    numbers = zip(ones[1::2], others[1::2], strict=True)
-    return all(math.isclose(float(first), float(second), rel_tol=tolerance) for first, second in numbers)
+def _first_differing_lines(gap: OutputGap) -> tuple[str, str]:
+    """Return a line of each output that shows their gap. If it lies beyond what is shown, any will do."""
+    shown = [gap.lines_of(output).split("\n") for output in (gap.good, gap.bad)]
+    pairs = list(zip_longest(shown[0], shown[1], fillvalue="(nothing)"))
+    return next(((one, other) for one, other in pairs if one != other), pairs[0])
 
 
 # Would a revert help, and has the branch undone it already?

@@ -37,7 +37,6 @@ from perfbisect.projects.koboldcpp.user_settings import (
 )
 from perfbisect.system import native
 from perfbisect.system.shell import Shell
-from perfbisect.workloads.prompt_text import words_text
 from perfbisect.workloads.replay import Replay
 from perfbisect.workloads.server import Server, serving
 from perfbisect.workloads.server_workload import ServerWorkload
@@ -60,12 +59,6 @@ _LIBRARIES_FOR_OLD_PROCESSORS = {
 }
 
 _VERSION_ROUTE = "/api/extra/version"
-
-_TOP_PICKS = re.compile(r"^Generating \(1 / 1 tokens\) \[(.*)", re.MULTILINE)
-_PERCENT = re.compile(r" (\d+\.\d+)%\)")
-_CHECK_PROMPTS = 8
-_CHECK_WORDS = 64  # this is enough for the batched kernels
-_PLAIN_SAMPLING = {"max_length": 1, "temperature": 1, "top_k": 40, "top_p": 1, "rep_pen": 1}
 
 
 class _Addition(NamedTuple):
@@ -132,25 +125,14 @@ class KoboldServer(ServerWorkload):
 
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
         requests, args = self.requests_and_flags(args)
-        script = self._script_text(build.tree)
-        check_takes(script, requests.examples)
-        ran_with = self.in_effect(build.tree, args)
+        check_takes(self._script_text(build.tree), requests.examples)
         with self._serving(build, shell, timeout, self._settings(build.tree, args)) as server:
-            context = int(ran_with.get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
-            values = requests.measure(KoboldApi(server, script, context, self.request_fields))
-            printed = server.printed()
-            if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", printed):
-                ran_with["threads"] = threads[1]
-            if layers := logged_settings(printed, self.target).get("n_gpu_layers"):
-                ran_with["gpulayers"] = layers
-            return Reading(values | server.resources(), ran_with)
+            values = requests.measure(self._api(server, build.tree, args, self.request_fields))
+            return Reading(values | server.resources(), self._ran_with(server, build.tree, args))
 
     def describe(self, commit: str) -> str:
-        flags = script_at(self.repository, commit).command_line(self._settings(commit), self.target)
-        program = [PROGRAM] if self.options.releases else ["python3", SCRIPT]
-        command = shlex.join([*program, "--model", self.model_name, *map(without_folder, flags)])
         route = self.requests.routes or GENERATE_ROUTE
-        return f"{command}  # POST {route}: {self.requests.describe(self.request_fields)}"
+        return f"{self._shown_command(commit)}  # POST {route}: {self.requests.describe(self.request_fields)}"
 
     def shown_args(self) -> tuple[str, ...]:
         return tuple(map(without_folder, super().shown_args()))
@@ -198,6 +180,25 @@ class KoboldServer(ServerWorkload):
     @cached_property
     def _given(self) -> UserSettings:
         return read_settings(self.options.args, converses=converses(self.options))
+
+    def _shown_command(self, commit: str) -> str:
+        flags = script_at(self.repository, commit).command_line(self._settings(commit), self.target)
+        program = [PROGRAM] if self.options.releases else ["python3", SCRIPT]
+        return shlex.join([*program, "--model", self.model_name, *map(without_folder, flags)])
+
+    def _api(self, server: Server, tree: str, args: Sequence[str], fields: Mapping[str, object]) -> KoboldApi:
+        context = int(self.in_effect(tree, args).get("contextsize", _SMALLEST_DEFAULT_CONTEXT))
+        return KoboldApi(server, self._script_text(tree), context, fields)
+
+    def _ran_with(self, server: Server, tree: str, args: Sequence[str]) -> dict[str, str]:
+        """Return the settings of a launch, with those that KoboldCpp chose as it started."""
+        ran_with = self.in_effect(tree, args)
+        printed = server.printed()
+        if threads := re.search(r"Namespace\(.*\bthreads=(\d+)", printed):
+            ran_with["threads"] = threads[1]
+        if layers := logged_settings(printed, self.target).get("n_gpu_layers"):
+            ran_with["gpulayers"] = layers
+        return ran_with
 
     def _script_text(self, tree: str) -> str:
         return self.repository.read(tree, SCRIPT) or ""
@@ -287,9 +288,7 @@ class KoboldServer(ServerWorkload):
         return added
 
     @contextlib.contextmanager
-    def _serving(
-        self, build: Build, shell: Shell, timeout: float, settings: Settings, *extra: str
-    ) -> Iterator[Server]:
+    def _serving(self, build: Build, shell: Shell, timeout: float, settings: Settings) -> Iterator[Server]:
         """Yield a running server. Raise `Broken` unless the right library ran, with its layers as meant."""
         version = script_at(self.repository, build.tree)
         if build.asset:
@@ -299,7 +298,7 @@ class KoboldServer(ServerWorkload):
             # Without -u, the lines that are checked here would sit in Python's buffer.
             command = [sys.executable, "-uB", str(script)]
         flags = version.command_line(settings, self.target)
-        command += ["--model", model_path_for(self, build), *flags, *extra]
+        command += ["--model", model_path_for(self, build), *flags]
         if self.options.concurrency and "--multiuser" in version.options:
             # Its queue would turn requests away, and asking again takes time.
             command += ["--multiuser", str(self.options.concurrency + 1)]
@@ -347,23 +346,3 @@ class KoboldServer(ServerWorkload):
         if not loaded or loaded[1].removesuffix(native.LIBRARY_SUFFIX) not in acceptable:
             name = loaded[1] if loaded else "no library"
             raise Broken(f"KoboldCpp loaded {name} instead of {library}{native.LIBRARY_SUFFIX}")
-
-
-class TokenProbabilities(KoboldServer):
-    """KoboldCpp's output check: how likely the likeliest next token is, after some fixed prompts.
-
-    Generated text would not do. Harmless rounding changes it, while these figures only shift a little.
-    """
-
-    def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        settings = self._settings(build.tree)
-        settings.pop("parallelrequests", None)  # continuous batching prints no probabilities
-        with self._serving(build, shell, timeout, settings, "--debugmode") as server:
-            for serial in range(_CHECK_PROMPTS):
-                prompt = words_text(_CHECK_WORDS, serial)
-                server.ask(GENERATE_ROUTE, {**_PLAIN_SAMPLING, **FIXED_FIELDS, "prompt": prompt})
-            picks = [_PERCENT.findall(shown) for shown in _TOP_PICKS.findall(server.printed())]
-            if len(picks) != _CHECK_PROMPTS or not all(picks):
-                raise Broken("KoboldCpp did not print its tokens' probabilities")
-        likeliest = " ".join(max(percentages, key=float) for percentages in picks)
-        return Reading(output=f"top-token probabilities (%): {likeliest}")

@@ -53,6 +53,7 @@ _TIME = re.compile(r"(?P<runs>\d+) runs - +(?P<time>\d+(?:\.\d+)?) us/run")
 _PARAMETER = re.compile(r"(\w+)=(.*?)(?=,\w+=|$)")
 # In the cases that were there before it, a new parameter is off, one, unquantised or unpermuted.
 _NEUTRAL_VALUE = re.compile(r"[01.,\[\]]*|\[0,1,2,3\]|false|f16|f32")
+_NO_REFERENCE = f"`{OPS} test` would compare the CPU with itself"
 
 
 @dataclass(frozen=True)
@@ -262,6 +263,7 @@ class BackendOps(Workload):
     flag_table = OPS_FLAGS
     source_folders = (OPS_SOURCE,)
     needs_model = False
+    _mode = "perf"
 
     def check(self, commits: Sequence[str]) -> list[str]:
         flags = self._flags()
@@ -281,7 +283,7 @@ class BackendOps(Workload):
         flags = self._flags(args)
         memory = MemoryWatch(self.target, wanted_resources(self))
         program = OpsProgram(self.repository, self.target, build, shell, timeout, memory)
-        results = program.results("perf", flags)
+        results = program.results(self._mode, flags)
         if times := case_times(results):
             names = counterparts(times, _read_flags(args).selected or self._named_case)
             return Reading({names.get(case, case): time for case, time in times.items()} | memory.values())
@@ -295,7 +297,7 @@ class BackendOps(Workload):
     def describe(self, commit: str) -> str:
         flags = self._flags()
         device = flags.device or FIRST_DEVICE[self.target.backend]
-        return shlex.join([OPS, "perf", *replace(flags, device=device).words()])
+        return shlex.join([OPS, self._mode, *replace(flags, device=device).words()])
 
     def shorter(
         self,
@@ -422,23 +424,40 @@ class BackendOps(Workload):
 class OpsCheck(BackendOps):
     """Checks the timed operations with `test-backend-ops test`, which compares them with the CPU's."""
 
+    _mode = "test"
+
+    def check(self, commits: Sequence[str]) -> list[str]:
+        for commit in commits:
+            if self._lacks_reference(commit):
+                raise BadInput(f"At {commit[:9]}, {_NO_REFERENCE}. Choose a GPU with --backend.")
+        return []
+
     def launch(self, build: Build, shell: Shell, timeout: float, args: Sequence[str] = ()) -> Reading:
-        source = self.repository.read(build.tree, OPS_SOURCE) or ""
-        if self.target.backend == "cpu" and "use_ref" not in source:
-            raise Broken(f"at this commit, `{OPS} test` would compare the CPU with itself")
-        # It tests other cases than it times, so a whole case stands for its operation.
-        timed = self._flags()
-        flags = replace(timed, selected=tuple(map(operation, timed.selected)))
+        if self._lacks_reference(build.tree):
+            raise Broken(f"at this commit, {_NO_REFERENCE}")
+        flags = self._flags()
         program = OpsProgram(self.repository, self.target, build, shell, timeout)
-        results = program.results("test", flags)
+        results = program.results(self._mode, flags)
         tested = [result for result in results if re.search(r"\b(OK|FAIL)\b", result.outcome)]
         if not tested:
             raise Broken(f"`{OPS} test` has other cases than `perf`, and the flags choose none", program.log)
         failed = sorted({operation(result.case) for result in tested if "FAIL" in result.outcome})
         return Reading(output=f"FAIL in {', '.join(failed)}" if failed else "OK")
 
+    def identity(self, patch_texts: Sequence[bytes]) -> list[object]:
+        return [*super().identity(patch_texts), {"mode": self._mode}]
+
     def agreement(self, output: str) -> str | None:
         return f"both get {output} from `{OPS} test`"
+
+    def _flags(self, args: Sequence[str] = ()) -> OpsFlags:
+        # It tests other cases than it times, so a whole case stands for its operation.
+        timed = super()._flags(args)
+        return replace(timed, selected=tuple(map(operation, timed.selected)))
+
+    def _lacks_reference(self, tree: str) -> bool:
+        source = self.repository.read(tree, OPS_SOURCE) or ""
+        return self.target.backend == "cpu" and "use_ref" not in source
 
 
 def ops_options(command: PastedCommand, options: Options) -> tuple[Options, list[str]]:

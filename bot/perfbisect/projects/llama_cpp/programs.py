@@ -172,57 +172,75 @@ class ServerOption:
 
 
 @dataclass(frozen=True)
-class ServerSource:
-    """The flags and defaults of one tree's llama-server."""
+class ProgramSource:
+    """The flags of one tree's program that reads them as llama-server does."""
 
     program: str
     parser: str  # the source of its argument parser
     options: Mapping[str, ServerOption]  # by each spelling
+    offloads_by_default: bool
+    hides_loading: bool  # it logs how the model was loaded only at a higher verbosity
+
+    def offers(self, spelling: str) -> bool:
+        """Return whether the program takes a flag in this spelling."""
+        option = self.options.get(spelling)
+        return option.is_offered if option else f'"{spelling}"' in self.parser
+
+
+@dataclass(frozen=True)
+class ServerSource(ProgramSource):
+    """The flags and defaults of one tree's llama-server."""
+
     default_context: int  # 0 stands for the model's own
     default_slots: int
     batches_by_default: bool
-    offloads_by_default: bool
     embeddings_route: str
-    hides_loading: bool  # it logs how the model was loaded only at a higher verbosity
     # From b1413 to b1777, its count of generated tokens leaves out the one that the prompt gives.
     counts_decode_steps: bool
 
-    def offers(self, spelling: str) -> bool:
-        """Return whether the server takes a flag in this spelling."""
-        option = self.options.get(spelling)
-        return option.is_offered if option else f'"{spelling}"' in self.parser
+
+@lru_cache(maxsize=64)
+def perplexity_at(repository: Repository, tree: str) -> ProgramSource:
+    """Return the flags of a tree's llama-perplexity. Raise `Broken` if it has none."""
+    if not any(repository.exists(tree, f"{top}/perplexity/CMakeLists.txt") for top in ("tools", "examples")):
+        raise Broken("llama.cpp has no llama-perplexity")
+    return _program_at(repository, tree, "perplexity")
+
+
+def _program_at(repository: Repository, tree: str, tool: str, own_parser: str = "") -> ProgramSource:
+    text = _Source(repository, tree).text
+    header = text("common/common.h")
+    parser = own_parser or text("common/arg.cpp") or text("common/common.cpp")
+    layers = re.search(r"\.n_gpu_layers +=\*/ *(-?\d+)", text(*_FILES_WITH_MODEL_DEFAULTS))
+    return ProgramSource(
+        program=program_name(repository, tree, tool),
+        parser=parser,
+        options=_branch_options(parser, header) | _table_options(parser, header, tool),
+        offloads_by_default=bool(layers and int(layers[1])),
+        hides_loading="LOG_LEVEL_TRACE" in text("common/log.h"),
+    )
 
 
 @lru_cache(maxsize=64)
 def server_at(repository: Repository, tree: str) -> ServerSource:
     """Return the flags and defaults of a tree's llama-server. Raise `Broken` if it has none."""
-
-    def text(path: str) -> str:
-        return repository.read(tree, path) or ""
-
+    text = _Source(repository, tree).text
     folders = [folder for folder in SERVER_FOLDERS if repository.exists(tree, f"{folder}CMakeLists.txt")]
     if not folders:
         raise Broken("llama.cpp has no server")
     main = text(f"{folders[0]}server.cpp")
     header = text("common/common.h")
-    parser = main
-    if "server_params_parse(" not in main:
-        parser = text("common/arg.cpp") or text("common/common.cpp")
+    program = _program_at(repository, tree, "server", main if "server_params_parse(" in main else "")
     # The draft model's settings come first, and have a context of their own.
     main_settings = re.split(r"struct (?:gpt|common)_params \{", header)[-1]
     context = re.search(r"int32_t +n_ctx += +(\d+);", main_settings)
     slots = re.search(r"params\.n_parallel = (\d+);", main)
-    layers = re.search(r"\.n_gpu_layers +=\*/ *(-?\d+)", "".join(map(text, _FILES_WITH_MODEL_DEFAULTS)))
     return ServerSource(
-        program=program_name(repository, tree, "server"),
-        parser=parser,
-        options=_branch_options(parser, header) | _table_options(parser, header),
+        **vars(program),
         default_context=int(context[1]) if context else 0,
         default_slots=int(slots[1]) if slots else 1,
         batches_by_default=not re.search(r"cont_batching += false", header),
-        offloads_by_default=bool(layers and int(layers[1])),
         embeddings_route="/embedding" if main and '"/v1/embeddings"' not in main else "/v1/embeddings",
-        hides_loading="LOG_LEVEL_TRACE" in text("common/log.h"),
         counts_decode_steps=bool(re.search(r"slot\.n_decoded \+= 1;\s*slot\.n_past \+= 1;", main)),
     )
 
@@ -236,13 +254,13 @@ def _branch_options(parser: str, header: str) -> dict[str, ServerOption]:
     return options
 
 
-def _table_options(parser: str, header: str) -> dict[str, ServerOption]:
+def _table_options(parser: str, header: str, tool: str) -> dict[str, ServerOption]:
     options: dict[str, ServerOption] = {}
     entries = list(_TABLE_ENTRY.finditer(parser))
     ends = [entry.start() for entry in entries[1:]] + [len(parser)]
     for entry, end in zip(entries, ends, strict=False):
         body = parser[entry.end() : end].partition("add_opt(")[0]
-        option = _table_option(entry, body, header)
+        option = _table_option(entry, body, header, tool)
         for side in (option, replace(option, names=option.opposite, opposite=option.names)):
             for name in side.names:
                 # Another program may have a flag of the same name.
@@ -251,7 +269,7 @@ def _table_options(parser: str, header: str) -> dict[str, ServerOption]:
     return options
 
 
-def _table_option(entry: re.Match[str], body: str, header: str) -> ServerOption:
+def _table_option(entry: re.Match[str], body: str, header: str, tool: str) -> ServerOption:
     variable = re.search(r'set_env\("(\w+)', body)
     successor = re.search(r'arg_removed\("use (--[\w-]+)', body)
     return ServerOption(
@@ -261,17 +279,17 @@ def _table_option(entry: re.Match[str], body: str, header: str) -> ServerOption:
         is_default=_is_default(body, header),
         opposite=tuple(re.findall(r'"(.+?)"', entry[2] or "")),
         variable=variable[1] if variable else "",
-        is_offered=_is_offered_to_the_server(body),
+        is_offered=_is_offered_to(tool, body),
         successor=successor[1] if successor else "",
     )
 
 
-def _is_offered_to_the_server(body: str) -> bool:
+def _is_offered_to(tool: str, body: str) -> bool:
     only_for = re.search(r"set_examples\(\{([^}]*)", body)
-    if only_for and not re.search("SERVER|COMMON", only_for[1]):
+    if only_for and not re.search(f"{tool.upper()}|COMMON", only_for[1]):
         return False
     never_for = re.search(r"set_excludes\(\{([^}]*)", body)
-    if never_for and "SERVER" in never_for[1]:
+    if never_for and tool.upper() in never_for[1]:
         return False
     return "arg_removed(" not in body
 

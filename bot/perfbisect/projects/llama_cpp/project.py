@@ -6,7 +6,7 @@ from perfbisect.projects.llama_cpp.bench import LlamaBench
 from perfbisect.projects.llama_cpp.build import CMakeBuild, cmake_build_for
 from perfbisect.projects.llama_cpp.ops import BackendOps, OpsCheck
 from perfbisect.projects.llama_cpp.pasted import PROGRAMS, is_served, pasted_options
-from perfbisect.projects.llama_cpp.perplexity import Perplexity
+from perfbisect.projects.llama_cpp.perplexity import BenchPerplexity, ServerPerplexity
 from perfbisect.projects.llama_cpp.programs import lacked_by
 from perfbisect.projects.llama_cpp.releases import NAMING, LlamaReleases
 from perfbisect.projects.llama_cpp.server import LlamaServer
@@ -17,9 +17,15 @@ from perfbisect.workloads.workload import Workload
 _TOOL_OF_WORKLOAD: dict[type[Workload], str] = {
     LlamaBench: "bench",
     LlamaServer: "server",
-    Perplexity: "perplexity",
+    BenchPerplexity: "perplexity",
+    ServerPerplexity: "perplexity",
     BackendOps: OPS,
     OpsCheck: OPS,
+}
+_CHECK_OF_BENCHMARK: dict[type[Workload], type[Workload]] = {
+    LlamaBench: BenchPerplexity,
+    LlamaServer: ServerPerplexity,
+    BackendOps: OpsCheck,
 }
 
 
@@ -30,7 +36,7 @@ def _benchmark(options: WorkloadOptions) -> type[Workload]:
 
 
 def _output_check(benchmark: Workload) -> type[Workload]:
-    return OpsCheck if isinstance(benchmark, BackendOps) else Perplexity
+    return _CHECK_OF_BENCHMARK[type(benchmark)]
 
 
 def _compiled(workload: Workload, options: BuildOptions) -> CMakeBuild:

@@ -188,10 +188,7 @@ class LlamaServer(ServerWorkload):
         return f"{command}  # POST {route}: {requests.describe({**asked.request, **self.request_fields})}"
 
     def shown_args(self) -> tuple[str, ...]:
-        words: list[str] = []
-        for name, values in self._flags.given:
-            words += [name, *map(without_folder, values)]
-        return tuple(words)
+        return self._flags.shown()
 
     def alternatives(self, before: Settings, after: Settings, tree: str) -> list[Alternative]:
         found = []

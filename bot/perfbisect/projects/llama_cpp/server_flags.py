@@ -5,7 +5,7 @@ takes them. They stay in their order, which the server heeds.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,13 @@ from perfbisect.git.repository import Repository
 from perfbisect.machine.targets import Target
 from perfbisect.projects.ggml_runtime import ALL_LAYERS, without_folder
 from perfbisect.projects.llama_cpp.flag_tables import SERVER_FLAGS, SWITCH_STATES, Role
-from perfbisect.projects.llama_cpp.programs import ServerOption, check_row_split, server_at
+from perfbisect.projects.llama_cpp.programs import (
+    ProgramSource,
+    ServerOption,
+    ServerSource,
+    check_row_split,
+    server_at,
+)
 from perfbisect.workloads.request_list import RequestList
 
 _Words = tuple[str, ...]
@@ -44,6 +50,13 @@ class ServerFlags:
     def count(self, name: str) -> int:
         """Return a flag's number, or 0 if it is not given or is left to the server."""
         return max(0, int(self.value(name) or 0))
+
+    def shown(self) -> _Words:
+        """Return the flags as words, without the folders of their files."""
+        words: list[str] = []
+        for name, values in self.given:
+            words += [name, *map(without_folder, values)]
+        return tuple(words)
 
     def context_shares(self, concurrency: int) -> int:
         """Return how many ways the context is divided."""
@@ -107,10 +120,12 @@ def _state_of(value: str) -> str | None:
 
 
 class ServerDialect:
-    """Spells flags as one tree's llama-server takes them."""
+    """Spells flags as one tree's llama-server takes them, or another program that `read` finds."""
 
-    def __init__(self, repository: Repository, tree: str) -> None:
-        self.source = server_at(repository, tree)
+    def __init__(
+        self, repository: Repository, tree: str, read: Callable[[Repository, str], ProgramSource] = server_at
+    ) -> None:
+        self.source = read(repository, tree)
         self._repository = repository
 
     def spelling(self, name: str) -> str | None:
@@ -251,8 +266,8 @@ def server_command(
     if flags.value("-sm") == "row":
         check_row_split(repository, tree, target.backend)
     dialect = ServerDialect(repository, tree)
-    added = _needed_flags(dialect, target, flags, requests)
-    command = ServerCommand(_least_layers(flags, target, added))
+    added = _needed_flags(server_at(repository, tree), dialect, target, flags, requests)
+    command = ServerCommand(least_layers(flags, target, added))
     added_flags = [(name, addition.values) for name, addition in added.items()]
     for name, values in added_flags + flags.given:
         typed = _shown((name, *values))
@@ -300,7 +315,14 @@ def _asked(flags: ServerFlags, target: Target, name: str) -> str:
     return flags.value(name) or target.shell.variable(SERVER_FLAGS[name].variable) or ""
 
 
-def _least_layers(flags: ServerFlags, target: Target, added: Collection[str]) -> int:
+def needs_all_layers_named(source: ProgramSource, flags: ServerFlags, target: Target) -> bool:
+    """Return whether the model would stay on the CPU unless -ngl is added."""
+    is_left_open = _asked(flags, target, "-ngl") in ("", *_AUTOMATIC)
+    return target.backend != "cpu" and not source.offloads_by_default and is_left_open
+
+
+def least_layers(flags: ServerFlags, target: Target, added: Collection[str]) -> int:
+    """Return the fewest layers that have to be on the GPU, given the names of the flags that were added."""
     if flags.value("-dev") == "none":
         return 0
     asked = _asked(flags, target, "-ngl")
@@ -311,13 +333,12 @@ def _least_layers(flags: ServerFlags, target: Target, added: Collection[str]) ->
 
 
 def _needed_flags(
-    dialect: ServerDialect, target: Target, flags: ServerFlags, requests: RequestList
+    source: ServerSource, dialect: ServerDialect, target: Target, flags: ServerFlags, requests: RequestList
 ) -> dict[str, _Addition]:
     """Return the flags to add where the tree's default will not do. Any other default may be the cause."""
-    source = dialect.source
     on_gpu = target.backend != "cpu"
     added = {}
-    if on_gpu and not source.offloads_by_default and _asked(flags, target, "-ngl") in ("", *_AUTOMATIC):
+    if needs_all_layers_named(source, flags, target):
         added["-ngl"] = _Addition((str(ALL_LAYERS),), "or the model would stay on the CPU")
     if requests.concurrency > source.default_slots and _asked(flags, target, "-np") in ("", "-1"):
         added["-np"] = _Addition((str(requests.concurrency),), "for a slot for each request")
