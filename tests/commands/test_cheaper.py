@@ -44,7 +44,7 @@ class Scene:
 
     def history(self, *speeds):
         for number, speed in enumerate(speeds):
-            files = llama.files(pp=speed) | llama.speed(speed, 100, perplexity=number)
+            files = llama.files(pp=speed) | llama.speed(speed, 100, perplexity=number + 1)
             self.commits.append(self.repo.commit(f"Version {number}", files))
         return self.commits
 
