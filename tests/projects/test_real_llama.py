@@ -53,6 +53,19 @@ def test_a_model_that_does_not_load_is_reported_with_llama_cpps_reason(llama, ru
     assert ran.status == 3 and re.search("cannot load the model .*unheard-of", ran.target["error"])
 
 
+def test_a_context_that_does_not_fit_is_logged_with_llama_cpps_reason(llama, repo, cli, tool):
+    wrapper = json.dumps([str(tool("prlimit")), f"--as={4 << 30}"])
+    Path("config.toml").write_text(
+        f'[targets.local]\nbackend = "cpu"\nwrapper = {wrapper}\n[workload]\ntimeout = "20s"\n'
+    )
+    ends = llama.commit("Start"), llama.commit("Tidy")
+    words = "--find failure --layers 1 -- -p 20000000 -n 0"
+
+    ran = cli(*ends, "--repo", repo.path, *words.split())
+
+    assert "failed to allocate" in ran.out + ran.err
+
+
 def test_pasted_spellings_take_effect_in_llama_bench(llama, run):
     ends = llama.commit("Start"), llama.commit("Tidy")
 

@@ -107,6 +107,7 @@ SAME = [
         ),
     ),
     ("signal", (ABORT, "fatal: B\n")),
+    ("signal", (ABORT, "fatal: an optional part is there twice\n")),
     ("signal", (ABORT, "free(): invalid pointer\n"), (ABORT, "double free or corruption (out)\n")),
     (
         "out_of_memory",
@@ -213,7 +214,8 @@ def test_a_hang_is_the_same_whatever_its_limit_and_its_log():
         (python("assert x", "AssertionError"), "go (run.py:3)"),
         (
             "thread 'main' panicked at a.rs:2:5:\nno\nstack backtrace:\n   0: core::panicking::panic\n"
-            "   1: a::main\n             at ./src/a.rs:2:5\n",
+            "   1: a::main\n             at ./src/a.rs:2:5\n"
+            "stack backtrace:\n   0: core::panicking::panic\n   1: a::join\n",
             "a::main (a.rs:2)",
         ),
         ("panic: no\ngoroutine 1 [running]:\nmain.f(0x1)\n\t/home/ann/m.go:8 +0x1d\n", "main.f (m.go:8)"),

@@ -28,6 +28,10 @@ class Handler(BaseHTTPRequestHandler):
         print("request", json.dumps(fields), flush=True)
         if FAULT == "dies":
             os._exit(7)
+        if FAULT == "dies while answering":
+            self.send_response(200)
+            self.end_headers()
+            os._exit(7)
         if FAULT == "hangs":
             time.sleep(600)
         if "LLAMA_API_KEY" in os.environ:

@@ -168,6 +168,7 @@ def test_a_size_of_zero_leaves_that_test_out(launch, sizes, metric):
     ("fault", "reason"),
     [
         ("dies", "status 7"),
+        ("dies while answering", "status 7"),
         ("busy", "503.*/completion"),
         ("html", "JSON"),
         ("uncounted", "prompt_n"),

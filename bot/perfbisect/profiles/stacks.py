@@ -18,6 +18,7 @@ from perfbisect.system.shell import Shell
 _EVENT = struct.Struct("QQQ")
 _MOST_THREADS = 3
 _WAITS_FOR_A_CHILD = re.compile(r"_*(wait(3|4|id|pid)?|sigsuspend|system|pclose)")
+_C_RUNTIME = re.compile(r"/lib(c|pthread|stdc\+\+)[.-][^/]*$")
 
 
 class _Stack(NamedTuple):
@@ -95,7 +96,9 @@ class StackRecorder:
         frames = [
             Frame(short_name(symbol), frame.place) for symbol, frame in zip(symbols, frames, strict=True)
         ]
-        while len(frames) > 1 and _is_of_startup(frames[-1]):
+        if len(frames) > 1 and frames[-2].function.startswith("__libc_start"):
+            frames.pop()  # This is the program's entry point.
+        while len(frames) > 1 and _C_RUNTIME.search(frames[-1].place):
             frames.pop()
         return frames
 
@@ -113,8 +116,3 @@ def _frames_at(shell: Shell, mapping: MappedFile | None, address: int) -> list[F
 
 def _is_of_build(mapping: MappedFile) -> bool:
     return Path(mapping.path).is_relative_to(home())
-
-
-def _is_of_startup(frame: Frame) -> bool:
-    is_in_runtime = re.search(r"/lib(c|pthread|stdc\+\+)[.-][^/]*$", frame.place)
-    return bool(is_in_runtime) or frame.function == "_start"

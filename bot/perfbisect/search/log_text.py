@@ -45,6 +45,7 @@ _HARMLESS = re.compile(
     r"|\b(?:0|no) (?:errors|fail)|\b(?:errors|failed|failures) ?[:=] ?0$",
     re.IGNORECASE,
 )
+_FATAL = re.compile(r"(?<![\w-])(?<!not )fatal(?: error)?[:\]]", re.IGNORECASE)
 
 
 def without_command(log: str) -> str:
@@ -68,7 +69,7 @@ def printed_lines(log: str) -> list[str]:
 
 def is_harmless(line: str) -> bool:
     """Tell whether a line is a warning, or says that the program goes on."""
-    return bool(_HARMLESS.search(line))
+    return bool(_HARMLESS.search(line)) and not _FATAL.search(line)
 
 
 def without_folders(line: str) -> str:

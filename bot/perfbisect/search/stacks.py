@@ -24,6 +24,7 @@ _GO_FUNCTION = re.compile(r"(\S+)\([^()]*+\)$")
 _PLACE_BELOW = re.compile(r"(?: ++at |\t)(\S[^:]*+:\d++)(?::\d++| \+0x[0-9a-f]++)?$")
 _PYTHON_HEADING = "Traceback (most recent call last)"
 _RUST_HEADING = "stack backtrace:"
+_FIRST_LINES = (_RUST_HEADING, "#0 ", "goroutine ", "Thread ")
 # A debugger or a runtime prints these around a stack.
 _AROUND_A_STACK = re.compile(
     r"\[(?:New |Thread |Inferior |Detaching |Switching |Current thread)|Using host libthread|\d++\t"
@@ -31,6 +32,8 @@ _AROUND_A_STACK = re.compile(
     r"|goroutine \d|created by |Could not attach|of the target process|again as the root|ptrace: |No stack\."
     r"|The program is not being run|No symbol |Undefined |See: https|\(lldb\)|\s*+\*? ?(?:frame|thread) #"
     r"|This GDB supports|\s*+<https://debuginfod|Enable debuginfod|Debuginfod has|To make this setting"
+    r"|.*[Aa]uto-load|To enable execution of|line to your configuration|To completely disable this security"
+    r"|For more information about this security|warning: \d++\t"
 )
 # These frames come after the failure: they report it, or wait for a debugger.
 _REPORTING = re.compile(
@@ -54,7 +57,7 @@ def printed_stack(lines: Sequence[str]) -> str:
     is_outermost_first = False
     is_rust = False
     for line, following in zip(lines, [*lines[1:], ""], strict=False):
-        begins_a_stack = _PYTHON_HEADING in line or line.lstrip().startswith(("#0 ", "goroutine ", "Thread "))
+        begins_a_stack = _PYTHON_HEADING in line or line.lstrip().startswith(_FIRST_LINES)
         if frames and begins_a_stack:
             break
         is_outermost_first |= _PYTHON_HEADING in line
