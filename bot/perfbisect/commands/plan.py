@@ -166,7 +166,9 @@ def _forecast(
 
     builds = len({line[0], line[-1]} - stored)
     builds += math.ceil(_probes_to_build(0, candidates, positions, earlier.culprit))
-    stage = Stage("reproduce", line[0], line[-1], candidates, is_certain=request.options.find in SYMPTOMS)
+    stage = Stage("reproduce", line[0], line[-1], candidates)
+    if request.options.find in SYMPTOMS:
+        stage = replace(stage, symptom_chance=1)
     launches = round(launches_left(stage, candidates))
     if earlier.launches:
         launches = round(math.sqrt(launches * earlier.launches))  # It knows the noise here.

@@ -105,7 +105,7 @@ class SymptomReport:
             own = _first_with(self._followed, lab.records().endings[affected], shown=True)
             assert isinstance(own, Failure)
             with suppress(OutOfBudget):
-                symptom.backtrace = without_own_folders(own.backtrace) or None
+                symptom.backtrace = without_own_folders(lab.backtrace(affected, own)) or None
 
         change = _as_change(symptom)
         finding = Finding(
@@ -250,8 +250,8 @@ def what_the_ends_do(
 ) -> str:
     """Return in whole sentences why there is no step to find between two ends."""
     endings = lab.records().endings
-    one = commits.label(clean)
-    other = commits.label(affected)
+    one = f"`{commits.label(clean)}`"
+    other = f"`{commits.label(affected)}`"
     if ends is Ends.SAME_BUILD:
         return "Both ends build the same files, so they were not launched against each other."
     if ends is Ends.REVERSED:

@@ -6,7 +6,7 @@ from perfbisect.commands.run import Run
 from perfbisect.commands.symptom_result import Confirmation, SymptomReport
 from perfbisect.commands.verdict import end_failed, found_event
 from perfbisect.errors import EndBroken, OutOfBudget
-from perfbisect.events import Task
+from perfbisect.events import Notice, Task
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.result import TargetResult
@@ -68,9 +68,14 @@ def _stands_on_whole_builds(
     assert step and outcome.followed
     pair = step.before, step.after
     lab = run.lab(whole, report.commits, [topic, "whole builds", *pair], pair)
+    suspect = report.commits.label(step.after)
+    run.listener(Notice(f"Lean builds point at {suspect}. Full builds are to confirm that."))
+    earlier = outcome.followed.count_affected(report.lab.records())
     try:
         with whole.progress.meanwhile(Task.WHOLE_BUILDS):
-            is_confirmed = confirm_pair(lab, outcome.followed, *clean_and_affected(*pair, goal), goal)
+            is_confirmed = confirm_pair(
+                lab, outcome.followed, *clean_and_affected(*pair, goal), goal, earlier
+            )
     except OutOfBudget as spent:
         stop = Stop.out_of_budget(spent)
         advice = f"Lean builds show the step there, and full builds have yet to confirm it. {stop.advice}"

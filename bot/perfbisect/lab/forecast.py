@@ -46,8 +46,10 @@ def may_have_no_step(stage: Stage, launched: int) -> bool:
 
 def launches_left(stage: Stage, candidates: int, launched: int = 0) -> float:
     """Return how many more launches a bisect is likely to need. `launched` counts those of this stage."""
-    if stage.is_certain:
-        return 0 if stage.for_more else probes_needed(candidates) + _LAUNCHES_TO_CONFIRM
+    if stage.symptom_chance:
+        if_certain = 1 if stage.for_more else probes_needed(candidates) + _LAUNCHES_TO_CONFIRM
+        # The rarer it is, the more launches a sighting takes, and the more sightings are needed.
+        return if_certain * (2 - stage.symptom_chance) / stage.symptom_chance
     noise = _USUAL_NOISE if stage.noise is None else min(stage.noise, _MOST_NOISE)
     effort = 1 + _NOISE_COST * noise**2
     to_find = probes_needed(candidates) * _LAUNCHES_PER_PROBE + _LAUNCHES_TO_CONFIRM

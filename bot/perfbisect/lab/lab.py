@@ -10,6 +10,7 @@ from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Broken
 from perfbisect.git.trees import Patches
 from perfbisect.journal.journal import BuiltVariant, Experiment, Journal, Launch, StoredRound
+from perfbisect.lab.backtrace import backtrace_of
 from perfbisect.lab.guess import Guesser
 from perfbisect.lab.history import GitHistory
 from perfbisect.lab.observations import Observations, ending_of
@@ -17,6 +18,7 @@ from perfbisect.lab.recheck import EndNowFails, Recheck
 from perfbisect.lab.rounds import Launcher, Subject, shuffled
 from perfbisect.lab.runner import Runner
 from perfbisect.projects.commit_range import CommitRange
+from perfbisect.search.failures import Failure
 from perfbisect.search.outcome import EndFailed
 from perfbisect.search.records import Costs, Purpose, Records, Round, Shortcut, Stage, Trial, Variant
 from perfbisect.workloads.row_notes import RowNotes
@@ -146,6 +148,17 @@ class JournalLab:
             if keep(text):
                 self._journal.remember(self._experiment.id, name, text)
         return text
+
+    def backtrace(self, variant: Variant, failure: Failure) -> str:
+        """Return where a variant fails so, or nothing. A launch is made for it unless its log says."""
+
+        def launch_for_it() -> str:
+            build = self._subject(variant).build()
+            if isinstance(build, Broken):
+                return ""
+            return backtrace_of(self._runner, build, failure, self._launcher.timeout()) or ""
+
+        return failure.backtrace or self.remember(f"backtrace {variant}", launch_for_it)
 
     def asset(self, variant: Variant) -> str:
         """Return the name under which a variant's build was published."""

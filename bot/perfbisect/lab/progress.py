@@ -188,7 +188,9 @@ class TargetProgress:
     def _task_name(self, stage: Stage) -> str:
         if self._task is not Task.SEARCH:
             return f"{self._task} {self._task_detail}".rstrip()
-        name = "look for more" if stage.for_more else stage.purpose
+        name: str = stage.purpose
+        if stage.for_more:
+            name = "check that it lasts" if stage.symptom_chance else "look for more"
         return f"{name} (cheaper)" if self._is_on_cheaper_workload else name
 
     def _seconds_left(self) -> float | None:

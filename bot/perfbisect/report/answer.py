@@ -20,7 +20,7 @@ from perfbisect.report.phrases import (
     split_error,
     unconfirmed_gaps,
 )
-from perfbisect.report.symptoms import answer_without_commit, what_it_did
+from perfbisect.report.symptoms import answer_without_commit, in_its_words, what_it_did
 from perfbisect.result import (
     Change,
     Doubt,
@@ -225,14 +225,17 @@ def _steps_answer(result: Result, steps: Sequence[SharedStep], *, link_pull_requ
         clause = [identify_step(step, names, link_pull_requests=link)]
         if step[0].kind == "range" or upstream_steps(step):
             clause.append(",")
-        if step[0].symptom:
-            clause += [" ", what_it_did(step[0].symptom, result)]
+        symptom = step[0].symptom
+        if symptom:
+            clause += [" ", what_it_did(symptom, result)]
         else:
             clause += [" changed ", describe_changes(step, result)]
         if targets:
             clause += [" on ", literal(targets[0])]
         if len(targets) > 1:
             clause += [", also found on ", series(map(literal, targets[1:]), most=4)]
+        if symptom and symptom.kind != "output":
+            clause += [": ", in_its_words(symptom)]
         clauses.append(clause)
     lead = _steps_lead(result, [step.findings for step in steps])
     return [strong(f"{lead}:"), " ", series(clauses, "; ", _MAX_NAMED_STEPS), "."]

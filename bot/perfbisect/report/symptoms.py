@@ -40,12 +40,12 @@ _RANDOM_WEIGHTS = (
 )
 
 
-def what_it_did(symptom: Symptom, result: Result) -> TextLine:
+def what_it_did(symptom: Symptom, result: Result) -> str:
     """Return what a commit did, as the predicate of a sentence about it."""
     if symptom.kind == "output":
         return "changed the output"
     verb = "ended" if result.find == "fix" else "brought in"
-    return [f"{verb} {_NOUNS[symptom.kind]}: ", _summary(symptom)]
+    return f"{verb} {_NOUNS[symptom.kind]}"
 
 
 def answer_without_commit(result: Result, target: TargetResult) -> TextLine:
@@ -106,7 +106,7 @@ def advice_after_no_commit(result: Result, target: TargetResult) -> Iterator[Tex
     yield "Paste the very command that shows it after `--`, since most faults need particular flags."
 
 
-def _summary(symptom: Symptom) -> Fragment:
+def in_its_words(symptom: Symptom) -> Fragment:
     return Fragment(one_line(symptom.summary, _LONGEST_SUMMARY), code=True)
 
 

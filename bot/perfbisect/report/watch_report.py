@@ -22,7 +22,7 @@ from perfbisect.report.phrases import (
     sought_changes,
     split_error,
 )
-from perfbisect.report.symptoms import what_it_did
+from perfbisect.report.symptoms import in_its_words, what_it_did
 from perfbisect.result import Change, News, OpenSpan, Result, largest_first
 
 NEWS_TITLES = {
@@ -85,7 +85,8 @@ def _what_became_of_a_failure(news: News) -> TextLine:
     if news.kind == "fix":
         return [cause, " ends the failure that came with ", culprit, "."]
     assert findings[0].symptom
-    return [cause, " ", what_it_did(findings[0].symptom, result), "."]
+    symptom = findings[0].symptom
+    return [cause, " ", what_it_did(symptom, result), ": ", in_its_words(symptom), "."]
 
 
 def issue_title(news: News) -> str:

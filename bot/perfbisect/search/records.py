@@ -83,7 +83,7 @@ class Stage:
     metrics: tuple[str, ...] = ()
     for_more: bool = False  # A step is confirmed, and the rest of the line is being checked.
     noise: float | None = None  # That of a pair, divided by what the ends' gap has over min_effect.
-    is_certain: bool = False  # A symptom is sought, and no launch of an affected commit has lacked it.
+    symptom_chance: float = 0  # If a symptom is sought, the chance that an affected commit's launch shows it.
 
 
 class Rewrite(NamedTuple):

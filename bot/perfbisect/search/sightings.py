@@ -29,6 +29,9 @@ class Count(NamedTuple):
         return self.shown + self.absent
 
 
+NO_LAUNCHES = Count()
+
+
 def total(counts: Iterable[Count]) -> Count:
     counts = list(counts)
     return Count(sum(count.shown for count in counts), sum(count.absent for count in counts))

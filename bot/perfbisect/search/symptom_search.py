@@ -17,7 +17,7 @@ from perfbisect.search.outcome import EndFailed, Goal, Stop, StopKind, Verdict
 from perfbisect.search.outputs import Rounding
 from perfbisect.search.probes import around_broken
 from perfbisect.search.records import History, Lab, NoHistory, Purpose, Stage, Trial, Variant, Vector
-from perfbisect.search.sightings import Count, believe_cuts, log_e_value, total, usual_chance
+from perfbisect.search.sightings import NO_LAUNCHES, Count, believe_cuts, log_e_value, total, usual_chance
 from perfbisect.search.symptoms import LAUNCHES_TO_SKIP, Ends, Followed, has_symptom, open_ends
 
 _SURE = 0.9  # With this chance, a span gets a probe or a trial. A wrong one costs builds, and no blame.
@@ -65,7 +65,7 @@ def search_for_symptom(
     """Find the lasting step from `line[0]` to `line[-1]`. Raise `EndFailed` if an end cannot be used."""
     outcome = SymptomOutcome(remaining=(line[0], line[-1]))
     try:
-        lab.show(Stage("reproduce", line[0], line[-1], len(line) - 1, is_certain=True))
+        lab.show(Stage("reproduce", line[0], line[-1], len(line) - 1, symptom_chance=1))
         opening = open_ends(lab, *clean_and_affected(line[0], line[-1], goal), goal, rounding)
         outcome.ends = opening.ends
         outcome.followed = opening.followed
@@ -87,9 +87,14 @@ def clean_and_affected(before: Variant, after: Variant, goal: Goal) -> tuple[Var
     return (after, before) if goal.find == "fix" else (before, after)
 
 
-def confirm_pair(lab: Lab, followed: Followed, clean: Variant, affected: Variant, goal: Goal) -> bool:
-    """Return whether a trial shows that only the second of two variants has the symptom."""
-    search = _Search(lab, NoHistory(), replace(goal, find="failure"), followed, SymptomOutcome())
+def confirm_pair(
+    lab: Lab, followed: Followed, clean: Variant, affected: Variant, goal: Goal, earlier: Count = NO_LAUNCHES
+) -> bool:
+    """Return whether a trial shows that only the second of two variants has the symptom.
+
+    `earlier` counts the launches of affected variants in another experiment.
+    """
+    search = _Search(lab, NoHistory(), replace(goal, find="failure"), followed, SymptomOutcome(), earlier)
     try:
         return bool(search.step_in([clean, affected]))
     except (EndFailed, _Gone):
@@ -104,7 +109,13 @@ class _Search:
     """Follows one symptom. It writes into `outcome` as it goes, so a spent budget loses nothing."""
 
     def __init__(
-        self, lab: Lab, history: History, goal: Goal, followed: Followed, outcome: SymptomOutcome
+        self,
+        lab: Lab,
+        history: History,
+        goal: Goal,
+        followed: Followed,
+        outcome: SymptomOutcome,
+        earlier: Count = NO_LAUNCHES,
     ) -> None:
         self._lab = lab
         self._records = lab.records()
@@ -112,6 +123,7 @@ class _Search:
         self._goal = goal
         self._followed = followed
         self._outcome = outcome
+        self._earlier = earlier
         self._rounds_without_a_sighting = 0
 
     def find_lasting_step(self, line: Sequence[Variant]) -> None:
@@ -305,8 +317,7 @@ class _Search:
 
     def _known(self, leaving_out: Sequence[Variant] = ()) -> Count:
         """Return the launches of the variants that have shown the symptom."""
-        counts = [self._count(variant) for variant in self._records.programs if variant not in leaving_out]
-        return total(count for count in counts if count.shown)
+        return total([self._earlier, self._followed.count_affected(self._records, leaving_out)])
 
     def _is_unusable(self, variant: Variant) -> bool:
         return self._followed.is_unusable(self._records, variant)
@@ -317,9 +328,9 @@ class _Search:
         return is_built and len(self._records.endings[variant]) < LAUNCHES_TO_SKIP
 
     def _show(self, purpose: Purpose, span: Sequence[Variant], *, for_more: bool = False) -> None:
-        is_certain = not self._known().absent
+        chance = usual_chance(self._known())
         self._lab.show(
-            Stage(purpose, span[0], span[-1], len(span) - 1, for_more=for_more, is_certain=is_certain)
+            Stage(purpose, span[0], span[-1], len(span) - 1, for_more=for_more, symptom_chance=chance)
         )
 
 

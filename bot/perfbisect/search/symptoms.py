@@ -1,7 +1,7 @@
 """Learns from two ends which symptom to follow, and tells whether any other variant has it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from statistics import median
@@ -10,7 +10,7 @@ from perfbisect.search.failures import Failure
 from perfbisect.search.outcome import EndFailed, Goal
 from perfbisect.search.outputs import OutputGap, Rounding, gap_between
 from perfbisect.search.records import Ending, Lab, Purpose, Records, Variant
-from perfbisect.search.sightings import Count, chance_of_missing
+from perfbisect.search.sightings import Count, chance_of_missing, total
 
 LAUNCHES_FOR_A_FAILURE = 30  # So many show one that comes in a tenth of the launches, 19 times in 20.
 LAUNCHES_FOR_AN_OUTPUT = 6
@@ -47,6 +47,11 @@ class Followed:
     def count(self, endings: Iterable[Ending]) -> Count:
         signs = Counter(map(self.is_in, endings))
         return Count(shown=signs[True], absent=signs[False])
+
+    def count_affected(self, records: Records, leaving_out: Container[Variant] = ()) -> Count:
+        """Count the launches of the variants that have shown the symptom."""
+        counts = [self.count(records.endings[each]) for each in records.programs if each not in leaving_out]
+        return total(count for count in counts if count.shown)
 
     def usual_share(self, endings: Iterable[Ending], *, shown: bool) -> float:
         """Return the median share of the launches that show it, or of those that do not."""
