@@ -157,6 +157,12 @@ class WorkloadOptions:
     metric: str | None = _option(
         _WHAT_COMMENTS_CHOOSE, "only this one: tg128, load_time, peak_ram, peak_vram", "NAME"
     )
+    rounding: float | None = _option(
+        _WHAT_COMMENTS_CHOOSE - {"compare", "watch"},
+        "outputs that differ by this part or less are alike; default: measured for each check",
+        "0.01",
+        _number_between(float, 0, 0.9),
+    )
     # These words follow `--`.
     args: tuple[str, ...] = ()
     # The next two belong here, since a run may launch both releases and builds, each with its own workload.

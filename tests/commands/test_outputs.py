@@ -75,12 +75,20 @@ def test_the_rest_of_a_gap_is_told(cli, toy):
     assert "comes before it" in finding["notes"][0]
 
 
-@pytest.mark.parametrize(("last", "said"), [("2.5000000", "the same output"), ("2.5000001", "as rounding")])
+@pytest.mark.parametrize(
+    ("last", "said"), [("2.5000000", "the same output"), ("2.5000001", "harmless rounding")]
+)
 def test_ends_that_agree_are_not_searched(cli, toy, last, said):
     history(toy, *printing("2.5000000", "2.5000000", last))
     ran = find(cli, toy)
     assert (ran.status, ran.target["verdict"]) == (1, "not_reproduced") and said in ran.target["instead"]
     assert 1 not in toy.noted("built")
+
+
+def test_a_gap_within_rounding_is_searched_on_request(cli, toy):
+    commits = history(toy, *printing("2.5000000", "2.5000000", "2.5000001", "2.5000001"))
+    assert "--rounding 0" in find(cli, toy).target["instead"]
+    assert find(cli, toy, "--rounding", "0").blamed == [[commits[2]]]
 
 
 def test_with_one_version_and_explain(cli, toy):

@@ -31,9 +31,10 @@ _USAGE = """perfbisect GOOD BAD [options] [-- WORKLOAD ARGS]
        perfbisect BAD [options] [-- WORKLOAD ARGS]
        perfbisect --from FILE_OR_ISSUE [options]
        perfbisect COMMAND ..."""
-_ABOUT = f"""Find the commit that made {", ".join(BUILT_IN_TITLES)} or any benchmark slower.
-With one version, it looks back for a good one. WORKLOAD ARGS may be a whole
-pasted command. The same command again resumes.
+_ABOUT = f"""Find the commit that made {", ".join(BUILT_IN_TITLES)} or any benchmark slower,
+or with --find the one that made it fail or compute something else. With one
+version, it looks back for a good one. WORKLOAD ARGS may be a whole pasted
+command. The same command again resumes.
 
 commands:
   run GOOD BAD    the same, for scripts and for refs named like a command

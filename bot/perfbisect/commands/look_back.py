@@ -188,7 +188,7 @@ class _SymptomGoodFinder(GoodFinder):
         lab = self._first_looks
         bad = self._commits.bad
         try:
-            opening = open_ends(lab, older.commit, bad, self._goal, self._runner.workload.rounding)
+            opening = open_ends(lab, older.commit, bad, self._goal, self._runner.workload.allowed_rounding)
         except EndFailed as failure:
             if failure.variant == bad:
                 raise self._bad_failed(lab) from failure

@@ -20,7 +20,7 @@ from perfbisect.quantities import plural
 from perfbisect.result import Change, Finding, Probe, Sightings, Span, Symptom, TargetResult
 from perfbisect.search.failures import Failure
 from perfbisect.search.outcome import Goal
-from perfbisect.search.outputs import OutputGap
+from perfbisect.search.outputs import OutputGap, Rounding, gap_between
 from perfbisect.search.records import Ending, Variant
 from perfbisect.search.sightings import Count
 from perfbisect.search.symptom_search import SymptomOutcome, SymptomStep, clean_and_affected
@@ -259,9 +259,7 @@ def what_the_ends_do(
     if goal.find == "output":
         if ends is Ends.BOTH:
             return f"The output of {one} changes from launch to launch, and is at times that of {other}."
-        if len({*endings[clean], *endings[affected]}) == 1:
-            return f"{one} and {other} give the same output."
-        return f"The outputs of {one} and {other} differ only as rounding does, or as two launches do."
+        return _how_outputs_agree(endings[clean], endings[affected], f"{one} and {other}")
     if ends is Ends.BOTH:
         if goal.find == "fix":
             return f"It is not fixed: {one} still fails as {other} does."
@@ -278,6 +276,20 @@ def what_the_ends_do(
     return (
         f"{other} did not fail in {plural(count, 'launch')}. "
         f"A failure that comes in over {math.ceil(100 * rarest)}% of them would very likely have shown."
+    )
+
+
+def _how_outputs_agree(firsts: Sequence[Ending], seconds: Sequence[Ending], names: str) -> str:
+    goods = [ending for ending in firsts if isinstance(ending, str)]
+    bads = [ending for ending in seconds if isinstance(ending, str)]
+    if len({*goods, *bads}) == 1:
+        return f"{names} give the same output."
+    gap = gap_between(goods, bads[0], Rounding(0, 0))
+    if not gap or len(set(bads)) > 1:
+        return f"The outputs of {names} change from launch to launch, and show no lasting difference."
+    return (
+        f"The outputs of {names} differ by {100 * gap.size:.2g}%, which harmless rounding can do. "
+        "To find the commit all the same, add `--rounding 0`."
     )
 
 

@@ -92,7 +92,7 @@ def _search(run: Run, runner: Runner, commits: CommitRange, goal: Goal, topic: o
     folder = run.folder / runner.progress.name
     runner.progress.time_launches_anew()
     try:
-        outcome = search_for_symptom(lab, lab.history, commits.line, goal, runner.workload.rounding)
+        outcome = search_for_symptom(lab, lab.history, commits.line, goal, runner.workload.allowed_rounding)
     except EndFailed as failure:
         role = "GOOD" if failure.variant == commits.good else "BAD"
         raise end_failed(lab.seen, failure.variant, role, folder) from failure

@@ -62,6 +62,7 @@ class OutputGap:
     good: str
     bad: str
     sizes: Mapping[_Place, float]
+    size: float = 1  # This is on the scale of `Rounding`.
 
     def share_in(self, output: str) -> float | None:
         """Return the part of the gap that an output has, or None if its verdict is that of neither end."""
@@ -114,10 +115,10 @@ def gap_between(goods: Sequence[str], bad: str, rounding: Rounding) -> OutputGap
     widest = max(decimals.values(), default=0)
     word_count = sum(not word.is_decimal for word in _words_of(good))
     if len(words) > rounding.words * word_count and widest <= max(_CLEAR_GAP, rounding.numbers):
-        return OutputGap(good, bad, words)
+        return OutputGap(good, bad, words, min(len(words) / max(word_count, 1), 1))
     if widest > rounding.numbers:
         wide = {place: size for place, size in decimals.items() if size >= _OF_THE_WIDEST * widest}
-        return OutputGap(good, bad, wide)
+        return OutputGap(good, bad, wide, widest)
     return None
 
 

@@ -175,6 +175,12 @@ class Workload(ABC):
         """Return by how much harmless rounding may change this check's output."""
         return Rounding()
 
+    @property
+    def allowed_rounding(self) -> Rounding:
+        """Return by how much two outputs may differ and be alike: the check's own figure, or --rounding."""
+        asked = self.options.rounding
+        return self.rounding if asked is None else Rounding(asked, min(asked, self.rounding.words))
+
     def agreement(self, output: str) -> str | None:
         """Return what to say if two commits share this output, for a check that gives only a verdict."""
         return None

@@ -283,7 +283,9 @@ def _compare_outputs(
         summary = f"The output differs: the {first} gives one, and the {second} fails ({failure.reason})."
         return Check(status="no", summary=summary)
 
-    rounding = workload.rounding._replace(numbers=max(workload.rounding.numbers, _LEAST_TOLERANCE))
+    rounding = workload.allowed_rounding._replace(
+        numbers=max(workload.allowed_rounding.numbers, _LEAST_TOLERANCE)
+    )
     gap = gap_between([before], after, rounding)
     if not gap:
         agreement = workload.agreement(before) or f"compute the same output, within {rounding.numbers:.1%}"

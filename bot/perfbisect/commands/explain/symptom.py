@@ -63,7 +63,7 @@ class SymptomQuestions:
     def _followed(self) -> Followed:
         sides = clean_and_affected(self._culprit.parent, self._culprit.sha, self._goal)
         try:
-            opening = open_ends(self.lab, *sides, self._goal, self._culprit.runner.workload.rounding)
+            opening = open_ends(self.lab, *sides, self._goal, self._culprit.runner.workload.allowed_rounding)
         except EndFailed as failure:
             raise SideFailed(why_skipped(self.lab, failure.variant, self._goal)) from failure
         if not opening.followed or opening.ends is not Ends.DIFFER:
