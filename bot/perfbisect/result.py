@@ -2,16 +2,13 @@
 
 import math
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from itertools import pairwise
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from perfbisect.events import Speed
-from perfbisect.options import SYNTAX
 from perfbisect.projects.names import OPS
 from perfbisect.sought import SYMPTOMS, Find, SymptomKind
 
@@ -580,27 +577,6 @@ class Result(ResultModel):
         """Return the build number or tag of a commit, or else its short hash."""
         commit = self.commits.get(sha)
         return commit.label if commit and commit.label else sha[:9]
-
-    def command_options(self) -> tuple[list[tuple[str, str]], list[str]]:
-        """Return the options of `command`, each with its value, and the workload's arguments.
-
-        A switch has an empty value. A result from elsewhere may hold any text, which then gives nothing.
-        """
-        try:
-            words = shlex.split(self.command)
-        except ValueError:
-            return [], []
-        end = words.index("--") if "--" in words else len(words)
-        options = []
-        for word, following in pairwise([*words[:end], ""]):
-            flag, equals, attached = word.partition("=")
-            if flag not in SYNTAX:
-                continue
-            if not SYNTAX[flag].value:
-                options.append((flag, ""))
-            else:
-                options.append((flag, attached if equals else following))
-        return options, words[end + 1 :]
 
     def with_farthest_good(self) -> "Result":
         """Return the result with the oldest commit that any target looked back to as its GOOD."""

@@ -43,7 +43,7 @@ def test_a_fault_that_needs_a_flag_and_one_token_is_told_from_rounding(repo, fin
     faulty = 'GIVEN("-fa") && GIVEN("-b 1") ? 0.0 / 0.0 : 7.52'
     culprit = repo.commit("Break", llama.speed(1000, 100, perplexity=faulty))
     assert find(good, "-fa", "0,1").blamed == [[culprit]]
-    assert "as rounding" in find(good).target["instead"]
+    assert "harmless rounding" in find(good).target["instead"]
 
 
 @pytest.mark.parametrize(
@@ -102,4 +102,4 @@ def test_koboldcpps_tokens_name_a_fault_and_not_a_near_tie(repo, find):
     culprit = repo.commit("Break", replying("[tokens[-count], *['GGG'] * (count - 1)]"))
     assert find(good).blamed == [[culprit]]
     repo.git("reset", "--hard", tie)
-    assert "as rounding" in find(good).target["instead"]
+    assert "harmless rounding" in find(good).target["instead"]

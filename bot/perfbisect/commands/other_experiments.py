@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from perfbisect.commands.command_words import command_options
 from perfbisect.events import Suggestion
 from perfbisect.models.generated import CONVERSATION_FAMILIES
 from perfbisect.projects.names import facts_of
@@ -84,5 +85,5 @@ def _other_workloads(result: Result, target: TargetResult) -> Iterator[Suggestio
 
 
 def _options_in_use(result: Result) -> dict[str, str]:
-    options, _ = result.command_options()
+    options, _ = command_options(result)
     return dict(options)

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from perfbisect.builds.published import PublishedBuild
 from perfbisect.commands.cheaper.search import search_line
+from perfbisect.commands.command_words import command_line
 from perfbisect.commands.explain.culprit import Culprit, cost_of, culprits_of
 from perfbisect.commands.preflight import check_benchmark
-from perfbisect.commands.results import command_line
 from perfbisect.commands.run import Run
 from perfbisect.commands.verdict import end_failed, verdict_of
 from perfbisect.errors import BadInput, OutOfBudget, PerfbisectError
@@ -84,6 +84,9 @@ class ReleaseEnds:
             notices.append(self._stands_in(good, commits.good))
         if bad != commits.bad:
             notices.append(self._stands_in(bad, commits.bad))
+            if self._lab.seen.failed_launches[commits.bad]:
+                command = self._run.command_to_find("failure", commits)
+                notices.append(f"To find the commit from which it fails, run `{command}`.")
         return good, bad, notices
 
     def _release_for_good(self, bad: str) -> str:

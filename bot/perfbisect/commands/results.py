@@ -3,17 +3,14 @@
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 
+from perfbisect.commands.command_words import command_line
 from perfbisect.git.naming import describe
-from perfbisect.git.working_tree import is_snapshot
 from perfbisect.journal.journal import Journal
 from perfbisect.lab.runner import Runner
-from perfbisect.machine.facts import HIDDEN, describe_machine, publishable
-from perfbisect.models.choice import HUB, TWIN, with_lowercase_prefix
+from perfbisect.machine.facts import describe_machine
 from perfbisect.models.storage import ModelFile
-from perfbisect.options import SYNTAX, Options, field_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.projects.project import Project
 from perfbisect.request import Request
@@ -27,8 +24,7 @@ from perfbisect.result import (
     TargetResult,
     with_upstream,
 )
-from perfbisect.system.secrets import STARS, hide_within, shown_command
-from perfbisect.workloads.workload import Workload
+from perfbisect.system.secrets import hide_within
 
 _MOST_COMMITS_WITH_RETRIES = 12
 _DISTURBED = {
@@ -204,69 +200,3 @@ def _commits_of_finding(finding: Finding) -> Iterator[str]:
         yield finding.explanation.tip.commit
     if finding.first_landing:
         yield finding.first_landing
-
-
-def command_line(kind: str, request: Request, commits: CommitRange, benchmark: Workload) -> str:
-    """Return the command that repeats a run, without this machine's paths or the user's secrets."""
-    if request.words[:1] == ("demo",):
-        return "perfbisect demo"
-    words = [
-        "perfbisect",
-        *_verb_and_versions(kind, request, commits),
-        *_option_words(request.options, commits),
-    ]
-    args = []
-    for name, value in request.options.variables:
-        shown = STARS if publishable(name, value) == HIDDEN else value
-        args.append(f"{name}={shown}")
-    args += replace(benchmark, options=request.options).shown_args()
-    if args:
-        words += ["--", *args]
-    return shown_command(words)
-
-
-def _verb_and_versions(kind: str, request: Request, commits: CommitRange) -> list[str]:
-    good = commits.good[:12]
-    bad = commits.bad[:12]
-    if kind == "check":
-        if good == bad or is_snapshot(commits.repository, commits.bad):
-            return ["check", "--base", good]  # It is the working tree that is checked.
-        return ["check", bad, "--base", good]
-    versions = [bad] if request.looks_back or good == bad else [good, bad]
-    return ["compare", *versions] if kind == "compare" else versions
-
-
-def _option_words(options: Options, commits: CommitRange) -> list[str]:
-    """Return the options that a reproduction needs, where they are not at their defaults."""
-    repository = commits.repository
-    public = {
-        "--repo": repository.name if options.repo and repository.clone.url else None,
-        "--model": _without_folder(options.model) if options.model else options.model,
-        "--devices": ",".join(map(str, options.devices)) if options.devices else (),
-    }
-    defaults = Options()
-    words = []
-    for flag, syntax in SYNTAX.items():
-        value = public.get(flag, getattr(options, field_name(flag)))
-        if "reproduction" not in syntax.uses or value == getattr(defaults, field_name(flag)):
-            continue
-        values = value if isinstance(value, tuple) else (value,)
-        for each in values:
-            words += _flag_words(flag, each)
-    return words
-
-
-def _flag_words(flag: str, value: object) -> list[str]:
-    if value is True:
-        return [flag]
-    text = value.name if isinstance(value, Path) else str(value)
-    if flag == "--cmake":
-        return [f"{flag}={text}"]  # It is attached, since a CMake option may start with a hyphen.
-    return [flag, text]
-
-
-def _without_folder(model: str) -> str:
-    model = with_lowercase_prefix(model)
-    if model.startswith(TWIN):
-        return TWIN + _without_folder(model.removeprefix(TWIN))
-    return model if model.startswith(HUB) else Path(model).name

@@ -9,8 +9,9 @@ from typing import Any
 from perfbisect.builds.builder import Builder
 from perfbisect.builds.source import Build
 from perfbisect.builds.store import Store
+from perfbisect.commands.command_words import command_line
 from perfbisect.commands.preflight import Checked, checked_benchmarks, open_request
-from perfbisect.commands.results import ResultMaker, command_line
+from perfbisect.commands.results import ResultMaker
 from perfbisect.digest import digest
 from perfbisect.errors import BadInput, Outdated, OutOfBudget, PerfbisectError
 from perfbisect.events import Listener, Notice, Started

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from perfbisect.commands.command_words import command_options
 from perfbisect.commands.other_experiments import bare_bisect, other_experiments
 from perfbisect.events import SmallGap, Suggestion
 from perfbisect.options import SYNTAX
@@ -293,7 +294,7 @@ def _command_for_the_reporter(result: Result) -> Listing:
         words.append(names.brief(result.good))
     words += [names.brief(result.bad), "--releases", "--project", result.project]
 
-    options, workload_args = result.command_options()
+    options, workload_args = command_options(result)
     for flag, value in options:
         if flag in _PORTABLE_OPTIONS:
             words.append(flag)

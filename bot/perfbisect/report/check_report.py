@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from perfbisect.commands.command_words import command_options
 from perfbisect.quantities import plural
 from perfbisect.report.advice import advice_on_doubts
 from perfbisect.report.document import (
@@ -134,7 +135,7 @@ def _has_other_output(target: TargetResult) -> bool:
 
 
 def _has_swept(result: Result) -> bool:
-    options, _ = result.command_options()
+    options, _ = command_options(result)
     return "--sweep" in dict(options)
 
 

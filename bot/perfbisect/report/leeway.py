@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from perfbisect.commands.command_words import command_options
 from perfbisect.report.document import TextLine, literal, series
 from perfbisect.report.phrases import figure, unit_of
 from perfbisect.result import Change, Result, TargetResult, with_upstream
@@ -31,7 +32,7 @@ def leeway_notice(result: Result) -> Iterator[TextLine]:
 
 
 def _is_own_chat(result: Result) -> bool:
-    options = dict(result.command_options()[0])
+    options = dict(command_options(result)[0])
     return options.get("--workload") == "chat" and "--replay" not in options
 
 
