@@ -1,5 +1,6 @@
 """What a bisect can look for."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 Find = Literal["slower", "faster", "failure", "output", "fix"]
@@ -7,3 +8,8 @@ Find = Literal["slower", "faster", "failure", "output", "fix"]
 SYMPTOMS: tuple[Find, ...] = ("failure", "output", "fix")
 OPPOSITE: dict[Find, Find] = {"slower": "faster", "faster": "slower"}
 SymptomKind = Literal["assertion", "signal", "out_of_memory", "hang", "error", "output"]
+
+
+def with_implied_end(versions: Sequence[str], find: str | None) -> Sequence[str]:
+    """Return the versions with the newest commit after a lone one whose fix is sought."""
+    return [*versions, "latest"] if len(versions) == 1 and find == "fix" else versions

@@ -20,6 +20,7 @@ from perfbisect.cli.console import flush_streams, prepare_streams, report_failur
 from perfbisect.errors import BadInput
 from perfbisect.options import SYNTAX, Options, Syntax, field_name, plain_choice
 from perfbisect.projects.names import BUILT_IN_TITLES
+from perfbisect.sought import with_implied_end
 from perfbisect.system.processes import interruptible
 from perfbisect.system.secrets import forget_secrets, note_secrets, shown_command
 
@@ -328,10 +329,8 @@ def _versions(invocation: Invocation) -> tuple[str, ...]:
 
     if len(invocation.operands) != 1:
         return invocation.operands
-    ends = split_range(invocation.operand)
-    if not ends and invocation.options.find == "fix":
-        return invocation.operand, "latest"  # The fix of a failure comes after it.
-    return ends or invocation.operands
+    versions = split_range(invocation.operand) or invocation.operands
+    return tuple(with_implied_end(versions, invocation.options.find))
 
 
 def _looks_back(invocation: Invocation) -> bool:

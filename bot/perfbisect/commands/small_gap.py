@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from perfbisect.commands.command_words import command_line, model_record
+from perfbisect.commands.command_words import command_line
 from perfbisect.commands.other_experiments import other_experiments
+from perfbisect.commands.results import model_record
 from perfbisect.commands.run import Run
 from perfbisect.events import SmallGap
 from perfbisect.git.naming import describe

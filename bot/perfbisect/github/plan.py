@@ -45,7 +45,7 @@ from perfbisect.projects.commit_range import CommitRange
 from perfbisect.quantities import format_duration, parse_duration
 from perfbisect.request import Request
 from perfbisect.result import Result, TargetResult
-from perfbisect.sought import SYMPTOMS, Find
+from perfbisect.sought import SYMPTOMS, Find, with_implied_end
 from perfbisect.system.secrets import shown_command
 
 # A job needs this time for the checkout, the installation and the upload, and to wind down after its budget.
@@ -189,9 +189,7 @@ def make_job_plan(command: Command, trigger: Trigger, config: Config, api: GitHu
     else:
         pull = named_pull_request(command, trigger, config, api)
 
-    versions = command.ends
-    if len(versions) == 1 and options.get("--find") == "fix":
-        versions = [versions[0], "latest"]  # The fix of a failure comes after it.
+    versions = list(with_implied_end(command.ends, options.get("--find")))
     pull_head = pull.head if pull else None
     if pull_head:
         # Opening the history fetches the head, so that every verb can resolve it.
