@@ -1,5 +1,6 @@
 """The ways in which work can fail, told apart by who has to act."""
 
+from collections.abc import Set
 from enum import StrEnum
 
 
@@ -49,10 +50,10 @@ class CannotStart(MachineFailure):
 
 
 class EndBroken(PerfbisectError):
-    """GOOD or BAD does not build or run. It fails `alone` if no other commit was seen to fail."""
+    """GOOD or BAD does not build or run. `failed` has all the variants that were seen not to."""
 
     def __init__(
-        self, fault: str, log: str | None, tail: str, commit: str, *, was_built: bool, alone: bool
+        self, fault: str, log: str | None, tail: str, commit: str, *, was_built: bool, failed: Set[str]
     ) -> None:
         fix = "Fix that, or choose another version."
         if log:
@@ -61,7 +62,7 @@ class EndBroken(PerfbisectError):
         self.log = log
         self.commit = commit
         self.was_built = was_built
-        self.alone = alone
+        self.failed = failed
 
     @property
     def in_brief(self) -> str:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import llama_standin as llama
-from tests.support.messages import flat, one_gives
+from tests.support.messages import flat
 
 ASSERTION = 'sys.exit("ggml.c:{}: GGML_ASSERT(rows > 0) failed")'
 
@@ -33,10 +33,11 @@ def test_one_version_looks_back_through_the_releases(history, run):
 
 
 @pytest.mark.usefixtures("no_compiler")
-def test_a_search_for_speed_whose_release_of_bad_fails_gives_the_command(history, run):
-    publish(history, {14, 17, 20})
-    ran = run("b1", "b20")
-    assert one_gives(ran.target["notices"], ("--releases", "--find failure"))
+@pytest.mark.parametrize("failing", [{20}, {14, 17, 20}], ids=["another stands in", "none near it runs"])
+def test_a_search_for_speed_whose_release_of_bad_fails_gives_the_command(history, run, cli, failing):
+    publish(history, failing)
+    run("b1", "b20")
+    assert "--releases --find failure" in flat(cli("report", "last").out)
 
 
 @pytest.mark.usefixtures("cxx_and_make")

@@ -102,7 +102,7 @@ class _TargetBisect:
     def _command_for_failure(self, broken: EndBroken) -> str | None:
         """Return the command that bisects the failure of one end, if the other is not known to fail."""
         commits = self._run.commits
-        if not (broken.was_built and broken.alone):
+        if not broken.was_built or broken.failed >= {self._commits.good, self._commits.bad}:
             return None
         if self._run.request.looks_back:
             return self._run.command_to_find("failure", commits.along([commits.bad]))

@@ -450,7 +450,7 @@ def end_failed(seen: Observations, variant: Variant, role: str, folder: Path) ->
             log_tail(failure.log),
             variant,
             was_built=bool(seen.failed_launches[variant]),
-            alone=len(seen.failures) == 1,
+            failed=set(seen.failures),
         )
     own = set(seen.costs.get(variant, ()))
     lacked = set().union(*seen.costs.values()) - own
