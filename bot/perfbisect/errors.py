@@ -55,10 +55,8 @@ class EndBroken(PerfbisectError):
     def __init__(
         self, fault: str, log: str | None, tail: str, commit: str, *, was_built: bool, failed: Set[str]
     ) -> None:
-        fix = "Fix that, or choose another version."
-        if log:
-            fix += f" The log, {log}, ends:\n{tail}"
-        super().__init__(f"{fault}.", fix)
+        self.evidence = f"The log, {log}, ends:\n{tail}" if log else ""
+        super().__init__(f"{fault}.", f"Fix that, or choose another version. {self.evidence}".rstrip())
         self.log = log
         self.commit = commit
         self.was_built = was_built

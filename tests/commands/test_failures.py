@@ -53,7 +53,7 @@ def test_the_report_gives_the_error_and_a_log_that_git_replays(cli, toy, tmp_pat
     text = flat(ran.out)
     assert f"Culprit: {commits[2][:9]}" in text and "brought in an assertion" in text
     assert "pool.c:12: GGML_ASSERT(size > 0) failed" in text and "t/s" not in text
-    assert "Confirmed" in ran.err
+    assert "Confirmed" in ran.err and "GGML_ASSERT(size > 0)" in flat(cli("runs").out)
     [finding] = json.loads((tmp_path / "out/result.json").read_text())["targets"][0]["findings"]
     assert "GGML_ASSERT" in (tmp_path / "out" / finding["symptom"]["log"]).read_text()
     replay = ["git", "bisect", "replay", tmp_path / "out" / finding["bisect_log"]]
@@ -105,6 +105,23 @@ def test_a_failure_that_was_fixed_and_came_back_is_blamed_on_its_return(cli, toy
     ran = find(cli, toy)
     assert ran.blamed == [[toy.commits[14]]]
     assert any("undone" in notice for notice in ran.target["notices"])
+
+
+def test_a_fix_in_another_file_is_seen_although_the_revert_conflicts(cli, toy):
+    script = f"[ $(cat out/a.sh) -gt $(cat out/b.sh) ] && {{ {assertion(3)}; }}\necho speed: 100\n"
+    changes = {3: {"a.sh": "2"}, 13: {"b.sh": "2"}, 17: {"a.sh": "3"}}
+    toy.add(100, files={"bench.sh": script, "a.sh": "1", "b.sh": "1"})
+    for place in range(1, 20):
+        toy.commits.append(toy.repo.commit("Change", {"notes.sh": f"{place}", **changes.get(place, {})}))
+    assert find(cli, toy).blamed == [[toy.commits[17]]]
+
+
+def test_a_message_with_a_random_word_is_followed_by_its_other_words(cli, toy):
+    word = "$(tr -dc g-z < /dev/urandom | head -c 9)"
+    fails = f'echo "error: session {word} lost" >&2; exit 1'
+    other = "echo 'error: config file missing' >&2; exit 1"
+    commits = history(toy, RUNS, other, other, other, RUNS, fails, fails)
+    assert find(cli, toy).blamed == [[commits[5]]]
 
 
 def test_a_hang_is_a_failure(cli, toy):

@@ -28,8 +28,16 @@ def find(cli, toy, *more):
         (["6.2", "6.21", "3100.5", "3100.5", "3100.5", "912000.0"], 2),
         (["6.2", "6.3", "6.3", "nan", "-nan"], 3),
         (["6", "6.00001", "6.00001", "5.2", "5.2"], 3),
+        (["1.1e-16", "4.4e-16", "4.4e-16", "0.37", "0.37"], 3),
     ],
-    ids=["rounding on the way", "a tiny gap", "garbage that changes", "not a number", "a whole number"],
+    ids=[
+        "rounding on the way",
+        "a tiny gap",
+        "garbage that changes",
+        "not a number",
+        "a whole number",
+        "near zero",
+    ],
 )
 def test_the_tolerance_comes_from_the_gap_between_the_ends(cli, toy, figures, culprit):
     commits = history(toy, *printing(*(f"perplexity {figure}" for figure in figures)))
@@ -45,6 +53,34 @@ def test_a_new_label_a_banner_and_a_time_are_not_blamed(cli, toy):
     lines += ["version 2\nthe total is 2.5", "version 2\nthe total is 2.9", "version 3\nthe total is 2.9"]
     commits = history(toy, *(f"{check}; {clock}" for check in printing(*lines)))
     assert find(cli, toy).blamed == [[commits[4]]]
+
+
+@pytest.mark.parametrize(
+    ("first", "harmless", "wrong"),
+    [
+        ("residual 0.0\nanswer 3.14", "residual 2.2e-16\nanswer 3.14", "residual 2.2e-16\nanswer 3.9"),
+        ("version 1.2\nsum 1.2345", "version 1.3\nsum 1.2345", "version 1.3\nsum 1.2545"),
+        ("took 0.01 s\nsum 42", "took 0.02 s\nsum 42", "took 0.02 s\nsum 43"),
+    ],
+    ids=["a residual", "a version", "a time"],
+)
+def test_a_larger_change_in_what_is_no_result_is_not_followed(cli, toy, first, harmless, wrong):
+    commits = history(toy, *printing(first, harmless, harmless, wrong, wrong))
+    assert find(cli, toy).blamed == [[commits[3]]]
+
+
+def test_a_second_line_that_differs_is_told(cli, toy):
+    commits = history(toy, *printing("a 1.0\nb 2.0", "a 9.0\nb 2.0", "a 9.0\nb 2.1"))
+    [finding] = find(cli, toy).target["findings"]
+    assert finding["commits"] == [commits[1]] and "b 2.1" in finding["notes"][0]
+
+
+def test_lines_in_any_order_are_compared_in_one(cli, toy):
+    flip = toy.folder / "flip"
+    reorder = f"if rm {flip} 2>/dev/null; then sort; else touch {flip}; sort -r; fi"
+    texts = ["a 1.5\nb 2.5\nc 3.5"] * 2 + ["a 1.5\nb 9.5\nc 3.5"] * 2
+    commits = history(toy, *(f"{check} | {reorder}" for check in printing(*texts)))
+    assert find(cli, toy).blamed == [[commits[2]]]
 
 
 def test_a_checksum_is_compared_as_text(cli, toy):

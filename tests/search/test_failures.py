@@ -1,6 +1,7 @@
 """Failures are equal across launches, commits and eras, and unequal across causes."""
 
 import time
+from itertools import combinations
 
 import pytest
 
@@ -97,7 +98,7 @@ SAME = [
         ("llama-bench crashed (access violation)", ""),
     ),
     ("signal", (status(136), ""), ("it was ended by a signal (Floating point exception)", "")),
-    ("signal", (ABORT, "loading\n"), (status(134), "warning: bad cache\nAborted\n")),
+    ("signal", (ABORT, ""), (status(134), "warning: bad cache\nAborted\n")),
     (
         "signal",
         (ABORT, "fatal: A at 0x7ffe12 after 3.2 s\n"),
@@ -164,11 +165,34 @@ SAME = [
         (status(1), "read_header: bad magic in /tmp/tmpab12cd/x.bin (pid 44, build 1a2b3c4d)\n"),
         (
             status(1),
-            "failed to allocate a cache\n2026-01-02 10:00:01 parse: bad magic in /b/y (pid 7, build 99ffee0)",
+            "failed to allocate a cache\n10:00:01 parse: bad magic in /b/x.bin (pid 7, build 99ffee0)",
         ),
     ),
-    ("error", (status(1), "error: the checksum is wrong\n")),
-    ("error", (status(1), "step 1\n"), (status(1), "a new line\n0 errors\n")),
+    (
+        "error",
+        (status(1), "error: the checksum is wrong\n"),
+        (status(1), "error: the checksum is wrong\nerror: cleanup failed\n"),
+    ),
+    ("error", (status(1), "step 1\n"), (status(1), "a new line\nstep 7\n0 errors\n")),
+    ("error", (status(1), "")),
+    ("error", (status(1), "matrix is singular\n"), (status(1), "loading\nmatrix is singular\nFAILED\n")),
+    ("error", (status(1), "config not readable\nFAILED\n")),
+    ("signal", (ABORT, "config not readable\n")),
+    ("error", (status(1), "FAIL: test_parse\n1 failed, 9 passed\n")),
+    ("error", (status(1), "FAIL: test_solve\n1 failed, 9 passed\n")),
+    ("error", (status(1), "error: cannot open /a/config.yml\n")),
+    ("error", (status(1), "error: cannot open /a/weights.bin\n")),
+    (
+        "assertion",
+        (status(1), python("self.assertEqual(parse(a), 2)", "AssertionError: 1 != 2")),
+        (status(1), python("self.assertEqual(parse(a), 2)", "AssertionError: 3 != 2", line=9)),
+    ),
+    ("assertion", (status(1), python("self.assertEqual(solve(a), 7)", "AssertionError: 5 != 7"))),
+    (
+        "error",
+        (status(1), python("f()", "TypeError: f() missing 1 required argument")),
+        (status(1), python("g()", "TypeError: g() missing 1 required argument")),
+    ),
     ("error", (status(2), "")),
     ("error", (NO_METRIC, ""), (NO_METRIC, "hello\n\n$ cat out\nMemoryError\n")),
     (
@@ -191,13 +215,14 @@ def test_one_failure_is_the_same_however_it_shows(row):
     first = failure_of(*ways[0])
     for way in ways:
         failure = failure_of(*way)
-        assert (failure.kind, failure.signature) == (kind, first.signature), way
+        assert failure.kind == kind and failure.is_like(first), way
         assert failure.summary and "\n" not in failure.summary
         assert "ann" not in f"{failure.summary}{failure.lines}{failure.backtrace}".lower().replace("cann", "")
 
 
 def test_other_causes_are_other_failures():
-    assert len({failure_of(*row[1]) for row in SAME}) == len(SAME)
+    for one, other in combinations((failure_of(*row[1]) for row in SAME), 2):
+        assert not one.is_like(other)
 
 
 def test_a_hang_is_the_same_whatever_its_limit_and_its_log():

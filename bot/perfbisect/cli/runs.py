@@ -179,6 +179,7 @@ class StepSummary(BaseModel):
     targets: list[str]
     changes: list[TargetChange]  # These were measured on the first of the targets.
     upstream: list["StepSummary"]
+    symptom: str | None = None  # This line tells of a failure or an output, in place of any changes.
 
 
 class RemainingSpan(BaseModel):
@@ -229,6 +230,10 @@ def _summarize(run: StoredRun) -> RunSummary:
 def _add_result(summary: RunSummary, result: Result) -> None:
     summary.verdict = ", ".join(target.verdict for target in result.targets)
     summary.culprits = [_summarize_step(step, targets, result) for step, targets in steps_across(result)]
+    for news in result.news or ():
+        if news.kind == "failure":
+            steps = steps_across(news.result)
+            summary.culprits += [_summarize_step(step, targets, news.result) for step, targets in steps]
     for target in result.targets:
         summary.changes += _target_changes(target.metrics, target.name, result)
         if target.model and target.model not in summary.models:
@@ -244,12 +249,14 @@ def _add_result(summary: RunSummary, result: Result) -> None:
 
 
 def _summarize_step(findings: list[Finding], targets: list[str], result: Result) -> StepSummary:
+    symptom = findings[0].symptom
     return StepSummary(
         kind=findings[0].kind,
         commits=[_named_commit(sha, result) for sha in findings[0].commits],
         targets=targets,
-        changes=_target_changes(findings, targets[0], result),
+        changes=[] if symptom else _target_changes(findings, targets[0], result),
         upstream=[_summarize_step(step, targets[:1], result) for step in upstream_steps(findings)],
+        symptom=symptom.summary if symptom else None,
     )
 
 
@@ -298,6 +305,8 @@ def _rows(run: RunSummary) -> Iterator[tuple[str, str]]:
         yield ("culprit" if step.kind == "commit" else "range"), _step_text(step)
         for upstream_step in step.upstream:
             yield "upstream", _step_text(upstream_step)
+        if step.symptom:
+            yield "symptom", one_line(step.symptom, MAX_NAME)
         yield from _change_rows(step.changes, with_target=has_several_targets)
         if len(step.targets) > 1:
             yield "also on", ", ".join(step.targets[1:])

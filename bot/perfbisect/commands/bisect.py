@@ -97,7 +97,10 @@ class _TargetBisect:
             raise
         except PerfbisectError as error:
             next_command = self._command_for_failure(error) if isinstance(error, EndBroken) else None
-            return TargetResult(name=name, verdict="error", error=str(error), next_command=next_command)
+            text = str(error)
+            if next_command and isinstance(error, EndBroken):
+                text = f"{error.problem} That can be bisected too. {error.evidence}".rstrip()
+            return TargetResult(name=name, verdict="error", error=text, next_command=next_command)
 
     def _command_for_failure(self, broken: EndBroken) -> str | None:
         """Return the command that bisects the failure of one end, if the other is not known to fail."""
@@ -172,8 +175,6 @@ def _explain(
     """Add the explanations to the findings. What was measured for an early one is not measured again."""
     options = run.request.options
     for culprit in culprits:
-        if options.find in SYMPTOMS:
-            continue  # There is no time to profile, and no speed to measure.
         if options.first and not options.explain:
             note_changed_benchmark(culprit)  # This alone takes no launch.
             continue

@@ -1,6 +1,7 @@
 """Projects the outcome of a search for a failure or a changed output into the terms of result.json."""
 
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from perfbisect.search.outcome import Goal
 from perfbisect.search.outputs import OutputGap, Rounding, gap_between
 from perfbisect.search.records import Ending, Variant
 from perfbisect.search.sightings import Count
+from perfbisect.search.stacks import innermost_function
 from perfbisect.search.symptom_search import SymptomOutcome, SymptomStep, clean_and_affected
 from perfbisect.search.symptoms import Ends, Followed, failures_in
 
@@ -100,12 +102,14 @@ class SymptomReport:
         symptom = self._symptom(lab, step.before, step.after)
         symptom.on_full_builds = self.confirmation.on_full_builds
         failure = self._followed.symptom
+        notes = []
         if isinstance(failure, Failure):
             _, affected = clean_and_affected(step.before, step.after, self.goal)
             own = _first_with(self._followed, lab.records().endings[affected], shown=True)
             assert isinstance(own, Failure)
             with suppress(OutOfBudget):
                 symptom.backtrace = without_own_folders(lab.backtrace(affected, own)) or None
+                notes = self._notes_on_the_end(affected, own, symptom.backtrace)
 
         change = _as_change(symptom)
         finding = Finding(
@@ -116,7 +120,9 @@ class SymptomReport:
             bisect_log=self._write_bisect_log(step, log_name),
             parent=step.before,
             merges=list(step.merges),
+            revert_failed=step.revert_failed,
             unmeasured_rewrites=list(step.unvisited_rewrites[:_MOST_REWRITES]),
+            notes=notes,
             symptom=symptom,
         )
         if isinstance(failure, OutputGap):
@@ -127,11 +133,29 @@ class SymptomReport:
             finding.first_landing = first_landing(self.commits.repository, step.before, step.after)
         return finding
 
+    def _notes_on_the_end(self, affected: Variant, own: Failure, backtrace: str | None) -> list[str]:
+        """Say how the end's failure differs from the step's, where it has nothing but its signal to go by."""
+        _, end = clean_and_affected(self.commits.good, self.commits.bad, self.goal)
+        if end == affected or not backtrace or own.kind not in ("signal", "hang"):
+            return []
+        of_end = _first_with(self._followed, self.lab.records().endings[end], shown=True)
+        assert isinstance(of_end, Failure)
+        ends_backtrace = self.lab.backtrace(end, of_end)
+        here = innermost_function(backtrace)
+        there = innermost_function(ends_backtrace)
+        if not (here and there) or here in ends_backtrace or there in backtrace:
+            return []
+        return [
+            f"It fails in `{here}`, and {self.commits.label(end)} in `{there}`. Unless that is a new name "
+            "or damaged memory, these are two faults, and the other one begins later."
+        ]
+
     def _add_share_of_the_gap(self, finding: Finding, step: SymptomStep) -> None:
         endings = self.lab.records().endings
         before = self._followed.usual_share(endings[step.before], shown=False)
         after = self._followed.usual_share(endings[step.after], shown=True)
         finding.share = after - before
+        finding.notes += self._notes_on_other_lines(step)
         label = self.commits.label
         others = (
             (before, "before", self.commits.good, step.before),
@@ -143,6 +167,19 @@ class SymptomReport:
                     f"{part:.0%} of the gap between the outputs comes {when} it. To find that, give "
                     f"{label(first)} and {label(last)} as the ends."
                 )
+
+    def _notes_on_other_lines(self, step: SymptomStep) -> list[str]:
+        """Name a line in which the ends differ too, and which this step leaves as it was."""
+        gap = self._followed.symptom
+        assert isinstance(gap, OutputGap)
+        endings = self.lab.records().endings
+        before = _first_with(self._followed, endings[step.before], shown=False)
+        after = _first_with(self._followed, endings[step.after], shown=True)
+        line = gap.other_line(str(before), str(after))
+        if not line:
+            return []
+        quoted = line.replace("`", "'")
+        return [f"The ends also differ in the line `{quoted}`, which another commit changes."]
 
     def _symptom(self, lab: JournalLab, before: Variant, after: Variant) -> Symptom:
         followed = self._followed
@@ -160,7 +197,7 @@ class SymptomReport:
         assert isinstance(shown, Failure)
         return Symptom(
             kind=shown.kind,
-            signature=None if followed.by_kind else shown.signature,
+            signature=shown.signature if followed.steady_words is None else None,
             summary=without_own_folders(shown.summary),
             before=earlier,
             after=later,
@@ -220,6 +257,7 @@ class SymptomReport:
             patched=self.run.patches.apply(commit)[1],
         )
         if records.programs[commit] is None or (endings and not count.launches):
+            probe.launches = len(endings)
             probe.skipped = why_skipped(self.lab, commit, self.goal)
             probe.log = write_failure_log(self.lab.seen, commit, self._folder)
         else:
@@ -287,6 +325,8 @@ def _how_outputs_agree(firsts: Sequence[Ending], seconds: Sequence[Ending], name
     gap = gap_between(goods, bads[0], Rounding(0, 0))
     if not gap or len(set(bads)) > 1:
         return f"The outputs of {names} change from launch to launch, and show no lasting difference."
+    if not gap_between(goods, bads[0], Rounding(numbers=sys.float_info.min)):
+        return f"The outputs of {names} differ only in a version, or in a number that is as good as zero."
     return (
         f"The outputs of {names} differ by {100 * gap.size:.2g}%, which harmless rounding can do. "
         "To find the commit all the same, add `--rounding 0`."

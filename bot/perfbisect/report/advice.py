@@ -183,6 +183,9 @@ def _to_narrow(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:
             last,
             " run.",
         ]
+        if first.symptom and len(first.commits) > 1 and names.result.find == "failure":
+            other = names.name(first.commits[-2])
+            yield ["If ", other, " fails for the same reason in other words, give that as BAD."]
 
 
 def _to_recover(step: StepFindings, names: CommitNames) -> Iterator[TextLine]:

@@ -31,7 +31,7 @@ from perfbisect.report.phrases import (
     size_and_excuse,
 )
 from perfbisect.report.plots import by_position, changes_worth_showing
-from perfbisect.report.symptoms import share_of_launches
+from perfbisect.report.symptoms import MOST_SKIPS, share_of_launches
 from perfbisect.result import (
     Change,
     CheaperTry,
@@ -297,6 +297,7 @@ def _probes_section(summary: str, probes: Sequence[Probe], result: Result, targe
             skips.append(skip)
     if skips:
         summary += f", {len(skips)} skipped"
+    if len(skips) > (MOST_SKIPS if result.seeks_symptom else 0):  # A few are listed with the answer.
         blocks.append(Bullets("Skipped:", capped(skips, _MAX_PROBES)))
     return Folded(summary, blocks)
 

@@ -218,7 +218,9 @@ def _history_facts(finding: Finding, names: CommitNames) -> Iterator[TextLine]:
             series(map(names.hash_and_label, finding.unmeasured_rewrites)),
             ".",
         ]
-    if finding.revert_failed:
+    if finding.revert_failed and finding.symptom:
+        yield "It cannot be reverted on BAD, so a brief later fix followed by a new fault is not ruled out."
+    elif finding.revert_failed:
         yield (
             "It cannot be reverted on BAD, so it is not proven that its step still counts there: between two "
             "later probes, one commit could have fixed it and another made one as large."

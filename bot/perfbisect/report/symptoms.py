@@ -21,7 +21,7 @@ from perfbisect.result import Finding, Result, Sightings, Symptom, TargetResult
 from perfbisect.sought import SymptomKind
 
 _LONGEST_SUMMARY = 200
-_MOST_SKIPS = 8
+MOST_SKIPS = 8
 _NOUNS: dict[SymptomKind, str] = {
     "assertion": "an assertion",
     "signal": "a crash",
@@ -76,11 +76,13 @@ def ends_evidence(result: Result, target: TargetResult) -> Iterator[Block]:
         yield _sightings_sentence(target.symptom, names, result.good, result.bad)
         yield from _listings(target.symptom, names, result.good, result.bad)
     probes = [*target.probes, *(target.releases.source_probes if target.releases else ())]
-    skips: list[TextLine] = [
-        [names.hash_and_label(probe.commit), " ", literal(probe.skipped)] for probe in probes if probe.skipped
-    ]
+    skips: list[TextLine] = []
+    for probe in probes:
+        if probe.skipped:
+            log: TextLine = [" (", literal(probe.log), ")"] if probe.log else ""
+            skips.append([names.hash_and_label(probe.commit), ": ", literal(probe.skipped), log])
     if skips:
-        yield Bullets("Skipped:", capped(skips, _MOST_SKIPS), Rank.EVIDENCE)
+        yield Bullets("Skipped:", capped(skips, MOST_SKIPS), Rank.EVIDENCE)
 
 
 def share_of_launches(seen: Sightings) -> str:

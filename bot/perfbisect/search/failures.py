@@ -91,18 +91,31 @@ _COMPLAINT = re.compile(
     r"|must|expected|assert\w*+|broken|violat\w++)\b",
     re.IGNORECASE,
 )
+_VERDICT_WORDS = frozenset(
+    {"fail", "failed", "failure", "failures", "error", "errors", "fatal", "passed", "ok", "test", "tests"}
+    | {"of", "in", "and", "with", "total", "ran", "done", "finished", "bye", "exiting", "aborting"}
+)
 _LOAD_ERROR = re.compile(r"error loading model[\w ]*+: (.+)")
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Two launches have failed in the same way if theirs are equal."""
+    """How a launch failed. That of a plain exit or abort has a further line for each of its last words."""
 
     kind: SymptomKind
     signature: str
     summary: str = field(default="", compare=False)  # This is one line, in the program's own words.
     lines: str = field(default="", compare=False)  # These lines of the log tell of it.
     backtrace: str = field(default="", compare=False)  # It is there if the program printed one.
+
+    def is_like(self, other: "Failure") -> bool:
+        """Return whether two launches failed in the same way. One may have had more to say of it."""
+        own_ending, *own_words = self.signature.split("\n")
+        other_ending, *other_words = other.signature.split("\n")
+        if (self.kind, own_ending) != (other.kind, other_ending):
+            return False
+        fewer, more = sorted((set(own_words), set(other_words)), key=len)
+        return fewer <= more and bool(fewer) == bool(more)
 
 
 class _Ending(NamedTuple):
@@ -185,12 +198,42 @@ def _cause(reason: str, ending: _Ending, lines: Sequence[str], closing: Sequence
 
     kind: SymptomKind = "signal" if ending.signal else "error"
     how = ending.signal or f"status {ending.status}"
-    if complaint is None:
-        return Cause(kind, how, ending.signal or reason, end, end)
-    line = lines[complaint]
-    if refusal := _LOAD_ERROR.search(line):  # Each program that loads a model has its own status for this.
+    if complaint is not None and (refusal := _LOAD_ERROR.search(lines[complaint])):
+        # Each program that loads a model has its own status for this.
         return Cause("error", lasting_words(refusal[1]), refusal[0], complaint, end)
-    return Cause(kind, f"{how}: {lasting_words(line)}", line, complaint, end)
+    telling = _last_words(lines, closing, complaint)
+    signature = "\n".join([how, *sorted({lasting_words(lines[index]) for index in telling})])
+    if complaint is not None and _says_something(lines[complaint]):
+        return Cause(kind, signature, lines[complaint], min([complaint, *telling]), end)
+    said = ending.signal or reason
+    if telling:
+        said += f", after: {lines[telling[0]]}"
+    return Cause(kind, signature, said, end, end)
+
+
+def _last_words(lines: Sequence[str], closing: Sequence[int], complaint: int | None) -> list[int]:
+    """Return the indices of the lines that may tell one failure from another, the last first.
+
+    A message need not read like an error. A line too many only costs a range, and one too few a wrong name.
+    """
+    telling = [index for index in closing if _says_something(lines[index])]
+    causes = [index for index in telling if index == complaint or not _CONSEQUENCE.search(lines[index])]
+    labelled = [index for index in causes[:_LINES_OF_CLEANING_UP] if _LABELLED_ERROR.search(lines[index])]
+    if labelled:
+        return labelled
+    if complaint in causes and complaint is not None and _CONSEQUENCE.search(lines[complaint]):
+        return [complaint]  # What comes before it is only the log of its work.
+    found = causes[:1]
+    for index in causes[1:_LINES_OF_CLEANING_UP]:
+        if not _COMPLAINT.search(lines[index]):
+            break
+        found.append(index)
+    return found
+
+
+def _says_something(line: str) -> bool:
+    """Tell whether a line has more to it than a verdict, such as "FAILED" or "1 failed, 9 passed"."""
+    return not _VERDICT_WORDS.issuperset(lasting_words(line).split())
 
 
 def _complaint(lines: Sequence[str], closing: Sequence[int]) -> int | None:

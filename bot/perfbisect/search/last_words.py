@@ -196,6 +196,8 @@ def _of_python_assertion(message: str, traceback: Sequence[str]) -> str:
         if line.lstrip().startswith("File "):
             place = line
             condition = ""
+        elif call := re.match(r"\s++(?:\w++\.)*+(assert\w++\(.+)", line):
+            condition = call[1]  # A test library's message holds little but the values.
         elif statement := re.match(r"""\s++assert\b ?(.+?)(?:, f?["'].*)?$""", line):
             condition = statement[1]
     if condition in ("", "(", "False", "0"):

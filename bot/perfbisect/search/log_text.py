@@ -28,9 +28,9 @@ _PREFIXES = re.compile(
 )
 _UNIT = r"(?:[kmgt]i?b|bytes?|[kmgb]|[nuµm]?s|sec(?:ond)?s?|min(?:ute)?s?)\b"
 _CHANGING = re.compile(
-    rf"""(?<![^\s'"`(=])[^\s'"`(=/\\]*+[/\\][^\s'"`),]*+                      # a path
+    rf"""(?<![^\s'"`(=])(?:[^\s'"`(=/\\]*+[/\\])++                            # a path's folders
     | (?<![\w.+-])[\w+-]++\.(?:[ch](?:pp|c)?|cuh?|py|rs|go|so|dll|gguf|tmp|log)\b[\d:.]*+
-    | \btmp[\w.]{{6,}}+ | \bin\ function\ \S++ | \bin\ [\w:]++\(\)
+    | \btmp[\w.]{{6,}}+ | \bin\ function\ \S++ | (?:\bin\ )?(?<![\w:.])[\w:.]++\(\)
     | \b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),?\ [\d\ ]*+[A-Z][a-z]{{2}}\b          # a date
     | \b0x[0-9a-f]++ | \b(?=[a-f]*+\d)[0-9a-f]{{7,}}+(?:-[0-9a-f]{{4,}}+)*+\b # an address or a hash
     | (?<!\w)(?<!code\ )(?<!errno\ )(?<!status\ )(?<!answered\ )

@@ -124,3 +124,12 @@ def _plain_name(symbol: str) -> str:
     if names and re.match(r"[CD]\d", rest):  # This is a constructor or a destructor.
         names.append(f"~{names[-1]}" if rest[0] == "D" else names[-1])
     return "::".join(names) or symbol
+
+
+def innermost_function(stack: str) -> str | None:
+    """Return the first function of a tidy stack that has a name, and is not the C library's."""
+    for frame in stack.splitlines():
+        name, _, place = frame.strip().rpartition(" (")
+        if name not in ("", "?") and not place.startswith(("libc.", "libc-", "libm.", "libstdc++")):
+            return name.replace("`", "'")
+    return None

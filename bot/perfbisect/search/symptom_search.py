@@ -12,7 +12,7 @@ import numpy as np
 
 from perfbisect.errors import OutOfBudget
 from perfbisect.search.confirm import find_trial, next_alpha
-from perfbisect.search.decisions import MOST_CHEAP_VISITS, MOST_VISITS
+from perfbisect.search.decisions import MOST_VISITS
 from perfbisect.search.outcome import EndFailed, Goal, Stop, StopKind, Verdict
 from perfbisect.search.outputs import Rounding
 from perfbisect.search.probes import around_broken
@@ -24,6 +24,10 @@ _SURE = 0.9  # With this chance, a span gets a probe or a trial. A wrong one cos
 _SURE_OF_NO_STEP = 0.99
 _LEAST_OWN_SHARE = 0.25  # Of the gap between two outputs. A smaller step only tips a drift over the middle.
 _LAUNCHES_WITHOUT_A_SIGHTING = 200
+# After a step, so long a part of the line may go without a probe.
+_UNSEEN_AFTER_A_REVERT = 1 / 16
+_UNSEEN_WITHOUT_A_REVERT = 1 / 6
+_SHORTEST_STRETCH = 2
 _METRIC = "symptom"
 
 _GONE = Stop(
@@ -41,6 +45,7 @@ class SymptomStep:
     commits: tuple[Variant, ...]  # One commit, or unusable commits and the first usable one after them.
     merges: tuple[Variant, ...] = ()  # Those that were entered on the way to it, outermost first.
     unvisited_rewrites: tuple[Variant, ...] = ()
+    revert_failed: bool = False  # Its revert on the last end was wanted, and could not be judged.
 
     @property
     def after(self) -> Variant:
@@ -139,7 +144,7 @@ class _Search:
             self._name(step)
             self._name(self._inside_merge(step))
             later = line[line.index(step.after) + 1 :]
-            undone_by = None if self._goal.first else self._undoing_commit(step, later)
+            undone_by = None if self._goal.first else self._undoing_commit(step, later, len(line))
             if not undone_by:
                 return
             assert outcome.step
@@ -271,30 +276,52 @@ class _Search:
                     return self._inside_merge(replace(inner, merges=(*step.merges, step.after)))
         return step
 
-    def _undoing_commit(self, step: SymptomStep, later: Sequence[Variant]) -> Variant | None:
+    def _undoing_commit(self, step: SymptomStep, later: Sequence[Variant], length: int) -> Variant | None:
         """Return a later commit that is as it was before the step, so that the last end has another cause."""
         if len(later) < 2:
             return None
         self._show("search", [step.before, step.after], for_more=True)
-        revert_stays = None
-        if self._history.builds_are_cheap() or self._goal.try_revert:
-            reverted = self._history.revert(step.before, step.after, later[-1])
-            revert_stays = self._is_like_the_last_end(reverted) if reverted else None
-            if revert_stays is False:
-                return None
+        wants_revert = self._history.builds_are_cheap() or self._goal.try_revert
+        revert_stays = self._stays_when_reverted(step, later[-1]) if wants_revert else None
+        if revert_stays is False:
+            return None
 
         rewrites = self._history.rewrites([step.before, step.after, *later])
         likely = [each.commit for each in rewrites if each.kind != "touches" and each.commit != later[-1]]
         visits = likely[:MOST_VISITS]
-        if revert_stays:
-            visits += _evenly_spread(later[:-1], MOST_CHEAP_VISITS)
+        if wants_revert:
+            # A fix need not touch the step's lines. If the revert has not helped, there very likely is one.
+            longest = length * (_UNSEEN_AFTER_A_REVERT if revert_stays else _UNSEEN_WITHOUT_A_REVERT)
+            visits += self._filling(later, longest)
         for commit in visits:
             if self._is_like_the_last_end(commit) is False:
                 return commit
         unvisited = [commit for commit in likely if not self._records.was_tried(commit)]
         assert self._outcome.step
-        self._outcome.step = replace(self._outcome.step, unvisited_rewrites=tuple(unvisited))
+        self._outcome.step = replace(
+            self._outcome.step,
+            unvisited_rewrites=tuple(unvisited),
+            revert_failed=wants_revert and revert_stays is None,
+        )
         return None
+
+    def _stays_when_reverted(self, step: SymptomStep, end: Variant) -> bool | None:
+        """Return whether the last end stays as it is without the step, or None if that cannot be tried."""
+        whole = self._history.revert(step.before, step.after, end)
+        if whole:
+            return self._is_like_the_last_end(whole)
+        # The files that conflict may hold the cause, so only a change proves anything.
+        part = self._history.revert(step.before, step.after, end, partly=True)
+        return False if part and self._is_like_the_last_end(part) is False else None
+
+    def _filling(self, commits: Sequence[Variant], longest: float) -> list[Variant]:
+        """Return commits, the latest first, that leave no longer stretch than this without a tried one."""
+        tried = [position for position, commit in enumerate(commits) if self._records.was_tried(commit)]
+        chosen = []
+        for low, high in pairwise([-1, *tried]):
+            parts = math.ceil((high - low) / max(longest, _SHORTEST_STRETCH))
+            chosen += [commits[low + (high - low) * part // parts] for part in range(1, parts)]
+        return chosen[::-1]
 
     def _is_like_the_last_end(self, variant: Variant) -> bool | None:
         has_it = has_symptom(self._lab, self._followed, variant, self._known(), "search")
@@ -332,9 +359,3 @@ class _Search:
         self._lab.show(
             Stage(purpose, span[0], span[-1], len(span) - 1, for_more=for_more, symptom_chance=chance)
         )
-
-
-def _evenly_spread(commits: Sequence[Variant], count: int) -> list[Variant]:
-    """Return up to so many of the commits, the latest first."""
-    places = np.linspace(len(commits) - 1, 0, count).round().astype(int)
-    return list(dict.fromkeys(commits[place] for place in places))

@@ -29,7 +29,8 @@ class Followed:
     """The symptom that a search follows: a failure, or a gap between two outputs."""
 
     symptom: Failure | OutputGap
-    by_kind: bool = False  # Any failure of the same kind counts.
+    # Where a failure has some other words each time, these are the ones that it keeps.
+    steady_words: frozenset[str] | None = None
 
     def share_in(self, ending: Ending) -> float | None:
         """Return how much of the symptom a launch has, from 0 to 1, or None if it failed in another way."""
@@ -37,7 +38,12 @@ class Followed:
             return self.symptom.share_in(ending) if isinstance(ending, str) else None
         if isinstance(ending, str):
             return 0
-        is_same = ending.kind == self.symptom.kind if self.by_kind else ending == self.symptom
+        if self.steady_words is None:
+            is_same = ending.is_like(self.symptom)
+        else:
+            words = ending.signature.split()
+            is_as_long = len(words) == len(self.symptom.signature.split())
+            is_same = ending.kind == self.symptom.kind and is_as_long and self.steady_words.issubset(words)
         return 1 if is_same else None
 
     def is_in(self, ending: Ending) -> bool | None:
@@ -159,10 +165,11 @@ def _repeated(failures: Sequence[Failure], wanted: Failure | None) -> Followed |
         seen[failure] += 1
         rivals = 0 if wanted else max((count for other, count in seen.items() if other != failure), default=0)
         needed = _SIGHTINGS_TO_FOLLOW + min(rivals, _SIGHTINGS_TO_FOLLOW)
-        if seen[failure] >= needed and wanted in (None, failure):
+        if seen[failure] >= needed and (not wanted or failure.is_like(wanted)):
             return Followed(failure)
         if len(seen) == seen.total() == _ALL_UNLIKE and not wanted:
-            return Followed(failure, by_kind=True)
+            steady = frozenset.intersection(*(frozenset(each.signature.split()) for each in seen))
+            return Followed(failure, steady)
     return None
 
 

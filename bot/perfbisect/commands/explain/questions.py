@@ -38,6 +38,8 @@ def explain_briefly(
     run: Run, culprit: Culprit, runners: Sequence[Runner] = (), targets: Sequence[TargetResult] = ()
 ) -> None:
     """Ask what needs little or no compiling. `runners` and `targets` are those of the whole run."""
+    if culprit.lead.symptom:
+        return  # It has no time to profile, and no speed to measure.
     culprit.runner.progress.begin(Task.EXPLAIN)
     with _noting_failure(culprit, "The benchmark's own source"):
         note_changed_benchmark(culprit)
@@ -159,6 +161,8 @@ def _add_lines(
 def note_changed_benchmark(culprit: Culprit) -> None:
     """Add a note if the culprit changes the benchmark, and not only what the benchmark measures."""
     workload = culprit.runner.workload
+    if culprit.lead.symptom:
+        return
     if converses(workload.options) and not all(finding.is_count for finding in culprit.findings):
         return  # The server is what a conversation measures, and a time by our own clock has moved.
     command = workload.config.workload.command
