@@ -56,6 +56,16 @@ def test_hunks_that_only_act_together(toy, cli):
 
 
 @pytest.mark.slow
+def test_no_patch_is_written_that_would_not_build(toy, cli):
+    special = {("part02.sh", 0): "cost=2", ("part07.sh", 1): "borrowed=1"}
+    build = "! grep -q borrowed part07.sh || grep -q cost= part02.sh"
+    large_commit(toy, special, "$((100 / ${cost:-1}))", build)
+    found = explanation(cli(*toy.ends, "--explain", "--json"))
+    assert [hunk["path"] for hunk in found["hunks"]] == ["part02.sh"]
+    assert "patch" not in found and "does not build" in found["lines"]["summary"]
+
+
+@pytest.mark.slow
 def test_hunks_that_only_build_together(toy, cli):
     special = {("part02.sh", 0): "declared=1", ("part07.sh", 1): "cost=2"}
     build = "! grep -q cost= part07.sh || grep -q declared part02.sh"

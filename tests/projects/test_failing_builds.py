@@ -58,7 +58,22 @@ def test_full_builds_have_the_last_word(repo, find, speeds, culprit):
     ran = find(commits[0], commits[-1], "--find", "failure")
 
     assert ran.blamed == ([[commits[culprit]]] if culprit else [])
-    assert one_gives(ran.target["notices"], "full ones were searched")
+    assert one_gives(ran.target["notices"], "that of full builds")
+
+
+@pytest.mark.slow
+def test_an_exception_that_koboldcpp_only_prints_is_told_from_another(repo, find):
+    def printing(words):
+        start = "    def generate(self, tokens, fields):\n"
+        failing = f"{start}        print({words!r}, flush=True)\n        return self.reply(None)\n"
+        return {"koboldcpp.py": script("", (start, failing))}
+
+    good = repo.commit("Start", kobold_files())
+    other = repo.commit("Break", printing("division by zero"))
+    bad = repo.commit("Break otherwise", printing("no such seed"))
+    ran = find(good, bad, "--find", "failure")
+
+    assert ran.blamed == [[other, bad]] and "no such seed" in ran.target["symptom"]["summary"]
 
 
 @pytest.mark.slow

@@ -225,6 +225,11 @@ def test_other_causes_are_other_failures():
         assert not one.is_like(other)
 
 
+def test_threads_that_fail_together_give_one_assertion():
+    failure = failure_of(ABORT, "a.c:1: a.c:1: GGML_ASSERT(n > 0) failedGGML_ASSERT(n > 0) failed")
+    assert failure.summary == "a.c:1: GGML_ASSERT(n > 0) failed"
+
+
 def test_a_hang_is_the_same_whatever_its_limit_and_its_log():
     short = read_failure(Broken("it passed its time limit of 15 s", "$ x\nerror: a", FailureKind.TIME_LIMIT))
     long = read_failure(Broken("it passed its time limit of 600 s", "", FailureKind.TIME_LIMIT))

@@ -101,7 +101,7 @@ def _deliver_interrupted(work: Work, request: Request, run: Started, comment: Li
 def deliver(result: Result, options: Options) -> None:
     """Write the reports of a stored run into its folder, copy them to --out, and print the result."""
     with closing(Journal()) as journal:
-        launches = readings(journal, result.run)
+        launches = readings(journal, result.run, with_endings=result.seeks_symptom)
         stored_runs = _runs_with_results(journal)
     folder = run_folder(result.run)
     write_reports(result, launches, folder)

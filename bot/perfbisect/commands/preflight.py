@@ -220,6 +220,8 @@ def refuse_unfit_options(request: Request, commits: CommitRange) -> None:
         raise BadInput(f"The config has no [requests.{options.request}]. It has: {known}.")
     if options.find in SYMPTOMS and (options.metric or options.sweep):
         raise BadInput(f"--metric and --sweep are about speed. Leave them out of --find {options.find}.")
+    if options.rounding is not None and options.find != "output" and not options.explain:
+        raise BadInput("--rounding is for outputs. It goes with --find output or --explain.")
     if commits.project.needs_model:
         return
     _refuse_incomplete_workload(request)
@@ -276,7 +278,7 @@ def checked_model(benchmark: Workload, request: Request, commits: CommitRange) -
     if choice.weights != "trained":
         if benchmark.speculates:
             notices.append(_SPECULATION)
-        if request.options.explain:
+        if request.options.explain and request.options.find not in SYMPTOMS:
             notices.append(_WEAK_OUTPUT_CHECK)
     max_size = request.config.cache.max_size
     if not choice.is_users_file and choice.size > max_size:

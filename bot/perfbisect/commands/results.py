@@ -87,7 +87,8 @@ class ResultMaker:
         target = verdict.model_copy(deep=True)
 
         target.backend = workload.target.backend
-        target.lean = runner.builder.source.lean
+        if "lean" not in verdict.model_fields_set:  # A search for a failure may have gone on to full builds.
+            target.lean = runner.builder.source.lean
         target.workload = workload.describe(bad)
         target.model = model_record(workload.model) if workload.model else None
         target.machine = self._machine(target.name)

@@ -56,6 +56,7 @@ class SymptomReport:
         found = TargetResult(
             name=self.runner.progress.name,
             verdict=outcome.verdict,
+            lean=self.runner.builder.source.lean,
             stopped=outcome.stop.advice if outcome.stop else None,
             notices=[self._undone_notice(*each) for each in outcome.undone],
         )

@@ -54,7 +54,9 @@ def _search_lean_first(
         elif outcome.stop or outcome.ends is Ends.SAME_BUILD:
             return report
 
-    lean.progress.notice("Lean builds named no commit that full ones confirm, so full ones were searched.")
+    lean.progress.notice(
+        "Lean builds showed no step that full ones confirm, so the answer is that of full builds."
+    )
     share = replace(goal, false_blame=goal.false_blame * (1 - _PAIR_SHARE))
     return _search(run, whole, commits, share, [topic, "whole builds"])
 

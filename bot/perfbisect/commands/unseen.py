@@ -47,14 +47,14 @@ def notices_of_unseen(unseen: list[Unseen], architecture: str) -> list[str]:
     """Return a notice for each of the first commits, and one for all the rest."""
     notices = []
     for change, model in unseen[:_MOST_NAMED]:
-        subject = change.subject
+        subject = change.subject.replace("`", "'")
         if len(subject) > _LONGEST_SUBJECT:
             subject = subject[: _LONGEST_SUBJECT - 1] + "…"
         advice = (
             f"`--model {model}` runs it." if model else "`--model twin:MODEL` runs it, with such a model."
         )
         notices.append(
-            f"{change.commit[:9]} ({subject}) changes only {_listed(change.architectures)}, so a run of "
+            f"{change.commit[:9]} (`{subject}`) changes only {_listed(change.architectures)}, so a run of "
             f"{architecture} cannot see it. {advice}"
         )
     if rest := unseen[_MOST_NAMED:]:

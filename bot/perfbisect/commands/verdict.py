@@ -19,7 +19,7 @@ from perfbisect.git.history import first_landing
 from perfbisect.git.naming import describe
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.observations import Observations
-from perfbisect.lab.rounds import log_tail
+from perfbisect.lab.rounds import log_tail, without_own_folders
 from perfbisect.lab.runner import Runner
 from perfbisect.options import Backend
 from perfbisect.projects.commit_range import CommitRange, could_matter
@@ -37,6 +37,7 @@ from perfbisect.result import (
     largest_first,
     unnamed,
 )
+from perfbisect.search.failures import read_failure
 from perfbisect.search.outcome import (
     EndFailed,
     Goal,
@@ -444,12 +445,16 @@ def end_failed(seen: Observations, variant: Variant, role: str, folder: Path) ->
     failure = seen.failures.get(variant)
     if failure:
         fault = f"{role} ({variant[:9]}) {failure.reason}"
+        was_built = bool(seen.failed_launches[variant])
+        cause = read_failure(failure)
+        if was_built and cause.kind in ("assertion", "out_of_memory") and cause.summary not in fault:
+            fault += f": {without_own_folders(cause.summary)}"
         return EndBroken(
             fault,
             write_failure_log(seen, variant, folder),
             log_tail(failure.log),
             variant,
-            was_built=bool(seen.failed_launches[variant]),
+            was_built=was_built,
             failed=set(seen.failures),
         )
     own = set(seen.costs.get(variant, ()))

@@ -44,7 +44,8 @@ def line_between(repository: Repository, good: str, bad: str, is_own: IsOwn) -> 
     if not graph:
         raise BadInput(
             f"GOOD ({good[:9]}) is newer than BAD ({bad[:9]}). Give the older version first, "
-            "and add --find faster if you are looking for a speed-up, or --find fix for the end of a failure."
+            "and add --find faster if you are looking for a speed-up, or --find fix for the end of a "
+            "failure. --find output finds a change either way."
         )
     is_ancestor = any(good in parents for parents in graph.values())
     if is_ancestor:

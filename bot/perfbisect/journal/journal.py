@@ -451,19 +451,24 @@ class Passes:
             [(record.number,)] = self.journal.sql("SELECT last_insert_rowid()")
 
 
-def readings(journal: Journal, run_id: str) -> list[tuple[object, ...]]:
-    """Return the table of launches.csv: a header, and a row for each metric of each launch of a run."""
+def readings(journal: Journal, run_id: str, *, with_endings: bool = False) -> list[tuple[object, ...]]:
+    """Return the table of launches.csv: a header, and a row for each metric of each launch of a run.
+
+    `with_endings` adds a row for each launch that says whether it failed.
+    """
     launches = journal.sql(
-        "SELECT key, round, position, purpose, sha, args, metrics, launches.at "
+        "SELECT key, round, position, purpose, sha, args, metrics, launches.at, failure "
         f"FROM runs, json_each(target_run_ids) AS targets, {LAUNCHES} "
         "WHERE target_run_id = targets.value AND runs.id = ? ORDER BY targets.id, round, position",
         run_id,
     )
     table: list[tuple[object, ...]] = [_READING_COLUMNS]
     numbers_by_target: dict[str, dict[int, int]] = {}
-    for target, round_id, position, purpose, commit, args, metrics, at in launches:
+    for target, round_id, position, purpose, commit, args, metrics, at, failure in launches:
         numbers = numbers_by_target.setdefault(target, {})
         number = numbers.setdefault(round_id, len(numbers) + 1)
+        if with_endings:
+            metrics["failed"] = (int(bool(failure)), "")
         for metric, (value, unit, *_) in metrics.items():
             table.append((target, number, position, purpose, commit, " ".join(args), metric, value, unit, at))
     return table

@@ -255,7 +255,8 @@ class JournalLab:
             self._records.zero_rows[variant] = self.seen.rows_always_zero(variant)
         # One variant's leeway also holds against those that were launched before it, and gave none.
         self._records.leeway = {variant: self.seen.leeway(variant) for variant in self.seen.costs}
-        if len(self._ends) > 1 and set(variants).issuperset(self._ends):
+        has_speeds = len(self._ends) > 1 and not self._runner.expects_failures
+        if has_speeds and set(variants).issuperset(self._ends):
             self._runner.progress.speeds = self.seen.speeds(self._ends[0], self._ends[-1])
 
     def _under_known_names(self, stored: StoredRound) -> list[Launch]:

@@ -135,7 +135,8 @@ def search_advice(result: Result, target: TargetResult) -> Iterator[TextLine]:
 
 def _next_question(command: str) -> TextLine:
     purpose = next((text for find, text in _PURPOSES.items() if f"--find {find}" in command), "To go on")
-    return suggestion_line(Suggestion(f"{purpose}, run ", command, "."))
+    ending = "." if " --repo " in command else ", with any `--repo` that you gave."
+    return suggestion_line(Suggestion(f"{purpose}, run ", command, ending))
 
 
 def _may_have_an_earlier_cause(result: Result, target: TargetResult) -> bool:

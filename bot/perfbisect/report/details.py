@@ -31,7 +31,7 @@ from perfbisect.report.phrases import (
     size_and_excuse,
 )
 from perfbisect.report.plots import by_position, changes_worth_showing
-from perfbisect.report.symptoms import MOST_SKIPS, share_of_launches
+from perfbisect.report.symptoms import MOST_SKIPS, share_of_launches, was_confirmed_on_full_builds
 from perfbisect.result import (
     Change,
     CheaperTry,
@@ -220,9 +220,8 @@ def folded_details(result: Result, target: TargetResult) -> Iterator[Folded]:
         )
     if target.look_back and target.look_back.tried:
         rows = [_older_commit_row(older, result) for older in target.look_back.tried[:_MAX_OLDER_COMMITS]]
-        yield Folded(
-            "Older commits against BAD", [Grid("", ["Back", "Commit", "Change to BAD"], "rll", rows)]
-        )
+        last_column = "Launches" if result.seeks_symptom else "Change to BAD"
+        yield Folded("Older commits against BAD", [Grid("", ["Back", "Commit", last_column], "rll", rows)])
     if target.cheaper:
         rows = [_cheaper_row(tried, result) for tried in target.cheaper.tried[:_MAX_SWEEP_CELLS]]
         yield Folded("Cheaper workloads", [Grid("", ["Workload", "From GOOD to BAD"], "ll", rows)])
@@ -320,6 +319,8 @@ def _probes_table(probes: Sequence[Probe], result: Result, target: TargetResult)
 
     title = f"These are the first {_MAX_PROBES}; result.json has all." if len(probes) > _MAX_PROBES else ""
     columns: list[TextLine] = ["Showed it"] if result.seeks_symptom else list(map(literal, metrics))
+    if was_confirmed_on_full_builds(target):
+        title = f"These launches are of lean builds. {title}".strip()
     header: list[TextLine] = ["Position", "Commit", *columns, "Launches", "Note"]
     return Grid(title, header, f"rl{'r' * len(columns)}rl", rows)
 
@@ -357,7 +358,9 @@ def _run_facts(result: Result, target: TargetResult) -> Iterator[TextLine]:
         work += ["; ", series(spent)]
     yield work
 
-    if target.lean:
+    if was_confirmed_on_full_builds(target):
+        yield "The probes were lean builds, without code that does not run. Two full ones confirmed it."
+    elif target.lean:
         yield "Builds were lean: code that the workload does not run was left out. `--full-builds` keeps it."
     logs = [finding.bisect_log for finding in with_upstream(target.findings) if finding.bisect_log]
     if logs:

@@ -73,6 +73,8 @@ def ends_evidence(result: Result, target: TargetResult) -> Iterator[Block]:
     """Yield what the ends showed, unless a step says more, and the commits that had to be skipped."""
     names = CommitNames(result)
     if target.symptom and not target.findings:
+        if target.symptom.kind != "output":
+            yield Paragraph([f"The failure is {_NOUNS[target.symptom.kind]}: ", in_its_words(target.symptom)])
         yield _sightings_sentence(target.symptom, names, result.good, result.bad)
         yield from _listings(target.symptom, names, result.good, result.bad)
     probes = [*target.probes, *(target.releases.source_probes if target.releases else ())]
@@ -87,6 +89,10 @@ def ends_evidence(result: Result, target: TargetResult) -> Iterator[Block]:
 
 def share_of_launches(seen: Sightings) -> str:
     return f"{seen.shown} of {plural(seen.launches, 'launch')}"
+
+
+def was_confirmed_on_full_builds(target: TargetResult) -> bool:
+    return any(finding.symptom and finding.symptom.on_full_builds for finding in target.findings)
 
 
 def caveats(target: TargetResult) -> Iterator[TextLine]:
@@ -127,7 +133,11 @@ def _sightings_sentence(symptom: Symptom, names: CommitNames, before: str, after
 def _listings(symptom: Symptom, names: CommitNames, before: str, after: str) -> Iterator[Block]:
     if symptom.outputs:
         for commit, lines in zip((before, after), symptom.outputs, strict=True):
-            yield Listing([names.name(commit), " gives:"], lines or "(nothing)", rank=Rank.CONCLUSION)
+            yield Listing(
+                [names.name(commit), " gives, where they differ most:"],
+                lines or "(nothing)",
+                rank=Rank.CONCLUSION,
+            )
     if symptom.lines:
         title: TextLine = ["From ", literal(symptom.log), ":"] if symptom.log else ""
         yield Listing(title, symptom.lines, rank=Rank.CONCLUSION)

@@ -121,7 +121,9 @@ def _assertions(lines: Sequence[str]) -> Iterator[Cause]:
         for pattern in _ASSERTIONS:
             assertion = pattern.search(line)
             if assertion and not is_harmless(line[: assertion.start()]):
-                said = line[assertion.start() :] if "_ASSERT: " in assertion[0] else _from_place(line)
+                # Threads that fail together write their places and their words into one line.
+                places = list(_PLACE_AND_LINE.finditer(line, 0, assertion.start()))
+                said = line[places[-1].start() if places else assertion.start() : assertion.end()]
                 yield Cause("assertion", _of_condition(assertion[1], line), said, index, index)
                 break
 

@@ -20,7 +20,7 @@ import tenacity
 from perfbisect.errors import Broken, FailureKind
 from perfbisect.machine.targets import Target
 from perfbisect.system.processes import listening_on, with_descendants
-from perfbisect.system.shell import MAX_OUTPUT, Process, Shell
+from perfbisect.system.shell import MAX_OUTPUT, Process, Shell, plain_text
 from perfbisect.workloads.privacy import Privacy
 from perfbisect.workloads.responses import Piece, Response
 from perfbisect.workloads.workload import MemoryWatch, Value, Workload, wanted_resources
@@ -108,13 +108,14 @@ class Server:
     def ask_together(self, requests: Sequence[tuple[str, Fields]]) -> list[Response]:
         """Send several requests at once, each to its path. Raise `Broken` unless all succeed."""
         self.process.turn.meet()
+        asked_at = self._clock()
         sends = [partial(_WHILE_BUSY.copy(), self._send, path, fields) for path, fields in requests]
         try:
             responses = self._awaited(sends)
         except (OSError, http.client.HTTPException) as error:
             raise Broken(f"the server dropped the request for {requests[0][0]}") from error
         for response in responses:
-            self._check(response)
+            self._check(response, asked_at)
         return responses
 
     def monotonic(self, moment: float) -> float:
@@ -174,7 +175,7 @@ class Server:
         # A server too old for the route listens only once its model is loaded.
         return response.status in (200, 404) and "loading model" not in response.text
 
-    def _check(self, response: Response) -> None:
+    def _check(self, response: Response, asked_at: float) -> None:
         """Raise `Broken` if the server has refused a request, or has failed in the middle of its answer."""
         error = response.error
         if error is not None:
@@ -182,7 +183,12 @@ class Server:
             verdict = "an error" if response.status == 200 else response.status
             raise Broken(f"the server answered {verdict} to {response.path}: {said}")
         if not response.events:
-            raise Broken(f"the server's answer to {response.path} is not a JSON object")
+            problem = f"the server's answer to {response.path} is not a JSON object"
+            # KoboldCpp prints an exception's words, and answers with nothing.
+            printed = plain_text(b"".join(piece.content for piece in self.stdout_since(asked_at))).strip()
+            if printed and not self._privacy:
+                problem += f", and it printed: {printed.splitlines()[-1][:200]}"
+            raise Broken(problem)
 
     def _watch(self, seconds: float) -> None:
         """Wait that long and note the server's memory. Raise `Broken` if it has ended."""

@@ -33,8 +33,9 @@ def responsible_lines(run: Run, culprit: Culprit, reduction: "Reduction", explan
     with run.budget.share(_SEARCH_SHARE_OF_BUDGET):
         reduced = reduce([*suspects, *by_file], reduction.carries_step, needs, len(suspects))
     kept = reduced.items
+    cause = "The run was interrupted" if run.request.was_interrupted else "The budget ended the search"
     if not reduced.complete and len(kept) == len(candidates):
-        raise OutOfBudget("The budget ended the search")
+        raise OutOfBudget(cause)
 
     check = reduction.confirm(kept)
     if not check:
@@ -42,11 +43,14 @@ def responsible_lines(run: Run, culprit: Culprit, reduction: "Reduction", explan
         return Check(status="unknown", summary=summary)
     if not reduced.complete:
         explanation.unfinished = True
-        check.summary += " The budget ended the search there; the same command goes on."
+        check.summary += f" {cause} there; the same command goes on."
     explanation.hunks = [Hunk.model_validate(piece, from_attributes=True) for piece in kept]
 
-    patch = reduction.patch_that_undoes(kept, needs)
-    if hide_in_bytes(patch) == patch:
+    rest = reduction.rest_without(kept, needs)
+    patch = reduction.patch_down_to(rest)
+    if rest and not reduction.builds_with(rest):
+        check.summary += " No patch is written, since the rest of the commit does not build without them."
+    elif hide_in_bytes(patch) == patch:
         folder = run.folder / culprit.runner.progress.name
         explanation.patch = write_file(folder, f"undo-{culprit.sha[:9]}.patch", patch)
     else:
@@ -82,14 +86,27 @@ class Reduction(ABC):
             size += f", in {len(touched)} of its {len(files)} files"
         return size
 
-    def patch_that_undoes(self, pieces: Sequence[Piece], needs: Mapping[Piece, Collection[Piece]]) -> bytes:
-        """Return a patch for the culprit. What they only need to build stays, if the rest needs it."""
+    def rest_without(self, pieces: Sequence[Piece], needs: Mapping[Piece, Collection[Piece]]) -> set[Piece]:
+        """Return the other pieces. What these only need to build stays, if the rest needs it."""
         undone = set(pieces)
         rest = set(self.pieces) - undone
         rest_with_needs = with_needs(rest, needs)
         if with_needs(undone - rest_with_needs, needs) >= undone:
-            rest = rest_with_needs
-        return diff(self._repository, self.trees[1], self._tree_with(rest))
+            return rest_with_needs
+        return rest
+
+    def patch_down_to(self, pieces: Collection[Piece]) -> bytes:
+        """Return a patch for the culprit that leaves only these pieces of it."""
+        return diff(self._repository, self.trees[1], self._tree_with(pieces))
+
+    def builds_with(self, pieces: Collection[Piece]) -> bool:
+        """Return False if the parent fails to build with these pieces. Without time to try, return True."""
+        tree = self._run.patches.tree(self._tree_with(pieces))
+        try:
+            [build] = self._culprit.runner.obtain({tree: self._culprit.parent})
+        except OutOfBudget:
+            return True
+        return isinstance(build, Build)
 
     def _tree_with(self, pieces: Collection[Piece]) -> str:
         return with_pieces(self._repository, *self.trees, pieces)
