@@ -96,9 +96,10 @@ def test_a_failure_that_good_has_too_blames_nobody(cli, toy):
     assert ran.target["next_command"].startswith(f"perfbisect {toy.commits[0][:12]} --find failure")
 
 
-def test_a_failure_that_was_fixed_and_came_back_is_blamed_on_its_return(cli, toy):
+@pytest.mark.parametrize("again", ["wrong", "wrong again"], ids=["the same lines", "other lines"])
+def test_a_failure_that_was_fixed_and_came_back_is_blamed_on_its_return(cli, toy, again):
     check = "grep -q wrong out/size.sh && " + f"{{ {assertion(3)}; }}"
-    sizes = ["right"] * 2 + ["wrong"] * 10 + ["right"] * 2 + ["wrong again"] * 3
+    sizes = ["right"] * 2 + ["wrong"] * 10 + ["right"] * 2 + [again] * 3
     for size in sizes:
         files = {"size.sh": f"# The size\n# is {size}\n# here.\n", "bench.sh": f"{check}\necho speed: 100\n"}
         toy.add(100, files=files)
@@ -122,6 +123,26 @@ def test_a_message_with_a_random_word_is_followed_by_its_other_words(cli, toy):
     other = "echo 'error: config file missing' >&2; exit 1"
     commits = history(toy, RUNS, other, other, other, RUNS, fails, fails)
     assert find(cli, toy).blamed == [[commits[5]]]
+
+
+@pytest.mark.parametrize("is_renamed", [False, True], ids=["two crashes", "one that is renamed"])
+def test_segmentation_faults_in_two_functions_are_told_apart(cli, toy, tool, is_renamed):
+    def add(called, functions):
+        bodies = "".join(f"void {name}(void) {{ *(volatile int *) 0 = 1; }}\n" for name in functions)
+        source = f"{bodies}int main(void) {{ {called}; return 0; }}\n"
+        toy.add(
+            100,
+            build=f"{tool('cc')} -o main.sh main.c",
+            launch="out/main.sh || exit",
+            files={"main.c": source},
+        )
+
+    for called in ("", "parse()", "parse()", "parse()"):
+        add(called, ["parse", "solve"])
+    for _ in range(2):
+        add("solve()", ["solve"] if is_renamed else ["parse", "solve"])
+    ran = find(cli, toy)
+    assert ran.blamed == [toy.commits[1:2] if is_renamed else toy.commits[1:5]]
 
 
 def test_a_hang_is_a_failure(cli, toy):

@@ -171,11 +171,15 @@ SAME = [
     (
         "error",
         (status(1), "error: the checksum is wrong\n"),
-        (status(1), "error: the checksum is wrong\nerror: cleanup failed\n"),
+        (status(1), "error: the checksum is wrong\nerror: cannot remove the lock\n"),
     ),
     ("error", (status(1), "step 1\n"), (status(1), "a new line\nstep 7\n0 errors\n")),
     ("error", (status(1), "")),
-    ("error", (status(1), "matrix is singular\n"), (status(1), "loading\nmatrix is singular\nFAILED\n")),
+    (
+        "error",
+        (status(1), "matrix is singular\n"),
+        (status(1), "a\nmatrix is singular\nFAILED\ngoodbye"),
+    ),
     ("error", (status(1), "config not readable\nFAILED\n")),
     ("signal", (ABORT, "config not readable\n")),
     ("error", (status(1), "FAIL: test_parse\n1 failed, 9 passed\n")),

@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +12,11 @@ from perfbisect.commands.verdict import between_releases, probe_positions, write
 from perfbisect.errors import OutOfBudget
 from perfbisect.git.bisect_log import Word, write_bisect_log
 from perfbisect.git.history import first_landing
+from perfbisect.git.source_code import definitions
 from perfbisect.lab.lab import JournalLab
 from perfbisect.lab.rounds import without_own_folders
 from perfbisect.lab.runner import Runner
+from perfbisect.profiles.moved import function_name
 from perfbisect.projects.commit_range import CommitRange
 from perfbisect.quantities import plural
 from perfbisect.result import Change, Finding, Probe, Sightings, Span, Symptom, TargetResult
@@ -24,7 +25,7 @@ from perfbisect.search.outcome import Goal
 from perfbisect.search.outputs import OutputGap, Rounding, gap_between
 from perfbisect.search.records import Ending, Variant
 from perfbisect.search.sightings import Count
-from perfbisect.search.stacks import innermost_function
+from perfbisect.search.stacks import functions_in, innermost_function
 from perfbisect.search.symptom_search import SymptomOutcome, SymptomStep, clean_and_affected
 from perfbisect.search.symptoms import Ends, Followed, failures_in
 
@@ -76,6 +77,24 @@ class SymptomReport:
             found.next_command = self._next_command(outcome.ends)
         return found
 
+    def crashes_elsewhere(self) -> bool:
+        """Return whether the step and the end crash in different functions, with only a signal in common."""
+        step = self.outcome.step
+        if not step or not isinstance(self._followed.symptom, Failure):
+            return False
+        _, affected = clean_and_affected(step.before, step.after, self.goal)
+        _, end = clean_and_affected(self.commits.good, self.commits.bad, self.goal)
+        if self._followed.symptom.kind != "signal" or affected == end:
+            return False
+        of_step = self._backtrace(self.confirmation.lab, step.before, step.after)
+        of_end = self._backtrace(self.lab, self.commits.good, self.commits.bad)
+        here = innermost_function(of_step)
+        there = innermost_function(of_end)
+        if not (here and there) or here in functions_in(of_end) or there in functions_in(of_step):
+            return False  # One build may have inlined what the other has not.
+        name = function_name(here)
+        return bool(definitions(self.commits.repository, end, [name])[name])  # Otherwise it was renamed.
+
     @property
     def _folder(self) -> Path:
         return self.run.folder / self.runner.progress.name
@@ -103,14 +122,8 @@ class SymptomReport:
         symptom = self._symptom(lab, step.before, step.after)
         symptom.on_full_builds = self.confirmation.on_full_builds
         failure = self._followed.symptom
-        notes = []
         if isinstance(failure, Failure):
-            _, affected = clean_and_affected(step.before, step.after, self.goal)
-            own = _first_with(self._followed, lab.records().endings[affected], shown=True)
-            assert isinstance(own, Failure)
-            with suppress(OutOfBudget):
-                symptom.backtrace = without_own_folders(lab.backtrace(affected, own)) or None
-                notes = self._notes_on_the_end(affected, own, symptom.backtrace)
+            symptom.backtrace = self._backtrace(lab, step.before, step.after) or None
 
         change = _as_change(symptom)
         finding = Finding(
@@ -123,7 +136,6 @@ class SymptomReport:
             merges=list(step.merges),
             revert_failed=step.revert_failed,
             unmeasured_rewrites=list(step.unvisited_rewrites[:_MOST_REWRITES]),
-            notes=notes,
             symptom=symptom,
         )
         if isinstance(failure, OutputGap):
@@ -134,22 +146,15 @@ class SymptomReport:
             finding.first_landing = first_landing(self.commits.repository, step.before, step.after)
         return finding
 
-    def _notes_on_the_end(self, affected: Variant, own: Failure, backtrace: str | None) -> list[str]:
-        """Say how the end's failure differs from the step's, where it has nothing but its signal to go by."""
-        _, end = clean_and_affected(self.commits.good, self.commits.bad, self.goal)
-        if end == affected or not backtrace or own.kind not in ("signal", "hang"):
-            return []
-        of_end = _first_with(self._followed, self.lab.records().endings[end], shown=True)
-        assert isinstance(of_end, Failure)
-        ends_backtrace = self.lab.backtrace(end, of_end)
-        here = innermost_function(backtrace)
-        there = innermost_function(ends_backtrace)
-        if not (here and there) or here in ends_backtrace or there in backtrace:
-            return []
-        return [
-            f"It fails in `{here}`, and {self.commits.label(end)} in `{there}`. Unless that is a new name "
-            "or damaged memory, these are two faults, and the other one begins later."
-        ]
+    def _backtrace(self, lab: JournalLab, before: Variant, after: Variant) -> str:
+        """Return the stack of the side that fails, or nothing if there is none or no time for one."""
+        _, affected = clean_and_affected(before, after, self.goal)
+        failure = _first_with(self._followed, lab.records().endings[affected], shown=True)
+        assert isinstance(failure, Failure)
+        try:
+            return without_own_folders(lab.backtrace(affected, failure))
+        except OutOfBudget:
+            return ""
 
     def _add_share_of_the_gap(self, finding: Finding, step: SymptomStep) -> None:
         endings = self.lab.records().endings

@@ -1,5 +1,7 @@
 """Searches one line of commits for a failure or a changed output, and confirms a failure on whole builds."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 
 from perfbisect.commands.run import Run
@@ -16,30 +18,54 @@ from perfbisect.search.symptoms import Ends
 
 # Lean builds name nobody, so their trial only has to make it unlikely that whole ones are built in vain.
 _FALSE_BLAME_ON_LEAN_BUILDS = 0.12
-_PAIR_SHARE = 0.8  # Of `false_blame`. A whole search on whole builds has the rest, should it be needed.
+# These are shares of `false_blame`.
+_PAIR_SHARE = 0.9  # A search on whole builds has the rest, should it be needed.
+_STACKS_SHARE = 0.05
 
 
 def find_symptom(
     run: Run, runner: Runner, commits: CommitRange, goal: Goal, topic: object, log_name: str
 ) -> TargetResult:
     """Search the line, and return its result. Raise `PerfbisectError` if an end cannot be used."""
-    runner = runner.for_symptoms()
-    # A placeholder always reports itself, and code that runs computes the same in a whole build.
-    if runner.builder.source.lean and goal.find != "output":
-        report = _search_lean_first(run, runner, commits, goal, topic)
+    if goal.find == "output":
+        # A placeholder always reports itself, and code that runs computes the same in a whole build.
+        found = _search(run, runner.for_symptoms(), commits, goal, topic).result(log_name)
     else:
-        report = _search(run, runner, commits, goal, topic)
-    found = report.result(log_name)
+        found = _find_failure(run, runner, commits, goal, topic, log_name)
     if found.findings:
         run.listener(found_event(found.name, commits, found.findings, goes_on=False))
     return found
 
 
+def _find_failure(
+    run: Run, runner: Runner, commits: CommitRange, goal: Goal, topic: object, log_name: str
+) -> TargetResult:
+    """Search by what a launch says, and again by its stack if a signal proves to stand for two crashes."""
+    whole = None
+    if runner.builder.source.lean:
+        whole = run.runner(commits.project, runner.workload, runner.progress, full_builds=True)
+
+    def search(adapt: Callable[[Runner], Runner], share: float, own_topic: object) -> SymptomReport:
+        own_goal = replace(goal, false_blame=goal.false_blame * share)
+        if whole:
+            return _search_lean_first(run, adapt(runner), adapt(whole), commits, own_goal, own_topic)
+        return _search(run, adapt(runner), commits, own_goal, own_topic)
+
+    report = search(Runner.for_symptoms, 1 - _STACKS_SHARE, topic)
+    if not report.crashes_elsewhere():
+        return report.result(log_name)
+    runner.progress.notice("Commits crash in more than one function, so their stacks tell the crashes apart.")
+    with ExitStack() as held:
+        report = search(
+            lambda each: held.enter_context(each.taking_stacks()), _STACKS_SHARE, [topic, "stacks"]
+        )
+        return report.result(log_name)
+
+
 def _search_lean_first(
-    run: Run, lean: Runner, commits: CommitRange, goal: Goal, topic: object
+    run: Run, lean: Runner, whole: Runner, commits: CommitRange, goal: Goal, topic: object
 ) -> SymptomReport:
     """Narrow on lean builds. Their code lies elsewhere in less memory, so whole builds have the last word."""
-    whole = run.runner(commits.project, lean.workload, lean.progress, full_builds=True).for_symptoms()
     try:
         report = _search(run, lean, commits, replace(goal, false_blame=_FALSE_BLAME_ON_LEAN_BUILDS), topic)
     except EndBroken as broken:

@@ -25,6 +25,8 @@ from perfbisect.machine.facts import fingerprint, machine_key
 from perfbisect.models.file_names import part_names
 from perfbisect.models.header import header_of
 from perfbisect.profiles.profiler import NoProfiler, Profiler, Recording
+from perfbisect.profiles.stacks import StackRecorder
+from perfbisect.search.failures import STACK_HEADING
 from perfbisect.system.home import home
 from perfbisect.system.ledger import write_own
 from perfbisect.system.locks import MachineLock
@@ -68,6 +70,7 @@ class Runner:
         self.progress = progress
         # A symptom is sought, so a launch that fails is an answer, and is not tried again.
         self.expects_failures = False
+        self._stack_recorder: StackRecorder | None = None
         self._shell = shell
         self._needed = _NeededParts(workload, builder.source)
         self._have_run: set[tuple[str, tuple[str, ...]]] = set()  # Builds' identities, with the arguments.
@@ -94,6 +97,15 @@ class Runner:
         runner.expects_failures = True
         runner._shell = replace(self._shell, expects_failures=True)
         return runner
+
+    @contextmanager
+    def taking_stacks(self) -> Iterator["Runner"]:
+        """Give a runner that adds the stack of each crash to its log. Raises `NoProfiler`."""
+        with temporary_folder() as folder:
+            runner = self.for_symptoms()
+            runner._stack_recorder = StackRecorder(self.workload.target.shell, folder)
+            runner._stack_recorder.prepare()
+            yield runner
 
     def for_sweep(self) -> "Runner":
         """Return a runner whose variations pool the parts that they need, apart from those of a plain run."""
@@ -143,7 +155,9 @@ class Runner:
             has_signs = bool(signs.search(failure.reason + failure.log))
             if held and (lacked or (has_signs and self.may_lack_code(build, args))):
                 raise _Incomplete(partial(self._complete, build, held, lacked)) from failure
-            raise Broken(hide(failure.reason), hide(failure.log), failure.kind) from failure
+            stack = self._stack_recorder.crash() if self._stack_recorder else ""
+            log = f"{failure.log}{STACK_HEADING}{stack}" if stack else failure.log
+            raise Broken(hide(failure.reason), hide(log), failure.kind) from failure
         if held and lacked:
             raise _Incomplete(partial(self._complete, build, held, lacked))
         faults.check_room()
@@ -208,7 +222,8 @@ class Runner:
         self, build: Build, timeout: float, args: Sequence[str], lacked: set[str], adapt: AdaptShell
     ) -> Reading:
         with self._ready_to_launch(build, lacked, adapt) as (ready, shell):
-            return self.workload.launch(ready, shell, timeout, args)
+            recorded = self._stack_recorder.loaded_into(shell) if self._stack_recorder else shell
+            return self.workload.launch(ready, recorded, timeout, args)
 
     @contextmanager
     def _ready_to_launch(

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from perfbisect.errors import Broken, FailureKind
 from perfbisect.search.last_words import SEGFAULT, Cause, abort_message, deadly_cause, survivable_cause
 from perfbisect.search.log_text import is_harmless, lasting_words, printed_lines, without_folders
-from perfbisect.search.stacks import is_part_of_stack, printed_stack
+from perfbisect.search.stacks import innermost_function, is_part_of_stack, printed_stack
 from perfbisect.sought import SymptomKind
 
+STACK_HEADING = "\n[perfbisect took this stack.]\n"  # A log ends with this and the stack, if one was taken.
 _LONGEST_LINE = 200
 _MOST_LINES = 12
 _LINES_BEFORE = 2
@@ -94,6 +95,8 @@ _COMPLAINT = re.compile(
 _VERDICT_WORDS = frozenset(
     {"fail", "failed", "failure", "failures", "error", "errors", "fatal", "passed", "ok", "test", "tests"}
     | {"of", "in", "and", "with", "total", "ran", "done", "finished", "bye", "exiting", "aborting"}
+    | {"shutting", "down", "shutdown", "cleaning", "cleanup", "up", "goodbye", "exit", "quitting", "giving"}
+    | {"terminating", "stopping", "stopped"}
 )
 _LOAD_ERROR = re.compile(r"error loading model[\w ]*+: (.+)")
 
@@ -107,12 +110,15 @@ class Failure:
     summary: str = field(default="", compare=False)  # This is one line, in the program's own words.
     lines: str = field(default="", compare=False)  # These lines of the log tell of it.
     backtrace: str = field(default="", compare=False)  # It is there if the program printed one.
+    function: str | None = None  # It crashed there. This is known only where every launch's stack is taken.
 
     def is_like(self, other: "Failure") -> bool:
         """Return whether two launches failed in the same way. One may have had more to say of it."""
         own_ending, *own_words = self.signature.split("\n")
         other_ending, *other_words = other.signature.split("\n")
         if (self.kind, own_ending) != (other.kind, other_ending):
+            return False
+        if self.function and other.function and self.function != other.function:
             return False
         fewer, more = sorted((set(own_words), set(other_words)), key=len)
         return fewer <= more and bool(fewer) == bool(more)
@@ -128,7 +134,8 @@ class _Ending(NamedTuple):
 def read_failure(broken: Broken) -> Failure:
     """Return how a launch failed, from its reason and its log."""
     reason = _FRAMING.sub("", " ".join(broken.reason[:1000].split()))
-    lines = printed_lines(broken.log)
+    log, _, taken_stack = broken.log.partition(STACK_HEADING)
+    lines = printed_lines(log)
     closing = _closing_lines(lines)
     if broken.kind is FailureKind.TIME_LIMIT:
         cause = _cause_of_hang(reason, lines)
@@ -136,9 +143,10 @@ def read_failure(broken: Broken) -> Failure:
         ending = _ending(reason, lines)
         cause = _cause(reason, ending, lines, closing)
         cause = _lack_of_memory(cause, ending, lines, closing) or cause
-    return Failure(
-        cause.kind, cause.signature, _shown(cause.said), _telling_lines(cause, lines), _stack(cause, lines)
-    )
+    function = innermost_function(taken_stack)
+    summary = _shown(f"{cause.said} in {function}" if function else cause.said)
+    backtrace = taken_stack or _stack(cause, lines)
+    return Failure(cause.kind, cause.signature, summary, _telling_lines(cause, lines), backtrace, function)
 
 
 def _closing_lines(lines: Sequence[str]) -> list[int]:
@@ -232,7 +240,7 @@ def _last_words(lines: Sequence[str], closing: Sequence[int], complaint: int | N
 
 
 def _says_something(line: str) -> bool:
-    """Tell whether a line has more to it than a verdict, such as "FAILED" or "1 failed, 9 passed"."""
+    """Tell whether a line has more to it than a verdict or a farewell, such as "1 failed, 9 passed"."""
     return not _VERDICT_WORDS.issuperset(lasting_words(line).split())
 
 

@@ -198,7 +198,7 @@ def _of_python_assertion(message: str, traceback: Sequence[str]) -> str:
         if line.lstrip().startswith("File "):
             place = line
             condition = ""
-        elif call := re.match(r"\s++(?:\w++\.)*+(assert\w++\(.+)", line):
+        elif call := re.search(r"\b(assert[A-Z_]\w*+\(.+)", line):
             condition = call[1]  # A test library's message holds little but the values.
         elif statement := re.match(r"""\s++assert\b ?(.+?)(?:, f?["'].*)?$""", line):
             condition = statement[1]

@@ -126,10 +126,12 @@ def _plain_name(symbol: str) -> str:
     return "::".join(names) or symbol
 
 
+def functions_in(stack: str) -> list[str]:
+    """Return the functions of a tidy stack that have a name, and are not those of the C and C++ libraries."""
+    frames = [frame.strip().rpartition(" (") for frame in stack.splitlines()]
+    runtime = ("libc.", "libc-", "libm.", "libstdc++")
+    return [name for name, _, place in frames if name not in ("", "?") and not place.startswith(runtime)]
+
+
 def innermost_function(stack: str) -> str | None:
-    """Return the first function of a tidy stack that has a name, and is not the C library's."""
-    for frame in stack.splitlines():
-        name, _, place = frame.strip().rpartition(" (")
-        if name not in ("", "?") and not place.startswith(("libc.", "libc-", "libm.", "libstdc++")):
-            return name.replace("`", "'")
-    return None
+    return next(iter(functions_in(stack)), None)

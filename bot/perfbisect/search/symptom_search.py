@@ -283,13 +283,12 @@ class _Search:
         self._show("search", [step.before, step.after], for_more=True)
         wants_revert = self._history.builds_are_cheap() or self._goal.try_revert
         revert_stays = self._stays_when_reverted(step, later[-1]) if wants_revert else None
-        if revert_stays is False:
-            return None
 
+        # These count even if the revert helps, as the same lines may have been taken out and put in again.
         rewrites = self._history.rewrites([step.before, step.after, *later])
         likely = [each.commit for each in rewrites if each.kind != "touches" and each.commit != later[-1]]
         visits = likely[:MOST_VISITS]
-        if wants_revert:
+        if wants_revert and revert_stays is not False:
             # A fix need not touch the step's lines. If the revert has not helped, there very likely is one.
             longest = length * (_UNSEEN_AFTER_A_REVERT if revert_stays else _UNSEEN_WITHOUT_A_REVERT)
             visits += self._filling(later, longest)
