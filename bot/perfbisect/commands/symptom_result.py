@@ -84,7 +84,7 @@ class SymptomReport:
             return False
         _, affected = clean_and_affected(step.before, step.after, self.goal)
         _, end = clean_and_affected(self.commits.good, self.commits.bad, self.goal)
-        if self._followed.symptom.kind != "signal" or affected == end:
+        if not self._followed.symptom.is_bare_signal or affected == end:
             return False
         of_step = self._backtrace(self.confirmation.lab, step.before, step.after)
         of_end = self._backtrace(self.lab, self.commits.good, self.commits.bad)

@@ -112,6 +112,11 @@ class Failure:
     backtrace: str = field(default="", compare=False)  # It is there if the program printed one.
     function: str | None = None  # It crashed there. This is known only where every launch's stack is taken.
 
+    @property
+    def is_bare_signal(self) -> bool:
+        """Return whether nothing but its signal is known of it."""
+        return self.kind == "signal" and self.signature in _SIGNALS.values()
+
     def is_like(self, other: "Failure") -> bool:
         """Return whether two launches failed in the same way. One may have had more to say of it."""
         own_ending, *own_words = self.signature.split("\n")

@@ -31,9 +31,10 @@ _WITH_A_UNIT_OF_TIME = re.compile(r"[\d.]++ ?(?:[nuµm]?s|secs?|seconds|\w++/s(?
 _CLEAR_GAP = 0.001  # Decimals that are further apart than this decide, whatever words differ beside them.
 _OF_THE_WIDEST = 1 / 4  # A decimal with less of the widest gap may differ by rounding alone.
 _BEYOND_NOISE = 4  # A gap counts from this many times the most by which GOOD's own launches differ.
+# Single and double precision leave residuals under these.
 _NEAR_ZERO = 1e-5
 _AS_GOOD_AS_ZERO = 1e-12
-_OF_THE_LARGER_END = 0.01
+_OF_THE_LARGER_END = 0.01  # No difference is measured against less than this part of an end's number.
 _LONGEST_LABEL = 12
 _LINES_SHOWN = 5
 _LONGEST_LINE = 200
@@ -222,9 +223,8 @@ def _deciding(differences: _Differences, word_count: int, rounding: Rounding) ->
     if len(words) > rounding.words * word_count and widest <= max(_CLEAR_GAP, rounding.numbers):
         return words, min(len(words) / word_count, 1)
     if widest > rounding.numbers:
-        return {
-            place: each for place, each in decimals.items() if each.size() >= _OF_THE_WIDEST * widest
-        }, widest
+        wide = {place: each for place, each in decimals.items() if each.size() >= _OF_THE_WIDEST * widest}
+        return wide, widest
     return {}, 0
 
 
