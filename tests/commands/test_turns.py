@@ -133,7 +133,8 @@ def test_each_launch_has_its_own_clock_and_its_own_files(project, cli, command):
     assert len({heap for *_, heap in launches}) > 2
 
 
-def test_a_bisect_takes_turns(project, cli):
+def test_a_bisect_takes_turns_on_a_portable_python_too(project, cli, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     for figure in (100, 100, 100, 150, 150):
         project.add(STEADY.format(figure))
     ran = cli(project.commits[0], project.commits[-1], "--json")

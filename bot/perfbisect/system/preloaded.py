@@ -1,27 +1,28 @@
 """Our side of preloaded.c. Its files are in memory, so they vanish with perfbisect. Linux only."""
 
+import ctypes
 import mmap
 import os
 import struct
-import sys
 import time
 from pathlib import Path
 
 from perfbisect.system.shell import Shell
 
 SOURCE = Path(__file__).with_suffix(".c")
+_MFD_CLOEXEC = 1
 _CLOCK_NAME = "perfbisect-clock"
 _CLOCK_FIELDS = struct.Struct("qqq")  # These are the members of `shared`.
 
 
 def memory_file(name: str, content: bytes) -> int:
     """Return the descriptor of a new file in memory."""
-    if sys.platform != "linux":
-        raise OSError("only Linux has files in memory")
-    else:  # noqa: RET506 - mypy skips only a whole branch for another system
-        descriptor = os.memfd_create(name)
-        os.write(descriptor, content)
-        return descriptor
+    # Portable builds of Python, such as conda-forge's, have no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.write(descriptor, content)
+    return descriptor
 
 
 def _path_for_children(descriptor: int) -> str:
