@@ -209,4 +209,4 @@ def test_the_reduction_starts_at_the_profiled_function_and_keeps_moved_code_toge
 
     assert [hunk["path"] for hunk in found["hunks"]] == ["ops.c", "helper.c"]
     assert found["lines"]["status"] == "yes" and found["kernels"][0]["name"] == "multiply"
-    assert count("builds") - builds == 1
+    assert count("builds") - builds == 2  # These hunks alone, and the rest that the undo patch leaves.
