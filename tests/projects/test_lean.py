@@ -149,6 +149,14 @@ def test_only_the_instances_that_run_are_compiled_and_a_new_one_is_noticed(repo,
     assert ran.err.count("adding code") == 2 and "lacks" not in ran.out
 
 
+def test_the_output_check_does_without_chat_templates(repo, run):
+    good = repo.commit("Start", host_files() | llama.speed(1000, 100))
+    culprit = repo.commit("Compute something else", llama.speed(1000, 100, perplexity=75))
+    assert run(good, culprit, "--find", "output").blamed == [[culprit]]
+    [names] = compiled("libllama.so")
+    assert "sizes" in names and "chat" not in names
+
+
 # Like cuBLAS, it follows addresses that a kernel has worked out. Like a router, it checks another's result.
 NEEDS_RESULTS = """#include <stdlib.h>
 #include "fattn.cuh"

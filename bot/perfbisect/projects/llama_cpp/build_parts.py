@@ -20,6 +20,7 @@ from perfbisect.projects.names import OPS
 _OPTIONAL_FOR_ANY_TOOL = r"(src|tools/mtmd)/models/.*|src/llama-(quant|model-saver)"
 _OPTIONAL_FOR_TOOL = {
     "bench": r"common/(?!common\.|log\.|build-info\.).*|vendor/.*|src/llama-(chat|grammar|sampler|sampling)",
+    "perplexity": r"common/(chat|json|regex|jinja/|ngram|console).*|vendor/.*|src/llama-grammar",
     # It is linked with all of llama.cpp, and calls only ggml.
     OPS: r"(common|vendor|src)/.*|llama|unicode(-data)?",
 }
